@@ -1,0 +1,65 @@
+"""Train BPE tokenizers on corpora of any size, and turn datasets into token files.
+
+The names listed here are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from mmbpe.errors import DataWarning, Error, UsageError
+from mmbpe.version import VERSION
+
+if TYPE_CHECKING:
+    from mmbpe.cache.build import encode
+    from mmbpe.cache.dataset import BlockDataset
+    from mmbpe.cache.loader import Loader
+    from mmbpe.cache.token_cache import TokenCache
+    from mmbpe.store.ingest import ingest
+    from mmbpe.store.store import Store
+    from mmbpe.tokenizer.tokenizer import TokenBatch, Tokenizer
+    from mmbpe.training.train import train
+    from mmbpe.training.trainer import Trainer
+
+__version__ = VERSION
+__all__ = [
+    "BlockDataset",
+    "DataWarning",
+    "Error",
+    "Loader",
+    "Store",
+    "TokenBatch",
+    "TokenCache",
+    "Tokenizer",
+    "Trainer",
+    "UsageError",
+    "encode",
+    "ingest",
+    "train",
+]
+
+# Each name is imported on first use, so that `mmbpe --help` and a worker load only what they need.
+_HOMES = {
+    "BlockDataset": "cache.dataset",
+    "Loader": "cache.loader",
+    "Store": "store.store",
+    "TokenBatch": "tokenizer.tokenizer",
+    "TokenCache": "cache.token_cache",
+    "Tokenizer": "tokenizer.tokenizer",
+    "Trainer": "training.trainer",
+    "encode": "cache.build",
+    "ingest": "store.ingest",
+    "train": "training.train",
+}
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'mmbpe' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"mmbpe.{_HOMES[name]}"), name)
+        return value

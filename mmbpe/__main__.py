@@ -1,0 +1,5 @@
+"""`python -m mmbpe` is the `mmbpe` command."""
+
+from mmbpe.cli import main
+
+main()

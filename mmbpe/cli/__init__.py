@@ -1,0 +1,23 @@
+"""The `mmbpe` command: thin click commands over the library.
+
+A command imports the library inside its function, so that `--help` stays quick.
+"""
+
+import os
+
+import click
+
+from mmbpe.cli.console import Commands
+from mmbpe.version import VERSION
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="mmbpe")
+def commands() -> None:
+    """Train BPE tokenizers on corpora of any size, and turn datasets into token files."""
+
+
+def main() -> None:
+    # mmbpe multiplies no matrices, and starting BLAS threads takes longer than importing numpy.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    commands(prog_name="mmbpe")

@@ -1,0 +1,101 @@
+"""Options that several commands share. Each has an `MMBPE_*` environment variable."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import click
+
+from mmbpe.cli.console import log
+
+Command: TypeAlias = Callable[..., Any]
+Decorator: TypeAlias = Callable[[Command], Command]
+
+
+def shared(flag: str, *names: str, **settings: Any) -> Decorator:
+    variable = "MMBPE_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, **settings)
+
+
+def together(*options: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda so_far, add: add(so_far), options[::-1], command)
+
+
+def _progress_unless_quiet(_context: click.Context, _option: click.Parameter, quiet: bool) -> bool:
+    if quiet:
+        log.setLevel(logging.WARNING)
+    return not quiet
+
+
+quiet = shared(
+    "--quiet",
+    "-q",
+    "progress",
+    is_flag=True,
+    callback=_progress_unless_quiet,
+    help="Print no progress and no summary. Warnings and errors still show.",
+)
+
+memory = shared(
+    "--memory",
+    metavar="SIZE",
+    help="The most memory for all processes together, such as 512M. "
+    "[default: 3/4 of what is available]",
+)
+
+# These arrive as the keywords of `RunOptions`.
+running = together(
+    memory,
+    shared("--workers", type=int, metavar="N", help="Worker processes. [default: the cores]"),
+    shared("--ray", metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one here."),
+    quiet,
+    shared("--cpu-profile", metavar="FILE", help="Write a pstats profile of all processes."),
+    shared("--memory-profile", metavar="FILE", help="Write a trace of each process's memory."),
+)
+
+# These arrive as the keywords of `ReadOptions`.
+reading = together(
+    shared(
+        "--format",
+        type=click.Choice(["text", "jsonl", "json", "parquet", "arrow", "csv", "counts"]),
+        help="The format of the inputs. [default: by extension]",
+    ),
+    shared(
+        "--column",
+        metavar="PATH",
+        multiple=True,
+        help="The field that holds the text, such as messages[].content. Repeat to join several.",
+    ),
+    shared(
+        "--separator",
+        metavar="TEXT",
+        default="<|endoftext|>",
+        show_default=True,
+        help="What stands between the documents of a text file.",
+    ),
+    shared("--lines", is_flag=True, help="Make each line of a text file a document."),
+    shared(
+        "--encoding", metavar="NAME", help="The encoding of files without a BOM. [default: utf-8]"
+    ),
+    shared(
+        "--on-error",
+        type=click.Choice(["skip", "fail"]),
+        default="skip",
+        show_default=True,
+        help="What to do with a malformed, null or missing record.",
+    ),
+    shared("--max-bytes", metavar="SIZE", help="Take only this much text, from the start."),
+    shared("--max-docs", type=int, metavar="N", help="Take only the first N documents."),
+    shared("--max-doc-chars", type=int, metavar="N", help="Cut each document to N characters."),
+    shared("--sample", type=float, metavar="FRACTION", help="Take this share of the documents."),
+    shared("--seed", type=int, default=0, metavar="N", help="Chooses the sample. [default: 0]"),
+    shared("--shard", metavar="I/N", help="Take only share I of N of the work, counting from 0."),
+)
+
+tokenizer_pattern = shared(
+    "--pattern",
+    metavar="NAME|REGEX",
+    help="The splitting rules of a tokenizer file that holds none. "
+    "[default: gpt2; required for .tiktoken]",
+)

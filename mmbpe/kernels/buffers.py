@@ -1,0 +1,23 @@
+"""How arrays cross into and out of a kernel.
+
+In: `bytes`, or a contiguous numpy array of exactly the item type that the kernel names, which it
+copies into a vec with one memcpy. Never a vec: one passed from interpreted code is never freed.
+Out: a vec that the kernel will not touch again, which `runtime.arrays.view` wraps with no copy.
+"""
+
+from typing import Any, TypeAlias
+
+from librt.vecs import vec
+from mypy_extensions import i32, i64
+
+Array: TypeAlias = Any
+
+
+def with_room(items: vec[i32], size: i64) -> vec[i32]:
+    """`items` if it has `size` cells, else a larger vec that starts with the same items."""
+    if len(items) >= size:
+        return items
+    larger = vec[i32]([0] * max(size, len(items) + (len(items) >> 1)))
+    for index in range(len(items)):
+        larger[index] = items[index]
+    return larger

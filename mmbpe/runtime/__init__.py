@@ -1,0 +1,1 @@
+"""What every job stands on: the memory budget, workers, safe files and progress."""

@@ -1,0 +1,169 @@
+"""Shares the memory budget between the driver and its workers."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mmbpe.errors import Error
+from mmbpe.runtime.options import RunOptions
+from mmbpe.runtime.sizes import MIB, format_size, parse_size, size_option
+
+# What a process takes before any work: Python, numpy, the kernels and the allocator's slack.
+PROCESS_BYTES = 40 * MIB
+_SHARE_OF_AVAILABLE = 0.75
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """The least memory that a job works in, beyond what the processes themselves take."""
+
+    driver: int
+    tables: int  # in each worker, for what is faster when larger
+    reserve: int = 0  # in each worker, for what the input dictates: see `claim`
+    most_workers: int | None = None  # as many as the job can keep busy
+    reason: str = ""  # what makes the need unusual, as in "for the pages of a.parquet"
+
+    @property
+    def total(self) -> int:
+        return self.driver + self.tables + self.reserve
+
+
+@dataclass(frozen=True)
+class Shares:
+    """What each process may allocate, part by part as in `Needs`. A lone worker is the driver."""
+
+    workers: int
+    driver: int
+    tables: int
+    reserve: int
+
+
+class Shortfall(Exception):
+    """A task needs a larger reserve. The pool runs it again with one, on fewer workers."""
+
+    def __init__(self, size: int, reason: str) -> None:
+        super().__init__(size, reason)
+        self.size, self.reason = size, reason
+
+
+_shares: ContextVar[Shares | None] = ContextVar("shares", default=None)
+
+
+@contextmanager
+def within(shares: Shares) -> Iterator[None]:
+    """Make `claim` and `table_memory` answer from `shares` inside the block."""
+    token = _shares.set(shares)
+    try:
+        yield
+    finally:
+        _shares.reset(token)
+
+
+def claim(size: int, reason: str) -> None:
+    """Declare, before allocating, that the input makes this task hold `size` bytes in all.
+
+    `reason` completes "The memory budget is too small ...". Outside a job, all is granted.
+    """
+    shares = _shares.get()
+    if shares is not None and size > shares.reserve:
+        raise Shortfall(size, reason)
+
+
+def table_memory() -> int:
+    """What the running task may spend on tables. It can shrink when a task is run again."""
+    shares = _shares.get()
+    assert shares is not None, "only a task has tables"
+    return shares.tables
+
+
+@contextmanager
+def alone_in_budget(options: RunOptions, needs: Needs) -> Iterator[None]:
+    """For work in the driver before any worker starts: `claim` may take all that `needs` leaves."""
+    reserve = budget_of(options) - PROCESS_BYTES - needs.driver - needs.tables
+    if reserve < needs.reserve:
+        raise too_small(options, needs)
+    try:
+        with within(Shares(1, needs.driver, needs.tables, reserve)):
+            yield
+    except Shortfall as shortfall:
+        raise too_small(options, raised_by(shortfall, needs)) from None
+
+
+def raised_by(shortfall: Shortfall, needs: Needs) -> Needs:
+    return replace(needs, reserve=max(shortfall.size, needs.reserve), reason=shortfall.reason)
+
+
+def share_machine(options: RunOptions, needs: Needs) -> Shares:
+    """As many workers as fit in the budget together, with what is left shared by need."""
+    budget = budget_of(options)
+    wanted = options.workers or usable_cores()
+    for workers in range(min(wanted, max(needs.most_workers or wanted, 1)), 0, -1):
+        room = budget - PROCESS_BYTES * (1 if workers == 1 else workers + 1)
+        least = needs.driver + workers * (needs.tables + needs.reserve)
+        if least <= room:
+            parts = (needs.driver, needs.tables, needs.reserve)
+            return Shares(workers, *(part * room // least for part in parts))
+    raise too_small(options, needs)
+
+
+def too_small(options: RunOptions, needs: Needs) -> Error:
+    budget = "The available memory" if options.memory is None else "The memory budget"
+    return Error(
+        f"{budget}, {format_size(budget_of(options))}, is too small{needs.reason and ' '}"
+        f"{needs.reason}. The least that would do is "
+        f"--memory {size_option(PROCESS_BYTES + needs.total)}."
+    )
+
+
+def budget_of(options: RunOptions) -> int:
+    if options.memory is not None:
+        return parse_size(options.memory, "--memory")
+    return int(available_memory() * _SHARE_OF_AVAILABLE)
+
+
+def available_memory() -> int:
+    """What this process could still allocate, within the machine and any container around it."""
+    import psutil
+
+    available = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders("memory"):
+        for limit, usage, reclaimable in (
+            ("memory.max", "memory.current", "inactive_file"),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                available.append(room + int(stat.get(reclaimable, 0)))
+    return max(min(available), 0)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within any container's CPU quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    for folder in _cgroup_folders("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    cores.append(math.ceil(quota / period))
+    return min(cores)
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's control groups, version 1 or 2, and all the groups above them."""
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(name.lstrip("/"))
+                root = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT
+                yield from (root / folder for folder in (group, *group.parents))

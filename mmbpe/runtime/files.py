@@ -1,0 +1,100 @@
+"""Files that are whole or absent, whenever the process dies."""
+
+import errno
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from mmbpe.errors import Error
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+PARTIAL_SUFFIX = ".partial"
+
+log = logging.getLogger(__name__)
+
+
+def user_cache_folder() -> Path:
+    """Where caches and scratch files go by default: `MMBPE_HOME`, else the system's place."""
+    if home := os.environ.get("MMBPE_HOME"):
+        return Path(home)
+    import platformdirs
+
+    return platformdirs.user_cache_path("mmbpe", appauthor=False)
+
+
+@contextmanager
+def explained_os_errors(place: StrPath) -> Iterator[None]:
+    """Turn the system's errors into ours. `place` stands in where the error names no file."""
+    try:
+        yield
+    except OSError as error:
+        where = error.filename or os.fspath(place)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise disk_full(where) from error
+        raise Error(
+            f"{where}: {error.strerror or error}. Check the path and its permissions."
+        ) from error
+
+
+def disk_full(place: StrPath) -> Error:
+    return Error(
+        f"{os.fspath(place)}: no space left on the disk. Free some and run the same command "
+        "again; the work done so far is kept."
+    )
+
+
+@contextmanager
+def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write a file that appears under its name only when it is complete.
+
+    The unfinished file has a fixed name, so that a rerun replaces what a killed run left. A
+    `durable` file also survives a power cut.
+    """
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    with explained_os_errors(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        except BaseException:
+            with suppress(OSError):
+                partial.unlink()
+            raise
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """An empty folder that is gone afterwards. Hold a lock: what a killed run left is removed."""
+    shutil.rmtree(path, ignore_errors=True)
+    with explained_os_errors(path):
+        path.mkdir(parents=True, exist_ok=True)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def locked(path: Path, waiting_for: str) -> Iterator[None]:
+    """Hold the lock file `path`, waiting for whoever has it. A lock dies with its process."""
+    import filelock
+
+    lock = filelock.FileLock(path)
+    with explained_os_errors(path):
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            log.info("Waiting for %s.", waiting_for)
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,89 @@
+"""Checksums and format versions, the same for everything that mmbpe stores."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import xxhash
+
+from mmbpe.errors import Error
+from mmbpe.runtime.files import atomic_write, explained_os_errors
+from mmbpe.runtime.sizes import MIB
+
+Json: TypeAlias = dict[str, Any]
+Hasher = xxhash.xxh3_128
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def json_checksum(value: object) -> str:
+    """A checksum of what a JSON value says, whatever its layout and the order of its keys."""
+    return checksum(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def file_checksum(path: Path, start: int = 0, end: int | None = None) -> str:
+    """The checksum of a file, or of its bytes from `start` up to `end`."""
+    hasher = Hasher()
+    with explained_os_errors(path), path.open("rb", buffering=0) as file:
+        block = memoryview(bytearray(MIB // 4))
+        position = file.seek(start)
+        while size := file.readinto(block if end is None else block[: end - position]):
+            hasher.update(block[:size])
+            position += size
+    return hasher.hexdigest()
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of thing that mmbpe stores, and the JSON record that describes one."""
+
+    name: str
+    version: int
+    remedy: str  # what to do about a damaged one, as a sentence
+
+    def damaged(self, path: Path, how: str = "its checksum does not match") -> Error:
+        return Error(f"{path} is damaged: {how}. {self.remedy}")
+
+    def check_file(self, path: Path, size: int, expected_checksum: str | None = None) -> None:
+        """Refuse a file that is missing, has another size or, if given, another checksum."""
+        if not path.is_file():
+            raise self.damaged(path, "the file is missing")
+        if (found := path.stat().st_size) != size:
+            raise self.damaged(path, f"it has {found:,} bytes and should have {size:,}")
+        if expected_checksum is not None and file_checksum(path) != expected_checksum:
+            raise self.damaged(path)
+
+    def dumps(self, fields: Json) -> bytes:
+        record = {"format": self.name, "format_version": self.version, **fields}
+        return json.dumps({**record, "checksum": json_checksum(record)}, indent=1).encode()
+
+    def loads(self, data: bytes, path: Path) -> Json:
+        """The fields that `dumps` was given. `path` names the place in an error."""
+        try:
+            record = json.loads(data)
+        except (ValueError, RecursionError):
+            raise self.damaged(path, "it is not valid JSON") from None
+        if not isinstance(record, dict) or record.get("format") != self.name:
+            raise Error(f"{path} does not describe an {self.name}. Check the path.")
+        # The version comes first: a later release may compute the checksum in another way.
+        version = record.get("format_version")
+        if isinstance(version, int) and version > self.version:
+            raise Error(
+                f"{path} has format version {version}, newer than this mmbpe reads "
+                f"({self.version}). Upgrade mmbpe."
+            )
+        if record.pop("checksum", None) != json_checksum(record):
+            raise self.damaged(path)
+        del record["format"], record["format_version"]
+        return record
+
+    def write(self, path: Path, fields: Json) -> None:
+        with atomic_write(path) as file:
+            file.write(self.dumps(fields))
+
+    def read(self, path: Path) -> Json:
+        with explained_os_errors(path):
+            return self.loads(path.read_bytes(), path)

@@ -1,0 +1,22 @@
+"""How a job is run. None of this changes its result."""
+
+from dataclasses import dataclass
+
+from mmbpe.errors import require_at_least
+from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.sizes import parse_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    memory: int | str | None = None
+    workers: int | None = None
+    ray: str | None = None
+    progress: bool = False
+    cpu_profile: StrPath | None = None
+    memory_profile: StrPath | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "--workers", self.workers)
+        if self.memory is not None:
+            parse_size(self.memory, "--memory")

@@ -1,0 +1,84 @@
+"""Progress on standard error: a bar on a terminal, sparse plain lines in a log."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+
+from mmbpe.runtime.sizes import format_size
+
+BYTES = "B"
+_SECONDS_BEFORE_BAR = 0.5
+_SECONDS_BETWEEN_LINES = 15.0
+
+_listener: ContextVar[Callable[[int], object] | None] = ContextVar("listener", default=None)
+
+
+def advance(amount: int) -> None:
+    """Report work done, from the driver or from a task in a worker."""
+    if listener := _listener.get():
+        listener(amount)
+
+
+@contextmanager
+def listening(listener: Callable[[int], object] | None) -> Iterator[None]:
+    """Send what `advance` reports inside the block to `listener`."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextmanager
+def show_progress(label: str, total: int | None, unit: str, *, enabled: bool) -> Iterator[None]:
+    """Show what `advance` reports inside the block. `unit` is `BYTES` or a plural noun."""
+    if not enabled or not sys.stderr.isatty():
+        with listening(_LogLines(label, total, unit).update if enabled else None):
+            yield
+        return
+    from tqdm import tqdm
+
+    with (
+        tqdm(
+            desc=label,
+            total=total,
+            unit=unit if unit == BYTES else f" {unit}",
+            unit_scale=True,
+            unit_divisor=1024 if unit == BYTES else 1000,
+            delay=_SECONDS_BEFORE_BAR,
+            miniters=0,
+            dynamic_ncols=True,
+            leave=False,
+        ) as bar,
+        listening(bar.update),
+    ):
+        yield
+
+
+class _LogLines:
+    """Prints a line now and then, less often the longer the work takes."""
+
+    def __init__(self, label: str, total: int | None, unit: str) -> None:
+        self._label, self._total, self._unit = label, total, unit
+        self._done = 0
+        self._started = time.monotonic()
+        self._next_line_at = _SECONDS_BETWEEN_LINES / 3
+
+    def update(self, amount: int) -> None:
+        self._done += amount
+        elapsed = time.monotonic() - self._started
+        if elapsed < self._next_line_at or not self._done:
+            return
+        self._next_line_at = elapsed + max(_SECONDS_BETWEEN_LINES, elapsed / 10)
+        rate = self._done / elapsed
+        line = f"{self._label}: {self._amount(self._done)}, {self._amount(rate)}/s"
+        if self._total:
+            left = timedelta(seconds=round(max(self._total - self._done, 0) / rate))
+            line += f", {min(self._done / self._total, 1):.0%} done, {left} left"
+        print(line, file=sys.stderr, flush=True)
+
+    def _amount(self, amount: float) -> str:
+        return format_size(amount) if self._unit == BYTES else f"{amount:,.0f} {self._unit}"

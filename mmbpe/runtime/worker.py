@@ -1,0 +1,59 @@
+"""The main loop of a worker process, and the messages that it trades with the driver."""
+
+import enum
+import os
+import pickle
+import queue
+import threading
+import traceback
+import warnings
+from functools import partial
+from typing import IO, Any
+
+from mmbpe.errors import DataWarning
+from mmbpe.runtime import progress
+
+
+class Message(enum.Enum):
+    JOB = enum.auto()
+    TASK = enum.auto()
+    PROGRESS = enum.auto()
+    OUTCOME = enum.auto()  # a task's result, or the exception that it raised
+
+
+def send(pipe: IO[bytes], kind: Message, body: object) -> None:
+    pickle.dump((kind, body), pipe, pickle.HIGHEST_PROTOCOL)
+    pipe.flush()
+
+
+def serve() -> None:
+    """Run tasks from standard input until the driver is gone."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not land among the replies
+    warnings.simplefilter("ignore", DataWarning)  # the driver gives each warning once
+    requests: queue.SimpleQueue[tuple[Message, Any]] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=[requests], daemon=True).start()
+    job: Any = None
+    try:
+        with progress.listening(partial(send, replies, Message.PROGRESS)):
+            while True:
+                kind, body = requests.get()
+                if kind is Message.JOB:
+                    job = body
+                else:
+                    send(replies, Message.OUTCOME, job(body))
+    except BrokenPipeError:
+        os._exit(0)
+
+
+def _receive(requests: "queue.SimpleQueue[tuple[Message, Any]]") -> None:
+    """Read in a thread of its own, so that the driver's death ends even a busy worker."""
+    pipe = os.fdopen(os.dup(0), "rb")
+    try:
+        while True:
+            requests.put(pickle.load(pipe))
+    except (EOFError, pickle.UnpicklingError):
+        os._exit(0)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)

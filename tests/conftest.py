@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def own_settings(monkeypatch, tmp_path_factory):
+    """Keep the user's settings out of the tests, and the tests out of the user's cache folder."""
+    for name in [name for name in os.environ if name.startswith("MMBPE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("MMBPE_HOME", str(tmp_path_factory.mktemp("home")))
