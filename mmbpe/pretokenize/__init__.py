@@ -1,0 +1,1 @@
+"""Splitting text into the words that BPE merges stay inside."""

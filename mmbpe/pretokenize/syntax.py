@@ -1,0 +1,97 @@
+"""The tree that a regex is parsed to. Anchors are lookarounds; flags are already applied."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from mmbpe.pretokenize.unicode import CharacterSet
+
+
+@dataclass(frozen=True)
+class OneOf:
+    characters: CharacterSet
+
+
+@dataclass(frozen=True)
+class Chain:
+    parts: tuple["Node", ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    parts: tuple["Node", ...]  # the first that matches wins
+
+
+@dataclass(frozen=True)
+class Repeat:
+    body: "Node"
+    least: int
+    most: int | None
+    lazy: bool = False
+
+
+@dataclass(frozen=True)
+class Atomic:
+    body: "Node"
+
+
+@dataclass(frozen=True)
+class Look:
+    body: "Node"
+    behind: bool = False
+    negated: bool = False
+
+
+@dataclass(frozen=True)
+class Capture:
+    body: "Node"
+    number: int
+
+
+@dataclass(frozen=True)
+class Backreference:
+    number: int
+    ignore_case: bool
+
+
+Node: TypeAlias = OneOf | Chain | Choice | Repeat | Atomic | Look | Capture | Backreference
+
+
+def chain(*parts: Node) -> Node:
+    return parts[0] if len(parts) == 1 else Chain(parts)
+
+
+def choice(*parts: Node) -> Node:
+    return parts[0] if len(parts) == 1 else Choice(parts)
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    if isinstance(node, Chain | Choice):
+        for part in node.parts:
+            yield from walk(part)
+    elif not isinstance(node, OneOf | Backreference):
+        yield from walk(node.body)
+
+
+def widths(node: Node) -> tuple[int, float]:
+    """The fewest and the most characters that a match can have; the most may be infinite."""
+    match node:
+        case OneOf():
+            return 1, 1
+        case Look():
+            return 0, 0
+        case Backreference():
+            return 0, float("inf")
+        case Chain(parts):
+            each = [widths(part) for part in parts]
+            return sum(fewest for fewest, _ in each), sum(most for _, most in each)
+        case Choice(parts):
+            each = [widths(part) for part in parts]
+            return min(fewest for fewest, _ in each), max(most for _, most in each)
+        case Repeat(body, least, most):
+            shortest, longest = widths(body)
+            times = float("inf") if most is None else most
+            return shortest * least, longest * times if longest and times else 0
+        case Atomic(body) | Capture(body):
+            return widths(body)
