@@ -14,6 +14,7 @@ from mmbpe.errors import Error
 StrPath: TypeAlias = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def explained_os_errors(place: StrPath) -> Iterator[None]:
         yield
     except OSError as error:
         where = error.filename or os.fspath(place)
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in DISK_FULL:
             raise disk_full(where) from error
         raise Error(
             f"{where}: {error.strerror or error}. Check the path and its permissions."

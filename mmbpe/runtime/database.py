@@ -1,0 +1,150 @@
+"""LMDB for one process at a time, behind the caller's own lock file.
+
+LMDB's locks fail on network file systems, so they are off. The map is never written through,
+so a full disk is an error and not a SIGBUS.
+"""
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Self, TypeVar
+
+import lmdb
+
+from mmbpe.errors import Error
+from mmbpe.runtime.files import DISK_FULL, PARTIAL_SUFFIX, disk_full, explained_os_errors
+from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.sizes import MIB
+
+Value = TypeVar("Value")
+
+_HEADROOM = 64 * MIB
+# Pages read through the map count as this process's memory until the file is mapped anew.
+_MOST_MAPPED_BYTES = 8 * MIB
+_BYTES_MAPPED_PER_READ = 64 << 10
+
+
+class Database:
+    """An ordered map from short byte strings to byte strings, in the one file `path`."""
+
+    def __init__(self, path: Path, kind: Format, *, writable: bool = False) -> None:
+        """A writable database is created if need be. `kind` words the error for a damaged one."""
+        self.path, self._kind, self._writable = path, kind, writable
+        self._mapped_bytes = 0
+        if writable and not path.exists():
+            with self._explained(), self._replacement() as partial:
+                lmdb.open(str(partial), subdir=False, lock=False, lib_version=0).close()
+        self._open()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._environment.close()
+
+    def get(self, key: bytes) -> bytes | None:
+        with self._explained(), self._environment.begin() as transaction:
+            value = transaction.get(key)
+        self._note_mapped(len(value or b""))
+        return value
+
+    def items(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """The entries under `prefix`, in order. The database may be written between two of them."""
+        least = prefix
+        while True:
+            with self._explained(), self._environment.begin() as transaction:
+                cursor = transaction.cursor()
+                if not cursor.set_range(least) or not cursor.key().startswith(prefix):
+                    return
+                key, value = cursor.item()
+            self._note_mapped(len(value))
+            yield key, value
+            least = key + b"\0"
+
+    def write(self, change: Callable[[lmdb.Transaction], Value]) -> Value:
+        """Commit all that `change` does, or nothing. It is called again if the map must grow."""
+        with self._explained():
+            while True:
+                try:
+                    with self._environment.begin(write=True) as transaction:
+                        result = change(transaction)
+                    break
+                except lmdb.MapFullError:
+                    self._environment.set_mapsize(self._environment.info()["map_size"] * 2)
+        self._remap()
+        return result
+
+    def compact(self) -> None:
+        """Give the space of deleted entries back to the disk."""
+        with self._explained(), self._replacement() as partial:
+            self._environment.copy(str(partial), compact=True)
+            self.close()
+        self._open()
+
+    def _open(self) -> None:
+        with self._explained():
+            size = self.path.stat().st_size
+            if size == 0:
+                raise self._kind.damaged(self.path, "it is empty")
+            self._environment = lmdb.open(
+                str(self.path),
+                subdir=False,
+                lock=False,
+                readonly=not self._writable,
+                readahead=False,
+                map_size=size + size // 4 + _HEADROOM,
+                mode=0o666,
+            )
+            # The two header pages say how long the file was. Reading past its end is a SIGBUS.
+            pages = self._environment.info()["last_pgno"] + 1
+            if size < pages * self._environment.stat()["psize"]:
+                self.close()
+                raise self._kind.damaged(self.path, "it is cut short")
+
+    def _note_mapped(self, size: int) -> None:
+        self._mapped_bytes += size + _BYTES_MAPPED_PER_READ
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._remap()
+
+    def _remap(self) -> None:
+        self._mapped_bytes = 0
+        with self._explained():
+            self._environment.set_mapsize(self._environment.info()["map_size"])
+
+    @contextmanager
+    def _replacement(self) -> Iterator[Path]:
+        partial = self.path.with_name(f".{self.path.name}{PARTIAL_SUFFIX}")
+        partial.unlink(missing_ok=True)
+        try:
+            yield partial
+            partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            with explained_os_errors(self.path):
+                yield
+        except (
+            lmdb.CorruptedError,
+            lmdb.InvalidError,
+            lmdb.PageNotFoundError,
+            lmdb.VersionMismatchError,
+        ) as error:
+            raise self._kind.damaged(self.path, "LMDB cannot read it") from error
+        except lmdb.Error as error:
+            # LMDB reports a short write, which is how a disk fills, as an input/output error.
+            if isinstance(error, lmdb.DiskError) or error.code in (errno.EIO, *DISK_FULL):
+                raise disk_full(self.path) from error
+            raise Error(f"{self.path}: {error}. Check the path and its permissions.") from error
