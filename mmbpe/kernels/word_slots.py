@@ -1,0 +1,231 @@
+"""A hash table from words to two integers of the caller's, within a fixed amount of memory.
+
+A slot is four integers: two of key, then the two values, which start at zero. A word of up to
+15 bytes is its own key, with its length in the top byte. A longer word's key is its hash, then
+`_LONG` with its place in the arena, where its length and its bytes are.
+"""
+
+from random import SystemRandom
+from typing import Final, final
+
+from librt.strings import BytesWriter, read_u64_le, write_u64_le
+from librt.vecs import vec
+from mypy_extensions import i32, i64, u64
+
+VALUE: Final = 2  # where in a slot its values begin
+BLOCK: Final = 1024  # words looked up at a time
+PADDING: Final = b"\0" * 16  # must follow the words, since they are read 16 bytes at a time
+
+_LONGEST_INLINE: Final = 15
+_LONG: Final = 17 << 56  # `locate` tries 16 for a long word, which matches no slot
+_PLACE_MASK: Final = (1 << 56) - 1
+_FIRST_SLOT: Final = 3  # with the allocator's usual headers, no slot then straddles a cache line
+_LEAST_SLOTS: Final = 4 * BLOCK
+_GROWTH_BITS: Final = 2
+_MIX_ONE: Final = 0x9E3779B97F4A7C15
+_MIX_TWO: Final = 0xD6E8FEB86659FD93
+
+
+@final
+class WordSlots:
+    def __init__(self, memory: i64) -> None:
+        # What the two shares leave is for the moment of growing, and for listing the words.
+        self.most_slots = min(max(memory // 2 // 32, i64(_LEAST_SLOTS)), i64(1 << 28))
+        self.most_arena = memory // 4 // 8
+        self.slot_count = _first_size(self.most_slots, _LEAST_SLOTS)
+        self.slots = vec[u64]([0] * (_FIRST_SLOT + 4 * self.slot_count))
+        self.arena = vec[u64]([0] * _first_size(self.most_arena, BLOCK))
+        self.arena_used: i64 = 0
+        self.words: i64 = 0
+        self.word_bytes: i64 = 0
+        # Each table scatters in its own way: filling one in another's order would pile words up.
+        self.multiplier = u64(SystemRandom().getrandbits(64) | 1)
+        self.found = vec[i32]([0] * BLOCK)
+        self.strays = vec[i32]([0] * BLOCK)
+        # For a length up to 16, the bits that its bytes fill in the first and the second integer.
+        self.masks = vec[u64]([0] * 34)
+        for length in range(17):
+            self.masks[2 * length] = _low_bytes(length)
+            self.masks[2 * length + 1] = _low_bytes(min(length, _LONGEST_INLINE) - 8)
+
+    def clear(self) -> None:
+        slots = self.slots
+        for index in range(len(slots)):
+            slots[index] = 0
+        self.arena_used = self.words = self.word_bytes = 0
+
+    def make_room(self, words: i64, size: i64) -> bool:
+        """Whether `words` new words of `size` bytes in all would fit. An empty table takes any."""
+        if (self.words + words) * 2 > self.slot_count:
+            if self.slot_count == self.most_slots:
+                return False
+            self._spread_over(_next_size(self.slot_count, self.most_slots))
+        wanted = self.arena_used + (size >> 3) + 2 * min(words, size >> 4)
+        if wanted > len(self.arena):
+            if wanted > self.most_arena and self.words > 0:
+                return False
+            larger = vec[u64]([0] * max(_next_size(len(self.arena), self.most_arena), wanted))
+            for index in range(self.arena_used):
+                larger[index] = self.arena[index]
+            self.arena = larger
+        return True
+
+    def locate(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
+        """Set `found[k]` to the slot of word `first + k`, adding those that are new.
+
+        Needs `make_room` first, `count` at most `BLOCK`, and no empty word.
+        """
+        slots, masks, found, strays = self.slots, self.masks, self.found, self.strays
+        multiplier, slot_count = self.multiplier, self.slot_count
+        # Most words sit in their home slot. This loop has no branch, so its cache misses overlap.
+        stray_count: i64 = 0
+        start = i64(bounds[first])
+        for index in range(count):
+            end = i64(bounds[first + index + 1])
+            length = min(end - start, i64(16))
+            low = read_u64_le(data, start) & masks[2 * length]
+            high = read_u64_le(data, start + 8) & masks[2 * length + 1] | u64(length) << 56
+            slot = _home(low, high, multiplier, slot_count)
+            found[index] = i32(slot)
+            strays[stray_count] = i32(index)
+            stray_count += i64((slots[slot] ^ low | slots[slot + 1] ^ high) != 0)
+            start = end
+        for stray in range(stray_count):
+            index = i64(strays[stray])
+            start, end = i64(bounds[first + index]), i64(bounds[first + index + 1])
+            found[index] = i32(self.slot_of(data, start, end))
+
+    def slot_of(self, data: bytes, start: i64, end: i64) -> i64:
+        """The slot of one word, which is added if new. Needs `make_room` first."""
+        low, high = _key(data, start, end)
+        slots = self.slots
+        slot = _home(low, high, self.multiplier, self.slot_count)
+        while slots[slot + 1] != 0:
+            if slots[slot] == low and _tag(slots[slot + 1]) == high:
+                place = i64(slots[slot + 1] & _PLACE_MASK)
+                if high != _LONG or self._arena_holds(place, data, start, end):
+                    return slot
+            slot = slot + 4 if slot + 4 < len(slots) else _FIRST_SLOT
+        slots[slot] = low
+        slots[slot + 1] = high | u64(self._store(data, start, end)) if high == _LONG else high
+        self.words += 1
+        self.word_bytes += end - start
+        return slot
+
+    def occupied(self) -> vec[i32]:
+        slots = self.slots
+        listed = vec[i32]([0] * self.words)
+        count: i64 = 0
+        slot: i64 = _FIRST_SLOT
+        while count < len(listed):
+            listed[count] = i32(slot)
+            count += i64(slots[slot + 1] != 0)
+            slot += 4
+        return listed
+
+    def hash_at(self, slot: i64) -> u64:
+        """What `word_hash` gives for the word in a slot."""
+        return _mix(self.slots[slot], _tag(self.slots[slot + 1]))
+
+    def write_word(self, slot: i64, out: BytesWriter) -> None:
+        high = self.slots[slot + 1]
+        size = len(out)
+        if _tag(high) == _LONG:
+            place = i64(high & _PLACE_MASK)
+            size += i64(self.arena[place])
+            while len(out) < size:
+                place += 1
+                write_u64_le(out, self.arena[place])
+        else:
+            size += i64(high >> 56)
+            write_u64_le(out, self.slots[slot])
+            write_u64_le(out, high)
+        out.truncate(size)
+
+    def _store(self, data: bytes, start: i64, end: i64) -> i64:
+        arena, place = self.arena, self.arena_used
+        arena[place] = u64(end - start)
+        used = place + 1
+        while start < end:
+            arena[used] = _eight_bytes(data, start, end)
+            used += 1
+            start += 8
+        self.arena_used = used
+        return place
+
+    def _arena_holds(self, place: i64, data: bytes, start: i64, end: i64) -> bool:
+        if self.arena[place] != u64(end - start):
+            return False
+        while start < end:
+            place += 1
+            if self.arena[place] != _eight_bytes(data, start, end):
+                return False
+            start += 8
+        return True
+
+    def _spread_over(self, slot_count: i64) -> None:
+        old = self.slots
+        slots = vec[u64]([0] * (_FIRST_SLOT + 4 * slot_count))
+        for listed in self.occupied():
+            source = i64(listed)
+            slot = _home(old[source], _tag(old[source + 1]), self.multiplier, slot_count)
+            while slots[slot + 1] != 0:
+                slot = slot + 4 if slot + 4 < len(slots) else _FIRST_SLOT
+            for offset in range(i64(4)):
+                slots[slot + offset] = old[source + offset]
+        self.slots, self.slot_count = slots, slot_count
+
+
+def word_hash(data: bytes, start: i64, end: i64) -> u64:
+    """The hash that orders a store's words. It is part of the store's format."""
+    low, high = _key(data, start, end)
+    return _mix(low, high)
+
+
+def _key(data: bytes, start: i64, end: i64) -> tuple[u64, u64]:
+    length = end - start
+    if length <= _LONGEST_INLINE:
+        high = _eight_bytes(data, start + 8, end) | u64(length) << 56
+        return _eight_bytes(data, start, end), high
+    digest = u64(length)
+    while start < end:
+        digest = (digest ^ _eight_bytes(data, start, end)) * _MIX_ONE
+        digest ^= digest >> 32
+        start += 8
+    return digest, _LONG
+
+
+def _tag(high: u64) -> u64:
+    """The second half of a key, less a long word's place."""
+    return _LONG if high >> 56 == _LONG >> 56 else high
+
+
+def _eight_bytes(data: bytes, start: i64, end: i64) -> u64:
+    return read_u64_le(data, start) & _low_bytes(end - start)
+
+
+def _low_bytes(count: i64) -> u64:
+    half = u64(min(max(count, i64(0)), i64(8)) << 2)
+    return (u64(1) << half << half) - 1  # in two steps, since a shift by 64 is undefined
+
+
+def _home(low: u64, high: u64, multiplier: u64, slot_count: i64) -> i64:
+    scattered = (low * _MIX_ONE ^ low >> 29 ^ high * _MIX_TWO ^ high >> 31) * multiplier
+    return _FIRST_SLOT + 4 * i64((scattered >> 32) * u64(slot_count) >> 32)
+
+
+def _mix(low: u64, high: u64) -> u64:
+    mixed = (low ^ low >> 32) * _MIX_ONE ^ high
+    mixed = (mixed ^ mixed >> 32) * _MIX_TWO
+    return (mixed ^ mixed >> 32) * _MIX_ONE
+
+
+def _first_size(most: i64, least: i64) -> i64:
+    """A small size from which steps of growth arrive at `most`."""
+    while most >> _GROWTH_BITS >= least:
+        most >>= _GROWTH_BITS
+    return most
+
+
+def _next_size(size: i64, most: i64) -> i64:
+    return _first_size(most, size + 1)
