@@ -1,0 +1,73 @@
+"""Finds the added tokens in a batch, after a quick look at whether it can hold any."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from mmbpe.kernels import added_tokens as kernel
+from mmbpe.pretokenize.normalizers import class_mask
+from mmbpe.pretokenize.rules import AddedToken
+from mmbpe.runtime.arrays import Int32s, view
+
+# With more, one pass of the kernel is quicker than a search for each.
+_MOST_CLUES = 4
+
+
+class Runs(NamedTuple):
+    """Stretches of text, each followed by an added token or by the end of its document."""
+
+    data: bytes
+    bounds: Int32s
+    tokens: Int32s  # by run, an index among the added tokens, or -1
+    document_bounds: Int32s  # among the runs
+
+
+class AddedTokenSearch:
+    """A search for the `tokens` whose spelling is not empty, with the special ones allowed."""
+
+    def __init__(
+        self, tokens: Sequence[AddedToken], spellings: list[bytes], allowed: bool | frozenset[str]
+    ) -> None:
+        self._tokens, self._spellings = tokens, spellings
+        self._wanted = bytes(
+            not token.special
+            or (allowed if isinstance(allowed, bool) else token.content in allowed)
+            for token in tokens
+        )
+        sought = (text for text, wanted in zip(spellings, self._wanted, strict=True) if wanted)
+        by_first_byte = groupby(sorted(filter(None, sought)), key=lambda text: text[0])
+        # Each token that is sought begins with one of these.
+        self._clues = [os.path.commonprefix(list(group)) for _, group in by_first_byte]
+
+    def may_find(self, data: bytes) -> bool:
+        # The search for one byte is many times quicker than that for several.
+        return len(self._clues) > _MOST_CLUES or any(
+            clue[0] in data and clue[-1] in data and clue in data for clue in self._clues
+        )
+
+    def cut(self, runs: Runs) -> Runs:
+        if not self.may_find(runs.data):
+            return runs
+        data, *vecs = self._finder.cut(runs.data, runs.bounds, runs.tokens, self._wanted)
+        bounds, tokens, places = (view(items, np.int32) for items in vecs)
+        return Runs(data, bounds, tokens, places[runs.document_bounds])
+
+    @cached_property
+    def _finder(self) -> kernel.TokenFinder:
+        flags = bytes(
+            token.lstrip * kernel.LSTRIP
+            | token.rstrip * kernel.RSTRIP
+            | token.single_word * kernel.SINGLE_WORD
+            for token in self._tokens
+        )
+        return kernel.TokenFinder(self._spellings, flags, _classes() if any(flags) else b"")
+
+
+def _classes() -> bytes:
+    classes = class_mask("word") * np.uint8(kernel.WORD)
+    classes[class_mask("whitespace")] = kernel.WHITESPACE
+    return classes.tobytes()

@@ -1,0 +1,156 @@
+"""Rewrites many stretches of text at once, each on its own, as Hugging Face's normalizers do.
+
+The stretches are `data[bounds[i]:bounds[i + 1]]`. What needs no change is returned as it is.
+"""
+
+import unicodedata
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from itertools import pairwise
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges, lowercase_forms
+from mmbpe.pretokenize.rules import Normalizer, Prepend, Replace, Transform
+from mmbpe.runtime.arrays import Int32s, bounds_of
+
+Stretches: TypeAlias = tuple[bytes, Int32s]
+_Form: TypeAlias = Literal["NFC", "NFD", "NFKC", "NFKD"]
+
+_CODE_POINTS = 0x110000
+
+
+def normalize(normalizers: Iterable[Normalizer], data: bytes, bounds: Int32s) -> Stretches:
+    for normalizer in normalizers:
+        data, bounds = _apply(normalizer, data, bounds)
+    return data, bounds
+
+
+def normalize_texts(normalizers: Iterable[Normalizer], texts: Iterable[str]) -> list[bytes]:
+    return _parts(*normalize(normalizers, *_joined([text.encode() for text in texts])))
+
+
+def replace_text(data: bytes, bounds: Int32s, old: bytes, new: bytes) -> Stretches:
+    if old == new or old not in data:
+        return data, bounds
+    if len(old) > 1:  # a match could straddle two stretches
+        return _joined([part.replace(old, new) for part in _parts(data, bounds)])
+    places = np.flatnonzero(np.frombuffer(data, np.uint8) == old[0])
+    growth = np.searchsorted(places, bounds) * (len(new) - 1)
+    return data.replace(old, new), (bounds + growth).astype(np.int32)
+
+
+def add_prefix(data: bytes, bounds: Int32s, prefix: bytes, chosen: NDArray[np.bool_]) -> Stretches:
+    """Put `prefix` before the chosen stretches."""
+    places = bounds[:-1][chosen]
+    if not len(places):
+        return data, bounds
+    inserted = np.frombuffer(prefix * len(places), np.uint8)
+    grown = np.insert(np.frombuffer(data, np.uint8), places.repeat(len(prefix)), inserted)
+    return grown.tobytes(), bounds + bounds_of(chosen * len(prefix), np.int32)
+
+
+@cache
+def class_mask(name: ClassName) -> NDArray[np.bool_]:
+    """By code point, whether it is in the class."""
+    mask = np.zeros(_CODE_POINTS, np.bool_)
+    for first, last in class_ranges(name):
+        mask[first : last + 1] = True
+    return mask
+
+
+def _apply(normalizer: Normalizer, data: bytes, bounds: Int32s) -> Stretches:
+    match normalizer:
+        case Prepend(text):
+            return add_prefix(data, bounds, text.encode(), bounds[1:] > bounds[:-1])
+        case Replace(old, new, is_regex=False):
+            return replace_text(data, bounds, old.encode(), new.encode())
+        case Replace(old, new):
+            return _each(_regex_replacer(old, new), data, bounds)
+        case Transform("StripLeft"):
+            return _each(lambda text: text.lstrip(_whitespace()), data, bounds)
+        case Transform("StripRight"):
+            return _each(lambda text: text.rstrip(_whitespace()), data, bounds)
+        case Transform("Lowercase"):
+            return _each_beyond_ascii(_lowercase, data.lower(), bounds)
+        case Transform("StripAccents"):
+            return _each_beyond_ascii(_strip_accents, data, bounds)
+        case Transform("NFC" | "NFD" | "NFKC" | "NFKD" as form):
+            return _each_beyond_ascii(partial(_normal_form, form), data, bounds)
+    raise AssertionError(normalizer)
+
+
+def _parts(data: bytes, bounds: Int32s) -> list[bytes]:
+    return [data[start:end] for start, end in pairwise(bounds.tolist())]
+
+
+def _joined(parts: list[bytes]) -> Stretches:
+    return b"".join(parts), bounds_of(list(map(len, parts)), np.int32)
+
+
+def _each(change: Callable[[str], str], data: bytes, bounds: Int32s) -> Stretches:
+    return _joined([part and change(part.decode()).encode() for part in _parts(data, bounds)])
+
+
+def _each_beyond_ascii(change: Callable[[str], str], data: bytes, bounds: Int32s) -> Stretches:
+    """For a change that keeps ASCII, and keeps every part of a text that it keeps."""
+    if data.isascii():
+        return data, bounds
+    # Most text is mostly ASCII, so look only at the other characters and the byte before each.
+    codes = np.frombuffer(data, np.uint8)
+    wanted = codes >= 0x80
+    wanted[:-1] |= wanted[1:].copy()
+    sample = codes[wanted].tobytes().decode()
+    if change(sample) == sample:
+        return data, bounds
+    parts = _parts(data, bounds)
+    return _joined([part if part.isascii() else change(part.decode()).encode() for part in parts])
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def _normal_form(form: _Form, text: str) -> str:
+    """`text` normalized by Unicode 9, whatever version Python has.
+
+    Unicode never changes how a character normalizes once it is assigned, so Python's result is
+    right between the later characters. Those stay as they are, and nothing combines across them.
+    """
+    normal = unicodedata.normalize(form, text)
+    if normal == text:
+        return text
+    later = np.flatnonzero(~class_mask("normalized")[_code_points(text)]).tolist()
+    if not later:
+        return normal
+    return "".join(
+        unicodedata.normalize(form, text[before + 1 : place]) + text[place : place + 1]
+        for before, place in pairwise([-1, *later, len(text)])
+    )
+
+
+def _strip_accents(text: str) -> str:
+    codes = _code_points(text)
+    return codes[~class_mask("accent")[codes]].tobytes().decode("utf-32-le")
+
+
+@cache
+def _lowercase_table() -> dict[int, str]:
+    return str.maketrans(lowercase_forms())
+
+
+def _lowercase(text: str) -> str:
+    """Character by character: unlike `str.lower`, with no final sigma."""
+    return text.translate(_lowercase_table())
+
+
+@cache
+def _whitespace() -> str:
+    runs = class_ranges("whitespace")
+    return "".join(chr(code) for first, last in runs for code in range(first, last + 1))
+
+
+def _regex_replacer(old: str, new: str) -> Callable[[str], str]:
+    raise NotImplementedError

@@ -1,0 +1,163 @@
+"""How a text becomes words, as plain data: `splitter.Splitter` carries it out.
+
+Added tokens are cut out, what is left is normalized, and then the steps run in order.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from mmbpe.errors import UsageError
+from mmbpe.pretokenize.presets import PRESETS, stages_of
+from mmbpe.runtime.integrity import Json
+
+
+@dataclass(frozen=True)
+class AddedToken:
+    """A string that is cut out of the text. A special one gets its id only where allowed."""
+
+    content: str
+    special: bool
+    lstrip: bool = False  # takes the whitespace before it along
+    rstrip: bool = False  # and after it
+    single_word: bool = False  # counts only with no word character on either side
+    normalized: bool = False  # is looked for after normalizing, and is normalized itself
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.content, str) or not self.content:
+            raise UsageError(f"A special or added token must be some text, not {self.content!r}.")
+        if any("\ud800" <= character <= "\udfff" for character in self.content):
+            raise UsageError(f"The token {self.content!r} is not valid Unicode. Choose another.")
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A normalizer with no settings."""
+
+    name: Literal[
+        "NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "StripLeft", "StripRight"
+    ]
+
+
+@dataclass(frozen=True)
+class Prepend:
+    """Puts `text` before each stretch between added tokens, unless the stretch is empty."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Replace:
+    old: str
+    new: str
+    is_regex: bool = False
+
+
+@dataclass(frozen=True)
+class Split:
+    """Makes a piece of each match of `pattern`, and of each stretch between matches."""
+
+    pattern: str  # in the portable spelling
+
+
+@dataclass(frozen=True)
+class MarkSpaces:
+    """Writes spaces as `mark`, then puts one before a piece that does not begin with it.
+
+    `prefix` says before which pieces: all, only the one that opens its document, or none.
+    ByteLevel's `add_prefix_space` is `MarkSpaces(" ", "always")`.
+    """
+
+    mark: str
+    prefix: Literal["always", "first", "never"]
+
+
+Normalizer: TypeAlias = Transform | Prepend | Replace
+Step: TypeAlias = Split | MarkSpaces
+
+# The keys are stored, so they never change.
+_KINDS: dict[str, type[Normalizer | Step]] = {
+    "transform": Transform,
+    "prepend": Prepend,
+    "replace": Replace,
+    "split": Split,
+    "mark_spaces": MarkSpaces,
+}
+_KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
+
+
+@dataclass(frozen=True)
+class SplitRules:
+    normalizers: tuple[Normalizer, ...] = ()
+    steps: tuple[Step, ...] = ()
+    added_tokens: tuple[AddedToken, ...] = ()
+
+    @classmethod
+    def from_pattern(
+        cls, pattern: str | Sequence[str], special: Iterable[str] = (), added: Iterable[str] = ()
+    ) -> "SplitRules":
+        """`pattern` is a preset's name, a regex, or regexes to apply in turn."""
+        tokens = [AddedToken(content, True) for content in special]
+        tokens += [AddedToken(content, False) for content in added]
+        return cls(steps=tuple(map(Split, stages_of(pattern)))).with_tokens(tokens)
+
+    def with_tokens(self, tokens: Iterable[AddedToken]) -> "SplitRules":
+        """These rules with `tokens` in place of their added tokens. Of repeats the first stays."""
+        by_content: dict[str, AddedToken] = {}
+        for token in tokens:
+            if by_content.setdefault(token.content, token).special != token.special:
+                raise UsageError(
+                    f"{token.content!r} cannot be both a special and an added token. Choose one."
+                )
+        return replace(self, added_tokens=tuple(by_content.values()))
+
+    def splits_like(self, other: "SplitRules") -> bool:
+        """Whether both make the same words of a text that holds no added token."""
+        return self.normalizers == other.normalizers and self.steps == other.steps
+
+    def to_json(self) -> Json:
+        return {
+            "normalizers": [_part_to_json(part) for part in self.normalizers],
+            "steps": [_part_to_json(part) for part in self.steps],
+            "added_tokens": [dict(vars(token)) for token in self.added_tokens],
+        }
+
+    @classmethod
+    def from_json(cls, record: Json) -> "SplitRules":
+        return cls(
+            tuple(map(_part_from_json, record["normalizers"])),
+            tuple(map(_part_from_json, record["steps"])),
+            tuple(AddedToken(**token) for token in record["added_tokens"]),
+        )
+
+    def describe(self) -> str:
+        """The normalizers and steps for a message, such as `NFC, then gpt2`."""
+        presets = (
+            name for name, stages in PRESETS.items() if tuple(map(Split, stages)) == self.steps
+        )
+        preset = next(presets, None)
+        steps = [preset] if preset else [*map(_describe, self.steps)] or ["no splitting"]
+        return ", then ".join([*map(_describe, self.normalizers), *steps])
+
+
+def _part_to_json(part: Normalizer | Step) -> Json:
+    return {"kind": _KIND_NAMES[type(part)], **vars(part)}
+
+
+def _part_from_json(record: Json) -> Any:
+    fields = dict(record)
+    return _KINDS[fields.pop("kind")](**fields)
+
+
+def _describe(part: Normalizer | Step) -> str:
+    match part:
+        case Transform(name):
+            return name
+        case Prepend(text):
+            return f"prepend {text!r}"
+        case Replace(old, new):
+            return f"replace {old!r} with {new!r}"
+        case Split(pattern):
+            return next((name for name in PRESETS if PRESETS[name] == (pattern,)), pattern)
+        case MarkSpaces(mark, prefix):
+            return f"spaces as {mark!r} (prefix: {prefix})"

@@ -1,0 +1,117 @@
+"""Turns a batch of documents into words, by a tokenizer's or a store's rules."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mmbpe.errors import warn
+from mmbpe.pretokenize.added_tokens import AddedTokenSearch, Runs
+from mmbpe.pretokenize.normalizers import (
+    Stretches,
+    add_prefix,
+    normalize,
+    normalize_texts,
+    replace_text,
+)
+from mmbpe.pretokenize.pattern import compiled
+from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitRules
+from mmbpe.runtime.arrays import Int32s
+
+_MOST_SEARCHES_KEPT = 16
+
+
+class Words(NamedTuple):
+    """The words of a batch, grouped into runs and the runs into documents."""
+
+    data: bytes  # the normalized text without the added tokens
+    bounds: Int32s  # word k is data[bounds[k]:bounds[k + 1]], never empty
+    run_ends: Int32s  # run r is the words before index run_ends[r],
+    run_tokens: Int32s  # then rules.added_tokens[run_tokens[r]], or nothing for -1
+    document_ends: Int32s  # document d is the runs before index document_ends[d]
+
+
+class Splitter:
+    """Carries out `SplitRules`. Threads may share one, and it pickles as its rules."""
+
+    def __init__(self, rules: SplitRules) -> None:
+        self.__setstate__(rules)
+        for step in rules.steps:
+            if isinstance(step, Split) and compiled(step.pattern).is_slow:
+                warn(
+                    f"The pattern {step.pattern} needs more than an automaton can express, so "
+                    "it runs on the regex package, which is many times slower."
+                )
+
+    def __getstate__(self) -> SplitRules:
+        return self.rules
+
+    def __setstate__(self, rules: SplitRules) -> None:
+        self.rules = rules
+        self._searches: dict[bool | frozenset[str], tuple[AddedTokenSearch, AddedTokenSearch]] = {}
+
+    def split(
+        self, data: bytes, offsets: Int32s, allow_special: bool | frozenset[str] = True
+    ) -> Words:
+        """The words of the documents `data[offsets[i]:offsets[i + 1]]`, which tile `data`."""
+        in_raw, in_normalized = self._searches_for(allow_special)
+        documents = np.arange(len(offsets), dtype=np.int32)
+        runs = in_raw.cut(Runs(data, offsets, np.full(len(offsets) - 1, -1, np.int32), documents))
+        data, bounds = normalize(self.rules.normalizers, runs.data, runs.bounds)
+        runs = in_normalized.cut(Runs(data, bounds, runs.tokens, runs.document_bounds))
+
+        data, bounds = runs.data, runs.bounds
+        run_bounds = np.arange(len(bounds), dtype=np.int32)  # among the pieces
+        if not any(isinstance(step, Split) for step in self.rules.steps):
+            bounds, run_bounds = (
+                a.astype(np.int32) for a in np.unique(bounds, return_inverse=True)
+            )
+        for step in self.rules.steps:
+            if isinstance(step, Split):
+                bounds, places = compiled(step.pattern).split(data, bounds)
+                run_bounds = places[run_bounds]
+            else:
+                data, bounds = _mark_spaces(step, data, bounds, run_bounds, runs.document_bounds)
+        return Words(data, bounds, run_bounds[1:], runs.tokens, runs.document_bounds[1:])
+
+    def only_splits(self, data: bytes, allow_special: bool | frozenset[str]) -> bool:
+        """Whether it is certain that no added token is cut out of `data`, if already normal."""
+        in_raw, in_normalized = self._searches_for(allow_special)
+        return not (in_raw.may_find(data) or in_normalized.may_find(data))
+
+    def _searches_for(
+        self, allowed: bool | frozenset[str]
+    ) -> tuple[AddedTokenSearch, AddedTokenSearch]:
+        """The searches before and after normalizing."""
+        if searches := self._searches.get(allowed):
+            return searches
+        tokens = self.rules.added_tokens
+        raw = [b"" if token.normalized else token.content.encode() for token in tokens]
+        contents = (token.content if token.normalized else "" for token in tokens)
+        normalized = normalize_texts(self.rules.normalizers, contents)
+        if len(self._searches) >= _MOST_SEARCHES_KEPT:
+            self._searches.clear()
+        searches = self._searches[allowed] = (
+            AddedTokenSearch(tokens, raw, allowed),
+            AddedTokenSearch(tokens, normalized, allowed),
+        )
+        return searches
+
+
+def _mark_spaces(
+    step: MarkSpaces, data: bytes, bounds: Int32s, run_bounds: Int32s, document_bounds: Int32s
+) -> Stretches:
+    mark = step.mark.encode()
+    data, bounds = replace_text(data, bounds, b" ", mark)
+    if step.prefix == "never" or not data:
+        return data, bounds
+    # The mark is one character, so a piece that begins with its bytes holds all of them.
+    codes = np.frombuffer(data, np.uint8)
+    heads = codes.take(bounds[:-1, None] + np.arange(len(mark)), mode="clip")
+    chosen = (heads != np.frombuffer(mark, np.uint8)).any(axis=1) & (bounds[1:] > bounds[:-1])
+    if step.prefix == "first":
+        first_runs = document_bounds[:-1]
+        starts, ends = run_bounds[first_runs], run_bounds[first_runs + 1]
+        opens_document = np.zeros_like(chosen)
+        opens_document[starts[starts < ends]] = True
+        chosen &= opens_document
+    return add_prefix(data, bounds, mark, chosen)
