@@ -1,22 +1,19 @@
 """Splits UTF-8 text into words by walking the tables that a regex was compiled to.
 
-A table has a row for each state and a column for each class of characters, with a last column for
-the edge of the text. A state is named by the index of its row's first cell.
+A table has a row for each state and a column for each class of characters, then the column `edge`
+for the end of the text. A state is named by the index of its row's first cell.
 """
 
 from typing import Final, final
 
+from librt.strings import read_u16_le
 from librt.vecs import vec
-from mypy_extensions import i32, i64, u8
+from mypy_extensions import i32, i64, u8, u16
 
-from mmbpe.kernels.buffers import Array, with_room
-
-# The kinds of word. A gap is scanned a character at a time, and joined afterwards.
-MATCH: Final = 0
-NEW_GAP: Final = 1  # a character after an empty match, which ends any gap before it
-GAP: Final = 2  # a character at which nothing matches
+from mmbpe.kernels.buffers import Array
 
 _REPLACEMENT: Final = 0xFFFD
+_SCRATCH_KEPT: Final = 1 << 21  # cells; more is given back, so one huge text is not paid for twice
 
 
 def _decode(data: bytes, at: i64, end: i64) -> i64:
@@ -40,110 +37,153 @@ def _decode(data: bytes, at: i64, end: i64) -> i64:
     return _REPLACEMENT << 3 | 1
 
 
-@final
-class Scanner:
-    """Either kind of table: see pretokenize/one_pass.py and pretokenize/automaton.py.
+def _fitted(scratch: vec[i32], size: i64) -> vec[i32]:
+    """`scratch` if it has `size` cells and is not wastefully large, else a new vec."""
+    if size <= len(scratch) <= _SCRATCH_KEPT:
+        return scratch
+    return vec[i32](memoryview(bytes(4 * (size + (size >> 3)))).cast("i"))
 
-    With no `starts`, the tables are those of a one-pass machine. Otherwise they are those of one
-    attempt, and `kinds` is MATCH where it accepts.
+
+class Scanner:
+    """Every call holds the GIL from start to end, so threads can share a scanner."""
+
+    def __init__(self, classes: Array, edge: i64, moves: Array) -> None:
+        self.classes = vec[u8](classes)  # by code point
+        self.edge = edge
+        self.moves = vec[i32](moves)
+        self.bounds = vec[i32]()  # word k lies from bounds[k] to bounds[k + 1]
+        self.notes = vec[i32]()  # scratch as long as the text, for the scanners that need it
+        self.takes_notes = False
+
+    def split_one(self, data: bytes) -> i64:
+        """Split `data` into `self.bounds`, which the next call overwrites, and count the words."""
+        self._fit(len(data))
+        self.bounds[0] = 0
+        return self._add_words(data, 0, len(data), 0)
+
+    def split(self, data: bytes, text_bounds: Array) -> tuple[vec[i32], vec[i32]]:
+        """The bounds of the words of each text, and the index among them of each text's bound."""
+        texts = vec[i32](text_bounds)
+        self._fit(len(data))
+        start = i64(texts[0])
+        count: i64 = 0
+        self.bounds[0] = i32(start)
+        texts[0] = 0
+        for index in range(1, len(texts)):
+            end = i64(texts[index])
+            count = self._add_words(data, start, end, count)
+            texts[index] = i32(count)
+            start = end
+        words = self.bounds[: count + 1]
+        self._fit(0)
+        return words, texts
+
+    def _fit(self, size: i64) -> None:
+        self.bounds = _fitted(self.bounds, size + 2)
+        if self.takes_notes:
+            self.notes = _fitted(self.notes, size + 2)
+
+    def _add_words(self, data: bytes, at: i64, end: i64, count: i64) -> i64:
+        """Add the words of data[at:end] to the `count` in `self.bounds`; return the new count."""
+        raise NotImplementedError
+
+
+@final
+class OnePassScanner(Scanner):
+    """Runs the machine of pretokenize/one_pass.py, which writes one word's end per character.
+
+    Each step waits for the load of its state, so a row may go on with columns that take two ASCII
+    characters at once. Their cells in `shifts` hold first + (second << 8).
     """
 
     def __init__(
         self,
         classes: Array,
-        columns: i64,
+        edge: i64,
         moves: Array,
-        kinds: Array,
         shifts: Array,
-        starts: Array,
-        has_gaps: bool,
+        joins: Array,
+        pair_columns: Array,
     ) -> None:
-        self.classes = vec[u8](classes)  # by code point
-        self.edge = columns - 1
-        self.moves = vec[i32](moves)
-        self.kinds = vec[u8](kinds)
+        super().__init__(classes, edge, moves)
         self.shifts = vec[i32](shifts)
-        self.starts = vec[i32](starts)
-        self.has_gaps = has_gaps
-        # Word k of the last split lies from bounds[k] to bounds[k + 1]. The rest is scratch.
-        self.bounds = vec[i32]([0] * 64)
-        self.word_kinds = vec[i32]([0] * 64)  # of the word that ends at bounds[k]
-        self.visitors = vec[i32]([0] * 64)  # by position, the last attempt's state there
+        self.joins = vec[u8](joins)  # empty if no word is left to join
+        self.pair_columns = vec[u16](pair_columns)  # by two bytes as a u16; empty if there are none
+        self.takes_notes = len(self.joins) > 0
 
-    def split_one(self, data: bytes) -> i64:
-        """Split `data` into `self.bounds`, which the next call overwrites, and count the words."""
-        self._reserve(len(data))
-        self.bounds[0] = 0
-        return self._split(data, 0, len(data), 0)
-
-    def split(self, data: bytes, text_bounds: Array) -> tuple[vec[i32], vec[i32]]:
-        """The bounds of the words of each text, and the index among them of each text's bound."""
-        texts = vec[i32](text_bounds)
-        self._reserve(len(data))
-        start: i64 = i64(texts[0])
-        count: i64 = 0
-        self.bounds[0] = texts[0]
-        texts[0] = 0
-        for index in range(1, len(texts)):
-            end = i64(texts[index])
-            count = self._split(data, start, end, count)
-            texts[index] = i32(count)
-            start = end
-        return self.bounds[: count + 1], texts
-
-    def _reserve(self, size: i64) -> None:
-        self.bounds = with_room(self.bounds, size + 2)
-        if self.has_gaps:
-            self.word_kinds = with_room(self.word_kinds, size + 2)
-        if len(self.starts):
-            self.visitors = with_room(self.visitors, size + 2)
-
-    def _split(self, data: bytes, start: i64, end: i64, count: i64) -> i64:
-        """Add a text's words to the `count` so far, and return the new count."""
-        if start >= end:
-            return count
-        if len(self.starts):
-            total = self._attempt_each_word(data, start, end, count)
-        else:
-            total = self._scan(data, start, end, count)
-        return self._join_gaps(count, total) if self.has_gaps else total
-
-    def _scan(self, data: bytes, at: i64, end: i64, count: i64) -> i64:
-        classes, moves, shifts, kinds = self.classes, self.moves, self.shifts, self.kinds
-        bounds, word_kinds, has_gaps = self.bounds, self.word_kinds, self.has_gaps
+    def _add_words(self, data: bytes, at: i64, end: i64, count: i64) -> i64:
+        classes, moves, shifts = self.classes, self.moves, self.shifts
+        pair_columns, bounds = self.pair_columns, self.bounds
+        pairs_end: i64 = end - 1 if len(pair_columns) else 0
+        count_before = count
         state: i64 = 0
-        while at < end:
-            code: i64 = data[at]
+        while True:
+            while at < pairs_end:
+                pair = i64(read_u16_le(data, at))
+                if pair & 0x8080:
+                    break
+                cell = state + i64(pair_columns[pair])
+                state = i64(moves[cell])
+                both = i64(shifts[cell])
+                count += both << 56 >> 56
+                bounds[count] = i32(at)
+                count += (both + 128) >> 8
+                bounds[count] = i32(at + 1)
+                at += 2
             size: i64 = 1
-            if code > 127:
-                code = _decode(data, at, end)
-                size = code & 7
-                code >>= 3
-            cell = state + i64(classes[code])
+            if at < end:
+                code: i64 = data[at]
+                if code > 127:
+                    code = _decode(data, at, end)
+                    size = code & 7
+                    code >>= 3
+                cell = state + i64(classes[code])
+            else:
+                cell = state + self.edge
+            state = i64(moves[cell])
             count += i64(shifts[cell])
             bounds[count] = i32(at)
-            if has_gaps:
-                word_kinds[count] = i32(kinds[cell])
-            state = i64(moves[cell])
+            if self.takes_notes:
+                self.notes[count] = i32(self.joins[cell])
+            if at >= end:
+                return self._join(count_before, count) if self.takes_notes else count
             at += size
-        cell = state + self.edge
-        count += i64(shifts[cell])
-        bounds[count] = i32(end)
-        if has_gaps:
-            word_kinds[count] = i32(kinds[cell])
+
+    def _join(self, count: i64, total: i64) -> i64:
+        """Join each word from `count` to `total` that is noted so to the word before it."""
+        bounds, joins = self.bounds, self.notes
+        for index in range(count + 1, total + 1):
+            count += 1 - i64(joins[index])
+            bounds[count] = bounds[index]
         return count
 
-    def _attempt_each_word(self, data: bytes, start: i64, end: i64, count: i64) -> i64:
-        classes, moves, kinds, visitors = self.classes, self.moves, self.kinds, self.visitors
-        for at in range(start, end + 1):
-            visitors[at] = 0
+
+@final
+class RetryScanner(Scanner):
+    """Runs the automaton of pretokenize/automaton.py from each word's start until it dies."""
+
+    def __init__(
+        self, classes: Array, edge: i64, moves: Array, accepts: Array, starts: Array
+    ) -> None:
+        super().__init__(classes, edge, moves)
+        self.accepts = vec[u8](accepts)
+        self.starts = vec[i32](starts)  # by the column of the character before
+        self.takes_notes = True
+
+    def _add_words(self, data: bytes, at: i64, end: i64, count: i64) -> i64:
+        classes, moves, accepts, bounds = self.classes, self.moves, self.accepts, self.bounds
+        # By position, the state of the last attempt to pass. It never accepted from there on, so
+        # another in that state can stop. Else a < with no > would have <[^>]+> read to the end anew.
+        visitors = self.notes
+        for position in range(at, end + 1):
+            visitors[position] = 0
         before = self.edge
-        while start < end:
+        in_gap = False
+        while at < end:
+            start = word_end = at
             state = i64(self.starts[before])
-            at = start
-            word_end = start
-            kind: i64 = GAP
             previous = before
+            matched = matched_empty = False
             while True:
                 column = self.edge
                 size: i64 = 1
@@ -154,35 +194,21 @@ class Scanner:
                         size = code & 7
                         code >>= 3
                     column = i64(classes[code])
-                accepts = kinds[state + column] == MATCH
-                if at == start:
-                    word_end = at + size
-                    before = column
-                    kind = NEW_GAP if accepts else GAP
-                elif accepts:
-                    word_end = at
-                    before = previous
-                    kind = MATCH
+                if at == start:  # unless it matches more, the word is this one character
+                    word_end, before = at + size, column
+                    matched_empty = accepts[state + column] != 0
+                elif accepts[state + column]:
+                    word_end, before = at, previous
+                    matched = True
                 state = i64(moves[state + column])
                 previous = column
                 at += size
                 if not state or i64(visitors[at]) == state:
                     break
                 visitors[at] = i32(state)
-            count += 1
-            self.bounds[count] = i32(word_end)
-            if self.has_gaps:
-                self.word_kinds[count] = i32(kind)
-            start = word_end
-        return count
-
-    def _join_gaps(self, count: i64, total: i64) -> i64:
-        """Join each GAP among the words from `count` to `total` to a gap before it."""
-        bounds, word_kinds = self.bounds, self.word_kinds
-        in_gap: i64 = 0
-        for index in range(count + 1, total + 1):
-            kind = i64(word_kinds[index])
-            count += 1 - (in_gap & kind >> 1)
-            bounds[count] = bounds[index]
-            in_gap = (kind + 1) >> 1
+            if matched or matched_empty or not in_gap:
+                count += 1
+            bounds[count] = i32(word_end)
+            in_gap = not matched
+            at = word_end
         return count

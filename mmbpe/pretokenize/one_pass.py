@@ -9,57 +9,83 @@ Every attempt on the stack but the newest has a tentative end, and these lie on 
 output. So each character writes exactly one end, at a known distance from the last one written.
 """
 
-from typing import NamedTuple, TypeAlias
+from heapq import heappop, heappush
+from typing import NamedTuple
 
-from mmbpe.kernels.scan import GAP, MATCH, NEW_GAP
 from mmbpe.pretokenize.automaton import DEAD, Automaton
 
 _DEEPEST_STACK = 24
-_MOST_CELLS = 30_000
+_MOST_CELLS = 20_000
 
-# The attempts' states, oldest first, and what the newest one's character is if nothing matches it.
-_Stack: TypeAlias = tuple[tuple[int, ...], int]
+
+class _Attempt(NamedTuple):
+    state: int
+    is_gap: bool  # it has not matched a character so far
+    joins: bool  # and it continues the gap before it, with no empty match between them
+
+
+class _State(NamedTuple):
+    stack: tuple[_Attempt, ...]  # under the oldest that is alive lies the word before it
+    next_start: int  # the state in which a new attempt would start
+
+
+_SETTLED_MATCH = _Attempt(DEAD, is_gap=False, joins=False)
 
 
 class OnePass(NamedTuple):
-    """Each list is by state, then column, flattened. State 0 is the start of a text."""
+    """Each table is by state and column. State 0 is the start of a text."""
 
-    moves: list[int]
-    shifts: list[int]  # from the index of the last end written to the index of this one
-    kinds: list[int]  # of the word that ends before this character
+    moves: list[list[int]]
+    shifts: list[list[int]]  # from the index of the last end written to the index of this one
+    # Whether the word that ends here is to be joined to the one before, in a second pass.
+    # None if the machine has always done that itself.
+    joins: list[list[bool]] | None
 
 
 def build_one_pass(automaton: Automaton) -> OnePass | None:
     r"""None if the stack has no small bound, as for <[^>]+>|\w+, where > may come at any time."""
-    starts, moves, accepts = automaton
-    columns = range(len(starts))
-    machine = OnePass([], [], [])
-    # With the state in which the next attempt would start.
-    states: list[tuple[_Stack, int]] = [(((), MATCH), starts[automaton.edge])]
-    numbers = {states[0]: 0}
-    for (attempts, unmatched), start in states:  # grows as it goes
-        for column in columns:
-            kept, kind = [], MATCH
-            for attempt in attempts:
-                # One in the same state as an older one would accept only when that drops it.
-                move = moves[attempt][column]
-                kept.append(DEAD if move in kept else move)
-                if accepts[attempt][column]:
-                    break
-            else:
-                kind = unmatched
-            machine.shifts.append(1 - len(attempts) + len(kept) if attempts else 0)
-            machine.kinds.append(kind)
-            while kept and kept[0] == DEAD:
-                del kept[0]
-            kept.append(moves[start][column])
-            state = (tuple(kept), NEW_GAP if accepts[start][column] else GAP), starts[column]
-            if column == automaton.edge:
-                state = states[0]
-            if state not in numbers:
-                numbers[state] = len(states)
-                states.append(state)
-            machine.moves.append(numbers[state])
-        if len(attempts) > _DEEPEST_STACK or len(states) * len(columns) > _MOST_CELLS:
+    first = _State((_SETTLED_MATCH,), automaton.starts[automaton.edge])
+    numbers = {first: 0}
+    moves: list[list[int]] = [[]]
+    shifts: list[list[int]] = [[]]
+    joins: list[list[bool]] = [[]]
+    leaves_joins = False
+    pending = [(0, 0, first)]  # the deepest first, to find out soon if there is no bound
+    while pending:
+        _, row, (stack, start) = heappop(pending)
+        if len(stack) > _DEEPEST_STACK or len(numbers) * len(automaton.starts) > _MOST_CELLS:
             return None
-    return machine
+        for column, next_start in enumerate(automaton.starts):
+            kept = _advance(automaton, stack, column)
+            # The last end written was that of the attempt under the newest.
+            shifts[row].append(len(kept) - max(1, len(stack) - 1))
+            joins[row].append(kept[-1].joins)
+            while len(kept) > 1 and kept[1].state == DEAD:
+                leaves_joins |= kept[1].joins
+                kept[:2] = [_Attempt(DEAD, kept[1].is_gap, joins=False)]
+            continues_gap = kept[-1].is_gap and not automaton.accepts[start][column]
+            newest = _Attempt(automaton.moves[start][column], is_gap=True, joins=continues_gap)
+            state = first if column == automaton.edge else _State((*kept, newest), next_start)
+            if state not in numbers:
+                numbers[state] = len(numbers)
+                heappush(pending, (-len(state.stack), numbers[state], state))
+                for table in (moves, shifts, joins):
+                    table.append([])
+            moves[row].append(numbers[state])
+    return OnePass(moves, shifts, joins if leaves_joins else None)
+
+
+def _advance(automaton: Automaton, stack: tuple[_Attempt, ...], column: int) -> list[_Attempt]:
+    """The attempts after one more character. The last of them ends before that character."""
+    kept, taken = [stack[0]], set()
+    for state, is_gap, joins in stack[1:]:
+        # One in the same state as an older one would accept only when that one drops it.
+        move = automaton.moves[state][column]
+        own_move = DEAD if move in taken else move
+        taken.add(move)
+        if automaton.accepts[state][column]:
+            return [*kept, _Attempt(own_move, is_gap=False, joins=False)]
+        kept.append(_Attempt(own_move, is_gap, joins))
+    while kept[-1].joins and kept[-1].state == DEAD:
+        kept.pop()
+    return kept

@@ -3,14 +3,17 @@
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mmbpe.kernels.scan import GAP, MATCH, Scanner
+from mmbpe.kernels.scan import OnePassScanner, RetryScanner, Scanner
 from mmbpe.pretokenize.automaton import Automaton, TooComplex, build_automaton
 from mmbpe.pretokenize.classes import Classes
-from mmbpe.pretokenize.one_pass import build_one_pass
+from mmbpe.pretokenize.one_pass import OnePass, build_one_pass
 from mmbpe.pretokenize.parser import parse
 from mmbpe.pretokenize.syntax import OneOf, walk, widths
 from mmbpe.runtime.arrays import Int32s, view
+
+_MOST_PAIR_CELLS = 1 << 18
 
 
 @lru_cache(maxsize=32)
@@ -42,7 +45,7 @@ class Pattern:
             self.scanner = _scanner_for(self.automaton, self.classes)
         self.is_slow = self.scanner is None
         # Whether some text may lie between matches. If in doubt, it may.
-        self.has_gaps = self.scanner is None or self.scanner.has_gaps
+        self.has_gaps = self.automaton is None or self.automaton.has_gaps()
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return compiled, (self.source,)
@@ -59,19 +62,36 @@ class Pattern:
 
 
 def _scanner_for(automaton: Automaton, classes: Classes) -> Scanner:
-    columns = len(automaton.starts)
+    columns = classes.by_code_point()
     if machine := build_one_pass(automaton):
-        moves, shifts, starts = np.array(machine.moves, np.int32), machine.shifts, []
-        kinds = np.array(machine.kinds, np.uint8)
-    else:
-        moves, shifts, starts = np.array(automaton.moves, np.int32).ravel(), [], automaton.starts
-        kinds = np.where(automaton.accepts, MATCH, GAP).astype(np.uint8).ravel()
-    return Scanner(
-        classes.by_code_point(),
+        return _one_pass_scanner(machine, columns)
+    width = len(automaton.starts)
+    return RetryScanner(
         columns,
-        moves * columns,
-        kinds,
-        np.array(shifts, np.int32),
-        np.array(starts, np.int32) * columns,
-        automaton.has_gaps(),
+        automaton.edge,
+        np.array(automaton.moves, np.int32).ravel() * width,
+        np.array(automaton.accepts, np.uint8).ravel(),
+        np.array(automaton.starts, np.int32) * width,
+    )
+
+
+def _one_pass_scanner(machine: OnePass, columns: NDArray[np.uint8]) -> Scanner:
+    moves, shifts = np.array(machine.moves, np.int32), np.array(machine.shifts, np.int32)
+    states, width = moves.shape
+    in_ascii = int(columns[:128].max()) + 1  # these classes come first
+    pair_columns = np.zeros((0, 256), np.uint16)
+    if machine.joins is None and states * in_ascii**2 <= _MOST_PAIR_CELLS:
+        first = columns[:256].astype(np.uint16)
+        pair_columns = width + first * in_ascii + first[:128, None]
+        halfway = moves[:, :in_ascii]
+        pair_shifts = shifts[:, :in_ascii, None] + (shifts[halfway, :in_ascii] << 8)
+        shifts = np.hstack([shifts, pair_shifts.reshape(states, -1)])
+        moves = np.hstack([moves, moves[halfway, :in_ascii].reshape(states, -1)])
+    return OnePassScanner(
+        columns,
+        width - 1,
+        moves.ravel() * moves.shape[1],
+        shifts.ravel(),
+        np.array(machine.joins or [], np.uint8).ravel(),
+        pair_columns.ravel(),
     )
