@@ -1,0 +1,93 @@
+"""Documents as they travel from a reader to the kernels: one buffer, with offsets."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
+from mmbpe.runtime.sizes import KIB
+
+BATCH_BYTES = 512 * KIB
+BATCH_DOCUMENTS = 1 << 16
+
+
+class Batch(NamedTuple):
+    data: bytes  # valid UTF-8, the documents end to end
+    offsets: Int32s  # document i is data[offsets[i]:offsets[i + 1]]
+    continued: bool = False  # the first document began in an earlier batch or piece
+    unfinished: bool = False  # the last document goes on in a later batch or piece
+    counts: Int64s | None = None  # for word counts: each "document" is one word
+
+
+class Cutter(Protocol):
+    """Finds where a document can be cut in two without changing its words."""
+
+    def cut_within(self, window: bytes) -> int | None:
+        """A safe position in any stretch of a document, whatever lies outside it."""
+
+    def last_cut(self, text: bytes) -> int | None:
+        """A late safe position above 0, in text that begins at a document's start or a cut."""
+
+
+def batch_of(
+    documents: Sequence[bytes], *, continued: bool = False, unfinished: bool = False
+) -> Batch:
+    offsets = bounds_of(list(map(len, documents)), np.int32)
+    return Batch(b"".join(documents), offsets, continued, unfinished)
+
+
+def size_of(batch: Batch) -> int:
+    """How many documents, or parts of documents, a batch holds."""
+    return len(batch.offsets) - 1
+
+
+def documents_of(batch: Batch) -> Iterator[bytes]:
+    return (batch.data[start:end] for start, end in pairwise(batch.offsets.tolist()))
+
+
+def with_documents(batch: Batch, documents: Sequence[bytes]) -> Batch:
+    """`batch` with other text for each of its documents."""
+    return batch_of(documents)._replace(
+        continued=batch.continued, unfinished=batch.unfinished, counts=batch.counts
+    )
+
+
+def slice_of(batch: Batch, first: int, stop: int) -> Batch:
+    """The documents from `first` up to `stop`."""
+    offsets = batch.offsets[first : stop + 1]
+    return Batch(
+        batch.data[offsets[0] : offsets[-1]],
+        offsets - offsets[0],
+        batch.continued and first == 0,
+        batch.unfinished and stop == size_of(batch),
+        None if batch.counts is None else batch.counts[first:stop],
+    )
+
+
+def chosen_from(batch: Batch, chosen: NDArray[np.bool_]) -> Batch:
+    """The documents for which `chosen` is true."""
+    starts, ends = batch.offsets[:-1][chosen], batch.offsets[1:][chosen]
+    return Batch(
+        b"".join(map(batch.data.__getitem__, map(slice, starts.tolist(), ends.tolist()))),
+        bounds_of(ends - starts, np.int32),
+        batch.continued and bool(chosen[0]),
+        batch.unfinished and bool(chosen[-1]),
+        None if batch.counts is None else batch.counts[chosen],
+    )
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """Consecutive batches as one. No document may run from one of them into the next."""
+    if len(batches) == 1:
+        return batches[0]
+    counts = [batch.counts for batch in batches if batch.counts is not None]
+    return Batch(
+        b"".join(batch.data for batch in batches),
+        bounds_of(np.concatenate([np.diff(batch.offsets) for batch in batches]), np.int32),
+        batches[0].continued,
+        batches[-1].unfinished,
+        np.concatenate(counts) if counts else None,
+    )

@@ -1,0 +1,201 @@
+"""The inputs of one job, as pieces of work."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from mmbpe.corpus import planning
+from mmbpe.corpus import reading as layout
+from mmbpe.corpus.batch import Cutter
+from mmbpe.corpus.memory import ARROW_BYTES, ORDINARY_BYTES
+from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.piece import Piece
+from mmbpe.corpus.planning import Allowance, AnyCharacter, pieces_of
+from mmbpe.corpus.recipe import recipe_for
+from mmbpe.corpus.sources import SourceFile, is_stream, list_files
+from mmbpe.corpus.streams import TEXTS, Spooler
+from mmbpe.corpus.tally import Tally
+from mmbpe.errors import UsageError
+from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.integrity import Hasher, json_checksum
+from mmbpe.runtime.sizes import MIB
+
+_LISTING_BYTES = 8 * MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    files: int
+    bytes: int | None  # the sum of `Piece.size` to come, unknown for a stream
+    planning_memory: int  # in the driver
+    reading_memory: int  # in each worker
+    reason: str  # why that is more than usual, if it is
+    identity: str  # equal for the shards of one job
+
+
+class Corpus:
+    def __init__(
+        self,
+        inputs: StrPath | Iterable[StrPath] | None,
+        texts: Iterable[str] | Iterable[Mapping[str, object]] | None,
+        options: ReadOptions,
+        *,
+        ignore: Sequence[Path] = (),
+    ) -> None:
+        """`ignore` names the job's own output folders, which may lie among the inputs."""
+        self._inputs = _names_of(inputs)
+        if texts is not None and (
+            isinstance(texts, str | bytes | Mapping) or not _is_iterable(texts)
+        ):
+            raise UsageError(
+                f"texts= takes an iterable of strings or rows, not one {type(texts).__name__}. "
+                "Put a single text in a list, and pass one split of a dataset."
+            )
+        if not self._inputs and texts is None:
+            raise UsageError("There is no input. Name a file, a folder or a glob, or pass texts=.")
+        if options.format == "counts" and (options.max_doc_chars or options.max_bytes):
+            raise UsageError("--max-bytes and --max-doc-chars would cut the words of word counts.")
+        self._texts, self._options, self._ignore = texts, options, ignore
+        self._listing = Tally()
+        self.has_stream = texts is not None or any(map(is_stream, self._inputs))
+
+    def files(self) -> Iterator[SourceFile]:
+        """Every input in order, streams too. Nothing is read."""
+        notes = Tally()
+        yield from list_files(self._inputs, self._ignore, notes)
+        self._listing = notes
+        if self._texts is not None:
+            yield TEXTS
+
+    def survey(self) -> Survey:
+        """With --max-docs or --max-bytes, this reads as far as they reach."""
+        options = self._options
+        names = Hasher(json_checksum({**options.to_json(), "shard": None}).encode())
+        files = size = 0
+        driver_reads = self.has_stream or self._is_limited
+        planning_memory = _LISTING_BYTES + ORDINARY_BYTES * driver_reads
+        needs_arrow = plans_with_arrow = False
+        for file in self.files():
+            files, size = files + 1, size + file.size
+            names.update(b"%b\0%d\0" % (os.fsencode(file.path.name), file.size))
+            if file is not TEXTS and recipe_for(file, options).format in ("parquet", "arrow"):
+                needs_arrow = True
+                plans_with_arrow |= driver_reads or file.size > layout.PIECE_BYTES
+        if not self.has_stream:
+            low, high = self._share_of(self._total_bytes() if self._is_limited else size)
+        return Survey(
+            files=files,
+            bytes=None if self.has_stream else high - low,
+            planning_memory=planning_memory + ARROW_BYTES * plans_with_arrow,
+            reading_memory=ORDINARY_BYTES + ARROW_BYTES * needs_arrow,
+            reason="for reading Parquet or Arrow" if needs_arrow else "",
+            identity=names.hexdigest(),
+        )
+
+    def pieces(
+        self, cutter: Cutter | None, scratch: Path, *, whole_documents: bool = False
+    ) -> Iterator[Piece]:
+        """The pieces in order. Streams are spooled into `scratch` as their pieces are drawn."""
+        options = self._options
+        if whole_documents or options.sample or options.max_doc_chars:
+            cutter = None
+        if self.has_stream:
+            return self._pieces_with_streams(cutter, scratch)
+        return self._pieces_of_files(cutter)
+
+    def report(self, tally: Tally) -> None:
+        """Log the columns chosen and the files passed over, and warn of what was lost."""
+        whole = Tally()
+        whole.add(self._listing)
+        whole.add(tally)
+        whole.report()
+
+    @property
+    def _is_limited(self) -> bool:
+        return bool(self._options.max_docs or self._options.max_bytes)
+
+    @cached_property
+    def _end(self) -> tuple[int, Piece] | None:
+        """Where a limit is reached: how many files come before, and the last piece."""
+        options = self._options
+        allowance = Allowance(options.max_docs, options.byte_limit)
+        cutter = None if options.sample or options.max_doc_chars else AnyCharacter()
+        for index, file in enumerate(self.files() if self._is_limited else ()):
+            for piece in pieces_of(file, options, cutter):
+                piece = allowance.spend(piece)
+                if allowance.is_spent:
+                    return index, piece
+        return None
+
+    def _files_taken(self) -> Iterator[tuple[SourceFile, Piece | None]]:
+        """The files within the limits, the last of them with the piece that reaches one."""
+        whole_files, last = self._end or (None, None)
+        for file in islice(self.files(), whole_files):
+            yield file, None
+        if last is not None:
+            yield last.file, last
+
+    def _total_bytes(self) -> int:
+        return sum(last.end if last else file.size for file, last in self._files_taken())
+
+    def _share_of(self, total: int) -> tuple[int, int]:
+        index, shares = self._options.share or (0, 1)
+        return -(-total * index // shares), -(-total * (index + 1) // shares)
+
+    def _pieces_of_files(self, cutter: Cutter | None) -> Iterator[Piece]:
+        share = self._options.share
+        low, high = self._share_of(self._total_bytes() if share else 0)
+        for file, last in self._files_taken():
+            size = last.end if last else file.size
+            pieces = pieces_of(file, self._options, cutter)
+            if last is not None:
+                pieces = planning.up_to(last, pieces)
+            if share is None or (size == 0 and share[0] == 0):
+                yield from planning.numbered(pieces)
+            elif max(low, 0) < min(high, size):
+                yield from planning.numbered(planning.within(pieces, low, high))
+            low, high = low - size, high - size
+
+    def _pieces_with_streams(self, cutter: Cutter | None, scratch: Path) -> Iterator[Piece]:
+        """With no total to divide, the shards take turns: at a file, or at a part of a stream."""
+        options = self._options
+        index, shares = options.share or (0, 1)
+        allowance = Allowance(options.max_docs, options.byte_limit)
+        spooler = Spooler(scratch, options, cutter)
+
+        def allowed(pieces: Iterator[Piece]) -> Iterator[Piece]:
+            while not allowance.is_spent and (piece := next(pieces, None)):
+                yield allowance.spend(piece) if self._is_limited else piece
+
+        turn = -1
+        for file in self.files():
+            if not file.is_stream:
+                pieces = planning.numbered(allowed(pieces_of(file, options, cutter)))
+            elif file is TEXTS and self._texts is not None:
+                pieces = allowed(spooler.texts(self._texts))
+            else:
+                pieces = allowed(spooler.pipe(file))
+            for piece in pieces:
+                turn += piece.index == 0 and not piece.how.continued
+                if turn % shares == index:
+                    yield piece
+                else:
+                    piece.discard()
+            if allowance.is_spent:
+                return
+
+
+def _is_iterable(value: object) -> bool:
+    return hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+
+
+def _names_of(inputs: StrPath | Iterable[StrPath] | None) -> list[str]:
+    try:
+        if isinstance(inputs, str | bytes | os.PathLike):
+            return [os.fsdecode(inputs)]
+        return [] if inputs is None else [os.fsdecode(name) for name in inputs]
+    except TypeError:
+        raise UsageError("Inputs must be paths. Pass documents or rows as texts=.") from None

@@ -1,0 +1,96 @@
+"""Gets every input into valid UTF-8.
+
+Whatever cannot be decoded first becomes the byte 0xFF, which UTF-8 never holds. `repaired` then
+turns it into U+FFFD along with the bytes that were invalid to begin with, so there is one count.
+"""
+
+import codecs
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from mmbpe.corpus.batch import Batch, documents_of, with_documents
+from mmbpe.errors import Error
+from mmbpe.kernels.plain_text import is_utf8
+
+MARK_INVALID = "mmbpe.mark_invalid"  # as `errors=`; in a str, the mark is a lone surrogate
+
+_BOMS = (
+    (codecs.BOM_UTF8, None),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16's, which it begins with
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_REPLACEMENT = "\ufffd".encode()
+
+
+def _mark_invalid(error: UnicodeError) -> tuple[str | bytes, int]:
+    if isinstance(error, UnicodeEncodeError):
+        return b"\xff" * (error.end - error.start), error.end
+    assert isinstance(error, UnicodeDecodeError)
+    return "\udfff", error.end
+
+
+codecs.register_error(MARK_INVALID, _mark_invalid)
+
+
+def encoding_of(head: bytes, default: str | None) -> tuple[str | None, int]:
+    """The encoding of a file that begins with `head`, None for UTF-8, and the size of its BOM."""
+    for bom, encoding in _BOMS:
+        if head.startswith(bom):
+            return encoding, len(bom)
+    return f"{default}-le" if default in ("utf-16", "utf-32") else default, 0
+
+
+def as_utf8(
+    head: bytes, blocks: Iterator[bytes], default: str | None, name: str
+) -> Iterator[bytes]:
+    """A file's first block and the others, without the BOM and in UTF-8."""
+    encoding, bom_size = encoding_of(head, default)
+    blocks = chain([head[bom_size:]], blocks)
+    if encoding is None:
+        _refuse_bare_utf16(head[:512], name)
+        yield from blocks
+        return
+    decoder = codecs.getincrementaldecoder(encoding)(MARK_INVALID)
+    for block in blocks:
+        yield decoder.decode(block).encode(errors=MARK_INVALID)
+    yield decoder.decode(b"", final=True).encode(errors=MARK_INVALID)
+
+
+def _refuse_bare_utf16(head: bytes, name: str) -> None:
+    """Latin text in UTF-16 is valid UTF-8 too, so nothing else would notice."""
+    for order, high, low in (("le", head[1::2], head[::2]), ("be", head[::2], head[1::2])):
+        if len(high) >= 8 and high.count(0) > 0.8 * len(high) and low.count(0) < 0.1 * len(low):
+            raise Error(f"{name} looks like UTF-16 with no BOM. Pass --encoding utf-16-{order}.")
+
+
+def character_start(data: bytes, position: int) -> int:
+    """The last position up to `position` where a cut divides no character."""
+    for start in range(position, max(position - 4, -1), -1):
+        if start == len(data) or data[start] & 0xC0 != 0x80:
+            return start
+    return position
+
+
+def repaired(batch: Batch) -> tuple[Batch, int]:
+    """`batch` with U+FFFD for each invalid sequence, and how many there were."""
+    data = batch.data
+    if data.isascii():
+        return batch, 0
+    if is_utf8(data):
+        # Two documents that are each invalid can make a character where they meet.
+        starts = np.frombuffer(data, np.uint8)[batch.offsets[batch.offsets < len(data)]]
+        if not np.any(starts & 0xC0 == 0x80):
+            return batch, 0
+    replaced = 0
+    documents = []
+    for document in documents_of(batch):
+        if not is_utf8(document):
+            replaced -= document.count(_REPLACEMENT)
+            document = document.decode(errors="replace").encode()
+            replaced += document.count(_REPLACEMENT)
+        documents.append(document)
+    return with_documents(batch, documents), replaced

@@ -1,0 +1,57 @@
+"""JSON under any layout: a top-level array, values one after another, or JSON Lines."""
+
+import json
+from collections.abc import Iterator
+
+from mmbpe.corpus.batch import Batch, Cutter
+from mmbpe.corpus.compression import damaged
+from mmbpe.corpus.formats import jsonl
+from mmbpe.corpus.reading import Reading, peek
+from mmbpe.corpus.recipe import Span
+from mmbpe.kernels.json_layout import Reliner
+from mmbpe.runtime.sizes import KIB
+
+
+def read(reading: Reading) -> Iterator[Batch]:
+    if not reading.recipe.is_whole or _has_lines(reading):
+        return jsonl.read(reading)
+    return jsonl.read(reading, lambda each: relined(each, each.text_blocks(), "["), "record")
+
+
+def plan(reading: Reading, cutter: Cutter | None) -> Iterator[Span]:
+    if reading.is_plain_utf8() and _has_lines(reading):
+        return jsonl.plan(reading, cutter)
+    return iter([Span(0, reading.file.size, reading.recipe)])
+
+
+def _has_lines(reading: Reading) -> bool:
+    return looks_like_lines(peek(reading.aside().text_blocks())[0])
+
+
+def looks_like_lines(head: bytes) -> bool:
+    """Whether JSON that begins with `head` has one record to a line."""
+    first, *others = head[: 256 * KIB].lstrip().split(b"\n", 2)
+    if first.startswith(b"["):
+        return False
+    if not others:
+        return True
+    # The first line of an indented value is no value by itself, and nor is the second.
+    return any(map(_is_object_or_string, (first, others[0])))
+
+
+def _is_object_or_string(line: bytes) -> bool:
+    try:
+        return not line[:1].isspace() and isinstance(json.loads(line), dict | str)
+    except (ValueError, RecursionError):
+        return False
+
+
+def relined(reading: Reading, blocks: Iterator[bytes], container: str) -> Iterator[bytes]:
+    """One line for each item of a top-level `container`, and for each other top-level value."""
+    reliner = Reliner(ord(container))
+    for block in blocks:
+        yield reliner.feed(block)
+        if reliner.depth < 0:
+            raise damaged(reading.file.name, "its JSON closes a bracket that is not open")
+    if reliner.depth or reliner.in_string:
+        raise damaged(reading.file.name, "its JSON ends with a bracket or a string open")

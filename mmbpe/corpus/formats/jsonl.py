@@ -1,0 +1,157 @@
+"""JSON Lines. A kernel takes a top-level field; `json` takes odd lines and nested paths."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mmbpe.corpus.batch import Batch, Cutter
+from mmbpe.corpus.columns import ColumnSurvey, Unusable, steps_of
+from mmbpe.corpus.decoding import MARK_INVALID
+from mmbpe.corpus.formats.text import spans_between
+from mmbpe.corpus.lines import whole_lines
+from mmbpe.corpus.memory import DEEPEST_NESTING
+from mmbpe.corpus.reading import Reading
+from mmbpe.corpus.recipe import Recipe, Span
+from mmbpe.corpus.records import note_columns, record_batches
+from mmbpe.errors import Error
+from mmbpe.kernels.json_field import take_field
+from mmbpe.kernels.json_layout import Abridger, Reliner
+from mmbpe.runtime.arrays import view
+from mmbpe.runtime.sizes import KIB, MIB, format_size
+
+_KERNEL_COPIES = 4  # the line, the text as it grows, the text, and the text repaired
+_OBJECT_BYTES = 100  # the most that `json` makes of one comma, colon or bracket
+_LONGEST_SAMPLE = 256 * KIB
+_BLANK = b" \t\r\n"
+
+# No number is ever used, and `int` refuses a very long one.
+_decode = json.JSONDecoder(parse_int=float).decode
+
+LineSource = Callable[[Reading], Iterator[bytes]]
+
+
+def read(
+    reading: Reading, blocks_of: LineSource = Reading.text_blocks, unit: str = "line"
+) -> Iterator[Batch]:
+    if reading.recipe.part:  # lines that were made from a JSON array
+        unit = "record"
+    columns = reading.recipe.columns
+    if reading.recipe.is_whole:
+        columns = choose_columns(reading, blocks_of)
+    note_columns(reading, columns)
+    is_top_level = len(columns) == 1 and steps_of(columns[0]) == columns != ("[]",)
+    key = columns[0].encode(errors=MARK_INVALID)
+    number = 0
+    for block in whole_lines(reading, blocks_of(reading), _KERNEL_COPIES):
+        at = 0
+        while at < len(block):
+            end = len(block)
+            if is_top_level:
+                text, bounds, at, lines = take_field(block, at, key)
+                number += lines
+                yield Batch(text, view(bounds, np.int32))
+                end = block.find(b"\n", at) + 1
+            if at < end:
+                records = _records(reading, block[at:end], number + 1, unit)
+                yield from record_batches(reading, records, columns, unit)
+                number += block.count(b"\n", at, end)
+                at = end
+        block = text = b""  # a long record must not be held while the next is gathered
+
+
+def plan(reading: Reading, _cutter: Cutter | None) -> Iterator[Span]:
+    if not reading.is_plain_utf8():
+        return iter([Span(0, reading.file.size, reading.recipe)])
+    return spans_between(replace(reading, recipe=with_columns(reading)), b"\n", None)
+
+
+def with_columns(reading: Reading) -> Recipe:
+    """The recipe for the pieces of a file, all of which take the columns that its start shows."""
+    columns = choose_columns(reading, Reading.text_blocks)
+    return reading.recipe._replace(columns=columns, columns_chosen=not reading.recipe.columns)
+
+
+def choose_columns(reading: Reading, blocks_of: LineSource) -> tuple[str, ...]:
+    wanted = reading.recipe.columns
+    survey = ColumnSurvey(wanted, reading.file.name)
+    seen_bytes = 0
+    met_long_line = False
+    for number, line in enumerate(_abridged_lines(blocks_of(reading.aside())), 1):
+        if len(line) > _LONGEST_SAMPLE:
+            if wanted:
+                return wanted
+            met_long_line = True
+            record = _first_fields(line)
+        else:
+            record = _parse(reading, line, number, "line") if line.strip(_BLANK) else None
+        if record is not None and not isinstance(record, Unusable):
+            survey.see(record)
+            seen_bytes += len(line)
+            if survey.has_seen_enough(is_tired=met_long_line or seen_bytes > MIB):
+                break
+    return survey.choice()
+
+
+def _first_fields(line: bytes) -> object:
+    """What the start of a record that is too long to parse shows of its fields."""
+    if match := re.match(rb'\s*\{(?:\s*"[^"]*"\s*:\s*(?:"(?:[^"\\]|\\.)*+"|[\w.+-]+)\s*,)++', line):
+        try:
+            return _decode(match[0][:-1].decode(errors=MARK_INVALID) + "}")
+        except ValueError:
+            return None
+    return {"...": None}
+
+
+def _abridged_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Lines with their long strings shortened. One that is still too long is cut short."""
+    abridger = Abridger(4 * KIB)
+    rest = b""
+    for block in blocks:
+        for start in range(0, len(block), 16 * KIB):
+            *lines, rest = (rest + abridger.feed(block[start : start + 16 * KIB])).split(b"\n")
+            yield from lines
+            rest = rest[: _LONGEST_SAMPLE + 1]
+    yield rest
+
+
+def _records(reading: Reading, lines: bytes, first: int, unit: str) -> Iterator[tuple[int, object]]:
+    start, number = 0, first
+    while end := lines.find(b"\n", start) + 1:
+        line = lines[start:end]
+        if not line.isspace():
+            yield number, _parse(reading, line, number, unit)
+        start, number = end, number + 1
+    reading.holdings.release("objects")
+
+
+def _parse(reading: Reading, line: bytes, number: int, unit: str) -> object:
+    if len(line) > DEEPEST_NESTING and line.count(b"[") + line.count(b"{") > DEEPEST_NESTING:
+        _refuse_deep_nesting(reading, line, number, unit)
+    if len(line) > _LONGEST_SAMPLE:
+        reason = f"for a record of {format_size(len(line))} in {reading.file.name}"
+        reading.holdings.claim("objects", _parsed_size(line), reason)
+    try:
+        # Files that were joined end to end have a BOM before some lines.
+        return _decode(line.decode(errors=MARK_INVALID).removeprefix("\ufeff"))
+    except json.JSONDecodeError as error:
+        return Unusable(f"not valid JSON ({error.msg.removesuffix(' at').lower()})")
+
+
+def _parsed_size(line: bytes) -> int:
+    """What `json` takes at most, beyond the copies that any long line has room for."""
+    character_bytes = 1 if line.isascii() and b"\\u" not in line else 4
+    marks: Sequence[bytes] = (b'",', b'":', b"[", b"{", b"],", b"},")
+    values = sum(map(line.count, marks))
+    return (2 * character_bytes - 1) * len(line) + _OBJECT_BYTES * values + 40 * line.count(b",")
+
+
+def _refuse_deep_nesting(reading: Reading, line: bytes, number: int, unit: str) -> None:
+    brackets = Reliner(0)
+    for start in range(0, len(line), MIB):
+        brackets.feed(line[start : start + MIB])
+        if brackets.deepest > DEEPEST_NESTING:
+            fault = f"nested more than {DEEPEST_NESTING} levels deep, which is the limit"
+            raise Error(f"{reading.place(unit, number, fault).describe()}. Remove that record.")

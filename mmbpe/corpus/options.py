@@ -1,0 +1,123 @@
+"""Which documents to read, and how. All of this can change a job's result."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from numbers import Real
+from typing import TypedDict
+
+from mmbpe.errors import UsageError, require_at_least
+from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.sizes import parse_size
+
+FORMATS = ("text", "jsonl", "json", "parquet", "arrow", "csv", "counts")
+DEFAULT_SEPARATOR = "<|endoftext|>"
+
+
+class ReadKeywords(TypedDict, total=False):
+    format: str | None
+    column: str | Sequence[str] | None
+    separator: str
+    lines: bool
+    encoding: str | None
+    on_error: str
+    max_bytes: int | str | None
+    max_docs: int | None
+    max_doc_chars: int | None
+    sample: float | None
+    seed: int
+    shard: str | tuple[int, int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """The fields are normalised, so that options of equal meaning are equal."""
+
+    format: str | None = None
+    column: str | Sequence[str] | None = ()
+    separator: str = DEFAULT_SEPARATOR
+    lines: bool = False
+    encoding: str | None = None
+    on_error: str = "skip"
+    max_bytes: int | str | None = None
+    max_docs: int | None = None
+    max_doc_chars: int | None = None
+    sample: float | None = None
+    seed: int = 0
+    shard: str | tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        self._check()
+        sample = None if self.sample in (None, 1) else float(self.sample or 0)
+        normal = {
+            "column": self.columns,
+            "lines": bool(self.lines),
+            "encoding": _codec_name(self.encoding),
+            "max_bytes": self.byte_limit,
+            "max_docs": self.max_docs and int(self.max_docs),
+            "max_doc_chars": self.max_doc_chars and int(self.max_doc_chars),
+            "sample": sample,
+            "seed": int(self.seed) if sample else 0,
+            "shard": self.share,
+        }
+        for name, value in normal.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,) if isinstance(self.column, str) else tuple(self.column or ())
+
+    @property
+    def byte_limit(self) -> int | None:
+        return None if self.max_bytes is None else parse_size(self.max_bytes, "--max-bytes")
+
+    @property
+    def share(self) -> tuple[int, int] | None:
+        """`shard` as numbers, or None for the whole."""
+        if self.shard is None:
+            return None
+        is_pair = isinstance(self.shard, tuple | list)
+        spelled = "/".join(map(str, self.shard)) if is_pair else str(self.shard)
+        match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", spelled)
+        if match is None or int(match[1]) >= int(match[2]):
+            raise UsageError(
+                f"--shard {spelled} is not a share. Write I/N with I from 0 to N - 1, such as 0/8."
+            )
+        return None if int(match[2]) == 1 else (int(match[1]), int(match[2]))
+
+    def to_json(self) -> Json:
+        share = self.share
+        return {**asdict(self), "column": list(self.columns), "shard": share and list(share)}
+
+    def _check(self) -> None:
+        if self.format is not None and self.format not in FORMATS:
+            raise UsageError(f"--format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
+        if self.on_error not in ("skip", "fail"):
+            raise UsageError(f"--on-error must be skip or fail, not {self.on_error!r}.")
+        if not all(isinstance(column, str) and column for column in self.columns):
+            raise UsageError("--column needs a name, such as text or messages[].content.")
+        if not isinstance(self.separator, str) or re.search("[\ud800-\udfff]", self.separator):
+            raise UsageError(f"--separator must be valid text, not {self.separator!r}.")
+        if self.lines and self.separator != DEFAULT_SEPARATOR:
+            raise UsageError("--lines and --separator both say where documents end. Give one.")
+        require_at_least(1, "--max-bytes", self.byte_limit)
+        require_at_least(1, "--max-docs", self.max_docs)
+        require_at_least(1, "--max-doc-chars", self.max_doc_chars)
+        require_at_least(0, "--seed", self.seed)
+        if self.sample is not None and not (isinstance(self.sample, Real) and 0 < self.sample <= 1):
+            raise UsageError(f"--sample must be above 0 and at most 1, not {self.sample!r}.")
+
+
+def _codec_name(encoding: str | None) -> str | None:
+    """Python's own name for an encoding, or None for UTF-8."""
+    if encoding is None:
+        return None
+    try:
+        "a".encode(encoding)  # refuses the codecs that are not for text, such as base64
+    except (LookupError, TypeError, ValueError):
+        raise UsageError(
+            f"--encoding {encoding!r} is not known. Use a name such as utf-16-le or cp1252."
+        ) from None
+    name = codecs.lookup(encoding).name
+    return None if name in ("utf-8", "utf-8-sig") else name

@@ -1,0 +1,131 @@
+"""Turns the inputs that a user names into files, in a fixed order, without reading any."""
+
+import fnmatch
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmbpe.corpus.name_set import NameSet, name_set
+from mmbpe.corpus.names import is_side_file, kind_of
+from mmbpe.corpus.tally import Tally
+from mmbpe.errors import Error
+from mmbpe.runtime.files import explained_os_errors
+
+STANDARD_INPUT = "-"
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: Path  # absolute
+    name: str  # for messages
+    size: int
+    stamp: tuple[int, ...]  # size, mtime, ctime and inode: it changes when the content may have
+    is_stream: bool = False
+    is_named: bool = True  # by the user, rather than found in a folder or by a glob
+
+
+def source_file(name: str, status: os.stat_result, *, is_named: bool = True) -> SourceFile:
+    stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    return SourceFile(Path(os.path.abspath(name)), name, status.st_size, stamp, False, is_named)
+
+
+def is_stream(name: str) -> bool:
+    """Whether an input can be read only once: standard input, a pipe or a device."""
+    if name == STANDARD_INPUT:
+        return True
+    return os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)
+
+
+def list_files(inputs: Sequence[str], ignore: Sequence[Path], notes: Tally) -> Iterator[SourceFile]:
+    """Each file once, however often it is named. `notes` gets what is passed over."""
+    with name_set() as seen:
+        walk = _Walk(seen, {os.path.realpath(folder) for folder in ignore}, notes)
+        for name in inputs:
+            with explained_os_errors(name):
+                yield from walk.input(name)
+
+
+@dataclass
+class _Walk:
+    seen: NameSet  # real paths, of folders too, which ends a loop of links
+    ignore: set[str]
+    notes: Tally
+
+    def input(self, name: str) -> Iterator[SourceFile]:
+        if is_stream(name):
+            if self.seen.add(name):
+                label = "standard input" if name == STANDARD_INPUT else name
+                yield SourceFile(Path(name), label, 0, (), is_stream=True)
+            return
+        if not os.path.exists(name) and (expanded := os.path.expanduser(name)) != name:
+            name = expanded
+        if os.path.exists(name):
+            yield from self._visit(name, os.path.realpath(name), is_named=True)
+        elif not _WILDCARD.search(name):
+            raise Error(f"{name}: no such file or folder. Check the path.")
+        else:
+            matched = False
+            for match in self._matches("", Path(name).parts):
+                matched = True
+                yield from self._visit(match, os.path.realpath(match), is_named=False)
+            if not matched:
+                raise Error(f"{name} matches no data file. Check the pattern.")
+
+    def _visit(self, name: str, real: str, *, is_named: bool) -> Iterator[SourceFile]:
+        if real in self.ignore:
+            return
+        status = os.stat(name)
+        if not self.seen.add(real):
+            self.notes.pass_over(f"{name} (already read)")
+        elif stat.S_ISDIR(status.st_mode):
+            for entry in _sorted_entries(name):
+                path = os.path.join(name, entry)
+                if is_side_file(entry):
+                    self.notes.pass_over(path)
+                elif os.path.islink(path):
+                    yield from self._visit(path, os.path.realpath(path), is_named=False)
+                else:
+                    yield from self._visit(path, os.path.join(real, entry), is_named=False)
+        elif is_named or (stat.S_ISREG(status.st_mode) and not kind_of(name).is_unreadable):
+            yield source_file(name, status, is_named=is_named)
+        else:
+            self.notes.pass_over(name)
+
+    def _matches(self, folder: str, parts: Sequence[str]) -> Iterator[str]:
+        """As `glob`, which holds a whole folder in memory and gives no fixed order."""
+        if not parts or list(parts) == ["**"]:
+            if os.path.exists(folder or os.curdir):
+                yield folder or os.curdir
+            return
+        part, rest = parts[0], parts[1:]
+        if not _WILDCARD.search(part) or os.path.exists(os.path.join(folder, part)):
+            yield from self._matches(os.path.join(folder, part), rest)
+            return
+        if not os.path.isdir(folder or os.curdir) or os.path.realpath(folder) in self.ignore:
+            return
+        if part == "**":
+            yield from self._matches(folder, rest)
+        for entry in _sorted_entries(folder or os.curdir):
+            path = os.path.join(folder, entry)
+            if part == "**":
+                # A last part of * has already taken each folder here, with all that is in it.
+                if list(rest) != ["*"] and not is_side_file(entry) and not os.path.islink(path):
+                    yield from self._matches(path, parts)
+            elif fnmatch.fnmatch(entry, part):
+                if not is_side_file(entry) or (entry[0] == part[0] == "."):
+                    yield from self._matches(path, rest)
+                elif not rest:
+                    self.notes.pass_over(path)
+
+
+def _sorted_entries(folder: str) -> Iterator[str]:
+    with name_set() as names:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                names.add(entry.name)
+        yield from names
