@@ -44,10 +44,13 @@ class AddedTokenSearch:
         self._clues = [os.path.commonprefix(list(group)) for _, group in by_first_byte]
 
     def may_find(self, data: bytes) -> bool:
-        # The search for one byte is many times quicker than that for several.
-        return len(self._clues) > _MOST_CLUES or any(
-            clue[0] in data and clue[-1] in data and clue in data for clue in self._clues
-        )
+        if len(self._clues) > _MOST_CLUES:
+            return True
+        for clue in self._clues:  # noqa: SIM110 - for a short text, `any` costs more
+            # The search for one byte is many times quicker than that for several.
+            if clue[0] in data and clue[-1] in data and clue in data:
+                return True
+        return False
 
     def cut(self, runs: Runs) -> Runs:
         if not self.may_find(runs.data):

@@ -68,7 +68,9 @@ def _apply(normalizer: Normalizer, data: bytes, bounds: Int32s) -> Stretches:
         case Replace(old, new, is_regex=False):
             return replace_text(data, bounds, old.encode(), new.encode())
         case Replace(old, new):
-            return _each(_regex_replacer(old, new), data, bounds)
+            from mmbpe.pretokenize.regex_replace import replacer
+
+            return _each(partial(replacer(old).replace, new), data, bounds)
         case Transform("StripLeft"):
             return _each(lambda text: text.lstrip(_whitespace()), data, bounds)
         case Transform("StripRight"):
@@ -150,7 +152,3 @@ def _lowercase(text: str) -> str:
 def _whitespace() -> str:
     runs = class_ranges("whitespace")
     return "".join(chr(code) for first, last in runs for code in range(first, last + 1))
-
-
-def _regex_replacer(old: str, new: str) -> Callable[[str], str]:
-    raise NotImplementedError

@@ -73,10 +73,10 @@ class Splitter:
                 data, bounds = _mark_spaces(step, data, bounds, run_bounds, runs.document_bounds)
         return Words(data, bounds, run_bounds[1:], runs.tokens, runs.document_bounds[1:])
 
-    def only_splits(self, data: bytes, allow_special: bool | frozenset[str]) -> bool:
-        """Whether it is certain that no added token is cut out of `data`, if already normal."""
+    def may_find_tokens(self, data: bytes, allow_special: bool | frozenset[str]) -> bool:
+        """False only if no added token is cut out of `data`, which is already normal."""
         in_raw, in_normalized = self._searches_for(allow_special)
-        return not (in_raw.may_find(data) or in_normalized.may_find(data))
+        return in_raw.may_find(data) or in_normalized.may_find(data)
 
     def _searches_for(
         self, allowed: bool | frozenset[str]

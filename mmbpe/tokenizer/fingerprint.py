@@ -1,0 +1,40 @@
+"""A hash of all that decides a tokenizer's ids, and of nothing else."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mmbpe.pretokenize.normalizer_table import TABLE_VERSION
+from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.pretokenize.unicode import UNICODE_VERSION
+from mmbpe.runtime.integrity import checksum, json_checksum
+
+if TYPE_CHECKING:
+    from mmbpe.tokenizer.model import Model
+
+
+def fingerprint_of(model: "Model") -> str:
+    names = [name or "" for name in model.names]
+    can_be_unknown = model.unknown is not None and -1 in model.byte_ids
+    return json_checksum(
+        {
+            "unit": model.unit,
+            "tables": [UNICODE_VERSION, TABLE_VERSION],
+            "rules": _canonical(model.rules).to_json(),
+            "names": checksum("".join(names).encode()),
+            "name_lengths": checksum(np.fromiter(map(len, names), "<u4", len(names)).tobytes()),
+            "merges": checksum(model.merges.astype("<i4").tobytes()),
+            "byte_ids": model.byte_ids,
+            "unknown": [model.unknown_id, model.fuse_unknown] if can_be_unknown else None,
+            "ignore_merges": model.ignore_merges,
+        }
+    )
+
+
+def _canonical(rules: SplitRules) -> SplitRules:
+    """`rules` less the differences that change no id."""
+    tokens = sorted(rules.added_tokens, key=lambda token: token.content)
+    if not rules.normalizers and all(token.normalized for token in tokens):
+        tokens = [replace(token, normalized=False) for token in tokens]
+    return rules.with_tokens(tokens)

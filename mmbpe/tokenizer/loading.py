@@ -1,0 +1,130 @@
+"""Works out what a TOKENIZER argument names, and loads it."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from mmbpe.errors import Error, UsageError, warn
+from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer import gpt2_files, hf_config, hf_json, hub, tiktoken_file
+from mmbpe.tokenizer.folder import FORMAT, META_NAME, check_listed_file, meta_of, read_record
+from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.vocabulary import Malformed, reading
+
+_MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME)
+
+
+def load_model(source: StrPath, pattern: str | None) -> tuple[Model, Json]:
+    """The model, and what its folder records of how it was trained."""
+    path = locate(source)
+    folder = path if path.is_dir() else path.parent
+    record = read_record(folder)
+    if path.is_dir():
+        path = _main_file(folder, record)
+    if path.suffix.lower() == tiktoken_file.SUFFIX:
+        if pattern is None:
+            raise UsageError(
+                f"{path} does not say how text is split. Give --pattern, such as cl100k or o200k."
+            )
+        return tiktoken_file.read_tiktoken(path, SplitRules.from_pattern(pattern)), {}
+    model, files = _read(path, pattern)
+    if record is None or path.name not in record["files"]:
+        return model, {}
+    return model, meta_of(record) if _is_as_saved(model, files, record) else {}
+
+
+def locate(source: StrPath) -> Path:
+    """The file or folder of this name, or else the download of the Hub's model of this name."""
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise UsageError(f"A tokenizer is given by its path or its Hub name, not by {source!r}.")
+    if os.path.exists(path := os.path.expanduser(source)):
+        return Path(path)
+    if isinstance(source, str) and hub.could_be_model_name(source):
+        return hub.download(source)
+    raise Error(f"{os.fspath(source)}: no such file or folder. Check the tokenizer's path.")
+
+
+def _main_file(folder: Path, record: Json | None) -> Path:
+    for path in (folder / name for name in _MAIN_FILES):
+        if path.is_file():
+            return path
+        if record and path.name in record["files"]:
+            raise FORMAT.damaged(path, "the file is missing")
+    if len(ranks := list(folder.glob(f"*{tiktoken_file.SUFFIX}"))) == 1:
+        return ranks[0]
+    raise Error(
+        f"{folder} is not a tokenizer: it holds no tokenizer.json and no merges.txt. "
+        "Give a folder that `mmbpe train` wrote, or a tokenizer's file."
+    )
+
+
+def _read(path: Path, pattern: str | None) -> tuple[Model, list[Path]]:
+    """The model, and the files that it was read from."""
+    files = [path, path.with_name(hf_config.FILE_NAME)]
+    config, added = hf_config.read_config(path.parent)
+    if path.suffix.lower() in (".txt", ".bpe"):
+        merges_path, vocab_path = path, _partner(path, "merges", "vocab", ".json")
+    else:
+        with reading(path):
+            if path.suffix.lower() == ".model":
+                raise Error(f"{path}: SentencePiece's own format is not read. Use tokenizer.json.")
+            document = json.loads(path.read_bytes())
+            if not isinstance(document, dict):
+                raise Malformed("it holds no JSON object")
+            if isinstance(document.get("model"), dict):
+                model = replace(hf_json.model_from_json(document, path), config=config)
+                _note_unused(pattern, model, path)
+                return model, files
+            if set(map(type, document.values())) != {int}:
+                raise Malformed("it holds neither a model nor a vocabulary")
+        merges_path, vocab_path = _partner(path, "vocab", "merges", ".txt"), path
+        if not merges_path.is_file():
+            raise Error(
+                f"{path} holds a vocabulary but no merges. Put {merges_path.name} beside it."
+            )
+    rules = SplitRules.from_pattern("gpt2" if pattern is None else pattern)
+    vocab = vocab_path if vocab_path.is_file() else None
+    model = gpt2_files.read_gpt2_files(merges_path, vocab, rules, added)
+    return replace(model, config=config), [merges_path, vocab_path, files[1]]
+
+
+def _partner(path: Path, own: str, other: str, suffix: str) -> Path:
+    """`my-vocab.json` goes with `my-merges.txt`, and OpenAI's `encoder.json` with `vocab.bpe`."""
+    originals = {"encoder.json": "vocab.bpe", "vocab.bpe": "encoder.json"}
+    return path.with_name(originals.get(path.name) or path.stem.replace(own, other) + suffix)
+
+
+def _note_unused(pattern: str | None, model: Model, path: Path) -> None:
+    if pattern is not None and SplitRules.from_pattern(pattern).steps != model.rules.steps:
+        warn(f"--pattern does not apply to {path}, which has splitting rules of its own.")
+
+
+def _is_as_saved(model: Model, files: list[Path], record: Json) -> bool:
+    """Whether `model` gives the ids of the tokenizer that was saved. If not, says why not.
+
+    A changed file that is still valid may be damaged, or edited on purpose. Nothing tells the two
+    apart, so it loads with a warning. But a merges.txt that is cut short is always valid.
+    """
+    if model.fingerprint == record["fingerprint"]:
+        return True
+    for path in (path for path in files if path.name in record["files"]):
+        try:
+            check_listed_file(path.parent, record, path.name)
+        except Error as damage:
+            size = record["files"][path.name]["size"]
+            if path.name == gpt2_files.MERGES_NAME and path.stat().st_size < size:
+                raise Error(f"{damage}\nIf you shortened it, delete {META_NAME}.") from None
+            warn(
+                f"{path} has changed since it was saved, and gives other ids. If that is your "
+                f"edit, delete {META_NAME} beside it; if not, the file is damaged."
+            )
+            return False
+    if files[0].name != hf_json.FILE_NAME:
+        warn(
+            f"{files[0]} was saved with other splitting rules than {model.rules.describe()}, so it "
+            "gives other ids. Give the right --pattern, or load a tokenizer.json."
+        )
+    return False

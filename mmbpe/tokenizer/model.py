@@ -1,0 +1,190 @@
+"""A BPE tokenizer as plain data, whatever file it came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mmbpe.errors import UsageError
+from mmbpe.kernels.alphabet import Alphabet
+from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.runtime.arrays import Int32s
+from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer.names import (
+    BYTE_NAMES,
+    BYTE_NAMES_IN_GPT2_ORDER,
+    FALLBACK_NAMES,
+    Unit,
+    name_of,
+    spelling_of,
+)
+
+# The special tokens that play a role when the configuration names none.
+_CUSTOMARY = {"eos": ("<|endoftext|>", "</s>"), "bos": ("<s>",), "pad": ("<pad>",)}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    unit: Unit
+    rules: SplitRules
+    names: tuple[str | None, ...]  # by id, added tokens too; None for an id that is not in use
+    merges: Int32s  # rows of left, right and merged id, by priority
+    byte_fallback: bool = False  # a character with no id becomes <0xNN> tokens,
+    unknown: str | None = None  # or else this token, or else is dropped
+    fuse_unknown: bool = False
+    ignore_merges: bool = False  # a word that is in the vocabulary is one token, merges or no
+    # These are saved again, and change no id of a text.
+    config: Json = field(default_factory=dict)  # what is kept of tokenizer_config.json
+    post_processor: Json | None = None
+
+    @classmethod
+    def initial(cls, rules: SplitRules, unit: Unit, characters: Sequence[int] = ()) -> "Model":
+        """No merges yet: the added tokens, then the bytes, then for Unicode the `characters`."""
+        added = [token.content for token in rules.added_tokens]
+        letters = (*FALLBACK_NAMES, *map(chr, characters))
+        alphabet = BYTE_NAMES_IN_GPT2_ORDER if unit == "byte" else letters
+        if clashes := set(added).intersection(alphabet):
+            raise UsageError(
+                f"{min(clashes)!r} cannot be a special or added token, because the alphabet has "
+                "a token of that name. Choose a longer one."
+            )
+        no_merges = np.zeros((0, 3), np.int32)
+        return cls(unit, rules, (*added, *alphabet), no_merges, byte_fallback=unit == "unicode")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "ids"}
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """By name, in the order of the ids."""
+        ids: dict[Any, int] = dict(zip(self.names, range(len(self.names)), strict=True))
+        ids.pop(None, None)
+        return ids
+
+    @cached_property
+    def added_ids(self) -> list[int]:
+        """The id of each of `rules.added_tokens`."""
+        return [self.ids[token.content] for token in self.rules.added_tokens]
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        tokens = self.rules.added_tokens
+        return {token.content: self.ids[token.content] for token in tokens if token.special}
+
+    @cached_property
+    def byte_ids(self) -> list[int]:
+        """By byte, the id that stands for it alone, or -1."""
+        if self.unit == "unicode" and not self.byte_fallback:
+            return [-1] * 256
+        names = BYTE_NAMES if self.unit == "byte" else FALLBACK_NAMES
+        return [self.ids.get(name, -1) for name in names]
+
+    @cached_property
+    def character_ids(self) -> dict[str, int]:
+        """The Unicode unit's alphabet. Plain text never yields a special token by way of it."""
+        if self.unit == "byte":
+            return {}
+        special = self.special_ids
+        return {
+            name: id_ for name, id_ in self.ids.items() if len(name) == 1 and name not in special
+        }
+
+    @property
+    def unknown_id(self) -> int | None:
+        return None if self.unknown is None else self.ids[self.unknown]
+
+    @property
+    def byte_coverage(self) -> int:
+        """How many of the 256 bytes have a token of their own."""
+        alone = {ord(character) for character in self.character_ids if character.isascii()}
+        return sum(id_ >= 0 or byte in alone for byte, id_ in enumerate(self.byte_ids))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        from mmbpe.tokenizer.fingerprint import fingerprint_of
+
+        return fingerprint_of(self)
+
+    def alphabet(self) -> Alphabet:
+        codes = list(map(ord, self.character_ids))
+        size = 0 if self.unit == "byte" else max(codes, default=0) + 1
+        by_code_point = np.full(size, -1, np.int32)
+        by_code_point[codes] = list(self.character_ids.values())
+        unknown_id = -1 if self.unknown_id is None else self.unknown_id
+        byte_ids = np.array(self.byte_ids, np.int32)
+        return Alphabet(byte_ids, by_code_point, unknown_id, self.fuse_unknown)
+
+    def spellings(self) -> list[bytes]:
+        """By id, the bytes that a merge concatenates, or b"" for an id that joins no merge."""
+        spellings = [spelling_of(name or "", self.unit) or b"" for name in self.names]
+        apart = {*self.added_ids, self.unknown_id}
+        if self.unit == "byte":
+            apart.difference_update(self.byte_ids)
+        else:
+            apart.update(self.byte_ids)
+            apart.difference_update(self.character_ids.values())
+        merging = np.zeros(self.vocab_size, np.bool_)
+        merging[self.merges] = True
+        for id_ in apart:
+            if id_ is not None and id_ >= 0 and not merging[id_]:
+                spellings[id_] = b""
+        return spellings
+
+    def taken_spellings(self) -> set[bytes]:
+        """What no new merge may spell, since the vocabulary has that string."""
+        return {spelling for name in self.ids if (spelling := spelling_of(name, self.unit))}
+
+    def find(self, token: str | bytes) -> int | None:
+        """The id of an added token, else of the token with this text, else with this name."""
+        if isinstance(token, bytes):
+            if len(token) == 1 and token.decode("latin-1") not in self.character_ids:
+                return None if self.byte_ids[token[0]] < 0 else self.byte_ids[token[0]]
+            names = [name_of(token, self.unit)]
+        elif token in self.ids and self.ids[token] in self.added_ids:
+            names = [token]
+        else:
+            names = [name_of(token.encode(errors="surrogatepass"), self.unit), token]
+        return next((self.ids[name] for name in names if name in self.ids), None)
+
+    def role_id(self, role: str) -> int | None:
+        """The id of the `eos`, `bos` or `pad` token."""
+        customary = (content for content in _CUSTOMARY[role] if content in self.special_ids)
+        name = self.config.get(f"{role}_token", next(customary, None))
+        return self.ids.get(name)
+
+    def with_roles(
+        self, *, eos: str | None = None, bos: str | None = None, pad: str | None = None
+    ) -> "Model":
+        config = dict(self.config)
+        for role, content in (("eos", eos), ("bos", bos), ("pad", pad)):
+            if content is None:
+                continue
+            if not any(token.content == content for token in self.rules.added_tokens):
+                raise UsageError(
+                    f"--{role}-token {content!r} is not a special token. Add it with --special."
+                )
+            config[f"{role}_token"] = content
+        return replace(self, config=config)
+
+    def with_merges(self, pairs: Sequence[tuple[int, int]]) -> "Model":
+        """This model with more merges, of which number k makes the id `vocab_size + k`."""
+        names = list(self.names)
+        for left, right in pairs:
+            names.append(f"{names[left]}{names[right]}")
+        added = np.column_stack([np.reshape(pairs, (-1, 2)), range(self.vocab_size, len(names))])
+        merges = np.concatenate([self.merges, added.astype(np.int32)])
+        return replace(self, names=tuple(names), merges=merges)
+
+    def for_extension(
+        self, rules: SplitRules, keep_merges: int | None, characters: Sequence[int] = ()
+    ) -> "Model":
+        """The base of `--extend`: see `extension.base_for_extension`."""
+        from mmbpe.tokenizer.extension import base_for_extension
+
+        return base_for_extension(self, rules, keep_merges, characters)

@@ -1,0 +1,223 @@
+"""The public `Tokenizer`."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmbpe.errors import UsageError
+from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
+from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.sizes import MIB, counted
+from mmbpe.tokenizer.decoding import Decoder
+from mmbpe.tokenizer.encoding import AllowSpecial, BatchEncoder, warn_of_dropped
+from mmbpe.tokenizer.folder import save_folder
+from mmbpe.tokenizer.loading import load_model
+from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.texts import batches_of, utf8_of
+
+# The most that remembered words may take. The table starts small and grows with the text.
+_WORD_CACHE_BYTES = 128 * MIB
+
+
+class TokenBatch:
+    """The ids of several texts: text `i` is `ids[offsets[i]:offsets[i + 1]]`, or `batch[i]`.
+
+    >>> batch = gpt2.encode_batch(["hello world", "", "hello"])
+    >>> len(batch), batch[0].tolist(), batch.ids.tolist(), batch.offsets.tolist()
+    (3, [31373, 995], [31373, 995, 31373], [0, 2, 2, 3])
+    """
+
+    def __init__(self, ids: Int32s, offsets: Int64s) -> None:
+        self.ids = ids
+        self.offsets = offsets
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> Int32s:
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no text {index} in a batch of {len(self)}.")
+        index %= len(self)
+        return self.ids[self.offsets[index] : self.offsets[index + 1]]
+
+    def __iter__(self) -> Iterator[Int32s]:
+        return (self.ids[start:end] for start, end in pairwise(self.offsets.tolist()))
+
+    def __repr__(self) -> str:
+        return f"<TokenBatch of {counted(len(self), 'text')}, {counted(len(self.ids), 'token')}>"
+
+
+class Tokenizer:
+    """A BPE tokenizer, from `Tokenizer.load` or `mmbpe.train`.
+
+    It never changes. Threads may share one, and it works in forked and spawned processes.
+    """
+
+    def __init__(self, model: Model, *, meta: Json | None = None) -> None:
+        self._model = model
+        self._meta = meta or {}
+        # A call takes an encoder and puts it back. Unlike a lock, that is safe across a fork.
+        self._idle_encoders: list[BatchEncoder] = []
+        self._built_decoder: Decoder | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_idle_encoders": [], "_built_decoder": None}
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer of {counted(self.vocab_size, 'token')}, {self.fingerprint}>"
+
+    @classmethod
+    def load(cls, source: StrPath, *, pattern: str | None = None) -> "Tokenizer":
+        """Load a folder, a tokenizer.json, vocab.json, merges.txt or .tiktoken, or a Hub name.
+
+        `pattern` is for files that hold none: `gpt2` by default, and required for .tiktoken.
+
+        >>> gpt2 = Tokenizer.load("openai-community/gpt2")
+        >>> gpt2.vocab_size
+        50257
+        """
+        model, meta = load_model(source, pattern)
+        return cls(model, meta=meta)
+
+    def save(self, folder: StrPath) -> None:
+        """Write tokenizer.json, tokenizer_config.json, vocab.json, merges.txt and meta.json.
+
+        A tokenizer that is already in `folder` is replaced. Other files stay.
+        """
+        save_folder(self._model, Path(folder).expanduser(), self._meta)
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the highest id, special and added tokens included."""
+        return self._model.vocab_size
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all that decides the ids of a text, and of nothing else."""
+        return self._model.fingerprint
+
+    @property
+    def eos_id(self) -> int | None:
+        """The id of the configured end token, else of `<|endoftext|>` or `</s>`."""
+        return self._model.role_id("eos")
+
+    @property
+    def bos_id(self) -> int | None:
+        """The id of the configured start token, else of `<s>`."""
+        return self._model.role_id("bos")
+
+    @property
+    def pad_id(self) -> int | None:
+        """The id of the configured padding token, else of `<pad>`."""
+        return self._model.role_id("pad")
+
+    def encode(self, text: str, *, allow_special: bool | Iterable[str] = False) -> list[int]:
+        """The ids of `text`, with nothing added at either end.
+
+        A special token in the text is plain text, unless `allow_special` is True or holds it.
+
+        >>> gpt2.encode("hello world"), gpt2.encode("<|endoftext|>", allow_special=True)
+        ([31373, 995], [50256])
+        """
+        allowed = False if allow_special is False else self._allowed(allow_special)
+        data = utf8_of(text)
+        encoder = self._take_encoder()
+        dropped_before = encoder.dropped
+        ids = encoder.encode_text(data, allowed)
+        self._put_back(encoder, dropped_before)
+        return ids
+
+    def encode_batch(
+        self, texts: Iterable[str], *, allow_special: bool | Iterable[str] = False
+    ) -> TokenBatch:
+        """The ids of each of `texts`: strings, or an Arrow array of them.
+
+        >>> [ids.tolist() for ids in gpt2.encode_batch(["hello world", "hello"])]
+        [[31373, 995], [31373]]
+        """
+        allowed = self._allowed(allow_special)
+        batches = batches_of(texts)
+        ids, lengths = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
+        encoder = self._take_encoder()
+        dropped_before = encoder.dropped
+        for batch in batches:
+            batch_ids, offsets = encoder.encode(batch, allow_special=allowed)
+            ids.append(batch_ids)
+            lengths.append(np.diff(offsets))
+        self._put_back(encoder, dropped_before)
+        return TokenBatch(np.concatenate(ids), bounds_of(np.concatenate(lengths), np.int64))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, special tokens included. Part of a character gives U+FFFD.
+
+        >>> gpt2.decode([31373, 995])
+        'hello world'
+        """
+        return self.decode_bytes(ids).decode(errors="replace")
+
+    def decode_bytes(self, ids: Iterable[int]) -> bytes:
+        """As `decode`, in UTF-8 and with parts of characters as they are."""
+        return self._decoder.decode(ids)
+
+    def token_to_id(self, token: str | bytes) -> int | None:
+        """The id of one token, by its text or else by its name in vocab.json. None if it has none.
+
+        >>> gpt2.token_to_id(" world"), gpt2.token_to_id("Ġworld"), gpt2.token_to_id("a b")
+        (995, 995, None)
+        """
+        if not isinstance(token, str | bytes):
+            raise UsageError(f"A token is a str or bytes, not {type(token).__name__}.")
+        return self._model.find(token)
+
+    def token_byte_lengths(self) -> Int64s:
+        """By id, how many bytes of text the token stands for: 0 for a special token.
+
+        >>> gpt2.token_byte_lengths()[[31373, 995, 50256]].tolist()
+        [5, 6, 0]
+        """
+        lengths = np.array([len(self._decoder.token(id_)) for id_ in range(self.vocab_size)])
+        lengths[list(self._model.special_ids.values())] = 0
+        return lengths.astype(np.int64)
+
+    @property
+    def _decoder(self) -> Decoder:
+        if self._built_decoder is None:
+            self._built_decoder = Decoder(self._model)
+        return self._built_decoder
+
+    def _allowed(self, allow_special: bool | Iterable[str]) -> AllowSpecial:
+        if isinstance(allow_special, bool):
+            return allow_special
+        if isinstance(allow_special, str) or not isinstance(allow_special, Iterable):
+            raise UsageError(
+                f"allow_special takes True, False or a set of tokens, not {allow_special!r}."
+            )
+        allowed = frozenset(allow_special)
+        for content in allowed.difference(self._model.special_ids):
+            if all(token.content != content for token in self._model.rules.added_tokens):
+                raise UsageError(f"allow_special names {content!r}, which is not a special token.")
+        return allowed
+
+    def _take_encoder(self) -> BatchEncoder:
+        try:
+            return self._idle_encoders.pop()
+        except IndexError:
+            return BatchEncoder(self._model, _WORD_CACHE_BYTES)
+
+    def _put_back(self, encoder: BatchEncoder, dropped_before: int) -> None:
+        dropped = encoder.dropped - dropped_before
+        self._idle_encoders.append(encoder)
+        if dropped:
+            warn_of_dropped(dropped)
+
+
+def as_tokenizer(tokenizer: Tokenizer | StrPath, pattern: str | None = None) -> Tokenizer:
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
+    return Tokenizer.load(tokenizer, pattern=pattern)
