@@ -1,6 +1,5 @@
 """Finds the added tokens in a batch, after a quick look at whether it can hold any."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -41,7 +40,7 @@ class AddedTokenSearch:
         sought = (text for text, wanted in zip(spellings, self._wanted, strict=True) if wanted)
         by_first_byte = groupby(sorted(filter(None, sought)), key=lambda text: text[0])
         # Each token that is sought begins with one of these.
-        self._clues = [os.path.commonprefix(list(group)) for _, group in by_first_byte]
+        self._clues = [_common_start(list(group)) for _, group in by_first_byte]
 
     def may_find(self, data: bytes) -> bool:
         if len(self._clues) > _MOST_CLUES:
@@ -68,6 +67,11 @@ class AddedTokenSearch:
             for token in self._tokens
         )
         return kernel.TokenFinder(self._spellings, flags, _classes() if any(flags) else b"")
+
+
+def _common_start(ordered: list[bytes]) -> bytes:
+    first, last = ordered[0], ordered[-1]
+    return first[: next((i for i, byte in enumerate(first) if byte != last[i]), len(first))]
 
 
 def _classes() -> bytes:

@@ -70,7 +70,9 @@ class BatchEncoder:
             and (not self._normalizes or data.isascii())
             and not self._splitter.may_find_tokens(data, allow_special)
         ):
-            return self._kernel.encode_text(self._scanner, data)
+            words = view(self._scanner.split(data, np.array([0, len(data)], np.int32))[0], np.int32)
+            run_ends = np.array([len(words) - 1], np.int32)
+            return list(self._kernel.encode(data, words, run_ends, self._run_ids[-1:])[0])
         batch = Batch(data, np.array([0, len(data)], np.int32))
         ids: list[int] = self.encode(batch, allow_special=allow_special)[0].tolist()
         return ids
@@ -99,8 +101,8 @@ def end_token(model: Model, eos_token: str | None) -> int:
 def warn_of_dropped(size: int) -> None:
     if size:
         warn(
-            f"{counted(size, 'byte')} of the text had no token and {'was' if size == 1 else 'were'} "
-            "dropped, as Hugging Face does. `mmbpe info` shows the tokenizer's byte coverage."
+            f"The tokenizer has no token for some of the text: {counted(size, 'byte')} dropped, "
+            "as in Hugging Face. `mmbpe info` shows its byte coverage."
         )
 
 

@@ -50,8 +50,9 @@ def model_from_json(document: Json, path: Path) -> Model:
 
 def added_token_from_json(entry: Json) -> AddedToken:
     special = bool(entry.get("special"))
-    flags = (bool(entry.get(flag)) for flag in ("lstrip", "rstrip", "single_word"))
-    return AddedToken(entry["content"], special, *flags, bool(entry.get("normalized", not special)))
+    flags = {flag: bool(entry.get(flag)) for flag in ("lstrip", "rstrip", "single_word")}
+    normalized = bool(entry.get("normalized", not special))
+    return AddedToken(entry["content"], special, normalized=normalized, **flags)
 
 
 def json_bytes(value: object) -> bytes:

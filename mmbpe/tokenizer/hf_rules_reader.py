@@ -111,7 +111,9 @@ def _steps(part: Json) -> list[Step]:
 
 def _metaspace(part: Json) -> list[Step]:
     mark = _text(part["replacement"])
-    scheme = part.get("prepend_scheme", "always") if part.get("add_prefix_space", True) else "never"
+    scheme = part.get("prepend_scheme", "always")
+    if part.get("add_prefix_space") is False:  # how older files say it
+        scheme = "never"
     if len(mark) != 1 or scheme not in ("always", "first", "never"):
         raise Malformed("its Metaspace has an invalid replacement or prepend_scheme")
     step = MarkSpaces(mark, scheme)

@@ -156,7 +156,7 @@ class Model:
         """The id of the `eos`, `bos` or `pad` token."""
         customary = (content for content in _CUSTOMARY[role] if content in self.special_ids)
         name = self.config.get(f"{role}_token", next(customary, None))
-        return self.ids.get(name)
+        return None if name is None else self.ids.get(name)
 
     def with_roles(
         self, *, eos: str | None = None, bos: str | None = None, pad: str | None = None
