@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -38,9 +39,7 @@ class AddedTokenSearch:
             for token in tokens
         )
         sought = (text for text, wanted in zip(spellings, self._wanted, strict=True) if wanted)
-        by_first_byte = groupby(sorted(filter(None, sought)), key=lambda text: text[0])
-        # Each token that is sought begins with one of these.
-        self._clues = [_common_start(list(group)) for _, group in by_first_byte]
+        self._clues = _clues_to(sorted(filter(None, sought)))
 
     def may_find(self, data: bytes) -> bool:
         if len(self._clues) > _MOST_CLUES:
@@ -67,6 +66,16 @@ class AddedTokenSearch:
             for token in self._tokens
         )
         return kernel.TokenFinder(self._spellings, flags, _classes() if any(flags) else b"")
+
+
+def _clues_to(ordered: list[bytes]) -> list[bytes]:
+    """Few and long strings, such that each of these spellings begins with one of them."""
+    for shared in (None, 2, 1):
+        groups = groupby(ordered, key=itemgetter(slice(shared)))
+        clues = [_common_start(list(group)) for _, group in groups]
+        if len(clues) <= _MOST_CLUES:
+            break
+    return clues
 
 
 def _common_start(ordered: list[bytes]) -> bytes:
