@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from mmbpe.errors import UsageError
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Replace, SplitRules
+from mmbpe.runtime.arrays import Int64s
 from mmbpe.tokenizer.model import Model
 
 
@@ -19,6 +22,21 @@ def space_mark(rules: SplitRules) -> MarkSpaces | None:
                 prefixed = not {Prepend(mark), Prepend(" ")}.isdisjoint(rules.normalizers)
                 return MarkSpaces(mark, "always" if prefixed else "never")
     return None
+
+
+def byte_lengths(model: Model) -> Int64s:
+    """By id, the bytes of text that a token stands for. A special token stands for none."""
+    if model.unit == "byte" and space_mark(model.rules) is None:
+        # A name has one character for each byte, unless it is an added token's own text.
+        lengths = np.array([len(name or "") for name in model.names], np.int64)
+        for id_ in model.ids_apart():
+            lengths[id_] = len((model.names[id_] or "").encode())
+    else:
+        decoder = Decoder(model)
+        lengths = np.array([len(decoder.token(id_)) for id_ in range(model.vocab_size)], np.int64)
+    lengths[list(model.special_ids.values())] = 0
+    lengths.flags.writeable = False
+    return lengths
 
 
 class Decoder:

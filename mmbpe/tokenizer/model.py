@@ -123,6 +123,12 @@ class Model:
     def spellings(self) -> list[bytes]:
         """By id, the bytes that a merge concatenates, or b"" for an id that joins no merge."""
         spellings = [spelling_of(name or "", self.unit) or b"" for name in self.names]
+        for id_ in self.ids_apart():
+            spellings[id_] = b""
+        return spellings
+
+    def ids_apart(self) -> list[int]:
+        """The added, unknown and fallback tokens, unless they double as ordinary ones."""
         apart = {*self.added_ids, self.unknown_id}
         if self.unit == "byte":
             apart.difference_update(self.byte_ids)
@@ -131,10 +137,7 @@ class Model:
             apart.difference_update(self.character_ids.values())
         merging = np.zeros(self.vocab_size, np.bool_)
         merging[self.merges] = True
-        for id_ in apart:
-            if id_ is not None and id_ >= 0 and not merging[id_]:
-                spellings[id_] = b""
-        return spellings
+        return [id_ for id_ in apart if id_ is not None and id_ >= 0 and not merging[id_]]
 
     def taken_spellings(self) -> set[bytes]:
         """What no new merge may spell, since the vocabulary has that string."""

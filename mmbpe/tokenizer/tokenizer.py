@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
-from mmbpe.tokenizer.decoding import Decoder
+from mmbpe.tokenizer.decoding import Decoder, byte_lengths
 from mmbpe.tokenizer.encoding import AllowSpecial, BatchEncoder, warn_of_dropped
 from mmbpe.tokenizer.folder import save_folder
 from mmbpe.tokenizer.loading import load_model
@@ -64,10 +65,9 @@ class Tokenizer:
         self._meta = meta or {}
         # A call takes an encoder and puts it back. Unlike a lock, that is safe across a fork.
         self._idle_encoders: list[BatchEncoder] = []
-        self._built_decoder: Decoder | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle_encoders": [], "_built_decoder": None}
+        return {"_model": self._model, "_meta": self._meta, "_idle_encoders": []}
 
     def __repr__(self) -> str:
         return f"<Tokenizer of {counted(self.vocab_size, 'token')}, {self.fingerprint}>"
@@ -175,21 +175,18 @@ class Tokenizer:
             raise UsageError(f"A token is a str or bytes, not {type(token).__name__}.")
         return self._model.find(token)
 
+    @cached_property
     def token_byte_lengths(self) -> Int64s:
         """By id, how many bytes of text the token stands for: 0 for a special token.
 
-        >>> gpt2.token_byte_lengths()[[31373, 995, 50256]].tolist()
+        >>> gpt2.token_byte_lengths[[31373, 995, 50256]].tolist()
         [5, 6, 0]
         """
-        lengths = np.array([len(self._decoder.token(id_)) for id_ in range(self.vocab_size)])
-        lengths[list(self._model.special_ids.values())] = 0
-        return lengths.astype(np.int64)
+        return byte_lengths(self._model)
 
-    @property
+    @cached_property
     def _decoder(self) -> Decoder:
-        if self._built_decoder is None:
-            self._built_decoder = Decoder(self._model)
-        return self._built_decoder
+        return Decoder(self._model)
 
     def _allowed(self, allow_special: bool | Iterable[str]) -> AllowSpecial:
         if isinstance(allow_special, bool):
