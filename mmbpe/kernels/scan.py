@@ -16,7 +16,7 @@ _REPLACEMENT: Final = 0xFFFD
 _SCRATCH_KEPT: Final = 1 << 21  # cells; more is given back, so one huge text is not paid for twice
 
 
-def _decode(data: bytes, at: i64, end: i64) -> i64:
+def decode_wide(data: bytes, at: i64, end: i64) -> i64:
     """The code point that starts with a byte above 127, times 8, plus its length in bytes.
 
     Invalid UTF-8 gives some code point, and a length that stays within `end`.
@@ -134,7 +134,7 @@ class OnePassScanner(Scanner):
             if at < end:
                 code: i64 = data[at]
                 if code > 127:
-                    code = _decode(data, at, end)
+                    code = decode_wide(data, at, end)
                     size = code & 7
                     code >>= 3
                 cell = state + i64(classes[code])
@@ -169,16 +169,24 @@ class RetryScanner(Scanner):
         self.accepts = vec[u8](accepts)
         self.starts = vec[i32](starts)  # by the column of the character before
         self.takes_notes = True
+        self.first_open: i64 = 0  # in the last text, where the first attempt to meet its end began
+
+    def settled(self, data: bytes) -> i64:
+        """The position before which no attempt depends on what may follow `data`."""
+        self.split_one(data)
+        self._fit(0)
+        return self.first_open
 
     def _add_words(self, data: bytes, at: i64, end: i64, count: i64) -> i64:
         classes, moves, accepts, bounds = self.classes, self.moves, self.accepts, self.bounds
         # By position, the state of the last attempt to pass. It never accepted from there on, so
-        # another in that state can stop. Else a < with no > would have <[^>]+> read to the end anew.
+        # another in that state can stop. Else <[^>]+> would read to the end at each stray <.
         visitors = self.notes
         for position in range(at, end + 1):
             visitors[position] = 0
         before = self.edge
         in_gap = False
+        self.first_open = end
         while at < end:
             start = word_end = at
             state = i64(self.starts[before])
@@ -190,10 +198,12 @@ class RetryScanner(Scanner):
                 if at < end:
                     code: i64 = data[at]
                     if code > 127:
-                        code = _decode(data, at, end)
+                        code = decode_wide(data, at, end)
                         size = code & 7
                         code >>= 3
                     column = i64(classes[code])
+                elif start < self.first_open:
+                    self.first_open = start
                 if at == start:  # unless it matches more, the word is this one character
                     word_end, before = at + size, column
                     matched_empty = accepts[state + column] != 0

@@ -11,7 +11,7 @@ remembering the character before, is what lookarounds of one character need.
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from mmbpe.pretokenize.classes import Classes
+from mmbpe.pretokenize.classes import MOST_CLASSES, Classes
 from mmbpe.pretokenize.syntax import (
     Atomic,
     Capture,
@@ -29,7 +29,6 @@ from mmbpe.pretokenize.syntax import (
 
 DEAD = 0
 
-_MOST_CLASSES = 255
 _MOST_PLACES = 5_000
 _MOST_STATES = 4_000
 _MOST_WORK = 1_000_000  # places visited while building: about a second
@@ -72,7 +71,7 @@ class Automaton(NamedTuple):
 
 
 def build_automaton(tree: Node, classes: Classes) -> Automaton:
-    if classes.count > _MOST_CLASSES:
+    if classes.count > MOST_CLASSES:
         raise TooComplex("tells too many characters apart")
     automaton = _Places(tree, classes).determinized()
     # Accepting on the way to a sure match changes no result, since the last acceptance counts.

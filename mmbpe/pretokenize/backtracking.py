@@ -26,6 +26,14 @@ class Backtracker:
         self._new_starts[order] = bounds_of(self._run_lengths[order], np.int32)[:-1]
         self._regex = regex.compile(self._spell(tree), regex.V0)
 
+    def settled(self, data: bytes) -> int:
+        """The position before which no attempt depends on what may follow `data`."""
+        text, positions = self._recode(data)
+        # This makes the same attempts and fails each, since a whole match would hide a partial one.
+        attempts = f"(?>{self._regex.pattern})(*SKIP)(*FAIL)"
+        found = regex.search(attempts, text, regex.V0, partial=True)
+        return int(positions[found.start() if found else -1])
+
     def _spell(self, node: syntax.Node) -> str:
         match node:
             case syntax.OneOf(characters):

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from mmbpe.pretokenize.unicode import CODE_POINTS, CharacterSet
 
+MOST_CLASSES = 256  # the kernels keep a class in a byte
+
 
 class Classes:
     """Two code points share a class if each of the given sets holds both or neither."""
@@ -29,6 +31,14 @@ class Classes:
             for column, characters in enumerate(edges)
         }
 
+    def of(self, character: str) -> int:
+        return int(self.run_classes[self.run_bounds.searchsorted(ord(character), "right") - 1])
+
+    def examples(self) -> list[str]:
+        """A character of each class."""
+        first_runs = np.unique(self.run_classes, return_index=True)[1]
+        return list(map(chr, self.run_bounds[first_runs].tolist()))
+
     def by_code_point(self) -> NDArray[np.uint8]:
-        """The class of every code point, for at most 256 classes."""
+        """The class of every code point, if there are at most MOST_CLASSES."""
         return np.repeat(self.run_classes.astype(np.uint8), np.diff(self.run_bounds))

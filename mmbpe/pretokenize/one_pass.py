@@ -62,7 +62,7 @@ def build_one_pass(automaton: Automaton) -> OnePass | None:
             joins[row].append(kept[-1].joins)
             while len(kept) > 1 and kept[1].state == DEAD:
                 leaves_joins |= kept[1].joins
-                kept[:2] = [_Attempt(DEAD, kept[1].is_gap, joins=False)]
+                del kept[0]
             continues_gap = kept[-1].is_gap and not automaton.accepts[start][column]
             newest = _Attempt(automaton.moves[start][column], is_gap=True, joins=continues_gap)
             state = first if column == automaton.edge else _State((*kept, newest), next_start)
@@ -86,6 +86,6 @@ def _advance(automaton: Automaton, stack: tuple[_Attempt, ...], column: int) -> 
         if automaton.accepts[state][column]:
             return [*kept, _Attempt(own_move, is_gap=False, joins=False)]
         kept.append(_Attempt(own_move, is_gap, joins))
-    while kept[-1].joins and kept[-1].state == DEAD:
+    while len(kept) > 1 and kept[-1].joins and kept[-1].state == DEAD:
         kept.pop()
     return kept

@@ -195,6 +195,7 @@ class _Parser(Cursor):
         for short, form in (_ONIGURUMA_FORMS if self.oniguruma else forms).items():
             if self.take(short):
                 self.respell(start, form)
+                self.needs_cases_spelled |= self.flags.ignore_case and "[" in form
                 return _expanded(form)
         if found := self.take_match(r"\\[Az]"):
             return Look(OneOf(unicode.EVERYTHING), behind=found[0] == r"\A", negated=True)
@@ -204,6 +205,7 @@ class _Parser(Cursor):
             if not self.flags.dot_takes_newline:
                 return OneOf(unicode.complement(unicode.set_of("\n")))
             self.respell(start, _ANYTHING)
+            self.needs_cases_spelled |= self.flags.ignore_case
             return OneOf(unicode.EVERYTHING)
         if found := self.take_match(r"\\([1-9])(?![0-9])|\\k<(\w+)>|\(\?P=(\w+)\)"):
             return self._backreference(found[1] or found[2] or found[3], start)
@@ -214,8 +216,10 @@ class _Parser(Cursor):
         characters = read_class_escape(self, in_brackets=False)
         if characters is None:
             return self._literal(start)
-        if self.flags.ignore_case and unicode.in_any_case(characters) != characters:
-            self.needs_cases_spelled = True  # only tiktoken would fold it
+        if self.flags.ignore_case:
+            # Only tiktoken folds it, unless it is respelled in brackets.
+            folds = unicode.in_any_case(characters) != characters
+            self.needs_cases_spelled |= folds or self.portable(start).startswith("[")
         return OneOf(characters)
 
     def _backreference(self, name: str, start: int) -> Node:

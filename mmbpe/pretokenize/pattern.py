@@ -3,14 +3,13 @@
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mmbpe.kernels.scan import OnePassScanner, RetryScanner, Scanner
 from mmbpe.pretokenize.automaton import Automaton, TooComplex, build_automaton
 from mmbpe.pretokenize.classes import Classes
 from mmbpe.pretokenize.one_pass import OnePass, build_one_pass
 from mmbpe.pretokenize.parser import parse
-from mmbpe.pretokenize.syntax import OneOf, walk, widths
+from mmbpe.pretokenize.syntax import Look, OneOf, walk, widths
 from mmbpe.runtime.arrays import Int32s, view
 
 _MOST_PAIR_CELLS = 1 << 18
@@ -30,6 +29,11 @@ class Pattern:
         # The spelling that means the same in tokenizers 0.23, tokenizers 1.0 and tiktoken.
         tree, self.portable = parse(source, oniguruma=True)
         self.is_one_character = widths(tree) == (1, 1)  # every match is
+        self.can_be_empty = widths(tree)[0] == 0
+        # No attempt looks at more characters before its start than this; it may be infinite.
+        self.reach_behind = sum(
+            widths(node.body)[1] for node in walk(tree) if isinstance(node, Look) and node.behind
+        )
         self.classes = Classes(node.characters for node in walk(tree) if isinstance(node, OneOf))
         self.automaton: Automaton | None = None
         self.scanner: Scanner | None = None
@@ -40,9 +44,12 @@ class Pattern:
             from mmbpe.pretokenize.backtracking import Backtracker
 
             self.slow_reason = str(reason)
-            self.backtracker = Backtracker(tree, self.classes)
+            self._backtracker = Backtracker(tree, self.classes)
         else:
-            self.scanner = _scanner_for(self.automaton, self.classes)
+            if machine := build_one_pass(self.automaton):
+                self.scanner = _one_pass_scanner(machine, self.classes)
+            else:
+                self.scanner = _retry_scanner(self.automaton, self.classes)
         self.is_slow = self.scanner is None
         # Whether some text may lie between matches. If in doubt, it may.
         self.has_gaps = self.automaton is None or self.automaton.has_gaps()
@@ -56,18 +63,21 @@ class Pattern:
         Returns the bounds of the words, none empty, and the index among them of each given bound.
         """
         if self.scanner is None:
-            return self.backtracker.split(data, bounds)
+            return self._backtracker.split(data, bounds)
         words, indices = self.scanner.split(data, np.ascontiguousarray(bounds, np.int32))
         return view(words, np.int32), view(indices, np.int32)
 
+    def settled(self, data: bytes) -> int:
+        """The position before which the bounds of the words hold whatever follows `data`."""
+        if self.automaton is None:
+            return self._backtracker.settled(data)
+        return _retry_scanner(self.automaton, self.classes).settled(data)
 
-def _scanner_for(automaton: Automaton, classes: Classes) -> Scanner:
-    columns = classes.by_code_point()
-    if machine := build_one_pass(automaton):
-        return _one_pass_scanner(machine, columns)
+
+def _retry_scanner(automaton: Automaton, classes: Classes) -> RetryScanner:
     width = len(automaton.starts)
     return RetryScanner(
-        columns,
+        classes.by_code_point(),
         automaton.edge,
         np.array(automaton.moves, np.int32).ravel() * width,
         np.array(automaton.accepts, np.uint8).ravel(),
@@ -75,7 +85,8 @@ def _scanner_for(automaton: Automaton, classes: Classes) -> Scanner:
     )
 
 
-def _one_pass_scanner(machine: OnePass, columns: NDArray[np.uint8]) -> Scanner:
+def _one_pass_scanner(machine: OnePass, classes: Classes) -> Scanner:
+    columns = classes.by_code_point()
     moves, shifts = np.array(machine.moves, np.int32), np.array(machine.shifts, np.int32)
     states, width = moves.shape
     in_ascii = int(columns[:128].max()) + 1  # these classes come first

@@ -1,0 +1,196 @@
+"""Finds where a long document can be cut in two without changing its words."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from mmbpe.kernels.seam_search import SeamSearch
+from mmbpe.pretokenize import unicode
+from mmbpe.pretokenize.classes import MOST_CLASSES, Classes
+from mmbpe.pretokenize.pattern import Pattern, compiled
+from mmbpe.pretokenize.rules import MarkSpaces, Split
+from mmbpe.pretokenize.seams import Seam, SeamProver, steps_allow
+from mmbpe.pretokenize.splitter import Splitter
+from mmbpe.runtime.arrays import Int32s
+
+_SEAM_BYTES = 128  # what a proof sees on each side
+_MOST_SEAMS_TRIED = 100
+_MOST_BOUNDS_OFFERED = 256
+_MOST_BOUNDS_CHECKED = 8  # each check splits the text again
+_MOST_SPECIAL_TOKENS = 16  # and so does each special token that occurs in it
+
+
+class Cutter:
+    """Its cuts hold whichever special tokens are allowed. It pickles as its splitter."""
+
+    def __init__(self, splitter: Splitter) -> None:
+        self._splitter = splitter
+        self._rules = splitter.rules
+
+    def __reduce__(self) -> tuple[object, tuple[Splitter]]:
+        return Cutter, (self._splitter,)
+
+    def cut_within(self, window: bytes) -> int | None:
+        """A late position that is safe whatever lies outside `window`, or None.
+
+        The window is any stretch of a document, and may begin or end inside a character.
+        """
+        if self._search is None:
+            return None
+        before = len(window)
+        for tries in range(_MOST_SEAMS_TRIED):
+            at = self._search.last_seam(window, before)
+            if not at:
+                break
+            if self._prover.allows(_seam_at(window, at)):
+                return at
+            before = at - _stride(tries)
+        return None
+
+    def last_cut(self, text: bytes) -> int | None:
+        """A late safe position in `text`, which begins at a document's start or at a cut.
+
+        Knowing the start, this also cuts where the words depend on it, as in a run of digits
+        that is taken three at a time.
+        """
+        if cut := self.cut_within(text):
+            return cut
+        for index, step in enumerate(self._rules.steps):
+            if isinstance(step, Split) and (cut := self._settled_cut(text, index, step)):
+                return cut
+        return None
+
+    @cached_property
+    def _prover(self) -> SeamProver:
+        return SeamProver(self._rules)
+
+    @cached_property
+    def _search(self) -> SeamSearch | None:
+        """Finds the seams that the steps allow. Normalizers and added tokens may still object."""
+        sets = []
+        for step in self._rules.steps:
+            if isinstance(step, MarkSpaces):
+                sets += [unicode.set_of(" "), unicode.set_of(step.mark)]
+            else:
+                sets += compiled(step.pattern).classes.members
+        classes = Classes(sets)
+        if classes.count > MOST_CLASSES:
+            return None
+        examples, steps = classes.examples(), self._rules.steps
+        allowed = [steps_allow(steps, left, right, None) for left in examples for right in examples]
+        return SeamSearch(classes.by_code_point(), classes.count, np.array(allowed, np.uint8))
+
+    def _settled_cut(self, text: bytes, index: int, step: Split) -> int | None:
+        """A bound of this step's words that nothing after `text` can move.
+
+        The text is first ended at a seam that all before the step allows. The last piece that the
+        step is then given is how a true piece begins.
+        """
+        end = len(text)
+        for tries in range(_MOST_SEAMS_TRIED):
+            end -= 1 + _stride(tries)
+            while end > 0 and 0x80 <= text[end] < 0xC0:
+                end -= 1
+            if end <= 0:
+                return None
+            if self._prover.allows(_seam_at(text, end), parted_by=index):
+                break
+        else:
+            return None
+        known = text[:end]
+        earlier = Splitter(replace(self._rules, steps=self._rules.steps[:index]))
+        choices = self._choices_of_special(earlier, known)
+        pieces = {
+            choice: _OpenPiece(compiled(step.pattern), _last_piece(earlier, known, choice))
+            for choice in choices
+        }
+        offers = [piece.offers() for piece in pieces.values()]
+        checked = 0
+        # Normalizing mostly keeps the number of characters, so that is how to guess the position.
+        for characters in sorted(set(offers[0]).intersection(*offers) if offers else ()):
+            cut = _before_last(known, characters)
+            if not cut or not self._prover.allows(_seam_at(text, cut), parted_by=index):
+                continue
+            if all(
+                piece.is_cut_before(_last_piece(earlier, known[cut:], choice, only=True))
+                for choice, piece in pieces.items()
+            ):
+                return cut
+            if (checked := checked + 1) == _MOST_BOUNDS_CHECKED:
+                break
+        return None
+
+    def _choices_of_special(self, splitter: Splitter, text: bytes) -> list[bool | frozenset[str]]:
+        """Values of `allow_special` that give every last piece there can be; none if too many."""
+        found = np.unique(splitter.split(text, _whole(text), True).run_tokens).tolist()
+        tokens = [self._rules.added_tokens[index] for index in found if index >= 0]
+        alone = [frozenset([token.content]) for token in tokens if token.special]
+        if len(alone) > _MOST_SPECIAL_TOKENS:
+            return []
+        return [False, True, *alone] if alone else [False]
+
+
+class _OpenPiece:
+    """The beginning of a piece that a pattern is to split."""
+
+    def __init__(self, pattern: Pattern, data: bytes) -> None:
+        self._pattern, self._data = pattern, data
+        bounds = self._bounds_of(data)
+        self._bounds = bounds[: bounds.searchsorted(np.int32(pattern.settled(data)))]
+        # From this many bytes past a cut, no lookbehind sees it.
+        self._shadow = 4 * pattern.reach_behind
+
+    def _bounds_of(self, data: bytes) -> Int32s:
+        return self._pattern.split(data, _whole(data))[0]
+
+    def offers(self) -> list[int]:
+        """The last settled bounds, as numbers of characters from the end."""
+        offers, end, characters = [], len(self._data), 0
+        for bound in self._bounds[:0:-1][:_MOST_BOUNDS_OFFERED].tolist():
+            characters += len(self._data[bound:end].decode())
+            end = bound
+            if bound + self._shadow <= self._bounds[-1]:
+                offers.append(characters)
+        return offers
+
+    def is_cut_before(self, tail: bytes) -> bool:
+        """Whether `tail` ends the piece, and a cut before it changes no word, now or later."""
+        cut = len(self._data) - len(tail)
+        if not (tail and self._data.endswith(tail) and cut + self._shadow <= self._bounds[-1]):
+            return False
+        right = self._bounds_of(tail)
+        right = right[right < self._pattern.settled(tail)] + cut
+        left = self._bounds_of(self._data[:cut])
+        # If both begin an attempt at the last settled bound, they agree from there on.
+        return len(right) > 0 and np.array_equal(np.concatenate([left, right[1:]]), self._bounds)
+
+
+def _whole(data: bytes) -> Int32s:
+    return np.array([0, len(data)], np.int32)
+
+
+def _last_piece(
+    splitter: Splitter, text: bytes, allow_special: bool | frozenset[str], *, only: bool = False
+) -> bytes:
+    """The last word of `text`; with `only`, nothing unless it is all that `text` splits into."""
+    words = splitter.split(text, _whole(text), allow_special)
+    if len(words.bounds) < 2 or (only and (len(words.bounds) > 2 or len(words.run_ends) > 1)):
+        return b""
+    return words.data[words.bounds[-2] :]
+
+
+def _before_last(text: bytes, characters: int) -> int:
+    """Where the last so many characters begin."""
+    tail = text[-4 * characters :].decode(errors="ignore")[-characters:]
+    return len(text) - len(tail.encode())
+
+
+def _seam_at(text: bytes, at: int) -> Seam:
+    left, right = text[max(0, at - _SEAM_BYTES) : at], text[at : at + _SEAM_BYTES]
+    return Seam(left.decode(errors="ignore"), right.decode(errors="ignore"))  # parts of characters
+
+
+def _stride(tries: int) -> int:
+    """How many bytes to pass over after so many refusals: none at first, then ever more."""
+    return int(1.15**tries) // 16
