@@ -1,0 +1,92 @@
+"""What a cache folder holds: its caches, and the segments that belong to none."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmbpe.cache.describe import is_cache
+from mmbpe.cache.layout import (
+    CACHE_NAME,
+    CHECKSUM,
+    FAMILY_NAME,
+    MANIFEST,
+    SEGMENT_SUFFIX,
+    SHARED,
+    TOKEN_LENGTHS,
+    Damaged,
+    Family,
+)
+from mmbpe.cache.manifest import Manifest
+from mmbpe.errors import Error
+
+CACHE, DAMAGED, UNREADABLE, UNUSED = "cache", "damaged", "unreadable", "unused"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A cache, or as `UNUSED` the segments of one family that an unfinished build left."""
+
+    kind: str
+    path: Path
+    family: str | None  # None if it could be any
+    last_used: float
+    files: dict[Path, int]  # with their sizes, in an order that is safe to delete in
+    manifest: Manifest | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
+
+
+def families_in(root: Path) -> list[Family]:
+    folders = sorted((root / SHARED).glob("*"))
+    return [Family(root, path.name) for path in folders if FAMILY_NAME.fullmatch(path.name)]
+
+
+def take_inventory(root: Path) -> list[Entry]:
+    """Every entry, the one used longest ago first."""
+    entries = [_cache_entry(path) for path in root.glob("*") if _is_own_cache(path)]
+    used = users_of_files(entries)
+    for family in families_in(root):
+        unused = [
+            path
+            for path in family.segments.glob(f"*{SEGMENT_SUFFIX}")
+            if CHECKSUM.fullmatch(path.stem) and path not in used
+        ]
+        if files := _sizes(unused):
+            entries.append(Entry(UNUSED, family.segments, family.name, _newest(unused), files))
+    return sorted(entries, key=lambda entry: (entry.last_used, entry.path))
+
+
+def users_of_files(entries: list[Entry]) -> Counter[Path]:
+    return Counter(path for entry in entries for path in entry.files)
+
+
+def total_size(entries: list[Entry]) -> int:
+    """What the entries take together. A shared segment counts once."""
+    return sum({path: size for entry in entries for path, size in entry.files.items()}.values())
+
+
+def _is_own_cache(path: Path) -> bool:
+    return not path.is_symlink() and is_cache(path)
+
+
+def _cache_entry(path: Path) -> Entry:
+    own = [path / MANIFEST, path / TOKEN_LENGTHS]
+    try:
+        manifest = Manifest.read(path)
+    except Error as error:
+        name = CACHE_NAME.fullmatch(path.name)
+        kind = DAMAGED if name and isinstance(error, Damaged) else UNREADABLE
+        return Entry(kind, path, name[1] if name else None, _newest(own), _sizes(own))
+    folder = manifest.segment_folder(path)
+    files = _sizes([*own, *(segment.path_in(folder) for segment in manifest.segments)])
+    return Entry(CACHE, path, manifest.family, _newest(own[:1]), files, manifest)
+
+
+def _sizes(paths: list[Path]) -> dict[Path, int]:
+    return {path: path.stat().st_size for path in paths if path.is_file()}
+
+
+def _newest(paths: list[Path]) -> float:
+    return max((path.stat().st_mtime for path in paths if path.is_file()), default=0)

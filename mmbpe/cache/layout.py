@@ -1,0 +1,70 @@
+"""Where things lie in a cache folder.
+
+    FAMILY-CONTENT/             a cache: manifest.json and token_lengths.bin
+    shared/FAMILY/segments/     the ids, in files named by their checksums
+    shared/FAMILY/index/        what is encoded already; only builds use it
+    shared/FAMILY/memos/        which cache each set of unchanged files gave
+    shared/builds/              the lock and the scratch folder of each running build
+
+A family is the caches of one tokenizer and one set of encoding options. Only they share segments.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmbpe.errors import Error
+from mmbpe.runtime.files import StrPath, user_cache_folder
+from mmbpe.runtime.integrity import Format
+
+MANIFEST = "manifest.json"
+TOKEN_LENGTHS = "token_lengths.bin"
+SHARED = "shared"
+SEGMENT_SUFFIX = ".segment"
+
+FAMILY_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
+CACHE_NAME = re.compile(rf"({FAMILY_NAME.pattern})-[0-9a-f]{{24}}")
+CHECKSUM = re.compile(r"[0-9a-f]{32}")
+
+
+class Damaged(Error):
+    """A file of a cache is not as it was written. Encoding again mends that."""
+
+
+class _MendableFormat(Format):
+    def damaged(self, path: Path, how: str = "its checksum does not match") -> Error:
+        return Damaged(*super().damaged(path, how).args)
+
+
+FORMAT = _MendableFormat(
+    "mmbpe token cache", 1, "Delete the file and run the same `mmbpe encode` again."
+)
+
+
+def cache_folder(cache_dir: StrPath | None) -> Path:
+    return Path(user_cache_folder() / "tokens" if cache_dir is None else cache_dir).resolve()
+
+
+@dataclass(frozen=True)
+class Family:
+    root: Path
+    name: str
+
+    @property
+    def folder(self) -> Path:
+        return self.root / SHARED / self.name
+
+    @property
+    def segments(self) -> Path:
+        return self.folder / "segments"
+
+    @property
+    def index(self) -> Path:
+        return self.folder / "index"
+
+    @property
+    def memos(self) -> Path:
+        return self.folder / "memos"
+
+    def cache_path(self, identity: str) -> Path:
+        return self.root / f"{self.name}-{identity[:24]}"

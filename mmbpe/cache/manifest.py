@@ -1,0 +1,108 @@
+"""A cache's record of itself, and the checks of its files against that record."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmbpe.cache.layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Family
+from mmbpe.cache.segment import Run, Segment
+from mmbpe.errors import Error
+from mmbpe.runtime.arrays import id_dtype
+from mmbpe.runtime.files import atomic_write
+from mmbpe.runtime.integrity import Json
+
+LENGTH = np.dtype("<u4")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    identity: str  # a checksum of all that decides the ids; the cache's name holds its start
+    family: str
+    fingerprint: str
+    tokenizer: str | None  # where it was loaded from, for people to read
+    vocab_size: int
+    bos_id: int | None
+    eos_id: int | None  # the tokenizer's end token, whether or not it was added
+    add_bos: bool
+    add_eos: bool
+    allow_special: bool | list[str]
+    compressed: bool
+    inputs: list[str]  # the first few, as they were given
+    reading: Json
+    shard: Json | None  # `index` and `count`, and the `job` that all its shards have in common
+    tally: Json
+    dropped_bytes: int
+    token_lengths_checksum: str
+    runs: list[Run]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return id_dtype(self.vocab_size)
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        return list(dict.fromkeys(run.segment for run in self.runs))
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(run.tokens for run in self.runs)
+
+    @cached_property
+    def documents(self) -> int:
+        return sum(run.documents for run in self.runs)
+
+    def segment_folder(self, cache: Path) -> Path:
+        return Family(cache.parent, self.family).segments
+
+    def write(self, cache: Path) -> None:
+        record = {field.name: getattr(self, field.name) for field in fields(self)}
+        numbers = {segment: number for number, segment in enumerate(self.segments)}
+        record |= {
+            "dtype": self.dtype.name,
+            "tokens": self.tokens,
+            "documents": self.documents,
+            "runs": [[numbers[run.segment], *run[1:]] for run in self.runs],
+            "segments": [segment._asdict() for segment in self.segments],
+        }
+        with atomic_write(cache / MANIFEST, durable=False) as file:
+            file.write(FORMAT.dumps(record))
+
+    @classmethod
+    def read(cls, cache: Path) -> "Manifest":
+        if not (cache / MANIFEST).is_file():
+            if (cache / TOKEN_LENGTHS).is_file():
+                raise FORMAT.damaged(cache / MANIFEST, "the file is missing")
+            raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
+        record = FORMAT.read(cache / MANIFEST)
+        segments = [Segment(**segment) for segment in record["segments"]]
+        record["runs"] = [Run(segments[number], *bounds) for number, *bounds in record["runs"]]
+        return cls(**{field.name: record[field.name] for field in fields(cls)})
+
+    def verify_token_lengths(self, cache: Path) -> None:
+        size = self.vocab_size * LENGTH.itemsize
+        FORMAT.check_file(cache / TOKEN_LENGTHS, size, self.token_lengths_checksum)
+
+    def check_for_use(self, cache: Path, *, even_if_read_only: bool) -> None:
+        """Refuse a damaged cache at the cost of a `stat` a segment, and note the use.
+
+        The manifest's time is that of the last check. Only a segment written to since then is
+        read, and where the time cannot be set, so that this would recur, only on request.
+        """
+        self.verify_token_lengths(cache)
+        folder = self.segment_folder(cache)
+        if self.runs and not folder.is_dir():
+            raise FORMAT.damaged(cache, f"its ids belong in {folder}, which is missing")
+        checked = (cache / MANIFEST).stat().st_mtime_ns
+        read_changed = even_if_read_only or os.access(cache / MANIFEST, os.W_OK)
+        for segment in self.segments:
+            path = segment.path_in(folder)
+            FORMAT.check_file(path, segment.size)
+            if read_changed and path.stat().st_mtime_ns >= checked:
+                segment.verify(folder)
+        with suppress(OSError):
+            os.utime(cache / MANIFEST)

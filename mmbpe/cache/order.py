@@ -1,0 +1,85 @@
+"""The order of a `Loader`'s samples, as a pure function of their positions.
+
+Saved states rely on this arithmetic, bit for bit. A change to it needs a new `ORDER_VERSION`, with
+the old order kept for old states. That is also why it uses none of numpy's random generators.
+"""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from mmbpe.runtime.arrays import Int64s, Integers
+
+ORDER_VERSION = 1
+
+_ROUNDS = 8
+_WEIGHT_SCALE = 1 << 30  # the product of two weights fits in an int64
+_GOLDEN = 0x9E3779B97F4A7C15
+_ALL_64 = (1 << 64) - 1
+
+
+def whole_weights(weights: Sequence[float]) -> list[int]:
+    """Weights as integers in nearly the same proportions. Only zero becomes zero."""
+    exact = [Fraction(float(weight)) for weight in weights]
+    total = sum(exact)
+    return [max(round(weight * _WEIGHT_SCALE / total), weight > 0) for weight in exact]
+
+
+def deal(positions: Int64s, weights: Sequence[int]) -> Iterator[tuple[Int64s, Int64s]]:
+    """Share positions among sources. Yields for each source its indices into `positions`, and how
+    many samples it had given before each.
+
+    Of the first p positions, the first half of the sources gets `p * its weight // all weight`,
+    and each half is dealt out likewise. So every stretch of the order is close to the weights.
+    """
+
+    def dealt(
+        indices: Int64s, draws: Int64s, weights: Sequence[int]
+    ) -> Iterator[tuple[Int64s, Int64s]]:
+        if len(weights) == 1:
+            yield indices, draws
+            return
+        half = len(weights) // 2
+        share, total = sum(weights[:half]), sum(weights)
+        periods, rest = np.divmod(draws, total)
+        whole, remainder = np.divmod(rest * share, total)
+        before = periods * share + whole
+        first = remainder + share >= total
+        yield from dealt(indices[first], before[first], weights[:half])
+        yield from dealt(indices[~first], (draws - before)[~first], weights[half:])
+
+    return dealt(np.arange(len(positions), dtype=np.int64), positions, weights)
+
+
+def shuffled(draws: Int64s, blocks: int, seed: int, source: int) -> Int64s:
+    """The block for each draw from a source: every `blocks` draws are a new permutation."""
+    epochs, places = (part.astype(np.uint64) for part in np.divmod(draws, blocks))
+    key = _mixed(_mixed(np.array([seed & _ALL_64], np.uint64)) + np.uint64(source))
+    keys = _mixed(key + epochs)
+    bits = max((blocks - 1).bit_length(), 2)
+    # Permute the next power of two, again and again where the result lies outside.
+    outside = np.arange(len(places))
+    while len(outside):
+        places[outside] = _feistel(places[outside], keys[outside], bits)
+        outside = outside[places[outside] >= blocks]
+    return places.astype(np.int64)
+
+
+def _feistel(values: Integers, keys: Integers, bits: int) -> Integers:
+    """A permutation of the numbers of `bits` bits, one for each key."""
+    high_bits, low_bits = bits // 2, bits - bits // 2
+    high, low = values >> low_bits, values & ((1 << low_bits) - 1)
+    for number in range(_ROUNDS):
+        noise = _mixed((keys + (number * _GOLDEN & _ALL_64)) ^ low)
+        high, low = low, (high + noise) & ((1 << high_bits) - 1)
+        high_bits, low_bits = low_bits, high_bits
+    return high << low_bits | low
+
+
+def _mixed(values: Integers) -> Integers:
+    """SplitMix64's output function."""
+    values = values + _GOLDEN
+    values = (values ^ values >> 30) * 0xBF58476D1CE4E5B9
+    values = (values ^ values >> 27) * 0x94D049BB133111EB
+    return values ^ values >> 31

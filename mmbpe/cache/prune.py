@@ -1,0 +1,103 @@
+"""Frees space in a cache folder. It deletes files one by one, and only those that it can name."""
+
+import logging
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mmbpe.cache.index import delete_index
+from mmbpe.cache.inventory import (
+    UNREADABLE,
+    UNUSED,
+    Entry,
+    families_in,
+    take_inventory,
+    total_size,
+    users_of_files,
+)
+from mmbpe.cache.layout import SHARED, Family
+from mmbpe.cache.locks import families_being_built, folder_locked
+from mmbpe.cache.memos import forget_pruned
+from mmbpe.cache.segment_reader import close_segments
+from mmbpe.errors import Error
+from mmbpe.runtime.files import explained_os_errors
+
+log = logging.getLogger(__name__)
+
+
+class Pruned(NamedTuple):
+    entries: list[Entry]
+    freed: int
+    left: int
+
+
+def prune(
+    root: Path,
+    *,
+    names: Collection[str] = (),
+    older_than: float | None = None,
+    max_size: int | None = None,
+    dry_run: bool = False,
+) -> Pruned:
+    """Delete the caches in `names`, those not used for `older_than` seconds, and then those used
+    longest ago until the rest fit in `max_size`. With none of these, delete unused segments.
+    """
+    if not (root / SHARED).is_dir():
+        _check_names(names, [], root)
+        return Pruned([], 0, 0)
+    with explained_os_errors(root), folder_locked(root):
+        close_segments()  # an open file keeps its space
+        entries = take_inventory(root)
+        _check_names(names, entries, root)
+        busy = families_being_built(root)
+        # What a cache that cannot be read needs is unknown, so its whole family stays.
+        unknown = {entry.family for entry in entries if entry.kind == UNREADABLE}
+        users, before = users_of_files(entries), total_size(entries)
+        left, removed = before, []
+
+        def is_selected(entry: Entry) -> bool:
+            if not names and older_than is None and max_size is None:
+                return entry.kind == UNUSED
+            is_old = older_than is not None and time.time() - entry.last_used >= older_than
+            return is_old or entry.path.name in names
+
+        for entry in sorted(entries, key=lambda entry: not is_selected(entry)):
+            if not is_selected(entry) and (max_size is None or left <= max_size):
+                break
+            if entry.family in busy:
+                log.info("Kept %s: a running build may use its segments.", entry.path)
+            elif entry.family in unknown or None in unknown:
+                log.info("Kept %s: it or a related cache cannot be read.", entry.path)
+            else:
+                users.subtract(entry.files.keys())
+                unshared = [path for path in entry.files if not users[path]]
+                left -= sum(entry.files[path] for path in unshared)
+                removed.append(entry)
+                if not dry_run:
+                    _delete(unshared, entry.path)
+        for family in families_in(root):
+            if not dry_run and family.name not in busy:
+                _tidy(family)
+    return Pruned(removed, before - left, left)
+
+
+def _check_names(names: Collection[str], entries: list[Entry], root: Path) -> None:
+    for name in set(names) - {entry.path.name for entry in entries if entry.kind != UNUSED}:
+        raise Error(f"There is no cache {name} in {root}. See `mmbpe cache list`.")
+
+
+def _delete(files: list[Path], folder: Path) -> None:
+    for path in files:
+        path.unlink(missing_ok=True)
+    with suppress(OSError):  # it holds something else too
+        folder.rmdir()
+
+
+def _tidy(family: Family) -> None:
+    forget_pruned(family)
+    if not any(family.segments.glob("*")):
+        delete_index(family)
+        for folder in (family.segments, family.index, family.memos, family.folder):
+            _delete([], folder)

@@ -1,0 +1,139 @@
+"""`mmbpe cache list` and `mmbpe cache prune`"""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mmbpe.cli import options
+from mmbpe.cli.console import log, printable
+from mmbpe.errors import UsageError
+from mmbpe.runtime.sizes import counted, format_size, parse_size
+
+if TYPE_CHECKING:
+    from mmbpe.cache.inventory import Entry
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
+_EXPLANATIONS = {
+    "damaged": "damaged; encode it again, or prune it",
+    "unreadable": "cannot be read; `mmbpe verify` says why",
+    "unused": "segments of no cache; an unfinished build goes on from them",
+}
+
+cache_dir = options.shared(
+    "--cache-dir", metavar="DIR", help="Where caches are kept. [default: the user's cache folder]"
+)
+
+
+@click.group("cache")
+def command() -> None:
+    """List the token caches, or free their space."""
+
+
+@command.command("list")
+@cache_dir
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def list_caches(cache_dir: str | None, as_json: bool) -> None:
+    """Show what each cache came from, its size and its last use."""
+    from mmbpe.cache.inventory import take_inventory, total_size
+    from mmbpe.cache.layout import cache_folder
+
+    root = cache_folder(cache_dir)
+    entries = take_inventory(root)[::-1]
+    if as_json:
+        click.echo(json.dumps([_facts(entry) for entry in entries], indent=2))
+        return
+    for entry in entries:
+        click.echo(printable(_paragraph(_facts(entry))))
+    caches = counted(sum(entry.manifest is not None for entry in entries), "cache")
+    log.info("%s in %s, %s on disk.", caches, root, format_size(total_size(entries)))
+
+
+@command.command("prune")
+@click.argument("caches", metavar="[CACHE]...", nargs=-1)
+@cache_dir
+@click.option("--older-than", metavar="AGE", help="Delete caches not used for this long, as 30d.")
+@click.option(
+    "--max-size", metavar="SIZE", help="Delete the caches used longest ago until the rest fit."
+)
+@click.option("--all", "everything", is_flag=True, help="Delete every cache.")
+@click.option("--dry-run", is_flag=True, help="Only print what would be deleted.")
+@options.quiet
+def prune_caches(
+    caches: tuple[str, ...],
+    cache_dir: str | None,
+    older_than: str | None,
+    max_size: str | None,
+    everything: bool,
+    dry_run: bool,
+    progress: bool,
+) -> None:
+    """Delete caches by name, age or size, and print their paths.
+
+    With no choice given, this deletes only what unfinished builds left. It never deletes what a
+    running build or another cache uses, nor a file that mmbpe did not write.
+    """
+    from mmbpe.cache.layout import cache_folder
+    from mmbpe.cache.prune import prune
+
+    root = cache_folder(cache_dir)
+    for cache in caches:
+        if Path(cache).name != cache and (home := Path(cache).resolve().parent) != root:
+            raise UsageError(f"{cache} is not in {root}. Add --cache-dir {home}.")
+    pruned = prune(
+        root,
+        names=[Path(cache).name for cache in caches],
+        older_than=None if older_than is None else _seconds(older_than),
+        max_size=0
+        if everything
+        else None
+        if max_size is None
+        else parse_size(max_size, "--max-size"),
+        dry_run=dry_run,
+    )
+    for entry in pruned.entries:
+        click.echo(printable(str(entry.path)))
+    verb = "Would free" if dry_run else "Freed"
+    log.info("%s %s, leaving %s.", verb, format_size(pruned.freed), format_size(pruned.left))
+    if not (caches or older_than or max_size or everything):
+        log.info("To delete caches, give their names, --older-than, --max-size or --all.")
+
+
+def _seconds(age: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([smhdw]?)", age.strip().lower())
+    if match is None:
+        raise UsageError(f"--older-than {age!r} is not an age. Write it like 12h, 30d or 2w.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _facts(entry: "Entry") -> dict[str, Any]:
+    last_used = datetime.fromtimestamp(entry.last_used).astimezone()
+    facts = {
+        "path": str(entry.path),
+        "kind": entry.kind,
+        "disk_bytes": entry.size,
+        "last_used": last_used.isoformat(timespec="seconds"),
+    }
+    if entry.manifest:
+        names = ("documents", "tokens", "inputs", "tokenizer", "fingerprint")
+        facts |= {name: getattr(entry.manifest, name) for name in names}
+        facts["shard"] = entry.manifest.reading["shard"]
+    return facts
+
+
+def _paragraph(facts: dict[str, Any]) -> str:
+    last_used = datetime.fromisoformat(facts["last_used"])
+    usage = f"{format_size(facts['disk_bytes'])}, last used {last_used:%Y-%m-%d %H:%M}"
+    if facts["kind"] in _EXPLANATIONS:
+        return f"{facts['path']}\n    {usage}\n    {_EXPLANATIONS[facts['kind']]}"
+    shard = " (shard {}/{})".format(*facts["shard"]) if facts["shard"] else ""
+    return (
+        f"{facts['path']}\n"
+        f"    {counted(facts['documents'], 'document')}, {counted(facts['tokens'], 'token')}, "
+        f"{usage}\n"
+        f"    from {', '.join(facts['inputs'])}{shard}\n"
+        f"    with {facts['tokenizer'] or 'the tokenizer ' + facts['fingerprint'][:16]}"
+    )

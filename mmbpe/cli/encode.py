@@ -1,0 +1,49 @@
+"""`mmbpe encode`"""
+
+from typing import Any
+
+import click
+
+from mmbpe.cli import options
+from mmbpe.cli.cache import cache_dir
+from mmbpe.cli.console import log
+
+
+@click.command("encode")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@options.shared(
+    "--tokenizer",
+    "-t",
+    required=True,
+    metavar="TOKENIZER",
+    help="A tokenizer's folder or file, or a Hugging Face model name.",
+)
+@options.tokenizer_pattern
+@cache_dir
+@click.option(
+    "--add-eos/--no-add-eos",
+    default=True,
+    help="End each document with the end token. [default: on]",
+)
+@click.option("--add-bos", is_flag=True, help="Begin each document with the start token.")
+@click.option(
+    "--eos-token",
+    metavar="TOKEN",
+    help="The end token. [default: the tokenizer's, else its <|endoftext|> or </s>]",
+)
+@click.option(
+    "--allow-special", is_flag=True, help="Turn special tokens in the text into their ids."
+)
+@click.option("--compress", is_flag=True, help="Store the ids as zstd blocks.")
+@options.reading
+@options.running
+def command(inputs: tuple[str, ...], **settings: Any) -> None:
+    """Encode a corpus into a token cache, and print the cache's path.
+
+    INPUT is a file, a folder, a glob, or - for standard input. A cache that exists is found
+    again, only new files are encoded, and an interrupted run goes on where it stopped.
+    """
+    from mmbpe.cache.build import encode
+
+    click.echo(encode(inputs, **settings).path)
+    log.info("Next: give this path to mmbpe.Loader in Python, or to `mmbpe export`.")

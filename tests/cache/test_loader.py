@@ -1,0 +1,199 @@
+import itertools
+import json
+import warnings
+from collections import Counter
+
+import numpy as np
+import pytest
+from cache.caches import (
+    EOT,
+    documents,
+    expected_ids,
+    flat,
+    padded_tokenizer,
+    write_jsonl,
+)
+from support import real_texts
+
+import mmbpe
+from mmbpe import Loader
+from mmbpe.cache import segment_reader
+from mmbpe.cache.order import deal, shuffled, whole_weights
+
+
+@pytest.fixture
+def caches(encode, tmp_path, small_units):
+    return [encode([write_jsonl(tmp_path / f"{n}.jsonl", documents(n, 20 * n))]) for n in (1, 2)]
+
+
+def rows(loader, steps):
+    batches = itertools.islice(loader, steps)
+    return [
+        (*x, y[-1]) for xs, ys in batches for x, y in zip(xs.tolist(), ys.tolist(), strict=True)
+    ]
+
+
+def blocks(ids, size):
+    return [tuple(ids[at : at + size + 1].tolist()) for at in range(0, len(ids) - size, size)]
+
+
+def test_the_order_is_pinned():
+    """Saved states rely on these numbers."""
+    assert shuffled(np.arange(14), 7, 0, 0).tolist() == [1, 2, 3, 5, 0, 4, 6, 5, 6, 1, 4, 2, 3, 0]
+    assert shuffled(np.array([0, 1, 10**13 + 5]), 10**12, 42, 3).tolist() == [
+        935684878124,
+        488784556740,
+        27276343956,
+    ]
+    assert whole_weights([0.7, 0.2, 0.1, 0]) == [751619277, 214748365, 107374182, 0]
+    dealt = deal(np.arange(10), whole_weights([0.5, 0.3, 0.2]))
+    assert [indices.tolist() for indices, _ in dealt] == [[1, 3, 5, 7, 9], [2, 6], [0, 4, 8]]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 64, 65, 1000])
+def test_each_epoch_is_a_permutation(size):
+    epochs = shuffled(np.arange(3 * size), size, 5, 0).reshape(3, size)
+    assert (np.sort(epochs) == np.arange(size)).all()
+
+
+def test_the_shuffle_shows_no_pattern():
+    order = shuffled(np.arange(200_000), 100_000, 0, 0).reshape(2, -1)
+    for other in (np.arange(100_000), np.roll(order[0], 1), order[1]):
+        assert abs(np.corrcoef(order[0], other)[0, 1]) < 0.015
+    firsts = Counter(shuffled(np.arange(0, 50_000, 5), 5, 0, 0).tolist())
+    assert all(abs(count - 2000) < 150 for count in firsts.values())
+
+
+@pytest.mark.parametrize("start", [0, 2**61])
+def test_dealing_follows_the_weights_and_skips_no_draw(start):
+    weights = [5, 0.01, 3, 1, 1]
+    dealt = list(deal(start + np.arange(5000), whole_weights(weights)))
+    assert sorted(np.concatenate([indices for indices, _ in dealt])) == list(range(5000))
+    for weight, (_, draws) in zip(weights, dealt, strict=True):
+        assert abs(len(draws) - 5000 * weight / sum(weights)) <= 3
+        assert (np.diff(draws) == 1).all()
+
+
+def test_ranks_share_each_block_once_an_epoch(caches):
+    expected = [block for cache in caches for block in blocks(cache.tokens[:], 16)]
+    ranks = [Loader(caches, batch_size=2, block_size=16, rank=r, world_size=3) for r in range(3)]
+    size = ranks[0].blocks_per_epoch
+    order = [row for _ in range(size // 3 + 1) for loader in ranks for row in rows(loader, 1)]
+    assert sorted(order[:size]) == sorted(order[size : 2 * size]) == sorted(expected)
+    assert expected != order[:size] != order[size : 2 * size]
+
+
+def test_seeds_and_no_shuffle(caches):
+    first, again, other = (
+        rows(Loader(caches, batch_size=4, block_size=8, seed=s), 3) for s in (1, 1, 2)
+    )
+    assert first == again != other
+    in_order = Loader(caches[0].path, batch_size=4, block_size=8, shuffle=False)
+    assert rows(in_order, 3) == blocks(caches[0].tokens[:], 8)[:12]
+
+
+@pytest.mark.parametrize("weights", [None, [1, 3]])
+def test_resuming_on_another_world_size_continues_the_order(caches, weights):
+    settings = {"block_size": 4, "seed": 9, "weights": weights}
+    unbroken = rows(Loader(caches, batch_size=600, **settings), 30)  # more than one plan
+    stopped = Loader(caches, batch_size=300, rank=1, world_size=2, **settings)
+    rows(stopped, 11)
+    state = json.loads(json.dumps(stopped.state_dict()))
+    ranks = [Loader(caches, batch_size=200, rank=r, world_size=3, **settings) for r in range(3)]
+    for loader in ranks:
+        next(loader)
+        loader.load_state_dict(state)
+    assert [row for _ in range(19) for rank in ranks for row in rows(rank, 1)] == unbroken[6600:]
+
+
+def test_a_far_position_is_restored_without_replay(caches):
+    loader = Loader(caches, batch_size=2, block_size=8, weights=[1, 2])
+    loader.load_state_dict({**loader.state_dict(), "position": 10**17})
+    assert set(rows(loader, 2)) <= {b for cache in caches for b in blocks(cache.tokens[:], 8)}
+
+
+def test_a_foreign_state_is_refused(caches):
+    usual = {"caches": caches, "batch_size": 2, "block_size": 8}
+    state = Loader(**usual).state_dict()
+    for change in [{"caches": caches[::-1]}, {"seed": 1}, {"block_size": 9}, {"split": "val"}]:
+        with pytest.raises(mmbpe.Error, match=f"differs in {next(iter(change))}"):
+            Loader(**usual | change).load_state_dict(state)
+    for broken in [{**state, "version": 2}, {**state, "position": -1}, {}]:
+        with pytest.raises(mmbpe.Error):
+            Loader(**usual).load_state_dict(broken)
+
+
+def test_weights_set_the_shares(encode, oracle):
+    caches = [encode(texts=[letter * size]) for letter, size in (("!", 99), ("%", 999), ("&", 9))]
+    loader = Loader(caches, batch_size=100, block_size=2, weights=[0.75, 0.25, 0])
+    assert Counter(oracle.decode([row[0]])[0] for row in rows(loader, 4)) == {"!": 300, "%": 100}
+
+
+def test_splits_share_no_document(encode, oracle):
+    texts = [text[:200] for text in real_texts(20)]
+    ids, cache = expected_ids(oracle, texts), encode(texts=texts)
+    for split, part in (("train", ids[:17]), ("val", ids[17:])):
+        loader = Loader([cache], batch_size=1, block_size=8, split=split, val_fraction=0.15)
+        assert sorted(rows(loader, loader.blocks_per_epoch)) == sorted(blocks(flat(part), 8))
+
+
+@pytest.mark.parametrize("add_eos", [False, True])
+@pytest.mark.parametrize("block_size", [1, 37])
+def test_boundaries_follow_the_documents(
+    encode, oracle, tmp_path, small_units, monkeypatch, add_eos, block_size
+):
+    monkeypatch.setattr(segment_reader, "_ENDS_READ_AT_ONCE", 3)
+    texts = [*documents(3), f"a{EOT}b", "", "", "last"]
+    cache = encode([write_jsonl(tmp_path / "a.jsonl", texts)], add_eos=add_eos)
+    lengths = list(map(len, expected_ids(oracle, texts, end=add_eos)))
+    count = (sum(lengths) - 1) // block_size
+    loader = Loader(
+        [cache], batch_size=count, block_size=block_size, shuffle=False, boundaries=True
+    )
+    inputs, _, positions, bounds = next(loader)
+    in_document = flat(map(range, lengths))[: inputs.size].reshape(inputs.shape)
+    expected = np.minimum(in_document, np.arange(block_size))
+    assert np.array_equal(positions, expected)
+    assert bounds.tolist() == [*np.flatnonzero(expected == 0), inputs.size]
+    assert bounds.dtype == np.int32
+
+
+def test_shards_are_checked(encode, tmp_path):
+    data = write_jsonl(tmp_path / "a.jsonl", real_texts(2))
+    shards = [encode([data], shard=(index, 4)) for index in range(4)]
+    assert 0 in map(len, shards)
+    sizes = {"batch_size": 1, "block_size": 8}
+    with warnings.catch_warnings(action="error"):
+        for loader in (
+            Loader(shards, **sizes),
+            Loader(shards, weights=[1] * 4, **sizes),
+            Loader([shards], weights=[1], **sizes),
+        ):
+            assert loader.blocks_per_epoch == sum(len(blocks(s.tokens[:], 8)) for s in shards)
+    with pytest.warns(mmbpe.DataWarning, match="missing 1 shard of one corpus: 3/4"):
+        Loader(shards[:3], **sizes)
+    with pytest.raises(mmbpe.Error, match="1/4 is given twice"):
+        Loader([*shards, shards[1]], **sizes)
+
+
+def test_bad_calls(encode, caches, tmp_path):
+    usual = {"caches": caches, "batch_size": 2, "block_size": 8}
+    for change in [
+        {"caches": []},
+        {"batch_size": 0},
+        {"rank": 1},
+        {"weights": [1]},
+        {"weights": [1, -1]},
+        {"weights": [0, 0]},
+        {"weights": [1, float("nan")]},
+        {"split": "test"},
+        {"val_fraction": 1},
+    ]:
+        with pytest.raises(mmbpe.UsageError):
+            Loader(**usual | change)
+    with pytest.raises(mmbpe.Error, match="one block needs 1,000,001"):
+        Loader(**usual | {"block_size": 10**6})
+    padded_tokenizer(tmp_path / "tokenizer.json", 500)
+    foreign = encode(texts=["text"], tokenizer=tmp_path / "tokenizer.json")
+    with pytest.raises(mmbpe.Error, match="different tokenizers"):
+        Loader(**usual | {"caches": [*caches, foreign]})
