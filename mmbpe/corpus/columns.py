@@ -75,7 +75,8 @@ class ColumnSurvey:
         for path, value in _leaves(record, "", _DEEPEST_PATH):
             if len(self._lengths) + len(self._others) > _MOST_PATHS and not self._is_asked(path):
                 continue
-            if isinstance(value, str | bytes):
+            # Bytes are text only by their column's name, since they may as well be a picture.
+            if isinstance(value, str) or (isinstance(value, bytes) and self._is_asked(path)):
                 self._lengths[path] += len(value)
             else:
                 self._others[path] = None
@@ -84,6 +85,16 @@ class ColumnSurvey:
     def text_length(self) -> int:
         return self._lengths.total()
 
+    @property
+    def paths(self) -> list[str]:
+        """Those that hold text."""
+        return list(self._lengths)
+
+    @property
+    def is_named(self) -> bool:
+        """Whether a name decides, whatever the lengths."""
+        return bool(self._wanted or self._usual())
+
     def has_seen_enough(self, *, is_tired: bool = False) -> bool:
         """`is_tired` says that the records so far were large, so fewer must do."""
         if self._wanted:
@@ -91,7 +102,7 @@ class ColumnSurvey:
         if USUAL_NAMES[0] in self._lengths:
             return True
         # A column with a usual name may be null for a long while, and is worth waiting for.
-        if not self._usual() and any(_plain(path) in USUAL_NAMES for path in self._others):
+        if not self._usual() and any(plain_name(path) in USUAL_NAMES for path in self._others):
             return self._records >= 500 * SAMPLE_RECORDS
         return bool(self._lengths) and (is_tired or self._records >= SAMPLE_RECORDS)
 
@@ -105,7 +116,7 @@ class ColumnSurvey:
             return tuple(self._find(column) or column for column in self._wanted)
         if usual := self._usual():
             return (usual,)
-        if any(_plain(path) == USUAL_NAMES[0] for path in self._others) or not self._lengths:
+        if any(plain_name(path) == USUAL_NAMES[0] for path in self._others) or not self._lengths:
             raise self._refusal("has no usable record, for want of a text column")
         (longest, length), *others = self._lengths.most_common(2)
         if others and length <= _PLAINLY_LONGER * others[0][1]:
@@ -116,12 +127,14 @@ class ColumnSurvey:
         return next(filter(None, map(self._find, USUAL_NAMES)), None)
 
     def _is_asked(self, path: str) -> bool:
-        return _plain(path) in map(_plain, self._wanted or USUAL_NAMES)
+        return plain_name(path) in map(plain_name, self._wanted or USUAL_NAMES)
 
     def _find(self, column: str) -> str | None:
         if column in self._lengths:
             return column
-        return next((path for path in self._lengths if _plain(path) == _plain(column)), None)
+        return next(
+            (path for path in self._lengths if plain_name(path) == plain_name(column)), None
+        )
 
     def _refusal(self, problem: str) -> Error:
         others = [f"{path} (not text)" for path in self._others if path not in self._lengths]
@@ -130,7 +143,7 @@ class ColumnSurvey:
         return Error(f"{self._source} {problem}. Pass --column; its columns are: {listed}.")
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return name.strip().lower()
 
 

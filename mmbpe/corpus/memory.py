@@ -8,6 +8,7 @@ ORDINARY_BYTES = 16 * MIB  # blocks and batches on their way, with an ordinary c
 ARROW_BYTES = 48 * MIB  # pyarrow's code and its allocator
 LONGEST_RECORD = GIB  # also of a stretch of text that cannot be cut; offsets have 32 bits
 DEEPEST_NESTING = 500
+BYTES_PER_UNCUT_BYTE = 22  # two copies here, and 20 for the arrays of whoever splits the text
 
 
 class Holdings:
@@ -18,7 +19,7 @@ class Holdings:
 
     def claim(self, holder: str, size: int, reason: str) -> None:
         """Declare that `holder` is about to hold `size` bytes, instead of what it held before."""
-        self._sizes[holder] = size
+        self._sizes[holder] = max(size, 0)
         budget.claim(ORDINARY_BYTES + sum(self._sizes.values()), reason)
 
     def can_hold(self, holder: str, size: int) -> bool:

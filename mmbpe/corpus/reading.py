@@ -110,9 +110,9 @@ class Reading:
         return Error(f"{self.file.name} changed while it was read. Wait until it is complete.")
 
 
-def peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+def peek(blocks: Iterator[bytes], least: int = _HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
     """The first bytes, and all the blocks again."""
-    head = _take(blocks, _HEAD_BYTES)
+    head = _take(blocks, least)
     return head, chain([head], blocks)
 
 

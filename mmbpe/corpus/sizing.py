@@ -15,12 +15,11 @@ from mmbpe.corpus.batch import (
     slice_of,
 )
 from mmbpe.corpus.decoding import character_start
-from mmbpe.corpus.memory import refuse_if_too_long
+from mmbpe.corpus.memory import BYTES_PER_UNCUT_BYTE, refuse_if_too_long
 from mmbpe.corpus.reading import Reading
 from mmbpe.runtime.sizes import format_size
 
 _ORDINARY_BATCH = 2 * BATCH_BYTES
-_BYTES_PER_OVERSIZE_BYTE = 22  # two copies here, and 20 for the arrays of whoever splits it
 
 
 def evened(batches: Iterable[Batch], cutter: Cutter | None, reading: Reading) -> Iterator[Batch]:
@@ -125,7 +124,7 @@ class _Stretch:
         if self._size > _ORDINARY_BATCH:
             name = self._reading.file.name
             reason = f"for {format_size(self._size)} of text in {name} that cannot be cut"
-            self._reading.holdings.claim("stretch", self._size * _BYTES_PER_OVERSIZE_BYTE, reason)
+            self._reading.holdings.claim("stretch", self._size * BYTES_PER_UNCUT_BYTE, reason)
         batch = batch_of([b"".join(self._parts)], continued=self._continued, unfinished=unfinished)
         self._parts, self._size, self._next_try, self._continued = [], 0, 0, True
         yield batch
@@ -137,7 +136,7 @@ class _Stretch:
         if self._size > _ORDINARY_BATCH:
             what = f"A word, or other text that cannot be cut, in {self._reading.file.name}"
             refuse_if_too_long(self._size, what, "Divide it, or pass --max-doc-chars.")
-            need = self._size * _BYTES_PER_OVERSIZE_BYTE
+            need = self._size * BYTES_PER_UNCUT_BYTE
             self._fits = self._reading.holdings.can_hold("stretch", need)
             if not self._fits:
                 self._parts.clear()

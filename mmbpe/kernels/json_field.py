@@ -8,7 +8,7 @@ from typing import Final
 
 from librt.strings import BytesWriter, read_u64_le, write_u64_le
 from librt.vecs import append, vec
-from mypy_extensions import i32, i64, u64
+from mypy_extensions import i32, i64, u8, u64
 
 from mmbpe.kernels.lanes import ONES, first_lane, lanes_below
 from mmbpe.kernels.plain_text import holds_at
@@ -121,7 +121,7 @@ def _copy_string(data: bytes, at: i64, text: BytesWriter) -> i64:
             marks = _special_lanes(word)
             if marks != 0:
                 plain = first_lane(marks)
-                text.truncate(len(text) - 8 + plain)
+                text.truncate(i64(len(text)) - 8 + plain)
                 at += plain
                 break
             at += 8
@@ -132,7 +132,7 @@ def _copy_string(data: bytes, at: i64, text: BytesWriter) -> i64:
                 return _ODD
             at += 6 if i64(data[at + 1]) == ord("u") else 2
             if point < 0x80:
-                text.append(point)
+                text.append(u8(point))
                 continue
             if point & 0xFC00 == 0xD800 and i64(data[at]) == BACKSLASH:
                 low = _escaped(data, at)
@@ -145,7 +145,7 @@ def _copy_string(data: bytes, at: i64, text: BytesWriter) -> i64:
         elif byte < SPACE:
             return _ODD
         else:
-            text.append(byte)
+            text.append(u8(byte))
             at += 1
 
 
@@ -176,18 +176,18 @@ def _escaped(data: bytes, at: i64) -> i64:
 
 def _write_beyond_ascii(text: BytesWriter, point: i64) -> None:
     if point < 0x800:
-        text.append(0xC0 | point >> 6)
+        text.append(u8(0xC0 | point >> 6))
     elif 0xD800 <= point < 0xE000:
-        text.append(_NOT_UTF8)
+        text.append(u8(_NOT_UTF8))
         return
     else:
         if point < 0x10000:
-            text.append(0xE0 | point >> 12)
+            text.append(u8(0xE0 | point >> 12))
         else:
-            text.append(0xF0 | point >> 18)
-            text.append(0x80 | point >> 12 & 0x3F)
-        text.append(0x80 | point >> 6 & 0x3F)
-    text.append(0x80 | point & 0x3F)
+            text.append(u8(0xF0 | point >> 18))
+            text.append(u8(0x80 | point >> 12 & 0x3F))
+        text.append(u8(0x80 | point >> 6 & 0x3F))
+    text.append(u8(0x80 | point & 0x3F))
 
 
 def _skip_string(data: bytes, at: i64) -> i64:

@@ -3,7 +3,7 @@
 from typing import final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from mmbpe.kernels.json_field import (
     BACKSLASH,
@@ -52,7 +52,7 @@ class Reliner:
                 self._write_outside_string(out, byte)
                 continue
             # No string holds a raw line feed. Another control character keeps this one malformed.
-            out.append(0 if byte == LINE_FEED else byte)
+            out.append(u8(0 if byte == LINE_FEED else byte))
             self.in_string = self.escaping or byte != QUOTE
             self.escaping = not self.escaping and byte == BACKSLASH
         return out.getvalue()
@@ -64,18 +64,18 @@ class Reliner:
             if self.depth == 1:
                 self.in_container = byte == self.container
             if self.depth > 1 or not self.in_container:
-                out.append(byte)
+                out.append(u8(byte))
         elif byte in (CLOSE_LIST, CLOSE_OBJECT):
             self.depth -= 1
             if self.depth != 0 or not self.in_container:
-                out.append(byte)
+                out.append(u8(byte))
             if self.depth == 0:
-                out.append(LINE_FEED)
+                out.append(u8(LINE_FEED))
         elif byte == COMMA and self.depth == 1 and self.in_container:
-            out.append(LINE_FEED)
+            out.append(u8(LINE_FEED))
         else:
             self.in_string = byte == QUOTE
-            out.append(SPACE if byte == LINE_FEED else byte)
+            out.append(u8(SPACE if byte == LINE_FEED else byte))
 
 
 @final
@@ -104,5 +104,5 @@ class Abridger:
             elif byte == QUOTE:
                 self.length = 0
             if not self.dropping:
-                out.append(byte)
+                out.append(u8(byte))
         return out.getvalue()

@@ -1,44 +1,56 @@
 """Checks UTF-8, and cuts text at a separator."""
 
+from typing import Final
+
 from librt.strings import BytesWriter, read_u64_le, write_u64_le
 from librt.vecs import append, vec
-from mypy_extensions import i32, i64, u64
+from mypy_extensions import i32, i64, u8, u64
 
 from mmbpe.kernels.lanes import ONES, TOPS, lanes_below
+
+_INVALID: Final[u64] = 1
 
 
 def is_utf8(data: bytes) -> bool:
     """Whether Python's strict decoder would take `data`."""
-    size: i64 = len(data)
+    body: i64 = max(len(data) - 1, 0) & ~7
+    owed = _check_words(data, body, 0)
+    return owed != _INVALID and _check_words(data[body:] + bytes(17), 16, owed) == 0
+
+
+def _check_words(data: bytes, size: i64, owed: u64) -> u64:
+    """Check `size` bytes, eight at a time, looking one byte further.
+
+    `owed` marks which of the next bytes must continue a character. Gives the same for what follows.
+    """
+    faults: u64 = 0
     at: i64 = 0
     while at < size:
-        while at + 16 <= size and (read_u64_le(data, at) | read_u64_le(data, at + 8)) & TOPS == 0:
-            at += 16
-        stop = min(at + 16, size)
-        while at < stop:
-            lead = i64(data[at])
-            if lead < 0x80:
-                at += 1
-                continue
-            length: i64 = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
-            if lead < 0xC2 or lead > 0xF4 or at + length > size:
-                return False
-            second = i64(data[at + 1])
-            if second & 0xC0 != 0x80:
-                return False
-            if length > 2:
-                if i64(data[at + 2]) & 0xC0 != 0x80:
-                    return False
-                if length == 3:
-                    point = (lead & 0x0F) << 12 | (second & 0x3F) << 6
-                    if point < 0x800 or point & 0xF800 == 0xD800:
-                        return False
-                else:
-                    point = (lead & 0x07) << 18 | (second & 0x3F) << 12
-                    if point < 0x10000 or point > 0x10FFFF or i64(data[at + 3]) & 0xC0 != 0x80:
-                        return False
-            at += length
-    return True
+        word = read_u64_le(data, at)
+        at += 8
+        if word & TOPS | owed == 0:
+            continue
+        leads = word & word << 1 & TOPS
+        leads_of_3 = leads & word << 2  # these two include the leads of longer characters
+        leads_of_4 = leads_of_3 & word << 3
+        faults |= (word & TOPS ^ leads) ^ (owed | leads << 8 | leads_of_3 << 16 | leads_of_4 << 24)
+        owed = leads >> 56 | leads_of_3 >> 48 | leads_of_4 >> 40
+        faults |= (leads ^ leads_of_3) & ~_at_least(word & ONES * 0x1F, 2)  # overlong
+        if leads_of_3 != 0:
+            following = read_u64_le(data, at - 7)
+            nibbles = word & ONES * 0x0F
+            top_bits = nibbles | following & ONES * 0x20  # 0 if overlong, 0x2D for a surrogate
+            is_fine = _at_least(top_bits, 1) & _at_least(top_bits ^ ONES * 0x2D, 1)
+            faults |= (leads_of_3 ^ leads_of_4) & ~is_fine
+            if leads_of_4 != 0:
+                plane = nibbles << 2 | following >> 4 & ONES * 3
+                faults |= leads_of_4 & (~_at_least(plane, 1) | _at_least(plane, 17))
+    return _INVALID if faults != 0 else owed
+
+
+def _at_least(small_bytes: u64, least: u64) -> u64:
+    """Sets the top bit of each byte that is at least `least`. All must be below 128."""
+    return small_bytes + ONES * (128 - least)
 
 
 def holds_at(data: bytes, at: i64, wanted: bytes) -> bool:
@@ -80,7 +92,7 @@ def split_documents(data: bytes, separator: bytes, drop_cr: bool) -> tuple[bytes
                 at += reach + 1
                 rest = at
                 break
-            text.append(data[at])
+            text.append(u8(data[at]))
             at += 1
     text.truncate(i64(bounds[len(bounds) - 1]))
     return text.getvalue(), bounds, rest

@@ -1,0 +1,281 @@
+"""Parquet, a page at a time. A piece is some row groups, or some pages of a large one.
+
+A recipe's `part` is the first row group and the one after the last. For pages, it goes on with the
+number of the first row within the group, the number of rows, and where the data pages begin.
+"""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Any
+
+import pyarrow.parquet as pq
+
+from mmbpe.corpus import reading as layout
+from mmbpe.corpus.batch import BATCH_BYTES, Batch, Cutter
+from mmbpe.corpus.compression import compression_of
+from mmbpe.corpus.formats.parquet_pages import Page, extent_of, pages_between
+from mmbpe.corpus.formats.tables import (
+    choose_columns,
+    explained_arrow_errors,
+    fields_of,
+    text_batches,
+)
+from mmbpe.corpus.reading import Reading
+from mmbpe.corpus.recipe import Span
+from mmbpe.corpus.records import note_columns
+from mmbpe.runtime.integrity import file_checksum
+from mmbpe.runtime.sizes import KIB, MIB, format_size
+
+_MOST_ROWS = 8192
+_FOOTER_COPIES = 12  # parsed, it is a tree of small objects
+_ORDINARY_PAGES = 4 * MIB
+
+
+def read(reading: Reading) -> Iterator[Batch]:
+    with explained_arrow_errors(reading), _opened(reading) as file:
+        table = _Table(reading, file)
+        columns = table.choose_columns() if reading.recipe.is_whole else reading.recipe.columns
+        note_columns(reading, columns)
+        first, stop, *pages = reading.recipe.part or (0, table.groups)
+        number = 1 + sum(map(table.rows_in, range(first))) + (pages[0] if pages else 0)
+        names = fields_of(columns, table.schema)
+        for group in range(first, stop):
+            for rows in table.page_rows(group, names) if pages else table.rows(group, names):
+                yield from text_batches(reading, rows, columns, number)
+                number += len(rows)
+            if reading.advance and not pages:
+                reading.advance((reading.file.size - reading.start) // (table.groups - first))
+
+
+def plan(reading: Reading, _cutter: Cutter | None) -> Iterator[Span]:
+    size = reading.file.size
+    if compression_of(reading.head()):
+        yield Span(0, size, reading.recipe)
+        return
+    with explained_arrow_errors(reading), reading.open() as file:
+        table = _Table(reading, file)
+        columns = table.choose_columns()
+        names = fields_of(columns, table.schema)
+        if not table.can_be_divided(names):
+            yield Span(0, size, reading.recipe)
+            return
+        recipe = reading.recipe._replace(columns=columns, columns_chosen=not reading.recipe.columns)
+        start = 0
+        for end, part in table.parts(names):
+            yield reading.span(start, end, recipe._replace(part=part))
+            start = end
+
+
+def other_checksums(reading: Reading) -> list[str]:
+    """Of the footer, and of the dictionary that a piece of pages refers to."""
+    if reading.recipe.is_whole:
+        return []
+    path, size = reading.file.path, reading.file.size
+    with reading.open() as file:
+        checksums = [file_checksum(path, max(size - 8 - _footer_size(file), 0))]
+    if dictionary := reading.recipe.part[4:6]:
+        checksums.append(file_checksum(path, *dictionary))
+    return checksums
+
+
+@contextmanager
+def _opened(reading: Reading) -> Iterator[IO[bytes]]:
+    if not compression_of(reading.head()):  # `a.parquet.gz` often names only the pages' codec
+        with reading.open() as file:
+            yield file
+        return
+    import tempfile
+
+    with tempfile.TemporaryFile() as inflated:
+        inflated.writelines(reading.inflated_blocks())
+        yield inflated
+
+
+def _footer_size(file: IO[bytes]) -> int:
+    size = file.seek(0, io.SEEK_END)
+    file.seek(max(size - 8, 0))
+    tail = file.read()
+    if tail[4:] != b"PAR1" or int.from_bytes(tail[:4], "little") > size:
+        raise ValueError("it does not end as a Parquet file does")
+    return int.from_bytes(tail[:4], "little")
+
+
+def _parquet_file(file: Any, metadata: Any = None) -> Any:
+    # Without these options pyarrow reads a whole column chunk before it gives the first row.
+    return pq.ParquetFile(
+        file,
+        metadata=metadata,
+        pre_buffer=False,
+        buffer_size=64 * KIB,
+        page_checksum_verification=True,
+    )
+
+
+class _Table:
+    def __init__(self, reading: Reading, file: IO[bytes]) -> None:
+        self._reading, self._file = reading, file
+        need = max(_footer_size(file) * _FOOTER_COPIES - MIB, 0)
+        reading.holdings.claim("footer", need, f"for the footer of {reading.file.name}")
+        self._parquet = _parquet_file(file)
+        self._metadata = self._parquet.metadata
+        self.schema = self._parquet.schema_arrow
+        self.groups: int = self._metadata.num_row_groups
+
+    def rows_in(self, group: int) -> int:
+        return int(self._metadata.row_group(group).num_rows)
+
+    def choose_columns(self) -> tuple[str, ...]:
+        def first_rows(names: list[str]) -> Iterator[Any]:
+            return (rows for group in range(self.groups) for rows in self.rows(group, names))
+
+        return choose_columns(self._reading, self.schema, first_rows)
+
+    def rows(self, group: int, names: list[str]) -> Iterator[Any]:
+        if not self.rows_in(group):
+            return
+        chunks = [extent_of(chunk) for chunk in self._chunks(group, names)]
+        step = self._claim(self.rows_in(group), [[extent] for extent in chunks], group, names)
+        taken = 0
+        for rows in self._parquet.iter_batches(step, [group], names, use_threads=False):
+            taken += len(rows)
+            yield rows
+        if taken != self.rows_in(group):
+            raise ValueError(f"row group {group} has lost rows")
+
+    def page_rows(self, group: int, names: list[str]) -> Iterator[Any]:
+        """pyarrow cannot skip rows, so it gets a view of the file without the earlier pages."""
+        _, _, _, left, chunk_start, data_start, start, end = self._reading.recipe.part
+        step = self._claim(left, [[(chunk_start, data_start), (start, end)]], group, names)
+        view = _WithGap(self._file, data_start, start - data_start, end)
+        parquet = _parquet_file(view, self._metadata)
+        batches = parquet.iter_batches(step, [group], names, use_threads=False)
+        while left > 0:
+            if (rows := next(batches, None)) is None:
+                raise ValueError(f"row group {group} has lost rows")
+            yield rows.slice(0, left)
+            left -= len(rows)
+
+    def can_be_divided(self, names: list[str]) -> bool:
+        """Whether the row groups lie in order, and are not known to hold only nulls."""
+        position, has_text = 0, False
+        for group in filter(self.rows_in, range(self.groups)):
+            chunks = self._chunks(group, names)
+            starts, ends = zip(*map(extent_of, chunks), strict=True)
+            if min(starts) < position:
+                return False
+            position = max(ends)
+            has_text |= any(getattr(chunk.statistics, "num_values", 1) != 0 for chunk in chunks)
+        return has_text and position < self._reading.file.size
+
+    def parts(self, names: list[str]) -> Iterator[tuple[int, tuple[int, ...]]]:
+        """The end of each piece in the file, and its `part`."""
+        groups = list(filter(self.rows_in, range(self.groups)))
+        first = size = end = 0
+        is_flat = len(names) == 1 and self.schema.field(names[0]).type.num_fields == 0
+        for group in groups:
+            chunks = self._chunks(group, names)
+            added = sum(chunk.total_uncompressed_size for chunk in chunks)
+            is_large = is_flat and added > 2 * layout.PIECE_BYTES
+            if size and (is_large or size + added > 1.5 * layout.PIECE_BYTES):
+                yield end, (first, group)
+                first, size = group, 0
+            end = max(extent_of(chunk)[1] for chunk in chunks)
+            end = self._reading.file.size if group == groups[-1] else end
+            if is_large:
+                yield from self._page_parts(group, chunks[0], end)
+                first = group + 1
+            else:
+                size += added + 1
+        if size:
+            yield end, (first, self.groups)
+
+    def _page_parts(
+        self, group: int, chunk: Any, end: int
+    ) -> Iterator[tuple[int, tuple[int, ...]]]:
+        chunk_start, chunk_end = extent_of(chunk)
+        data_start = start = chunk_start
+        first_row = rows = size = 0
+        least = layout.PIECE_BYTES
+        for page in pages_between(self._file, chunk_start, chunk_end):
+            if page.is_dictionary:
+                data_start = start = page.end
+                least = max(least, page.inflated)  # each piece inflates the dictionary again
+                continue
+            rows, size = rows + page.values, size + page.inflated
+            if size >= least or page.end >= chunk_end:
+                part = (group, group + 1, first_row, rows, chunk_start, data_start, start, page.end)
+                yield end if page.end >= chunk_end else page.end, part
+                first_row, rows, size, start = first_row + rows, 0, 0, page.end
+        if first_row != self.rows_in(group):
+            raise ValueError(f"row group {group} has lost rows")
+
+    def _chunks(self, group: int, names: Sequence[str]) -> list[Any]:
+        row_group = self._metadata.row_group(group)
+        chunks = (row_group.column(index) for index in range(row_group.num_columns))
+        prefixes = tuple(f"{name}." for name in names)
+        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
+
+    def _claim(
+        self, rows: int, columns: list[list[tuple[int, int]]], group: int, names: list[str]
+    ) -> int:
+        """Claim what reading these stretches of each column takes. Gives the rows to a batch."""
+        need, row_bytes = self._measure(rows, columns)
+        holdings = self._reading.holdings
+        if not holdings.can_hold("pages", need):
+            for other in range(group, self.groups):  # so that the budget named does for them all
+                extents = [[extent_of(chunk)] for chunk in self._chunks(other, names)]
+                need = max(need, self._measure(self.rows_in(other), extents)[0])
+            reason = f"for the pages of {self._reading.file.name}, which take {format_size(need)}"
+            holdings.claim("pages", need, reason)
+        return max(min(int(BATCH_BYTES / row_bytes), _MOST_ROWS), 1)
+
+    def _measure(self, rows: int, columns: list[list[tuple[int, int]]]) -> tuple[int, float]:
+        """The memory that the pages need, and the bytes of a row where they are densest."""
+        need, row_bytes = 0, 1.0
+        for extents in columns:
+            dictionary = Page(0, 0, 0, 0, True, False)
+            stored = inflated = values = 0
+            densest = 0.0
+            for extent in extents:
+                for page in pages_between(self._file, *extent):
+                    stored = max(stored, page.end - page.start)
+                    inflated = max(inflated, page.inflated)
+                    if page.is_dictionary:
+                        dictionary = page
+                        continue
+                    values += page.values
+                    source = dictionary if page.uses_dictionary else page
+                    densest = max(densest, source.inflated / max(source.values, 1))
+            # Read through Python, a stored page is held twice. A dictionary is kept as a copy.
+            need += 2 * stored + inflated + dictionary.inflated + 16 * dictionary.values
+            row_bytes += densest * values / max(rows, 1)
+        return max(need + 3 * int(row_bytes) - _ORDINARY_PAGES, 0), row_bytes
+
+
+class _WithGap(io.RawIOBase):
+    """`file` without the `gap` bytes that begin at `gap_start`, and with nothing from `end` on."""
+
+    def __init__(self, file: IO[bytes], gap_start: int, gap: int, end: int) -> None:
+        self._file, self._gap_start, self._gap, self._end = file, gap_start, gap, end - gap
+        self._size = file.seek(0, io.SEEK_END)
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        self._position = max(start, self._end if size < 0 else min(start + size, self._end))
+        middle = min(max(start, self._gap_start), self._position)
+        self._file.seek(start)
+        before = self._file.read(middle - start)
+        self._file.seek(middle + self._gap)
+        return before + self._file.read(self._position - middle)
