@@ -115,7 +115,7 @@ def _record_batches(reading: Reading) -> tuple[Any, Iterator[Any]]:
 
 
 def _claimed(reading: Reading, file: IO[bytes]) -> Iterator[bytes]:
-    """The stream as pyarrow wants it, with the memory for each message claimed before it is read."""
+    """The stream as pyarrow wants it, with the memory of each message claimed beforehand."""
     dictionaries = 0
     for message in _messages(file):
         need = message.body_size
