@@ -18,6 +18,15 @@ def shared(flag: str, *names: str, **settings: Any) -> Decorator:
     return click.option(flag, *names, envvar=variable, **settings)
 
 
+class _WholeText(click.types.StringParamType):
+    """For a repeatable option whose environment variable is one value, spaces and all."""
+
+    envvar_list_splitter = "\0"
+
+
+WHOLE_TEXT = _WholeText()
+
+
 def together(*options: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda so_far, add: add(so_far), options[::-1], command)
 
@@ -65,6 +74,7 @@ reading = together(
         "--column",
         metavar="PATH",
         multiple=True,
+        type=WHOLE_TEXT,
         help="The field that holds the text, such as messages[].content. Repeat to join several.",
     ),
     shared(

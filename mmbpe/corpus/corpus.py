@@ -70,6 +70,11 @@ class Corpus:
         if self._texts is not None:
             yield TEXTS
 
+    def without_streams(self) -> "Corpus | None":
+        """The inputs that can be read twice, if there are any."""
+        names = [name for name in self._inputs if not is_stream(name)]
+        return Corpus(names, None, self._options, ignore=self._ignore) if names else None
+
     def survey(self) -> Survey:
         """With --max-docs or --max-bytes, this reads as far as they reach."""
         options = self._options

@@ -28,6 +28,12 @@ class SourceFile:
     is_stream: bool = False
     is_named: bool = True  # by the user, rather than found in a folder or by a glob
 
+    def require_unchanged(self) -> None:
+        """Call after reading: what was read belongs to `stamp` only if that is still true."""
+        with explained_os_errors(self.name):
+            if not self.is_stream and source_file(self.name, self.path.stat()).stamp != self.stamp:
+                raise Error(f"{self.name} changed while it was read. Wait until it is complete.")
+
 
 def source_file(name: str, status: os.stat_result, *, is_named: bool = True) -> SourceFile:
     stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)

@@ -5,7 +5,7 @@ so a full disk is an error and not a SIGBUS.
 """
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -24,6 +24,9 @@ _HEADROOM = 64 * MIB
 # Pages read through the map count as this process's memory until the file is mapped anew.
 _MOST_MAPPED_BYTES = 8 * MIB
 _BYTES_MAPPED_PER_READ = 64 << 10
+# A transaction's pages stay in memory until it commits.
+_MOST_HELD_BYTES = 4 * MIB
+_BYTES_HELD_PER_PUT = 4 << 10
 
 
 class Database:
@@ -34,8 +37,11 @@ class Database:
         self.path, self._kind, self._writable = path, kind, writable
         self._mapped_bytes = 0
         if writable and not path.exists():
-            with self._explained(), self._replacement() as partial:
-                lmdb.open(str(partial), subdir=False, lock=False, lib_version=0).close()
+            partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+            with self._explained():
+                partial.unlink(missing_ok=True)
+                lmdb.open(str(partial), subdir=False, lock=False, mode=0o666, lib_version=0).close()
+                partial.replace(path)
         self._open()
 
     def __enter__(self) -> Self:
@@ -84,12 +90,19 @@ class Database:
         self._remap()
         return result
 
-    def compact(self) -> None:
-        """Give the space of deleted entries back to the disk."""
-        with self._explained(), self._replacement() as partial:
-            self._environment.copy(str(partial), compact=True)
-            self.close()
-        self._open()
+    def put_all(self, entries: Iterable[tuple[bytes, bytes]]) -> None:
+        """Put any number of entries, in transactions that stay small in memory."""
+        batch: list[tuple[bytes, bytes]] = []
+        held = 0
+        for key, value in entries:
+            batch.append((key, value))
+            held += len(value) + _BYTES_HELD_PER_PUT
+            if held >= _MOST_HELD_BYTES:
+                self.write(lambda transaction: transaction.cursor().putmulti(batch))
+                batch.clear()
+                held = 0
+        if batch:
+            self.write(lambda transaction: transaction.cursor().putmulti(batch))
 
     def _open(self) -> None:
         with self._explained():
@@ -120,16 +133,6 @@ class Database:
         self._mapped_bytes = 0
         with self._explained():
             self._environment.set_mapsize(self._environment.info()["map_size"])
-
-    @contextmanager
-    def _replacement(self) -> Iterator[Path]:
-        partial = self.path.with_name(f".{self.path.name}{PARTIAL_SUFFIX}")
-        partial.unlink(missing_ok=True)
-        try:
-            yield partial
-            partial.replace(self.path)
-        finally:
-            partial.unlink(missing_ok=True)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -42,6 +42,15 @@ def explained_os_errors(place: StrPath) -> Iterator[None]:
         ) from error
 
 
+def require_writable_folder(path: Path) -> None:
+    """Refuse, before any long work, a folder that cannot be made or written to."""
+    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    if not nearest.is_dir():
+        raise Error(f"{nearest} is a file, where a folder is needed. Choose another path.")
+    if not os.access(nearest, os.W_OK):
+        raise Error(f"{nearest} is not writable. Choose another path, or check its permissions.")
+
+
 def disk_full(place: StrPath) -> Error:
     return Error(
         f"{os.fspath(place)}: no space left on the disk. Free some and run the same command "

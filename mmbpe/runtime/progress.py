@@ -22,6 +22,11 @@ def advance(amount: int) -> None:
         listener(amount)
 
 
+def keep_alive() -> None:
+    """Let the display's clock run during work that it does not count."""
+    advance(0)
+
+
 @contextmanager
 def listening(listener: Callable[[int], object] | None) -> Iterator[None]:
     """Send what `advance` reports inside the block to `listener`."""

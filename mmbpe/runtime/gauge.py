@@ -1,0 +1,57 @@
+"""Samples the memory of this process and its descendants, from a thread."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+_SECONDS_BETWEEN_SAMPLES = 0.02
+
+
+class Reading(NamedTuple):
+    pid: int
+    rss: int
+    pss: int  # the RSS again, where the system has no PSS or it was not asked for
+
+
+class MemoryGauge:
+    def __init__(self, on_sample: Callable[[list[Reading]], None] | None = None) -> None:
+        """PSS takes long to read, so only `on_sample` is given it."""
+        self._on_sample = on_sample
+        self._peak_rss = 0
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._keep_sampling, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._sample()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def take_peak_rss(self) -> int:
+        """The highest summed RSS since the last call."""
+        self._sample()
+        peak, self._peak_rss = self._peak_rss, 0
+        return peak
+
+    def _keep_sampling(self) -> None:
+        while not self._stopped.wait(_SECONDS_BETWEEN_SAMPLES):
+            self._sample()
+
+    def _sample(self) -> None:
+        import psutil
+
+        own = psutil.Process()
+        readings = []
+        for process in (own, *own.children(recursive=True)):
+            with suppress(psutil.Error):
+                memory = process.memory_full_info() if self._on_sample else process.memory_info()
+                readings.append(
+                    Reading(process.pid, memory.rss, getattr(memory, "pss", memory.rss))
+                )
+        self._peak_rss = max(self._peak_rss, sum(reading.rss for reading in readings))
+        if self._on_sample:
+            self._on_sample(readings)

@@ -1,0 +1,1 @@
+"""The word store: how often each distinct word stands in a corpus."""
