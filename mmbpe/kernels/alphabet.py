@@ -98,10 +98,16 @@ def code_point(data: bytes, start: i64, width: i64) -> i64:
 
 
 def count_characters(data: bytes, bounds: Array, counts: Array) -> vec[i64]:
-    """By code point, how often it stands in words that occur `counts` (int64) times each."""
+    """How often each code point stands in words that occur `counts` (int64) times each.
+
+    The result may end before the last code point.
+    """
     edges = vec[i32](bounds)
     weights = vec[i64](counts)
-    totals = vec[i64]([0] * 0x110000)
+    highest_byte: i64 = 0
+    for position in range(len(data)):
+        highest_byte = max(highest_byte, i64(data[position]))
+    totals = vec[i64]([0] * (0x10000 if highest_byte < 0xF0 else 0x110000))
     for word in range(len(weights)):
         start = i64(edges[word])
         while start < i64(edges[word + 1]):

@@ -13,6 +13,7 @@ from mmbpe.kernels.alphabet import Alphabet
 from mmbpe.kernels.buffers import Array, with_room
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pairs import ID_BITS, ID_MASK
+from mmbpe.kernels.scan import Scanner
 from mmbpe.kernels.word_slots import BLOCK, PADDING, VALUE, WordSlots
 
 _INLINE_IDS: Final = 4
@@ -61,6 +62,15 @@ class Encoder:
         ids = self.ids[:size]
         self._drop_large_scratch()
         return ids, id_ends
+
+    def encode_text(self, scanner: Scanner, data: bytes) -> list[int]:
+        """The ids of one text, with none of the arrays that would take longer than a short one."""
+        words = scanner.split_one(data)
+        self.ids = with_room(self.ids, len(data) + _INLINE_IDS)
+        size = self._encode_words(data + PADDING, scanner.bounds, 0, words, 0)
+        ids = [int(self.ids[index]) for index in range(size)]
+        self._drop_large_scratch()
+        return ids
 
     def _encode_words(self, data: bytes, bounds: vec[i32], first: i64, last: i64, size: i64) -> i64:
         seen, ids = self.seen, self.ids

@@ -31,6 +31,10 @@ class Vocabulary:
         self.most_words = most_words
         self.forbidden = forbidden
 
+    def __reduce__(self) -> tuple[object, ...]:
+        limits = self.space, self.most_bytes, self.most_words, self.forbidden
+        return Vocabulary, (self.spellings, self.taken, *limits)
+
     def __len__(self) -> int:
         return len(self.spellings)
 
@@ -60,8 +64,9 @@ class Vocabulary:
         self.taken.add(token)
         return len(self.spellings) - 1
 
-    def first_within_limits(self, keys: Array, wanted: i64) -> vec[i64]:
-        """The places of the int64 `keys` that are within the limits, up to the `wanted`-th new."""
+    def first_within_limits(self, keys: Array, wanted: i64) -> tuple[vec[i64], bool]:
+        """The places of the int64 `keys` that are within the limits, up to the `wanted`-th that
+        is new, and whether there were that many."""
         listed = vec[i64](keys)
         places = vec[i64]()
         for place in range(len(listed)):
@@ -70,4 +75,4 @@ class Vocabulary:
             if self.within_limits(listed[place]):
                 places = append(places, place)
                 wanted -= i64(self.is_new(listed[place]))
-        return places
+        return places, wanted == 0

@@ -1,0 +1,49 @@
+"""`mmbpe export`."""
+
+from pathlib import Path
+
+import click
+
+from mmbpe.cli import options
+from mmbpe.cli.console import log
+from mmbpe.cli.kinds import kind_of
+from mmbpe.errors import UsageError
+
+_FORMATS = {
+    "tokenizer": ("hf", "gpt2", "tiktoken"),
+    "store": ("json", "tsv"),
+    "cache": ("megatron", "nanogpt", "llmc", "datatrove"),
+}
+
+
+@click.command("export")
+@click.argument("source")
+@click.option(
+    "--format",
+    required=True,
+    type=click.Choice([name for names in _FORMATS.values() for name in names]),
+    metavar="FORMAT",
+    help=" ".join(f"For a {kind}: {', '.join(names)}." for kind, names in _FORMATS.items()),
+)
+@click.option("--output", "-o", metavar="PATH", required=True, help="Where to write.")
+@options.tokenizer_pattern
+@options.quiet
+def command(source: str, format: str, output: str, pattern: str | None, progress: bool) -> None:
+    """Write a tokenizer, a store's word counts or a token cache in another tool's format."""
+    from mmbpe.cache.export import export_cache
+    from mmbpe.cache.token_cache import TokenCache
+    from mmbpe.store.export import export_store
+    from mmbpe.store.store import Store
+    from mmbpe.tokenizer.export import export_tokenizer
+    from mmbpe.tokenizer.tokenizer import Tokenizer
+
+    kind = kind_of(source)
+    if format not in _FORMATS[kind] and Path(source).exists():
+        raise UsageError(f"{source} is a {kind}, whose formats are {', '.join(_FORMATS[kind])}.")
+    if format in _FORMATS["store"]:
+        export_store(Store.open(source), format, Path(output))
+    elif format in _FORMATS["cache"]:
+        export_cache(TokenCache.open(source), format, Path(output))
+    else:
+        export_tokenizer(Tokenizer.load(source, pattern=pattern), format, Path(output))
+    log.info("Exported the %s as %s to %s.", kind, format, output)

@@ -1,0 +1,84 @@
+"""`mmbpe train`."""
+
+import os
+import shlex
+import time
+from typing import Any
+
+import click
+
+from mmbpe.cli import options
+from mmbpe.cli.console import log
+from mmbpe.runtime.sizes import counted
+
+
+def _sizes(_context: click.Context, _option: click.Parameter, text: str) -> list[int]:
+    try:
+        return list(dict.fromkeys(int(size) for size in text.split(",")))
+    except ValueError:
+        raise click.BadParameter("write one size, such as 32000, or several: 8000,32000.") from None
+
+
+def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
+    return click.option(flag, type=int, metavar="N", help=help, **settings)
+
+
+@click.command("train")
+@click.argument("stores", metavar="STORE[:WEIGHT]...", nargs=-1, required=True)
+@click.option("--output", "-o", metavar="DIR", required=True, help="The tokenizer's folder.")
+@click.option(
+    "--vocab-size",
+    metavar="N[,N...]",
+    required=True,
+    callback=_sizes,
+    help="Tokens in all. Several sizes go to DIR/N.",
+)
+@click.option(
+    "--unit",
+    type=click.Choice(["byte", "unicode"]),
+    help="Merge bytes, or characters with byte fallback. [default: byte]",
+)
+@_number("--alphabet-size", "With --unit unicode, keep the N most frequent characters.")
+@click.option("--special", metavar="TOKEN", multiple=True, help="Reserve one more special token.")
+@click.option(
+    "--added-token",
+    metavar="TOKEN",
+    multiple=True,
+    help="Reserve a token that is always kept whole.",
+)
+@click.option("--eos-token", metavar="TOKEN", help="The end token. [default: <|endoftext|>]")
+@click.option("--bos-token", metavar="TOKEN", help="The start token.")
+@click.option("--pad-token", metavar="TOKEN", help="The padding token.")
+@_number("--min-frequency", "Stop when no pair stands N times.", default=0)
+@_number("--max-token-bytes", "Learn no token longer than N bytes.")
+@_number("--max-token-words", "Learn no token of more than N space-separated words.")
+@click.option("--forbid", metavar="TEXT", multiple=True, help="Learn no token that holds TEXT.")
+@_number("--min-word-count", "Drop the words that stand fewer than N times. Changes the result.")
+@_number("--max-words", "Keep only the N most frequent words. Changes the result.")
+@click.option("--extend", metavar="TOKENIZER", help="Keep its ids and merges, and learn more.")
+@_number("--keep-merges", "With --extend, keep only the first N merges.")
+@options.tokenizer_pattern
+@_number("--hot-pairs", "The most pairs that a round follows. Never changes the result.")
+@click.option("--report", metavar="FILE", help="Write time and memory by phase and round, as JSON.")
+@options.shared(
+    "--work-dir", metavar="DIR", help="For scratch files and the checkpoint. [default: beside DIR]"
+)
+@options.running
+def command(stores: tuple[str, ...], output: str, vocab_size: list[int], **keywords: Any) -> None:
+    """Learn a tokenizer from one or more stores.
+
+    WEIGHT multiplies a store's counts. Run the same command again to resume it.
+    """
+    from mmbpe.training.train import train
+
+    started = time.monotonic()
+    tokenizers = train(list(stores), output, vocab_size=vocab_size, **keywords)
+    several = len(vocab_size) > 1
+    folders = [os.path.join(output, str(size)) if several else output for size in vocab_size]
+    for folder, tokenizer in zip(folders, tokenizers, strict=True):
+        log.info("%s holds %s.", folder, counted(tokenizer.vocab_size, "token"))
+    log.info(
+        "Took %.1f s. Next: mmbpe encode INPUT... -t %s",
+        time.monotonic() - started,
+        shlex.quote(folders[-1]),
+    )

@@ -1,0 +1,30 @@
+"""`mmbpe verify`."""
+
+from pathlib import Path
+
+import click
+
+from mmbpe.cli.console import printable, say
+from mmbpe.cli.kinds import kind_of
+from mmbpe.errors import Error
+
+
+@click.command("verify")
+@click.argument("path")
+@click.pass_context
+def command(context: click.Context, path: str) -> None:
+    """Check every file of a store, a token cache or a tokenizer against its checksum."""
+    from mmbpe.cache.describe import verify_cache
+    from mmbpe.store.store import verify_store
+    from mmbpe.tokenizer.describe import verify_tokenizer
+
+    if not Path(path).is_dir():
+        raise Error(f"{path} is not a folder. Name that of a store, a token cache or a tokenizer.")
+    kind = kind_of(path)
+    verify = {"store": verify_store, "cache": verify_cache, "tokenizer": verify_tokenizer}[kind]
+    faults = verify(Path(path))
+    for fault in faults:
+        say(f"Error: {fault}")
+    if faults:
+        context.exit(1)
+    click.echo(printable(f"{path}: the {kind} is intact."))

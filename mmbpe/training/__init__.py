@@ -1,0 +1,1 @@
+"""Exact BPE training in rounds. docs/algorithm.md says why it is exact."""

@@ -1,0 +1,41 @@
+"""Which pairs may merge."""
+
+from dataclasses import dataclass
+
+from mmbpe.errors import UsageError, require_at_least
+from mmbpe.kernels.vocabulary import UNLIMITED, Vocabulary
+from mmbpe.pretokenize.rules import MarkSpaces, Replace, SplitRules
+from mmbpe.tokenizer.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_token_bytes: int | None = None
+    max_token_words: int | None = None
+    forbid: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_at_least(2, "--max-token-bytes", self.max_token_bytes)
+        require_at_least(1, "--max-token-words", self.max_token_words)
+        if "" in self.forbid:
+            raise UsageError("--forbid needs some text: every token holds the empty string.")
+
+    def vocabulary(self, model: Model) -> Vocabulary:
+        space = _space_of(model.rules)
+        return Vocabulary(
+            model.spellings(),
+            model.taken_spellings(),
+            space.encode(),
+            self.max_token_bytes or UNLIMITED,
+            self.max_token_words or UNLIMITED,
+            [text.replace(" ", space).encode(errors="surrogatepass") for text in self.forbid],
+        )
+
+
+def _space_of(rules: SplitRules) -> str:
+    """How a space is written in a token: SentencePiece-style rules put a mark in its place."""
+    for part in (*rules.normalizers, *rules.steps):
+        match part:
+            case MarkSpaces(mark) | Replace(" ", mark, False) if mark:
+                return mark
+    return " "

@@ -1,0 +1,90 @@
+"""Turns the learned merges into tokenizers, and says what a user should know about them."""
+
+import logging
+from dataclasses import asdict, dataclass
+from fractions import Fraction
+
+from mmbpe.errors import warn
+from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.sizes import counted
+from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.tokenizer import Tokenizer
+from mmbpe.training.checkpoint import Learned
+from mmbpe.training.pruning import Pruned
+from mmbpe.training.settings import Settings
+from mmbpe.training.sources import Mix
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    settings: Settings
+    mix: Mix
+    base: Model | None
+    start: Model
+    pruned: Pruned | None
+    learned: Learned
+
+    def tokenizer(self, vocab_size: int) -> Tokenizer:
+        model = self.start.with_merges(self.learned.pairs(0, self._merges(vocab_size)))
+        settings = asdict(self.settings)
+        settings |= settings.pop("limits") | {"vocab_size": vocab_size, "unit": model.unit}
+        settings["extend"] = self.base.fingerprint if self.base else None
+        del settings["vocab_sizes"]
+        meta = {
+            "settings": settings,
+            "stores": self.mix.describe(),
+            "bytes": sum(store.bytes for store, _ in self.mix.parts),
+            "pruned_share": self.pruned.dropped_share if self.pruned else 0.0,
+            **self.figures(vocab_size),
+        }
+        return Tokenizer(model, meta=meta)
+
+    def figures(self, vocab_size: int) -> Json:
+        count = self._last_count(vocab_size)
+        if count is None:
+            return {"merges": 0, "last_merge_count": None}
+        number = int(count) if count.denominator == 1 else float(count)
+        return {"merges": self._merges(vocab_size), "last_merge_count": number}
+
+    def report(self, rounds: int) -> None:
+        vocab_size = max(self.settings.vocab_sizes)
+        log.info(
+            "Learned %s in %s.",
+            counted(self._merges(vocab_size), "merge"),
+            counted(rounds, "round"),
+        )
+        if len(self.mix.parts) > 1:
+            for store in self.mix.describe():
+                log.info("%s: %.1f%% of the weighted text.", store["path"], 100 * store["share"])
+        if self.pruned:
+            log.info(
+                "Pruning dropped %s, %.2f%% of the text.",
+                counted(self.pruned.dropped_words, "distinct word"),
+                100 * self.pruned.dropped_share,
+            )
+        if (reached := self.start.vocab_size + len(self.learned)) < vocab_size:
+            limited = self.settings.min_frequency > 1
+            warn(
+                f"The pairs{' that reach --min-frequency' if limited else ''} ran out after "
+                f"{counted(len(self.learned), 'merge')}, so the vocabulary has {reached:,} tokens, "
+                f"not {vocab_size:,}."
+            )
+        count, cutoff = self._last_count(vocab_size), self.mix.cutoff
+        if count is not None and cutoff is not None:
+            figures = f"The last merge's count, {float(count):.15g},"
+            if count >= cutoff:
+                log.info("%s stayed at or above the counts' cutoff, %.15g.", figures, cutoff)
+            else:
+                warn(
+                    f"{figures} is below the imported counts' cutoff, {float(cutoff):.15g}, so "
+                    "the merges below it may differ from those of the whole corpus."
+                )
+
+    def _merges(self, vocab_size: int) -> int:
+        return min(vocab_size - self.start.vocab_size, len(self.learned))
+
+    def _last_count(self, vocab_size: int) -> Fraction | None:
+        merges = self._merges(vocab_size)
+        return Fraction(self.learned.counts[merges - 1], self.mix.scale) if merges else None

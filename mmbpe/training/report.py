@@ -1,0 +1,85 @@
+"""What `--report` writes: where a training run's time and memory went."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mmbpe.runtime.files import atomic_write
+from mmbpe.runtime.gauge import MemoryGauge
+from mmbpe.runtime.integrity import Json
+
+_MERGES_IN_A_BUCKET = 500
+
+
+class Report:
+    """RSS is summed over the driver and its workers on this machine, if there is a `gauge`."""
+
+    def __init__(self, gauge: MemoryGauge | None) -> None:
+        self.rounds: list[Json] = []
+        self._gauge = gauge
+        self._started = self._bucket_started = time.perf_counter()
+        self._phases: list[Json] = []
+        self._round_starts_at = 0  # among the phases
+        self._buckets: list[Json] = []
+        self._in_bucket = 0
+        self._last_merge: Json = {}
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - started
+        peak = self._gauge.take_peak_rss() if self._gauge else 0
+        self._phases.append({"name": name, "seconds": seconds, "peak_rss_bytes": peak})
+
+    def begin_round(self) -> None:
+        self._round_starts_at = len(self._phases)
+        if not self.rounds:
+            self._bucket_started = time.perf_counter()
+
+    def end_round(self, **figures: int) -> None:
+        phases = self._phases[self._round_starts_at :]
+        self.rounds.append(
+            {"round": len(self.rounds) + 1, **figures, **_totals(phases), "phases": phases}
+        )
+
+    def note_merge(self, merges: int, count: int) -> None:
+        self._last_merge = {"up_to_merge": merges, "last_count": count}
+        self._in_bucket += 1
+        if merges % _MERGES_IN_A_BUCKET == 0:
+            self.close_bucket()
+
+    def close_bucket(self) -> None:
+        if self._in_bucket:
+            now = time.perf_counter()
+            seconds = now - self._bucket_started
+            self._buckets.append(
+                {"merges": self._in_bucket, **self._last_merge, "seconds": seconds}
+            )
+            self._bucket_started, self._in_bucket = now, 0
+
+    def write(self, path: Path, outcome: Json) -> None:
+        names = dict.fromkeys(phase["name"] for phase in self._phases)
+        report = {
+            **outcome,
+            "seconds": time.perf_counter() - self._started,
+            "peak_rss_bytes": _totals(self._phases)["peak_rss_bytes"],
+            "phases": [
+                {"name": name, **_totals([p for p in self._phases if p["name"] == name])}
+                for name in names
+            ],
+            "rounds": self.rounds,
+            "merge_buckets": self._buckets,
+        }
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(json.dumps(report, indent=1).encode() + b"\n")
+
+
+def _totals(phases: list[Json]) -> Json:
+    return {
+        "seconds": sum(phase["seconds"] for phase in phases),
+        "peak_rss_bytes": max(phase["peak_rss_bytes"] for phase in phases),
+    }

@@ -1,0 +1,58 @@
+"""The options of `train` that decide its result."""
+
+from dataclasses import dataclass
+
+from mmbpe.errors import UsageError, require_at_least
+from mmbpe.kernels.pairs import MOST_IDS
+from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.names import Unit
+from mmbpe.training.limits import Limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    vocab_sizes: tuple[int, ...]
+    unit: Unit | None
+    alphabet_size: int | None
+    special: tuple[str, ...]
+    added_token: tuple[str, ...]
+    eos_token: str | None
+    bos_token: str | None
+    pad_token: str | None
+    min_frequency: int
+    limits: Limits
+    min_word_count: int | None
+    max_words: int | None
+    keep_merges: int | None
+
+    def __post_init__(self) -> None:
+        if not self.vocab_sizes:
+            raise UsageError("--vocab-size needs at least one size.")
+        for size in self.vocab_sizes:
+            require_at_least(1, "--vocab-size", size)
+            if size > MOST_IDS:
+                raise UsageError(f"--vocab-size can be at most {MOST_IDS:,}, not {size:,}.")
+        require_at_least(0, "--min-frequency", self.min_frequency)
+        require_at_least(0, "--min-word-count", self.min_word_count)
+        require_at_least(1, "--max-words", self.max_words)
+        require_at_least(0, "--keep-merges", self.keep_merges)
+
+    def check_base(self, base: Model | None) -> None:
+        """`base` is the tokenizer to extend."""
+        if base is None and self.keep_merges is not None:
+            raise UsageError("--keep-merges goes with --extend.")
+        if base is not None and self.unit not in (None, base.unit):
+            raise UsageError(f"The tokenizer to extend has the unit {base.unit}. Leave --unit out.")
+        require_unit(base.unit if base else self.unit or "byte", self.alphabet_size)
+
+    @property
+    def prunes(self) -> bool:
+        return self.min_word_count is not None or self.max_words is not None
+
+
+def require_unit(unit: str, alphabet_size: int | None) -> None:
+    if unit not in ("byte", "unicode"):
+        raise UsageError(f"--unit must be byte or unicode, not {unit!r}.")
+    require_at_least(0, "--alphabet-size", alphabet_size)
+    if alphabet_size is not None and unit != "unicode":
+        raise UsageError("--alphabet-size goes with --unit unicode. The byte alphabet is fixed.")

@@ -1,0 +1,216 @@
+"""`mmbpe.train`: learns a tokenizer from stores."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, overload
+
+from mmbpe.errors import Error, require_at_least
+from mmbpe.runtime.files import StrPath, require_writable_folder, user_cache_folder
+from mmbpe.runtime.gauge import MemoryGauge
+from mmbpe.runtime.integrity import json_checksum
+from mmbpe.runtime.options import RunOptions, strings
+from mmbpe.runtime.pool import Pool
+from mmbpe.runtime.progress import show_progress
+from mmbpe.runtime.sizes import counted
+from mmbpe.runtime.workers import start_workers
+from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.names import Unit
+from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer
+from mmbpe.training import workspace
+from mmbpe.training.checkpoint import Learned
+from mmbpe.training.limits import Limits
+from mmbpe.training.outcome import Outcome
+from mmbpe.training.pruning import prune
+from mmbpe.training.report import Report
+from mmbpe.training.rounds import Rounds
+from mmbpe.training.settings import Settings
+from mmbpe.training.sources import Mix, StoreLike
+from mmbpe.training.start import frequent_characters, starting_model, warn_of_other_splitting
+
+log = logging.getLogger(__name__)
+
+
+@overload
+def train(
+    stores: StoreLike | Iterable[StoreLike],
+    output: StrPath | None = None,
+    *,
+    vocab_size: int,
+    **options: Any,
+) -> Tokenizer: ...
+@overload
+def train(
+    stores: StoreLike | Iterable[StoreLike],
+    output: StrPath | None = None,
+    *,
+    vocab_size: Sequence[int],
+    **options: Any,
+) -> list[Tokenizer]: ...
+def train(  # type: ignore[misc]
+    stores: StoreLike | Iterable[StoreLike],
+    output: StrPath | None = None,
+    *,
+    vocab_size: int | Sequence[int],
+    unit: Unit | None = None,
+    alphabet_size: int | None = None,
+    special: str | Sequence[str] = (),
+    added_token: str | Sequence[str] = (),
+    eos_token: str | None = None,
+    bos_token: str | None = None,
+    pad_token: str | None = None,
+    min_frequency: int = 0,
+    max_token_bytes: int | None = None,
+    max_token_words: int | None = None,
+    forbid: str | Sequence[str] = (),
+    min_word_count: int | None = None,
+    max_words: int | None = None,
+    extend: Tokenizer | StrPath | None = None,
+    keep_merges: int | None = None,
+    pattern: str | None = None,
+    hot_pairs: int | None = None,
+    report: StrPath | None = None,
+    work_dir: StrPath | None = None,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    progress: bool = False,
+    cpu_profile: StrPath | None = None,
+    memory_profile: StrPath | None = None,
+) -> Tokenizer | list[Tokenizer]:
+    """Learn a tokenizer from a store, or from several, each alone or as `(store, weight)`.
+
+    A list of sizes gives a list of tokenizers from one run. With `output`, the result is also
+    saved there, as `mmbpe train` saves it. The other keywords are that command's options.
+
+    >>> train("corpus.store", vocab_size=32_000).vocab_size
+    32000
+    """
+    sizes = tuple(vocab_size) if isinstance(vocab_size, Iterable) else (vocab_size,)
+    settings = Settings(
+        vocab_sizes=sizes,
+        unit=unit,
+        alphabet_size=alphabet_size,
+        special=strings(special),
+        added_token=strings(added_token),
+        eos_token=eos_token,
+        bos_token=bos_token,
+        pad_token=pad_token,
+        min_frequency=min_frequency,
+        limits=Limits(
+            max_token_bytes=max_token_bytes, max_token_words=max_token_words, forbid=strings(forbid)
+        ),
+        min_word_count=min_word_count,
+        max_words=max_words,
+        keep_merges=keep_merges,
+    )
+    run = RunOptions(
+        memory=memory,
+        workers=workers,
+        ray=ray,
+        progress=progress,
+        cpu_profile=cpu_profile,
+        memory_profile=memory_profile,
+    )
+    require_at_least(1, "--hot-pairs", hot_pairs)
+    mix = Mix(stores)
+    base = None if extend is None else as_tokenizer(extend, pattern)._model
+    settings.check_base(base)
+    if base is not None:
+        warn_of_other_splitting(base, mix.rules)
+    folder = None if output is None else Path(output).absolute()
+    for place in filter(None, [folder, report and Path(report).parent]):
+        require_writable_folder(Path(place))
+    if work_dir is None:
+        work_dir = folder.parent if folder else user_cache_folder()
+
+    with MemoryGauge() if report else nullcontext() as gauge:
+        training = _Training(settings, mix, base, hot_pairs, run, Report(gauge))
+        tokenizers = training.run(Path(work_dir), folder, report)
+    return tokenizers if isinstance(vocab_size, Iterable) else tokenizers[0]
+
+
+@dataclass
+class _Training:
+    settings: Settings
+    mix: Mix
+    base: Model | None
+    hot_pairs: int | None
+    options: RunOptions
+    report: Report
+
+    def run(self, work_dir: Path, output: Path | None, report: StrPath | None) -> list[Tokenizer]:
+        sizes = self.settings.vocab_sizes
+        first_size = self.base.vocab_size if self.base else 0
+        disk_bytes = workspace.disk_needs(self.mix, first_size, prunes=self.settings.prunes)
+        with workspace.entered(work_dir, self._name(output), disk_bytes) as place:
+            with start_workers(self.options, workspace.memory_needs(self.mix, max(sizes))) as pool:
+                outcome = self._learn(pool, place)
+            with self.report.phase("save"):
+                tokenizers = [outcome.tokenizer(size) for size in sizes]
+                for size, tokenizer in zip(sizes, tokenizers, strict=True):
+                    if output is not None:
+                        tokenizer.save(output / str(size) if len(sizes) > 1 else output)
+            if report is not None:
+                self.report.write(Path(report), outcome.figures(max(sizes)))
+        outcome.report(len(self.report.rounds))
+        return tokenizers
+
+    def _name(self, output: Path | None) -> str:
+        """Equal for two runs only if one may go on from the other's checkpoint."""
+        settings = asdict(self.settings) | {"vocab_sizes": None}
+        base = self.base.fingerprint if self.base else None
+        words = [self.mix.identity, self.mix.scale, self.mix.rules.to_json()]
+        return json_checksum([words, settings, base, str(output)])[:16]
+
+    def _learn(self, pool: Pool, place: workspace.Workspace) -> Outcome:
+        settings, mix, vocab_size = self.settings, self.mix, max(self.settings.vocab_sizes)
+        with self.report.phase("prepare"):
+            pruned = None
+            if settings.prunes:
+                least = settings.min_word_count or 1
+                pruned = prune(mix, least, settings.max_words, pool, place.scratch)
+            sources = pruned.sources if pruned else mix.sources
+            characters = []
+            if (self.base.unit if self.base else settings.unit) == "unicode":
+                characters = frequent_characters(sources, settings.alphabet_size, pool)
+            start = starting_model(settings, self.base, mix.rules, characters)
+            _require_room(start, min(settings.vocab_sizes), extends=self.base is not None)
+            learned = Learned.load(place.checkpoint)
+            vocabulary = settings.limits.vocabulary(start)
+            for key in learned.keys:
+                vocabulary.add(key)
+        if learned:
+            log.info("Resuming after %s.", counted(len(learned), "merge"))
+
+        rounds = Rounds(
+            model=start,
+            vocabulary=vocabulary,
+            learned=learned,
+            sources=sources,
+            vocab_size=vocab_size,
+            least_count=max(settings.min_frequency * mix.scale, 1),
+            most_hot_pairs=self.hot_pairs,
+            memory=pool.shares.driver - workspace.vocabulary_memory(vocab_size),
+            pool=pool,
+            scratch=place.scratch,
+            report=self.report,
+        )
+        left = max(vocab_size - len(vocabulary), 0)
+        with show_progress("Training", left, "merges", enabled=self.options.progress):
+            rounds.run(place.checkpoint)
+        self.report.close_bucket()
+        return Outcome(settings, mix, self.base, start, pruned, learned)
+
+
+def _require_room(start: Model, vocab_size: int, *, extends: bool) -> None:
+    if vocab_size >= start.vocab_size:
+        return
+    what = "the tokenizer to extend has" if extends else "the alphabet and special tokens take"
+    lower = "--keep-merges" if extends else "--alphabet-size" if start.unit == "unicode" else None
+    raise Error(
+        f"--vocab-size {vocab_size} is too small: {what} {start.vocab_size} ids. "
+        f"Ask for at least that many{f', or lower {lower}' if lower else ''}."
+    )

@@ -1,0 +1,44 @@
+"""Makes stores for the tests, and reads back what is in stores and tokenizers."""
+
+import json
+from collections import Counter
+
+import mmbpe
+from mmbpe.store.store import pages_of
+
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def store_of(counts, path, **options):
+    listed = path.with_suffix(".json")
+    listed.write_text(json.dumps(counts))
+    return mmbpe.ingest(listed, path, format="counts", **options)
+
+
+def counts_in(store):
+    counts = {}
+    for page in pages_of(mmbpe.Store.open(store)):
+        for word, count in zip(page.words(), page.counts.tolist(), strict=True):
+            assert word.decode() not in counts
+            counts[word.decode()] = count
+    return counts
+
+
+def expected_counts(texts):
+    """The words of GPT-2's pattern, as Hugging Face splits them."""
+    from tokenizers import Regex, pre_tokenizers
+
+    split = pre_tokenizers.Split(Regex(GPT2_PATTERN), "isolated").pre_tokenize_str
+    parts = (part for text in texts for part in text.split("<|endoftext|>"))
+    return dict(Counter(word for part in parts for word, _ in split(part)))
+
+
+def merges_of(tokenizer):
+    spellings = tokenizer._model.spellings()
+    return [(spellings[left], spellings[right]) for left, right, _ in tokenizer._model.merges]
+
+
+def files_in(folder):
+    """Every file's content by its name, hidden ones too."""
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
