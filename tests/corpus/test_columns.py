@@ -1,0 +1,115 @@
+import logging
+
+import pytest
+from corpus_support import as_arrow, as_csv, as_jsonl, as_parquet, batches, read, saved
+
+from mmbpe.corpus.batch import documents_of
+from mmbpe.corpus.tally import Tally
+from mmbpe.errors import DataWarning, Error
+
+WRITERS = {"jsonl": as_jsonl, "parquet": as_parquet, "arrow": as_arrow, "csv": as_csv}
+LONG = "a much longer string than the others"
+
+
+@pytest.fixture(params=[*WRITERS, "texts"])
+def read_records(request, tmp_path):
+    def read_records(records, **options):
+        if request.param == "texts":
+            return read(texts=records, **options)
+        if request.param == "csv" and isinstance(records[0].get("messages"), list):
+            pytest.skip("CSV has no nesting")
+        return read(
+            saved(tmp_path / f"a.{request.param}", WRITERS[request.param](records)), **options
+        )
+
+    return read_records
+
+
+@pytest.mark.parametrize(
+    ("record", "column"),
+    [
+        ({"url": LONG, "TEXT": "it"}, "TEXT"),
+        ({"response": LONG, "Prompt": "it"}, "Prompt"),
+        ({"id": 123456789, "body": "it"}, "body"),
+        ({"id": "abc", "body.raw": LONG}, "body.raw"),
+    ],
+)
+def test_the_column_is_found_and_reported(read_records, caplog, record, column):
+    with caplog.at_level(logging.INFO):
+        assert read_records([record] * 3) == [record[column]] * 3
+    assert f'Text column: "{column}"' in caplog.text
+
+
+def test_an_unclear_or_mistyped_column_lists_the_columns(read_records):
+    records = [{"question": "why so?", "answer": "because"}] * 3
+    for column in (None, "anwser", ["answer", "qestion"]):
+        with pytest.raises(Error, match="--column; its columns are: question, answer"):
+            read_records(records, column=column)
+    assert read_records(records, column=["Answer", "question"]) == ["because\nwhy so?"] * 3
+
+
+def test_chat_data(read_records):
+    turns = [
+        {"role": "u", "content": LONG},
+        {"role": "t", "content": None},
+        {"role": "a", "content": "ok"},
+    ]
+    records = [{"id": "x", "messages": turns}] * 2
+    assert read_records(records, column="messages[].content") == [LONG + "\nok"] * 2
+    assert read_records(records) == [LONG + "\nok"] * 2
+    with pytest.raises(Error, match=r"messages\[\]\.content"):
+        read_records(records, column="messages")
+
+
+def test_a_usual_name_is_waited_for(tmp_path):
+    records = [{"url": LONG, "text": None}] * 500 + [{"url": LONG, "text": "it"}]
+    with pytest.warns(DataWarning, match="500 bad records"):
+        assert read(saved(tmp_path / "a.jsonl", as_jsonl(records))) == ["it"]
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("a.csv", 'sep=;\r\nid;text\r\n1;"""Hi"", you; all"\r\n\r\n;\r\n2;two\r\n'),
+        ("a.csv", 'Export, May\n\nid,n,body\n1,7,"""Hi"", you; all"\n2,8,two'),
+        ("a.csv", 'A title\ntext\n"""Hi"", you; all"\n\ntwo\n'),
+        ("a.csv", 'id, text\r1, """Hi"", you; all"\r2, two\r'),
+        ("a.csv", ',text,,\n0,"""Hi"", you; all",,\n1,two,,\n'),
+        ("a.tsv", 'id\ttext\n1\t"Hi", you; all\n2\ttwo\n'),
+        ("a.tsv", 'text\n"Hi", you; all\ntwo\n'),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, name, table):
+    assert read(saved(tmp_path / name, table)) == ['"Hi", you; all', "two"]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("1,one text of many words\n2,and another\n", "line 1 looks like data"),
+        ("text,text\na,b\n", "several columns named"),
+        ('id,text\n1,a\n2,"never closed\n3,b\n', "line 3 is never closed"),
+        ("id,text\n1,a\n2,b\n3,with, a comma\n", "line 4: 3 cells under a header of 2"),
+    ],
+)
+def test_an_ambiguous_table_names_the_cause(tmp_path, table, message):
+    with pytest.raises(Error, match=message):
+        read(saved(tmp_path / "a.csv", table), on_error="fail")
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.json", '{\n " the": 4294967297,\n "\\u00e9,\\"": 2, "no": -1, "zero": 0}'),
+        ("counts", '{" the": 4294967297, "é,\\"": 2.0, "no": 9223372036854775808}'),
+        ("a.tsv", '\ufeff the\t4294967297\r\nno count\r\n\r\né,"\t2'),
+    ],
+)
+def test_word_counts(tmp_path, name, data):
+    saved(tmp_path / "a.manifest.json", '{"unicode_bigrams": {"cutoff_freq": 17}}')
+    tally = Tally()
+    with pytest.warns(DataWarning, match="1 bad record"):
+        (batch,) = batches(saved(tmp_path / name, data), format="counts", tally=tally)
+    assert list(documents_of(batch)) == [b" the", 'é,"'.encode()]
+    assert batch.counts.tolist() == [2**32 + 1, 2]
+    assert tally.cutoff == (17 if name.startswith("a.") else None)

@@ -1,0 +1,81 @@
+"""The kernels that reading uses, against Python's own decoders."""
+
+import itertools
+import json
+import random
+import re
+import warnings
+
+from corpus_support import read, saved
+from support import odd_text
+
+from mmbpe.corpus.tally import Tally
+from mmbpe.kernels.json_field import take_field
+from mmbpe.kernels.json_layout import Abridger
+from mmbpe.kernels.plain_text import is_utf8
+
+EDGE_BYTES = bytes.fromhex("00 7f 80 8f 90 9f a0 bf c0 c1 c2 df e0 e1 ed ef f0 f1 f4 f5 f8 ff")
+SCRAPS = [*(bytes([byte]) for byte in b'"\\{}[],: \t\r01-+.eEu\0\xff\xc3'), b"\\ud83d", b"\\ude00"]
+
+
+def test_is_utf8_agrees_with_the_decoder_at_every_alignment():
+    rng = random.Random(0)
+    for sequence in itertools.product(EDGE_BYTES, repeat=4):
+        data = b"a" * rng.randrange(17) + bytes(sequence) + b"a" * rng.randrange(3)
+        assert is_utf8(data) == (data.decode(errors="ignore").encode() == data), data
+    assert is_utf8(b"")
+
+
+def random_value(rng, depth=0):
+    kind = rng.randrange(5 if depth < 3 else 3)
+    if kind < 2:
+        return odd_text(rng, 8) + rng.choice(["", "\\", "\b\f", "\ud800", "\udc00"])
+    if kind == 2:
+        return rng.choice([0, -12, 1.5e-7, 1e30, True, False, None, float("nan"), float("-inf")])
+    values = [random_value(rng, depth + 1) for _ in range(rng.randrange(4))]
+    return values if kind == 3 else dict(zip(["text", "é", "n"], values, strict=False))
+
+
+def random_line(rng):
+    names = rng.choices(['"text"', '"text"', '"a"', '"tex"', '"t\\u0065xt"'], k=rng.randint(1, 3))
+    values = (json.dumps(random_value(rng), ensure_ascii=rng.random() < 0.5) for _ in names)
+    line = ("{" + ",".join(map(": ".join, zip(names, values, strict=True))) + "}").encode(
+        errors="backslashreplace"
+    )
+    for _ in range(rng.choice([0, 0, 1, 2])):
+        at = rng.randrange(len(line) + 1)
+        line = line[:at] + rng.choice([b"", *SCRAPS]) + line[at + rng.randrange(2) :]
+    return line + b"\n"
+
+
+def text_by_json(line):
+    try:
+        text = json.loads(line.decode(errors="replace"))["text"]
+        return re.sub("[\ud800-\udfff]", "\ufffd", text)
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def test_both_paths_agree_with_json_on_mangled_lines(tmp_path):
+    rng = random.Random(1)
+    lines = [b'{"text": ""}\n', *(random_line(rng) for _ in range(20_000))]
+    expected = [text for text in map(text_by_json, lines) if text is not None]
+    assert sum(take_field(line, 0, b"text")[3] for line in lines) > len(expected) // 3
+    path = saved(tmp_path / "a.jsonl", b"".join(lines))
+    tallies = {"text": Tally(), ".text": Tally()}  # a path goes past the kernel
+    for column, tally in tallies.items():
+        with warnings.catch_warnings(action="ignore"):
+            assert read(path, column=column, tally=tally) == expected
+        assert tally.skipped == len(lines) - len(expected)
+    assert tallies["text"].replaced == tallies[".text"].replaced > 0
+
+
+def test_an_abridged_line_is_still_json():
+    rng = random.Random(2)
+    for _ in range(2000):
+        text = odd_text(rng, 40) + "\\"
+        abridged = Abridger(10).feed(json.dumps({"a": text, "b": 1}).encode())
+        record = json.loads(abridged)
+        assert len(abridged) < 35
+        assert record["b"] == 1
+        assert text.startswith(record["a"][:-1])
