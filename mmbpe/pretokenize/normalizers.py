@@ -111,7 +111,7 @@ def _each_beyond_ascii(change: Callable[[str], str], data: bytes, bounds: Int32s
     return _joined([part if part.isascii() else change(part.decode()).encode() for part in parts])
 
 
-def _code_points(text: str) -> NDArray[np.uint32]:
+def code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
@@ -124,7 +124,7 @@ def _normal_form(form: _Form, text: str) -> str:
     normal = unicodedata.normalize(form, text)
     if normal == text:
         return text
-    later = np.flatnonzero(~class_mask("normalized")[_code_points(text)]).tolist()
+    later = np.flatnonzero(~class_mask("normalized")[code_points(text)]).tolist()
     if not later:
         return normal
     return "".join(
@@ -134,7 +134,7 @@ def _normal_form(form: _Form, text: str) -> str:
 
 
 def _strip_accents(text: str) -> str:
-    codes = _code_points(text)
+    codes = code_points(text)
     return codes[~class_mask("accent")[codes]].tobytes().decode("utf-32-le")
 
 

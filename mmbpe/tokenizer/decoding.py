@@ -55,7 +55,8 @@ class Decoder:
         """The text that one id stands for inside a document. b"" for an id that is not in use."""
         return self._with_spaces(self._tokens.get(id_, b""))
 
-    def decode(self, ids: Iterable[int]) -> bytes:
+    def decode(self, ids: Iterable[int], *, is_start: bool = True) -> bytes:
+        """At a document's start, the space that SentencePiece-style rules put there comes off."""
         numbers: Any = ids.tolist() if hasattr(ids, "tolist") else ids
         try:
             data = self._with_spaces(b"".join(map(self._tokens.__getitem__, numbers)))
@@ -67,7 +68,7 @@ class Decoder:
         except TypeError:
             raise UsageError("decode takes one flat sequence of ids, such as [1, 2].") from None
         is_prefixed = self._marking is not None and self._marking.prefix != "never"
-        return data.removeprefix(b" ") if is_prefixed else data
+        return data.removeprefix(b" ") if is_prefixed and is_start else data
 
     def _with_spaces(self, data: bytes) -> bytes:
         return data.replace(self._marking.mark.encode(), b" ") if self._marking else data

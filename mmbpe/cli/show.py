@@ -1,0 +1,46 @@
+import os
+import sys
+
+import click
+
+from mmbpe.cli import options
+from mmbpe.cli.console import log
+from mmbpe.errors import warn
+from mmbpe.runtime.sizes import counted
+
+
+@click.command()
+@click.argument("text", required=False)
+@options.shared(
+    "--tokenizer", "-t", "source", required=True, metavar="TOKENIZER", help="A path or a Hub name."
+)
+@options.tokenizer_pattern
+@click.option("--allow-special", is_flag=True, help="Give special tokens in the text their ids.")
+def command(text: str | None, source: str, pattern: str | None, allow_special: bool) -> None:
+    """Print TEXT, or standard input, as coloured tokens with their ids.
+
+    A space shows as a dot, a tab and a line end as arrows, and part of a character as <E4>.
+    """
+    import shutil
+
+    from mmbpe.evaluation.display import token_lines
+    from mmbpe.tokenizer.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer.load(source, pattern=pattern)
+    if text is None and sys.stdin.isatty():
+        log.info("Type the text, and end it with Ctrl-D (Ctrl-Z on Windows).")
+    data = sys.stdin.buffer.read() if text is None else os.fsencode(text)
+    text = data.decode(errors="replace")
+    if text.encode() != data:
+        warn("The text is not valid UTF-8. What could not be read became U+FFFD.")
+
+    ids = tokenizer.encode(text, allow_special=allow_special)
+    tokens = list(map(tokenizer._decoder.token, ids))
+    wants_colour = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    colour = not os.environ.get("NO_COLOR") and (
+        wants_colour or bool(os.environ.get("FORCE_COLOR"))
+    )
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in token_lines(tokens, ids, width=shutil.get_terminal_size().columns, colour=colour):
+        click.echo(line.encode(encoding, "backslashreplace").decode(encoding), color=colour)
+    log.info("%s for %s.", counted(len(ids), "token"), counted(len(data), "byte"))

@@ -1,0 +1,1 @@
+"""Judging a tokenizer: what `mmbpe show` and `mmbpe eval` measure and print."""

@@ -1,0 +1,169 @@
+"""The page of `mmbpe eval --html`: one file, with no script and nothing to fetch."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mmbpe.errors import DataWarning
+from mmbpe.evaluation.charts import COLOURS, Mark, line_chart
+from mmbpe.evaluation.display import visible
+from mmbpe.evaluation.markup import Markup, tag
+from mmbpe.evaluation.scores import HEADINGS, TEXT_COLUMNS, Candidate, Evaluation, Score
+from mmbpe.runtime.arrays import Int64s
+from mmbpe.runtime.sizes import counted, format_size
+from mmbpe.tokenizer.tokenizer import Tokenizer
+
+_TITLE = "Tokenizer comparison"
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+_MOST_CURVES = 6  # charts, besides that of all inputs
+_LONGEST_CHARTED = 20  # bytes
+_LONGEST_SHOWN = 15
+_UNUSED_SHOWN = 80
+_CHARACTERS_SHOWN = 80  # of one token
+
+
+def page(evaluation: Evaluation) -> bytes:
+    candidates = [score.candidate for score in evaluation.totals]
+    counted_candidates = list(zip(candidates, evaluation.token_counts, strict=True))
+    text = evaluation.totals[0].text
+    groups = evaluation.groups()
+    charted = groups if len(evaluation.by_input) <= _MOST_CURVES else [evaluation.totals]
+    legend = tag("p", *map(_name, range(len(candidates)), candidates), class_="legend")
+    body = [
+        tag("h1", _TITLE),
+        _note(
+            f"{counted(text.documents, 'document')}, {format_size(text.bytes)}, "
+            f"{counted(text.words, 'word')}. A word is what stands between whitespace."
+        ),
+        _table(score for scores in groups for score in scores),
+        tag("h2", "Compression against vocabulary size"),
+        _note("Each tokenizer with only its first merges. Point at a dot for its figures."),
+        legend,
+        _grid(map(_compression, charted)),
+        tag("h2", "Token lengths"),
+        legend,
+        _grid(_lengths(counted_candidates)),
+        tag("h2", "The longest tokens"),
+        _side_by_side(candidates, (_longest(*pair) for pair in counted_candidates)),
+        tag("h2", "Unused tokens"),
+        _note("Tokens that this text never needs, from the lowest id."),
+        _side_by_side(candidates, (_unused(*pair) for pair in counted_candidates)),
+        tag("h2", "Samples"),
+        _note("· is a space, → a tab, ↵ a line feed, and <E4> one byte of a character."),
+    ]
+    for name, sample in evaluation.samples:
+        panels = (_sample(candidate.tokenizer, sample) for candidate in candidates)
+        body += [tag("h3", name), _side_by_side(candidates, panels)]
+    style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
+    head = tag("head", _HEAD, tag("title", _TITLE), tag("style", style))
+    html = tag("html", head, tag("body", *body), lang="en")
+    return f"<!DOCTYPE html>\n{html}\n".encode(errors="backslashreplace")
+
+
+def _table(scores: Iterable[Score]) -> Markup:
+    def row(cell: str, texts: Sequence[str]) -> Markup:
+        words = (tag(cell, text) for text in texts[:TEXT_COLUMNS])
+        numbers = (tag(cell, text, class_="number") for text in texts[TEXT_COLUMNS:])
+        return tag("tr", *words, *numbers)
+
+    rows = (row("td", score.cells()) for score in scores)
+    return tag("div", tag("table", row("th", HEADINGS), *rows), class_="scroll")
+
+
+def _compression(scores: list[Score]) -> Markup:
+    def mark(score: Score, size: int, tokens: int) -> Mark:
+        ratio = score.text.bytes / tokens
+        return Mark(size, ratio, f"{score.candidate.name} at {size:,}: {ratio:.3f} bytes per token")
+
+    series = [[mark(score, *point) for point in score.curve if point.tokens] for score in scores]
+    chart = line_chart(series, "vocabulary size", "bytes per token", log_x=True)
+    return _figure(scores[0].input, chart)
+
+
+def _lengths(counted_candidates: list[tuple[Candidate, Int64s]]) -> list[Markup]:
+    def shares(candidate: Candidate, weights: Int64s | None) -> list[Mark]:
+        lengths = np.minimum(candidate.tokenizer.token_byte_lengths, _LONGEST_CHARTED)
+        by_length = np.bincount(lengths, weights, _LONGEST_CHARTED + 1)[1:]
+        return [
+            Mark(length, share, f"{candidate.name}, {counted(length, 'byte')}: {share:.1f}%")
+            for length, share in enumerate((100 * by_length / max(by_length.sum(), 1)).tolist(), 1)
+        ]
+
+    label = f"bytes ({_LONGEST_CHARTED} stands for {_LONGEST_CHARTED} or more)"
+    in_vocabulary = [shares(candidate, None) for candidate, _ in counted_candidates]
+    in_text = [shares(candidate, counts) for candidate, counts in counted_candidates]
+    return [
+        _figure("In the vocabulary", line_chart(in_vocabulary, label, "% of tokens")),
+        _figure("In the encoded text", line_chart(in_text, label, "% of tokens")),
+    ]
+
+
+def _longest(candidate: Candidate, counts: Int64s) -> Markup:
+    lengths = candidate.tokenizer.token_byte_lengths
+    rows = (
+        tag(
+            "tr",
+            tag("td", f"{lengths[id_]:,}", class_="number"),
+            tag("td", f"{counts[id_]:,}", class_="number"),
+            tag("td", _token(candidate.tokenizer, id_), class_="tokens"),
+        )
+        for id_ in np.argsort(-lengths, kind="stable")[:_LONGEST_SHOWN].tolist()
+    )
+    headings = (tag("th", text, class_="number") for text in ("bytes", "uses"))
+    return tag("table", tag("tr", *headings, tag("th", "token")), *rows)
+
+
+def _unused(candidate: Candidate, counts: Int64s) -> Markup:
+    tokenizer = candidate.tokenizer
+    unused = np.flatnonzero((counts == 0) & (tokenizer.token_byte_lengths > 1)).tolist()
+    shown = (_token(tokenizer, id_) for id_ in unused[:_UNUSED_SHOWN])
+    more = f" The first {_UNUSED_SHOWN}:" if len(unused) > _UNUSED_SHOWN else ""
+    summary = _note(f"{counted(len(unused), 'token')} of more than one byte.{more}")
+    return tag("div", summary, tag("div", *shown, class_="tokens apart"))
+
+
+def _sample(tokenizer: Tokenizer, text: str) -> Markup:
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # given for all the text
+        ids = tokenizer.encode(text)
+    lines: list[list[Markup]] = [[]]
+    for id_ in ids:
+        lines[-1].append(_token(tokenizer, id_))
+        if tokenizer._decoder.token(id_).endswith(b"\n"):
+            lines.append([])
+    tokens = tag("div", *(tag("div", *line) for line in lines), class_="tokens")
+    return tag("div", _note(counted(len(ids), "token")), tokens)
+
+
+def _token(tokenizer: Tokenizer, id_: int) -> Markup:
+    text = visible(tokenizer._decoder.token(id_))
+    shown = text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}…"
+    return tag("span", shown, title=f"id {id_}")
+
+
+def _side_by_side(candidates: Sequence[Candidate], panels: Iterable[Markup]) -> Markup:
+    return _grid(
+        tag("section", tag("h4", _name(index, candidates[index])), panel)
+        for index, panel in enumerate(panels)
+    )
+
+
+def _name(index: int, candidate: Candidate) -> Markup:
+    return tag("span", candidate.name, class_=f"name series-{index % COLOURS}")
+
+
+def _figure(caption: str, chart: Markup) -> Markup:
+    return tag("figure", tag("figcaption", caption), chart)
+
+
+def _grid(cells: Iterable[Markup]) -> Markup:
+    return tag("div", *cells, class_="grid")
+
+
+def _note(text: str) -> Markup:
+    return tag("p", text, class_="note")
