@@ -154,15 +154,10 @@ class _TokenMeter:
         return self._score(ALL_INPUTS, text, self.total_counts, self._total_changed)
 
     def _changed_documents(self, batch: Batch, ids: Int32s, offsets: Int32s) -> list[bool]:
-        # Only where a document begins does decoding take off a space that encoding put there.
-        is_words = batch.counts is not None
-        numbers = ids.tolist()
+        numbers, decode = ids.tolist(), self._decoder.decode
         spans = zip(pairwise(offsets.tolist()), documents_of(batch), strict=True)
         return [
-            document
-            != self._decoder.decode(
-                numbers[start:end], is_start=not (is_words or (index == 0 and batch.continued))
-            )
+            document != decode(numbers[start:end], is_start=index > 0 or not batch.continued)
             for index, ((start, end), document) in enumerate(spans)
         ]
 

@@ -8,7 +8,7 @@ from mmbpe.kernels.encode import Encoder
 from mmbpe.kernels.scan import Scanner
 from mmbpe.pretokenize.pattern import compiled
 from mmbpe.pretokenize.rules import Split, SplitRules, Transform
-from mmbpe.pretokenize.splitter import Splitter, Words
+from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s, view
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.model import Model
@@ -45,10 +45,7 @@ class BatchEncoder:
         eos: int | None = None,
     ) -> tuple[Int32s, Int32s]:
         """The ids, and their offsets by document. Only a document's true ends get `bos`, `eos`."""
-        if batch.counts is None:
-            words = self._splitter.split(batch.data, batch.offsets, allow_special)
-        else:
-            words = _one_word_each(batch)
+        words = self._splitter.split(batch.data, batch.offsets, allow_special)
         run_ends, run_ids = words.run_ends, self._run_ids[words.run_tokens]
         document_ends = words.document_ends
         if eos is not None:  # a document's last run ends in no added token
@@ -112,9 +109,3 @@ def _lone_scanner(rules: SplitRules) -> Scanner | None:
         case [Split(pattern)] if _KEEP_ASCII.issuperset(rules.normalizers):
             return compiled(pattern).scanner
     return None
-
-
-def _one_word_each(batch: Batch) -> Words:
-    bounds, places = np.unique(batch.offsets, return_inverse=True)  # no word may be empty
-    runs = np.arange(1, len(places), dtype=np.int32)
-    return Words(batch.data, bounds, places[1:].astype(np.int32), np.full_like(runs, -1), runs)

@@ -146,7 +146,7 @@ class Model:
     def find(self, token: str | bytes) -> int | None:
         """The id of an added token, else of the token with this text, else with this name."""
         if isinstance(token, bytes):
-            if len(token) == 1 and token.decode("latin-1") not in self.character_ids:
+            if len(token) == 1 and name_of(token, "unicode") not in self.character_ids:
                 return None if self.byte_ids[token[0]] < 0 else self.byte_ids[token[0]]
             names = [name_of(token, self.unit)]
         elif token in self.ids and self.ids[token] in self.added_ids:
