@@ -104,7 +104,7 @@ class MergeList:
         tokens[0] = BREAK
         left: i64 = BREAK
         for position in range(leaves):
-            right = i64(symbols[start + position]) if position < length else BREAK
+            right = i64(symbols[start + position]) if position < length else i64(BREAK)
             bids[leaves + position] = ranks.rank(left, right) << 32 | position
             tokens[position + 1] = i32(right)
             following[position + 1] = i32(position + 2)

@@ -33,7 +33,7 @@ class PairCounts:
 
     def count_of(self, key: i64) -> i64:
         slot = self._slot_of(key)
-        return 0 if self.slots[slot] == _EMPTY else self.slots[slot + 1]
+        return i64(0) if self.slots[slot] == _EMPTY else self.slots[slot + 1]
 
     def add(self, key: i64, weight: i64) -> None:
         """Needs `make_room` first."""
@@ -110,7 +110,8 @@ class PairCounts:
         # With no branch between these loads, their cache misses overlap.
         fetched: i64 = 0
         for index in range(first, last):
-            fetched ^= self.slots[self._home(keys[index])]
+            home = self._home(keys[index])
+            fetched ^= self.slots[home]
         self.fetched = fetched
         for index in range(first, last):
             self.add(keys[index], weights[index])
@@ -118,7 +119,7 @@ class PairCounts:
     def _slot_of(self, key: i64) -> i64:
         slot = self._home(key)
         while self.slots[slot] != key and self.slots[slot] != _EMPTY:
-            slot = slot + 2 if slot + 2 < len(self.slots) else 0
+            slot = slot + 2 if slot + 2 < len(self.slots) else i64(0)
         return slot
 
     def _home(self, key: i64) -> i64:

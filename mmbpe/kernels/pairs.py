@@ -48,8 +48,8 @@ class PairRanks:
         """The pair's place, or `NO_RANK`."""
         key = pair_key(left, right)
         # XOR clears the key from the right entry, and leaves any other above NO_RANK.
-        first = self.slots[self._first_slot(key)] ^ key << ID_BITS
-        second = self.slots[self._second_slot(key)] ^ key << ID_BITS
+        first, second = self._first_slot(key), self._second_slot(key)
+        first, second = self.slots[first] ^ key << ID_BITS, self.slots[second] ^ key << ID_BITS
         return min(min(first, second), i64(NO_RANK))
 
     def _first_slot(self, key: i64) -> i64:

@@ -41,7 +41,7 @@ class WordCounts:
             table.locate(padded, edges, first, count)
             slots, found = table.slots, table.found
             for index in range(count):
-                weight = weights[first + index] if len(weights) > 0 else 1
+                weight = weights[first + index] if len(weights) > 0 else i64(1)
                 slots[i64(found[index]) + VALUE] += u64(weight)
             first += count
         return first

@@ -105,7 +105,7 @@ class WordSlots:
                 place = i64(slots[slot + 1] & _PLACE_MASK)
                 if high != _LONG or self._arena_holds(place, data, start, end):
                     return slot
-            slot = slot + 4 if slot + 4 < len(slots) else _FIRST_SLOT
+            slot = _next_slot(slot, len(slots))
         slots[slot] = low
         slots[slot + 1] = high | u64(self._store(data, start, end)) if high == _LONG else high
         self.words += 1
@@ -129,11 +129,11 @@ class WordSlots:
 
     def write_word(self, slot: i64, out: BytesWriter) -> None:
         high = self.slots[slot + 1]
-        size = len(out)
+        size: i64 = len(out)
         if _tag(high) == _LONG:
             place = i64(high & _PLACE_MASK)
             size += i64(self.arena[place])
-            while len(out) < size:
+            while i64(len(out)) < size:
                 place += 1
                 write_u64_le(out, self.arena[place])
         else:
@@ -170,7 +170,7 @@ class WordSlots:
             source = i64(listed)
             slot = _home(old[source], _tag(old[source + 1]), self.multiplier, slot_count)
             while slots[slot + 1] != 0:
-                slot = slot + 4 if slot + 4 < len(slots) else _FIRST_SLOT
+                slot = _next_slot(slot, len(slots))
             for offset in range(i64(4)):
                 slots[slot + offset] = old[source + offset]
         self.slots, self.slot_count = slots, slot_count
@@ -197,7 +197,7 @@ def _key(data: bytes, start: i64, end: i64) -> tuple[u64, u64]:
 
 def _tag(high: u64) -> u64:
     """The second half of a key, less a long word's place."""
-    return _LONG if high >> 56 == _LONG >> 56 else high
+    return u64(_LONG) if high >> 56 == _LONG >> 56 else high
 
 
 def _eight_bytes(data: bytes, start: i64, end: i64) -> u64:
@@ -212,6 +212,10 @@ def _low_bytes(count: i64) -> u64:
 def _home(low: u64, high: u64, multiplier: u64, slot_count: i64) -> i64:
     scattered = (low * _MIX_ONE ^ low >> 29 ^ high * _MIX_TWO ^ high >> 31) * multiplier
     return _FIRST_SLOT + 4 * i64((scattered >> 32) * u64(slot_count) >> 32)
+
+
+def _next_slot(slot: i64, end: i64) -> i64:
+    return slot + 4 if slot + 4 < end else i64(_FIRST_SLOT)
 
 
 def _mix(low: u64, high: u64) -> u64:
