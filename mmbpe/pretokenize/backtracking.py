@@ -5,7 +5,7 @@ class one range at a time, so the text is first recoded to make each of our clas
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 import regex
@@ -24,15 +24,8 @@ class Backtracker:
         self._run_lengths = np.diff(classes.run_bounds)
         self._new_starts = np.empty(len(order), np.int32)
         self._new_starts[order] = bounds_of(self._run_lengths[order], np.int32)[:-1]
+        self._rounds = count()
         self._regex = regex.compile(self._spell(tree), regex.V0)
-
-    def settled(self, data: bytes) -> int:
-        """The position before which no attempt depends on what may follow `data`."""
-        text, positions = self._recode(data)
-        # This makes the same attempts and fails each, since a whole match would hide a partial one.
-        attempts = f"(?>{self._regex.pattern})(*SKIP)(*FAIL)"
-        found = regex.search(attempts, text, regex.V0, partial=True)
-        return int(positions[found.start() if found else -1])
 
     def _spell(self, node: syntax.Node) -> str:
         match node:
@@ -49,6 +42,12 @@ class Backtracker:
                 return "".join(map(self._spell, parts))
             case syntax.Choice(parts):
                 return f"(?:{'|'.join(map(self._spell, parts))})"
+            case syntax.Repeat(body, least, most, lazy) if least > 1 and not syntax.widths(body)[0]:
+                # To Oniguruma a round that takes nothing is the last, even of those required.
+                name = f"round{next(self._rounds)}"
+                was_empty = f"(?s:.*+)(?P={name})"
+                rest = self._spell(syntax.Repeat(body, least - 1, most and most - 1, lazy))
+                return f"(?P<{name}>{self._spell(body)})(?:(?={was_empty})|(?!{was_empty}){rest})"
             case syntax.Repeat(body, least, most, lazy):
                 limit = "" if most is None else most
                 return f"(?:{self._spell(body)}){{{least},{limit}}}{'?' * lazy}"

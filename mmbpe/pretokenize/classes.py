@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.pretokenize.syntax import Node, OneOf, walk
 from mmbpe.pretokenize.unicode import CODE_POINTS, CharacterSet
 
 MOST_CLASSES = 256  # the kernels keep a class in a byte
@@ -30,6 +31,10 @@ class Classes:
             characters: frozenset(number for row, number in numbers.items() if row[column])
             for column, characters in enumerate(edges)
         }
+
+    @classmethod
+    def for_tree(cls, tree: Node) -> "Classes":
+        return cls(node.characters for node in walk(tree) if isinstance(node, OneOf))
 
     def of(self, character: str) -> int:
         return int(self.run_classes[self.run_bounds.searchsorted(ord(character), "right") - 1])

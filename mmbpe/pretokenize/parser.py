@@ -15,6 +15,7 @@ from mmbpe.pretokenize.syntax import (
     Atomic,
     Backreference,
     Capture,
+    Choice,
     Look,
     Node,
     OneOf,
@@ -79,6 +80,12 @@ def parse(source: str, *, oniguruma: bool) -> Parsed:
 @cache
 def _expanded(form: str) -> Node:
     return parse(form, oniguruma=True).tree
+
+
+def _has_bare_look(node: Node) -> bool:
+    if isinstance(node, Choice):
+        return any(map(_has_bare_look, node.parts))
+    return isinstance(node, Look)
 
 
 class _Parser(Cursor):
@@ -155,8 +162,12 @@ class _Parser(Cursor):
             found = self.take_match(_QUANTIFIER)
             if not found:
                 break
-            if isinstance(node, Look):
+            if isinstance(node, Look) and not body.startswith(("(?:", "(?i:", "(?-i:")):
                 self.fail("an anchor or a lookaround cannot be repeated", at)
+            if body.startswith("(?:") and _has_bare_look(node):
+                # Oniguruma refuses to repeat it, unless its group sets a flag.
+                ignores_case = self.flags.ignore_case and not self.spell_cases
+                body = ("(?i:" if ignores_case else "(?-i:") + body[3:]
             if stacked and not self.oniguruma:
                 self.fail("one quantifier follows another; put the first in (?:...)", at)
             spelling = found[0].replace("{,", "{0,")

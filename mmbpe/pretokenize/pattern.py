@@ -1,15 +1,18 @@
 """A compiled regex, which splits text as tokenizers' Split(Regex(...), "isolated") does."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from mmbpe.kernels.scan import OnePassScanner, RetryScanner, Scanner
-from mmbpe.pretokenize.automaton import Automaton, TooComplex, build_automaton
+from mmbpe.pretokenize.automaton import Automaton, build_automaton, determinized
 from mmbpe.pretokenize.classes import Classes
+from mmbpe.pretokenize.cursor import BadPattern
 from mmbpe.pretokenize.one_pass import OnePass, build_one_pass
 from mmbpe.pretokenize.parser import parse
-from mmbpe.pretokenize.syntax import Look, OneOf, walk, widths
+from mmbpe.pretokenize.places import TooComplex
+from mmbpe.pretokenize.reach import reach_behind, reading_ahead
+from mmbpe.pretokenize.syntax import widths
 from mmbpe.runtime.arrays import Int32s, view
 
 _MOST_PAIR_CELLS = 1 << 18
@@ -30,11 +33,9 @@ class Pattern:
         tree, self.portable = parse(source, oniguruma=True)
         self.is_one_character = widths(tree) == (1, 1)  # every match is
         self.can_be_empty = widths(tree)[0] == 0
-        # No attempt looks at more characters before its start than this; it may be infinite.
-        self.reach_behind = sum(
-            widths(node.body)[1] for node in walk(tree) if isinstance(node, Look) and node.behind
-        )
-        self.classes = Classes(node.characters for node in walk(tree) if isinstance(node, OneOf))
+        self.reach_behind = reach_behind(tree)
+        self.classes = Classes.for_tree(tree)
+        self._tree = tree
         self.automaton: Automaton | None = None
         self.scanner: Scanner | None = None
         self.slow_reason = ""  # completes "The regex ..."
@@ -44,7 +45,10 @@ class Pattern:
             from mmbpe.pretokenize.backtracking import Backtracker
 
             self.slow_reason = str(reason)
-            self._backtracker = Backtracker(tree, self.classes)
+            try:
+                self._backtracker = Backtracker(tree, self.classes)
+            except RecursionError:
+                raise BadPattern(f"The regex {source[:60]!r} is too large to compile.") from None
         else:
             if machine := build_one_pass(self.automaton):
                 self.scanner = _one_pass_scanner(machine, self.classes)
@@ -69,9 +73,22 @@ class Pattern:
 
     def settled(self, data: bytes) -> int:
         """The position before which the bounds of the words hold whatever follows `data`."""
-        if self.automaton is None:
-            return self._backtracker.settled(data)
-        return _retry_scanner(self.automaton, self.classes).settled(data)
+        if self._follower:
+            return self._follower.settled(data)
+        most_characters = widths(reading_ahead(self._tree))[1]
+        return int(max(0, len(data) - 4 * (most_characters + 1)))
+
+    @cached_property
+    def _follower(self) -> RetryScanner | None:
+        """Reads at least as far as each attempt does."""
+        if self.automaton:
+            return _retry_scanner(self.automaton, self.classes)
+        tree = reading_ahead(self._tree)
+        classes = Classes.for_tree(tree)
+        try:
+            return _retry_scanner(determinized(tree, classes), classes)
+        except TooComplex:
+            return None
 
 
 def _retry_scanner(automaton: Automaton, classes: Classes) -> RetryScanner:

@@ -7,7 +7,9 @@ import tiktoken
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import Split
 
+from mmbpe.pretokenize.parser import parse
 from mmbpe.pretokenize.pattern import compiled
+from mmbpe.pretokenize.syntax import widths
 from mmbpe.runtime.arrays import bounds_of
 
 LETTERS = "aaabbbcAB1 \n-é中😀"
@@ -32,11 +34,14 @@ def _item(rng, depth):
     if roll < 0.16:
         body = "".join(rng.choices(CLASSES, k=rng.choice([1, 1, 1, 1, 2])))
         return f"(?{rng.choice(['=', '!', '<=', '<!'])}{body})"
-    atom = rng.choice(CLASSES)
+    atom, counts = rng.choice(CLASSES), COUNTS
     if depth and roll < 0.34:
         atom = f"({rng.choice(['', '?:', '?:', '?:', '?i:', '?>'])}{random_regex(rng, depth - 1)})"
+        if widths(parse(atom, oniguruma=True).tree)[0] == 0:
+            # How Oniguruma requires two empty rounds depends on the size of its own bytecode.
+            counts = [count for count in COUNTS if not count.startswith("{2")]
     if rng.random() < 0.5:
-        atom += rng.choice(COUNTS) + rng.choice(["", "", "", "", "?", "+"])
+        atom += rng.choice(counts) + rng.choice(["", "", "", "", "?", "+"])
     return atom
 
 
