@@ -23,9 +23,9 @@ _HEAD = Markup(
 )
 _MOST_CURVES = 6  # charts, besides that of all inputs
 _LONGEST_CHARTED = 20  # bytes
-_LONGEST_SHOWN = 15
+_LONGEST_SHOWN = 12
 _UNUSED_SHOWN = 80
-_CHARACTERS_SHOWN = 80  # of one token
+_CHARACTERS_SHOWN = 48  # of one token
 
 
 def page(evaluation: Evaluation) -> bytes:

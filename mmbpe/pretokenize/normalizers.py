@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges, lowercase_forms
 from mmbpe.pretokenize.rules import Normalizer, Prepend, Replace, Transform
+from mmbpe.pretokenize.unicode import CODE_POINTS
 from mmbpe.runtime.arrays import Int32s, bounds_of
 
 Stretches: TypeAlias = tuple[bytes, Int32s]
 _Form: TypeAlias = Literal["NFC", "NFD", "NFKC", "NFKD"]
 
-_CODE_POINTS = 0x110000
+_DOTTED_I = "İ"  # the one letter whose lowercase is two characters
 
 
 def normalize(normalizers: Iterable[Normalizer], data: bytes, bounds: Int32s) -> Stretches:
@@ -55,7 +56,7 @@ def add_prefix(data: bytes, bounds: Int32s, prefix: bytes, chosen: NDArray[np.bo
 @cache
 def class_mask(name: ClassName) -> NDArray[np.bool_]:
     """By code point, whether it is in the class."""
-    mask = np.zeros(_CODE_POINTS, np.bool_)
+    mask = np.zeros(CODE_POINTS, np.bool_)
     for first, last in class_ranges(name):
         mask[first : last + 1] = True
     return mask
@@ -139,13 +140,17 @@ def _strip_accents(text: str) -> str:
 
 
 @cache
-def _lowercase_table() -> dict[int, str]:
-    return str.maketrans(lowercase_forms())
+def _lowercase_table() -> NDArray[np.uint32]:
+    table = np.arange(CODE_POINTS, dtype="<u4")
+    for capital, small in lowercase_forms().items():
+        table[ord(capital)] = ord(small[0])
+    return table
 
 
 def _lowercase(text: str) -> str:
     """Character by character: unlike `str.lower`, with no final sigma."""
-    return text.translate(_lowercase_table())
+    text = text.replace(_DOTTED_I, lowercase_forms()[_DOTTED_I])
+    return _lowercase_table()[code_points(text)].tobytes().decode("utf-32-le")
 
 
 @cache

@@ -67,9 +67,7 @@ class BatchEncoder:
             and (not self._normalizes or data.isascii())
             and not self._splitter.may_find_tokens(data, allow_special)
         ):
-            words = view(self._scanner.split(data, np.array([0, len(data)], np.int32))[0], np.int32)
-            run_ends = np.array([len(words) - 1], np.int32)
-            return list(self._kernel.encode(data, words, run_ends, self._run_ids[-1:])[0])
+            return self._kernel.encode_text(self._scanner, data)
         batch = Batch(data, np.array([0, len(data)], np.int32))
         ids: list[int] = self.encode(batch, allow_special=allow_special)[0].tolist()
         return ids

@@ -35,7 +35,7 @@ def read_gpt2_files(
         names = names_by_id(ids)
     unit = _unit(ids, parts, merges_path)
     with reading(merges_path):
-        merges = merge_ids(parts, ids)
+        merges = merge_ids(parts, ids, names)
     unmade = ids.keys() - merged - set(FALLBACK_NAMES)
     special = sorted(filter(_LOOKS_SPECIAL.fullmatch, unmade), key=ids.__getitem__)
     tokens = list(added.values()) or [AddedToken(content, True) for content in special]
@@ -43,7 +43,7 @@ def read_gpt2_files(
 
 
 def vocab_to_json(model: Model) -> bytes:
-    return json.dumps(model.ids, ensure_ascii=False, separators=(",", ":")).encode()
+    return json.dumps(model.vocabulary(), ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def merges_to_text(model: Model) -> bytes | None:

@@ -17,25 +17,27 @@ from mmbpe.tokenizer.vocabulary import Malformed, Unsupported, merge_ids, merge_
 FILE_NAME = "tokenizer.json"
 
 
-def model_from_json(document: Json, path: Path) -> Model:
+def model_from_json(document: Json, config: Json, path: Path) -> Model:
     """Call it within `vocabulary.reading(path)`."""
     bpe = document["model"]
     _refuse_what_changes_ids(document, path)
     unit, rules = read_rules(document)
     ids: dict[str, int] = bpe["vocab"]
-    merges = merge_ids(merge_parts(bpe["merges"]), ids)
     tokens = _add_tokens(document.get("added_tokens") or [], ids, path)
+    names = names_by_id(ids)
     model = Model(
         unit,
         rules.with_tokens(tokens),
-        names_by_id(ids),
-        merges,
+        names,
+        merge_ids(merge_parts(bpe["merges"]), ids, names),
         byte_fallback=unit == "unicode" and bool(bpe.get("byte_fallback")),
         unknown=bpe.get("unk_token"),
         fuse_unknown=bool(bpe.get("fuse_unk")),
         ignore_merges=bool(bpe.get("ignore_merges")),
+        config=config,
         post_processor=document.get("post_processor"),
     )
+    vars(model)["ids"] = ids  # fills the cache
     if -1 in model.byte_ids:
         if (
             unit == "byte"
@@ -82,7 +84,7 @@ def model_to_json(model: Model) -> bytes:
                 "byte_fallback": model.byte_fallback,
                 "ignore_merges": model.ignore_merges,
                 # With the added tokens, or Hugging Face would number those anew.
-                "vocab": model.ids,
+                "vocab": model.vocabulary(),
                 "merges": [[names[left], names[right]] for left, right, _ in model.merges.tolist()],
             },
         }

@@ -75,7 +75,7 @@ def _read(path: Path, pattern: str | None) -> tuple[Model, list[Path]]:
             if not isinstance(document, dict):
                 raise Malformed("it holds no JSON object")
             if isinstance(document.get("model"), dict):
-                model = replace(hf_json.model_from_json(document, path), config=config)
+                model = hf_json.model_from_json(document, config, path)
                 _note_unused(pattern, model, path)
                 return model, files
             if set(map(type, document.values())) != {int}:

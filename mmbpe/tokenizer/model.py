@@ -62,7 +62,11 @@ class Model:
 
     @cached_property
     def ids(self) -> dict[str, int]:
-        """By name, in the order of the ids."""
+        """By name, in no particular order."""
+        return self.vocabulary()
+
+    def vocabulary(self) -> dict[str, int]:
+        """As `ids`, in their order."""
         ids: dict[Any, int] = dict(zip(self.names, range(len(self.names)), strict=True))
         ids.pop(None, None)
         return ids

@@ -83,14 +83,18 @@ def merge_parts(merges: Sequence[Any]) -> list[str]:
     return parts
 
 
-def merge_ids(parts: list[str], ids: dict[str, int]) -> Int32s:
+def merge_ids(parts: list[str], ids: dict[str, int], names: tuple[str | None, ...]) -> Int32s:
     """The rows of `Model.merges`. Of a pair that is listed twice the later counts."""
     count = len(parts) // 2
     merges = np.empty((count, 3), np.int32)
     try:
         merges[:, :2] = np.fromiter(map(ids.__getitem__, parts), np.int32).reshape(count, 2)
-        merged = map(add, parts[::2], parts[1::2])
-        merges[:, 2] = np.fromiter(map(ids.__getitem__, merged), np.int32, count)
+        merged = tuple(map(add, parts[::2], parts[1::2]))
+        first = ids[merged[0]] if merged else 0
+        if merged == names[first : first + count]:  # as in most files, and quicker to see
+            merges[:, 2] = np.arange(first, first + count)
+        else:
+            merges[:, 2] = np.fromiter(map(ids.__getitem__, merged), np.int32, count)
     except KeyError as name:
         raise Malformed(f"a merge needs the token {name}, which the vocabulary lacks") from None
     pairs = merges[:, 0].astype(np.int64) << 32 | merges[:, 1]

@@ -126,7 +126,7 @@ def test_no_text_is_an_error(tmp_path):
 
 def test_the_page_keeps_text_as_text_and_fetches_nothing(tmp_path):
     class Page(HTMLParser):
-        tags, attributes, text = set(), set(), ""  # noqa: RUF012
+        tags, attributes, text = set(), set(), ""
 
         def handle_starttag(self, tag, attributes):
             self.tags.add(tag)

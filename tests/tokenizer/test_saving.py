@@ -37,7 +37,8 @@ ENCODE_WITH_TOKENIZERS_1 = """
 import json, sys, tokenizers
 paths, texts = json.load(sys.stdin)
 compiled = [tokenizers.Tokenizer.from_file(path).compile() for path in paths]
-print(json.dumps([[list(t.encode(text, add_special_tokens=False).ids) for text in texts] for t in compiled]))
+ids = [[list(t.encode(text, add_special_tokens=False).ids) for text in texts] for t in compiled]
+print(json.dumps(ids))
 """
 
 
