@@ -16,11 +16,9 @@ from mmbpe.evaluation.compression import compression_curve
 from mmbpe.evaluation.scores import ALL_INPUTS, Candidate, Evaluation, Score, TextSize
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.normalizers import class_mask, code_points
-from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
 from mmbpe.runtime.progress import BYTES, show_progress
 from mmbpe.runtime.sizes import MIB, counted
-from mmbpe.tokenizer.decoding import Decoder
 from mmbpe.tokenizer.encoding import BatchEncoder
 
 _WORD_CACHE_BYTES = 64 * MIB
@@ -118,11 +116,11 @@ class _TokenMeter:
 
     def __init__(self, candidate: Candidate) -> None:
         model = candidate.tokenizer._model
-        self.cutter = Cutter(Splitter(model.rules))
         self.total_counts = np.zeros(model.vocab_size, np.int64)
         self._candidate = candidate
         self._encoder = BatchEncoder(model, _WORD_CACHE_BYTES)
-        self._decoder = Decoder(model)
+        self._decoder = candidate.tokenizer._decoder
+        self.cutter = Cutter(self._encoder.splitter)
         self._counts = np.zeros_like(self.total_counts)
         self._changed = self._total_changed = 0
         self._last_was_changed = False

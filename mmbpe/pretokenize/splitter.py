@@ -36,10 +36,10 @@ class Splitter:
     def __init__(self, rules: SplitRules) -> None:
         self.__setstate__(rules)
         for step in rules.steps:
-            if isinstance(step, Split) and compiled(step.pattern).is_slow:
+            if isinstance(step, Split) and (pattern := compiled(step.pattern)).is_slow:
                 warn(
-                    f"The pattern {step.pattern} needs more than an automaton can express, so "
-                    "it runs on the regex package, which is many times slower."
+                    f"The regex {step.pattern} {pattern.slow_reason}, so it runs on the regex "
+                    "package, which is many times slower."
                 )
 
     def __getstate__(self) -> SplitRules:

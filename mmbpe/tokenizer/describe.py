@@ -11,7 +11,6 @@ from mmbpe.tokenizer.tokenizer import Tokenizer
 
 def describe_tokenizer(tokenizer: Tokenizer) -> Json:
     model = tokenizer._model
-    roles = {f"{role}_token": model.role_id(role) for role in ("eos", "bos", "pad")}
     return {
         "vocab_size": model.vocab_size,
         "fingerprint": model.fingerprint,
@@ -21,7 +20,8 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Json:
         "splitting": model.rules.describe(),
         "special_tokens": len(model.special_ids),
         "added_tokens": len(model.added_ids) - len(model.special_ids),
-        **{role: None if id_ is None else model.names[id_] for role, id_ in roles.items()},
+        **dict.fromkeys(["eos_token", "bos_token", "pad_token"]),
+        **model.role_names(),
     }
 
 
@@ -32,8 +32,9 @@ def verify_tokenizer(folder: StrPath) -> list[Error]:
     """
     path = Path(folder)
     try:
-        record = read_record(path) if path.is_dir() else None
-        if record is None:
+        home = path if path.is_dir() else path.parent
+        record = read_record(home)
+        if record is None or (path != home and path.name not in record["files"]):
             Tokenizer.load(path)
             return []
     except Error as error:
@@ -41,7 +42,7 @@ def verify_tokenizer(folder: StrPath) -> list[Error]:
     errors = []
     for name in record["files"]:
         try:
-            check_listed_file(path, record, name)
+            check_listed_file(home, record, name)
         except Error as error:
             errors.append(error)
     return errors

@@ -22,7 +22,7 @@ class BatchEncoder:
     """For one thread at a time. It remembers the ids of words within `cache_bytes`."""
 
     def __init__(self, model: Model, cache_bytes: int) -> None:
-        self._splitter = Splitter(model.rules)
+        self.splitter = Splitter(model.rules)
         self._scanner = _lone_scanner(model.rules)
         self._normalizes = bool(model.rules.normalizers)
         # Indexed by a run's token, where -1, for none, picks the last.
@@ -45,7 +45,7 @@ class BatchEncoder:
         eos: int | None = None,
     ) -> tuple[Int32s, Int32s]:
         """The ids, and their offsets by document. Only a document's true ends get `bos`, `eos`."""
-        words = self._splitter.split(batch.data, batch.offsets, allow_special)
+        words = self.splitter.split(batch.data, batch.offsets, allow_special)
         run_ends, run_ids = words.run_ends, self._run_ids[words.run_tokens]
         document_ends = words.document_ends
         if eos is not None:  # a document's last run ends in no added token
@@ -65,7 +65,7 @@ class BatchEncoder:
         if (
             self._scanner is not None
             and (not self._normalizes or data.isascii())
-            and not self._splitter.may_find_tokens(data, allow_special)
+            and not self.splitter.may_find_tokens(data, allow_special)
         ):
             return self._kernel.encode_text(self._scanner, data)
         batch = Batch(data, np.array([0, len(data)], np.int32))
@@ -76,8 +76,8 @@ class BatchEncoder:
 def encoder_memory(model: Model) -> int:
     """What a `BatchEncoder` and its model take, besides `cache_bytes` and the batch."""
     per_token = 320 if model.ignore_merges else 200
-    longest_trie = sum(len(token.content.encode()) for token in model.rules.added_tokens)
-    return 4 * MIB + per_token * model.vocab_size + 100 * len(model.merges) + 256 * longest_trie
+    trie_nodes = sum(len(token.content.encode()) for token in model.rules.added_tokens)
+    return 4 * MIB + per_token * model.vocab_size + 100 * len(model.merges) + 256 * trie_nodes
 
 
 def end_token(model: Model, eos_token: str | None) -> int:

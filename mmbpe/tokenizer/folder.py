@@ -15,7 +15,7 @@ META_NAME = "meta.json"
 FORMAT = Format("mmbpe tokenizer", 1, "Restore it from a copy, or save the tokenizer again.")
 FILE_NAMES = (hf_json.FILE_NAME, hf_config.FILE_NAME, gpt2_files.VOCAB_NAME, gpt2_files.MERGES_NAME)
 
-_OWN_FIELDS = ("fingerprint", "vocab_size", "files", "mmbpe_version")
+_OWN_FIELDS = ("fingerprint", "vocab_size", "role_ids", "files", "mmbpe_version")
 _UNFINISHED = {"unfinished": True}
 
 
@@ -56,7 +56,7 @@ def write_folder(model: Model, folder: Path, files: dict[str, bytes], meta: Json
     listing = {
         name: {"size": len(data), "checksum": checksum(data)} for name, data in files.items()
     }
-    own = (model.fingerprint, model.vocab_size, listing, VERSION)
+    own = (model.fingerprint, model.vocab_size, model.role_ids(), listing, VERSION)
     FORMAT.write(folder / META_NAME, {**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
 
 
@@ -104,5 +104,8 @@ def _is_ours(path: Path) -> bool:
     try:
         record = json.loads(data)
     except (ValueError, RecursionError):
-        return FORMAT.name.encode() in data or FORMAT.dumps({}).startswith(data)
-    return isinstance(record, dict) and record.get("format") == FORMAT.name
+        marks = (FORMAT.name.encode(), b'"role_ids"')
+        return any(mark in data for mark in marks) or FORMAT.dumps({}).startswith(data)
+    return isinstance(record, dict) and (
+        record.get("format") == FORMAT.name or record.keys() >= set(_OWN_FIELDS)
+    )

@@ -40,10 +40,7 @@ def read_config(folder: Path) -> tuple[Json, dict[int, AddedToken]]:
 
 def config_to_json(model: Model, tokenizer_class: str = "PreTrainedTokenizerFast") -> bytes:
     added = dict(sorted(zip(model.added_ids, model.rules.added_tokens, strict=True)))
-    roles = {role: model.config.get(role) for role in _ROLES}
-    for role in ("eos", "bos", "pad"):
-        if (id_ := model.role_id(role)) is not None:
-            roles[f"{role}_token"] = model.names[id_]
+    roles = {role: model.config.get(role) for role in _ROLES} | model.role_names()
     # transformers would make an added token of any other, and so change ids.
     contents = {token.content for token in added.values()}
     return json_bytes(

@@ -108,7 +108,8 @@ def _is_as_saved(model: Model, files: list[Path], record: Json) -> bool:
     A changed file that is still valid may be damaged, or edited on purpose. Nothing tells the two
     apart, so it loads with a warning. But a merges.txt that is cut short is always valid.
     """
-    if model.fingerprint == record["fingerprint"]:
+    same_ids = model.fingerprint == record["fingerprint"]
+    if same_ids and model.role_ids() == record.get("role_ids"):
         return True
     for path in (path for path in files if path.name in record["files"]):
         try:
@@ -118,11 +119,11 @@ def _is_as_saved(model: Model, files: list[Path], record: Json) -> bool:
             if path.name == gpt2_files.MERGES_NAME and path.stat().st_size < size:
                 raise Error(f"{damage}\nIf you shortened it, delete {META_NAME}.") from None
             warn(
-                f"{path} has changed since it was saved, and gives other ids. If that is your "
-                f"edit, delete {META_NAME} beside it; if not, the file is damaged."
+                f"{path} has changed since it was saved, and with it the tokenizer's ids. If that "
+                f"is your edit, delete {META_NAME} beside it; if not, the file is damaged."
             )
             return False
-    if files[0].name != hf_json.FILE_NAME:
+    if not same_ids and files[0].name != hf_json.FILE_NAME:
         warn(
             f"{files[0]} was saved with other splitting rules than {model.rules.describe()}, so it "
             "gives other ids. Give the right --pattern, or load a tokenizer.json."

@@ -165,6 +165,14 @@ class Model:
         name = self.config.get(f"{role}_token", next(customary, None))
         return None if name is None else self.ids.get(name)
 
+    def role_ids(self) -> dict[str, int | None]:
+        return {role: self.role_id(role) for role in _CUSTOMARY}
+
+    def role_names(self) -> Json:
+        """The roles that are filled, as tokenizer_config.json writes them."""
+        ids = self.role_ids().items()
+        return {f"{role}_token": self.names[id_] for role, id_ in ids if id_ is not None}
+
     def with_roles(
         self, *, eos: str | None = None, bos: str | None = None, pad: str | None = None
     ) -> "Model":

@@ -61,6 +61,11 @@ def test_ids_out_of_merge_order_leave_holes(train_hf, write_json, check_ids, tex
     check_ids(Tokenizer.load(tmp_path), tmp_path / "tokenizer.json", [*texts, "<new>"])
 
 
+def test_the_end_token_stays(train_hf, write_json):
+    model = Tokenizer.load(write_json(train_hf("pieces")))._model
+    assert Tokenizer(model.for_extension(RULES, None)).eos_id == model.ids["</s>"]
+
+
 def test_missing_bytes_get_ids(train_hf, write_json):
     document = train_hf()
     document["model"]["vocab"]["unused"] = document["model"]["vocab"].pop(BYTE_NAMES[4])

@@ -195,6 +195,20 @@ def test_a_reformatted_file_loads_and_an_edited_one_warns(saved):
     assert (edited.encode("<mine>"), edited._meta) == ([made().vocab_size], {})
 
 
+def test_a_changed_end_token_warns(saved):
+    path = saved / "tokenizer_config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "eos_token": "<pad>"}))
+    with pytest.warns(DataWarning, match="tokenizer_config.json has changed"):
+        assert Tokenizer.load(saved).eos_id == 1
+
+
+def test_any_changed_byte_of_the_record_is_noticed(saved):
+    data = (saved / "meta.json").read_bytes()
+    for place in range(0, len(data), 3):
+        (saved / "meta.json").write_bytes(data[:place] + b"x" + data[place + 1 :])
+        assert len(verify_tokenizer(saved)) == (data[place] != ord("x"))
+
+
 def test_a_newer_format_is_refused(saved):
     meta = json.loads((saved / "meta.json").read_text())
     (saved / "meta.json").write_text(json.dumps({**meta, "format_version": 2}))
