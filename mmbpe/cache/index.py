@@ -4,14 +4,19 @@ The index only saves time. No cache depends on it, so a damaged one is thrown aw
 """
 
 import json
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mmbpe.cache.layout import FORMAT, Damaged, Family
 from mmbpe.cache.segment import Run, Segment
+from mmbpe.corpus.tally import Tally
 from mmbpe.errors import warn
 from mmbpe.runtime.files import locked
-from mmbpe.runtime.integrity import Json, checksum
+from mmbpe.runtime.integrity import checksum
+
+if TYPE_CHECKING:
+    from mmbpe.runtime.database import Database
 
 Value = TypeVar("Value")
 
@@ -25,8 +30,19 @@ class Encoded(NamedTuple):
 
     digest: str
     run: Run
-    tally: Json
+    tally: Tally
     dropped_bytes: int
+
+    def to_record(self) -> list[Any]:
+        """Without the tally's empty fields, which would double the index of many small files."""
+        tally = {name: value for name, value in vars(self.tally).items() if value}
+        return [self.run, tally, self.dropped_bytes]
+
+    @classmethod
+    def from_record(cls, digest: str, record: list[Any]) -> "Encoded":
+        (segment, *bounds), tally, dropped_bytes = record
+        run = Run(Segment(*segment), *bounds)
+        return cls(digest, run, Tally.from_json({"bad_records": [], **tally}), dropped_bytes)
 
 
 class Index:
@@ -40,7 +56,7 @@ class Index:
         self._family = family
 
     def digests(self, origins: Sequence[str]) -> list[str | None]:
-        def read(database: Any) -> list[str | None]:
+        def read(database: "Database") -> list[str | None]:
             keys = (_DIGEST + bytes.fromhex(origin) for origin in origins)
             return [_unsealed(key, database.get(key)) for key in keys]
 
@@ -54,24 +70,21 @@ class Index:
         The place right after the last is preferred, so that repeated files still make one run.
         """
 
-        def read(database: Any) -> list[Encoded | None]:
-            found: list[Encoded | None] = []
-            last = before
-            for digest in digests:
-                key = _place_key(digest, last and last.stop)
-                encoded = first_usable([(key, database.get(key))]) if last else None
-                found.append(encoded or first_usable(database.items(_place_key(digest, None))))
-                if (encoded := found[-1]) and not encoded.run.is_empty:
-                    last = encoded.run
-            return found
-
-        def first_usable(entries: Iterable[tuple[bytes, bytes | None]]) -> Encoded | None:
-            for key, value in entries:
+        def places(database: "Database", digest: str, last: Run | None) -> Iterator[Encoded]:
+            following = [_place_key(digest, last.stop)] if last else []
+            entries = [(key, database.get(key)) for key in following]
+            for key, value in chain(entries, database.items(_place_key(digest, None))):
                 if record := _unsealed(key, value):
-                    digest, (segment, *bounds), tally, dropped = record
-                    if is_usable(run := Run(Segment(*segment), *bounds)):
-                        return Encoded(digest, run, tally, dropped)
-            return None
+                    yield Encoded.from_record(digest, record)
+
+        def read(database: "Database") -> list[Encoded | None]:
+            found, last = [], before
+            for digest in digests:
+                usable = (place for place in places(database, digest, last) if is_usable(place.run))
+                found.append(chosen := next(usable, None))
+                if chosen and not chosen.run.is_empty:
+                    last = chosen.run
+            return found
 
         return self._use(read)
 
@@ -79,7 +92,7 @@ class Index:
         """Record digests by origin, and the places of newly encoded pieces."""
         records: list[tuple[bytes, object]] = [
             *((_DIGEST + bytes.fromhex(origin), digest) for origin, digest in digests.items()),
-            *((_place_key(encoded.digest, encoded.run.start), encoded) for encoded in places),
+            *((_place_key(new.digest, new.run.start), new.to_record()) for new in places),
         ]
 
         def put(transaction: Any) -> None:
@@ -89,7 +102,7 @@ class Index:
         if records:
             self._use(lambda database: database.write(put))
 
-    def _use(self, action: Callable[[Any], Value]) -> Value:
+    def _use(self, action: Callable[["Database"], Value]) -> Value:
         from mmbpe.runtime.database import Database
 
         folder = self._family.index

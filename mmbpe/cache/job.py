@@ -218,7 +218,7 @@ class Job:
     def _report_damage(self, damage: Damaged) -> None:
         if str(damage) not in self._damage_reported:
             self._damage_reported.add(str(damage))
-            warn(f"{str(damage).removesuffix(FORMAT.remedy)}What it held is made again.")
+            warn(f"{str(damage).removesuffix(FORMAT.remedy).strip()} What it held is made again.")
 
     def _pieces(self, scratch: Path) -> Iterator[Piece]:
         return self.corpus.pieces(self._cutter, scratch, whole_documents=bool(self.reading.share))

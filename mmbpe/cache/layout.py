@@ -37,7 +37,7 @@ class _MendableFormat(Format):
 
 
 FORMAT = _MendableFormat(
-    "mmbpe token cache", 1, "Delete the file and run the same `mmbpe encode` again."
+    "mmbpe token cache", 1, "Delete it, if it is there, and run the same `mmbpe encode` again."
 )
 
 

@@ -34,7 +34,7 @@ class Ledger:
 
     def add(self, number: int, encoded: Encoded) -> None:
         self.content.add(number, encoded.digest)
-        self.tally.add(Tally.from_json(encoded.tally))
+        self.tally.add(encoded.tally)
         self.dropped_bytes += encoded.dropped_bytes
         if number != self._next_slot:
             self._file.seek(number * _SLOT.size)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.cache.layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Family
+from mmbpe.cache.layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged, Family
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.errors import Error
 from mmbpe.runtime.arrays import id_dtype
@@ -96,7 +96,10 @@ class Manifest:
         self.verify_token_lengths(cache)
         folder = self.segment_folder(cache)
         if self.runs and not folder.is_dir():
-            raise FORMAT.damaged(cache, f"its ids belong in {folder}, which is missing")
+            raise Damaged(
+                f"The ids of {cache} belong in {folder}, which is missing. "
+                "To move a cache, copy the whole folder that it lies in."
+            )
         checked = (cache / MANIFEST).stat().st_mtime_ns
         read_changed = even_if_read_only or os.access(cache / MANIFEST, os.W_OK)
         for segment in self.segments:

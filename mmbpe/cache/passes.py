@@ -26,7 +26,8 @@ class Reuse:
 
     def __init__(self, family: Family, on_damage: Callable[[Damaged], None]) -> None:
         self._family, self.index, self._on_damage = family, Index(family), on_damage
-        self._is_sound: dict[Segment, bool] = {}
+        self._is_there: dict[Segment, bool] = {}  # a damaged one is not
+        self._checked: set[Segment] = set()
         self._last: Run | None = None
 
     def bytes_to_encode(self, items: list[Item]) -> int:
@@ -35,6 +36,7 @@ class Reuse:
         return sum(item.piece.size for item, place in zip(items, found, strict=True) if not place)
 
     def find(self, items: list[Item]) -> list[Encoded | None]:
+        """Segments are read outside the index's lock, so a damaged one means asking again."""
         digests = [item.digest for item in items]
         while True:
             found = self.index.find(digests, self._is_present, self._last)
@@ -44,19 +46,19 @@ class Reuse:
                 return found
 
     def _is_present(self, run: Run) -> bool:
-        if run.is_empty or run.segment in self._is_sound:
-            return run.is_empty or self._is_sound[run.segment]
-        return run.segment.path_in(self._family.segments).exists()
+        if run.segment not in self._is_there:
+            self._is_there[run.segment] = run.segment.path_in(self._family.segments).exists()
+        return run.is_empty or self._is_there[run.segment]
 
     def _verified(self, segment: Segment) -> bool:
-        if segment not in self._is_sound:
+        if segment not in self._checked:
+            self._checked.add(segment)
             try:
                 segment.verify(self._family.segments)
-                self._is_sound[segment] = True
             except Damaged as damage:
-                self._is_sound[segment] = False
+                self._is_there[segment] = False
                 self._on_damage(damage)
-        return self._is_sound[segment]
+        return self._is_there[segment]
 
 
 def hash_corpus(pool: Pool, pieces: Iterable[Piece], content: Content, reuse: Reuse | None) -> int:
@@ -109,7 +111,7 @@ def encode_corpus(
         for item, encoded in zip(unit, written.pieces, strict=True):
             ledger.add(item.number, encoded)
             item.piece.discard()
-            encoded_bytes += encoded.tally["bytes"]
+            encoded_bytes += encoded.tally.bytes
     return encoded_bytes
 
 

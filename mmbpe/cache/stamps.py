@@ -24,7 +24,7 @@ def take_stamps(corpus: Corpus, settings: str) -> Stamps:
     # Another release may read the same bytes as other documents, which only the digests show.
     files, sizes = Hasher(f"{VERSION} {settings}".encode()), Hasher(settings.encode())
     for file in corpus.files():
-        files.update(ascii((str(file.path), file.stamp)).encode())
+        files.update(ascii((str(file.path), file.stamp, file.is_named)).encode())
         sizes.update(b"%d " % file.size)
     return Stamps(files.hexdigest(), sizes.hexdigest())
 

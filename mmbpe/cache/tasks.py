@@ -88,7 +88,7 @@ class EncodeUnit:
         if not piece.file.is_stream:
             require_unchanged(piece.file)
         run = Run(_UNFINISHED, tokens, writer.tokens, documents, writer.documents)
-        return Encoded(digest, run, tally.to_json(), encoder.dropped - dropped)
+        return Encoded(digest, run, tally, encoder.dropped - dropped)
 
     def _current_encoder(self) -> BatchEncoder:
         room = budget.table_memory()

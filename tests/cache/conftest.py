@@ -3,12 +3,12 @@ import functools
 import pytest
 import tokenizers
 from cache.caches import BYTES, EOT, byte_level
-from mmbpe.corpus import reading
-from mmbpe.corpus.piece import Piece
 from support import real_texts
 
 import mmbpe
 from mmbpe.cache import passes
+from mmbpe.corpus import reading
+from mmbpe.corpus.piece import Piece
 
 
 @pytest.fixture(scope="session")

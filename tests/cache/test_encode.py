@@ -22,6 +22,7 @@ from support import peak_memory, real_texts, run_cli
 import mmbpe
 from mmbpe.cache import job
 from mmbpe.cache.describe import describe_cache
+from mmbpe.corpus.formats import text as text_format
 
 
 @pytest.mark.parametrize("compress", [False, True])
@@ -59,7 +60,8 @@ def test_only_empty_documents(encode):
 
 
 @pytest.mark.parametrize("compress", [False, True])
-def test_a_document_may_span_segments(encode, oracle, tmp_path, small_units, compress):
+def test_a_document_may_span_segments(encode, oracle, tmp_path, small_units, monkeypatch, compress):
+    monkeypatch.setattr(text_format, "_WINDOW", 512)
     text = "".join(real_texts(10))[:40_000]
     (tmp_path / "long.txt").write_bytes(f"first{EOT}{text}{EOT}last".encode())
     cache = encode([tmp_path / "long.txt"], compress=compress)

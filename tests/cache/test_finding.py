@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 from cache.caches import documents, expected_ids, files_in, ids_of, segments_in, write_jsonl
-from mmbpe.corpus.piece import Piece
 
 import mmbpe
 from mmbpe.cache import job
+from mmbpe.corpus.piece import Piece
 
 
 @pytest.fixture
