@@ -17,6 +17,7 @@ from mmbpe.pretokenize.syntax import Node
 DEAD = 0
 
 _MOST_STATES = 4_000
+_MOST_REFINEMENTS = 32
 _MOST_WORK = 1_000_000  # places visited while building: a fraction of a second
 
 
@@ -107,12 +108,14 @@ def determinized(tree: Node, classes: Classes) -> Automaton:
 def _minimized(automaton: Automaton) -> Automaton:
     """Merge the states that behave alike. Those that can never accept become DEAD."""
     groups = _numbered([tuple(row) for row in automaton.accepts])
-    while True:
+    for _ in range(_MOST_REFINEMENTS):
         rows = zip(groups, automaton.moves, strict=True)
         finer = _numbered([(own, *map(groups.__getitem__, row)) for own, row in rows])
         if finer == groups:
             break
         groups = finer
+    else:
+        return automaton  # a long count takes a round for each step, and has little to merge
     members = {group: state for state, group in enumerate(groups)}.values()
     return Automaton(
         [groups[state] for state in automaton.starts],

@@ -9,8 +9,9 @@ from functools import cache
 from typing import NamedTuple
 
 from mmbpe.pretokenize import caseless, unicode
-from mmbpe.pretokenize.class_parser import WORD, read_brackets, read_character, read_class_escape
-from mmbpe.pretokenize.cursor import Cursor
+from mmbpe.pretokenize.class_parser import read_brackets, read_character, read_class_escape
+from mmbpe.pretokenize.cursor import Cursor, spell_set
+from mmbpe.pretokenize.short_forms import ANYTHING, short_forms
 from mmbpe.pretokenize.syntax import (
     Atomic,
     Backreference,
@@ -22,36 +23,12 @@ from mmbpe.pretokenize.syntax import (
     Repeat,
     chain,
     choice,
+    required_rounds,
 )
 
 _MOST_REPEATS = 100_000  # Oniguruma's limit
 _MOST_NESTING = 50
 _QUANTIFIER = r"[?*+]|\{(?:([0-9]+)(,?)([0-9]*)|,([0-9]+))\}"
-_ANYTHING = r"[\s\S]"
-_W = f"[{WORD}]"
-
-# What is short for other syntax, and that syntax.
-_SHORT_FORMS = {
-    r"\b": f"(?:(?<={_W})(?!{_W})|(?<!{_W})(?={_W}))",
-    r"\B": f"(?:(?<={_W})(?={_W})|(?<!{_W})(?!{_W}))",
-    r"\R": r"(?:\r\n|\r(?!\n)|[\n\v\f\x{85}\x{2028}\x{2029}])",
-    r"\N": r"[^\n]",
-    r"\O": _ANYTHING,
-}
-_LINE_END = r"(?![^\n])"
-_ONIGURUMA_FORMS = _SHORT_FORMS | {
-    "^": rf"(?:\A|(?<=\n)(?={_ANYTHING}))",
-    "$": _LINE_END,
-    r"\Z": r"(?=\n?\z)",
-}
-_TIKTOKEN_FORMS = _SHORT_FORMS | {
-    "^": r"\A",
-    "$": r"\z",
-    r"\Z": r"(?=\n*\z)",
-    r"\<": f"(?<!{_W})(?={_W})",
-    r"\>": f"(?<={_W})(?!{_W})",
-}
-_MULTILINE_FORMS = _TIKTOKEN_FORMS | {"^": r"(?<![^\n])", "$": _LINE_END}
 
 
 class Parsed(NamedTuple):
@@ -162,12 +139,7 @@ class _Parser(Cursor):
             found = self.take_match(_QUANTIFIER)
             if not found:
                 break
-            if isinstance(node, Look) and not body.startswith(("(?:", "(?i:", "(?-i:")):
-                self.fail("an anchor or a lookaround cannot be repeated", at)
-            if body.startswith("(?:") and _has_bare_look(node):
-                # Oniguruma refuses to repeat it, unless its group sets a flag.
-                ignores_case = self.flags.ignore_case and not self.spell_cases
-                body = ("(?i:" if ignores_case else "(?-i:") + body[3:]
+            body = self._repeatable(node, body, at)
             if stacked and not self.oniguruma:
                 self.fail("one quantifier follows another; put the first in (?:...)", at)
             spelling = found[0].replace("{,", "{0,")
@@ -178,8 +150,8 @@ class _Parser(Cursor):
                 most = (
                     int(upper) if (upper := found[3] or found[4]) else None if found[2] else least
                 )
-            if max(least, most or 0) > _MOST_REPEATS:
-                self.fail(f"a count is at most {_MOST_REPEATS:,}", at)
+            if max(least * required_rounds(node), most or 0) > _MOST_REPEATS:
+                self.fail(f"a count, times those inside it, is at most {_MOST_REPEATS:,}", at)
             possessive = most is not None and most < least
             if most is not None and possessive:
                 if not self.oniguruma:
@@ -200,10 +172,22 @@ class _Parser(Cursor):
             stacked = True
         return node
 
+    def _repeatable(self, node: Node, spelling: str, at: int) -> str:
+        """A spelling of `node` that every engine lets a quantifier follow."""
+        if isinstance(node, Look):
+            if not spelling.startswith(("(?:", "(?i:", "(?-i:")):
+                self.fail("an anchor or a lookaround cannot be repeated", at)
+            spelling = f"{spelling[:-1]}|{spell_set(())})"  # tiktoken wants more than a lookaround
+        if spelling.startswith("(?:") and _has_bare_look(node):
+            # Oniguruma wants the group to set a flag.
+            ignores_case = self.flags.ignore_case and not self.spell_cases
+            spelling = ("(?i:" if ignores_case else "(?-i:") + spelling[3:]
+        return spelling
+
     def _atom(self) -> Node:
         start = self.at
-        forms = _MULTILINE_FORMS if self.flags.multiline else _TIKTOKEN_FORMS
-        for short, form in (_ONIGURUMA_FORMS if self.oniguruma else forms).items():
+        forms = short_forms(oniguruma=self.oniguruma, multiline=self.flags.multiline)
+        for short, form in forms.items():
             if self.take(short):
                 self.respell(start, form)
                 self.needs_cases_spelled |= self.flags.ignore_case and "[" in form
@@ -215,7 +199,7 @@ class _Parser(Cursor):
         if self.take("."):
             if not self.flags.dot_takes_newline:
                 return OneOf(unicode.complement(unicode.set_of("\n")))
-            self.respell(start, _ANYTHING)
+            self.respell(start, ANYTHING)
             self.needs_cases_spelled |= self.flags.ignore_case
             return OneOf(unicode.EVERYTHING)
         if found := self.take_match(r"\\([1-9])(?![0-9])|\\k<(\w+)>|\(\?P=(\w+)\)"):

@@ -74,6 +74,15 @@ def walk(node: Node) -> Iterator[Node]:
         yield from walk(node.body)
 
 
+def required_rounds(node: Node) -> int:
+    """The most copies of any one part if the required rounds of each repeat are written out."""
+    if isinstance(node, OneOf | Backreference):
+        return 1
+    if isinstance(node, Chain | Choice):
+        return max(map(required_rounds, node.parts), default=1)
+    return required_rounds(node.body) * (max(node.least, 1) if isinstance(node, Repeat) else 1)
+
+
 def widths(node: Node) -> tuple[int, float]:
     """The fewest and the most characters that a match can have; the most may be infinite."""
     match node:

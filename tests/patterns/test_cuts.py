@@ -25,7 +25,11 @@ from mmbpe.pretokenize.splitter import Splitter
 
 TRANSFORMS = ["NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "StripLeft", "StripRight"]
 NORMALIZERS = [*map(Transform, TRANSFORMS), Replace(" ", "_"), Replace("ab", "1"), Replace("b", "")]
-NORMALIZERS += [Prepend("_")]
+NORMALIZERS += [
+    Prepend("_"),
+    Replace(r"\s+", " ", is_regex=True),
+    Replace("a+b", "", is_regex=True),
+]
 MARKS = [MarkSpaces(mark, prefix) for mark in " _" for prefix in ("always", "first", "never")]
 PATTERNS = [*PRESETS["gpt2"], *PRESETS["cl100k"], ".{1,3}", r"\p{N}", "_[^_]*", r"\w{1,2}\b|a"]
 TOKENS = ["<s>", "ab", "b a", "  ", "1", "é", "aab", "A\n", " <"]

@@ -88,6 +88,7 @@ def test_generated_patterns_are_respelled_once_and_for_all():
         ("a**", "one quantifier follows another"),
         ("a{3,1}", "larger than the second"),
         ("a{999999}", "at most 100,000"),
+        ("(?:a{1000}){1000}", "at most 100,000"),
         ("^*", "cannot be repeated"),
         (r"\p{Klingon}", "no property 'Klingon'"),
         (r"\p{L", "no closing"),

@@ -29,6 +29,7 @@ EXAMPLES = {
     r"(?:a|\s*)+|x": ONE_PASS,
     r"\d{1,3}+|\R|(?>[a-c]{1,2})c": ONE_PASS,
     "": ONE_PASS,
+    r"[^.]{1,70}": ONE_PASS,
     r"<[^>]+>|\w+|.": RETRY,
     r"(?<=\d)[^.]*\.|\s*": RETRY,
     r"(\p{L})\1|\p{N}+": SLOW,
