@@ -132,9 +132,8 @@ class ColumnSurvey:
     def _find(self, column: str) -> str | None:
         if column in self._lengths:
             return column
-        return next(
-            (path for path in self._lengths if plain_name(path) == plain_name(column)), None
-        )
+        names = (plain_name(column), plain_name(column).removeprefix("."))  # as jq spells a path
+        return next((path for path in self._lengths if plain_name(path) in names), None)
 
     def _refusal(self, problem: str) -> Error:
         others = [f"{path} (not text)" for path in self._others if path not in self._lengths]

@@ -10,7 +10,7 @@ from pathlib import Path
 from mmbpe.corpus import planning
 from mmbpe.corpus import reading as layout
 from mmbpe.corpus.batch import Cutter
-from mmbpe.corpus.memory import ARROW_BYTES, ORDINARY_BYTES
+from mmbpe.corpus.memory import ARROW_BYTES, ARROW_PRIVATE_BYTES, ORDINARY_BYTES
 from mmbpe.corpus.options import ReadOptions
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.planning import Allowance, AnyCharacter, pieces_of
@@ -94,7 +94,7 @@ class Corpus:
         return Survey(
             files=files,
             bytes=None if self.has_stream else high - low,
-            planning_memory=planning_memory + ARROW_BYTES * plans_with_arrow,
+            planning_memory=planning_memory + ARROW_PRIVATE_BYTES * plans_with_arrow,
             reading_memory=ORDINARY_BYTES + ARROW_BYTES * needs_arrow,
             reason="for reading Parquet or Arrow" if needs_arrow else "",
             identity=names.hexdigest(),

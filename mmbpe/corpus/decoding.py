@@ -67,7 +67,7 @@ def _refuse_bare_utf16(head: bytes, name: str) -> None:
             raise Error(f"{name} looks like UTF-16 with no BOM. Pass --encoding utf-16-{order}.")
 
 
-def character_start(data: bytes, position: int) -> int:
+def character_start(data: bytes | memoryview, position: int) -> int:
     """The last position up to `position` where a cut divides no character."""
     for start in range(position, max(position - 4, -1), -1):
         if start == len(data) or data[start] & 0xC0 != 0x80:

@@ -5,7 +5,8 @@ from mmbpe.runtime import budget
 from mmbpe.runtime.sizes import GIB, MIB, format_size
 
 ORDINARY_BYTES = 16 * MIB  # blocks and batches on their way, with an ordinary compression window
-ARROW_BYTES = 48 * MIB  # pyarrow's code and its allocator
+ARROW_BYTES = 48 * MIB  # importing pyarrow, of which processes share all but the next
+ARROW_PRIVATE_BYTES = 20 * MIB
 LONGEST_RECORD = GIB  # also of a stretch of text that cannot be cut; offsets have 32 bits
 DEEPEST_NESTING = 500
 BYTES_PER_UNCUT_BYTE = 22  # two copies here, and 20 for the arrays of whoever splits the text

@@ -1,6 +1,5 @@
 """One pass over a stretch of a file: where a reader gets its bytes and reports what it finds."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -46,12 +45,8 @@ class Reading:
             if getattr(sys.stdin, "buffer", None) is None:
                 raise Error("There is no standard input to read. Name a file instead of -.")
             return nullcontext(sys.stdin.buffer)
-        file = open(self.file.path, "rb")  # noqa: SIM115
-        status = os.fstat(file.fileno())
-        if self.end is not None and (status.st_size, status.st_mtime_ns) != self.file.stamp[:2]:
-            file.close()
-            raise self._changed()
-        return file
+        self.file.require_unchanged()
+        return open(self.file.path, "rb")
 
     def raw_blocks(self) -> Iterator[bytes]:
         with explained_os_errors(self.file.name), self.open() as file:
@@ -62,7 +57,7 @@ class Reading:
                     self.advance(len(block))
                 yield block
         if left and self.end is not None:
-            raise self._changed()
+            raise compression.damaged(self.file.name, "it shrank while it was read")
 
     def inflated_blocks(self) -> Iterator[bytes]:
         blocks = self.raw_blocks()
@@ -105,9 +100,6 @@ class Reading:
         if self.recipe.on_error == "fail":
             raise Error(f"{record.describe()}. Mend it, or pass --on-error skip.")
         self.tally.skip(record)
-
-    def _changed(self) -> Error:
-        return Error(f"{self.file.name} changed while it was read. Wait until it is complete.")
 
 
 def peek(blocks: Iterator[bytes], least: int = _HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:

@@ -26,6 +26,7 @@ class Recipe(NamedTuple):
     continued: bool = False
     unfinished: bool = False
     part: tuple[int, ...] = ()  # for Parquet and Arrow, which rows
+    line_unit: str = "line"  # what a message calls a line: "record" if a JSON array was relined
     # Which of the documents are taken, in the order that these apply.
     sample: float | None = None
     seed: int = 0

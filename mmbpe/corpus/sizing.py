@@ -52,17 +52,19 @@ def divided(batch: Batch) -> Iterator[Batch]:
             first = stop
             continue
         first += 1
-        while True:
-            cut = (
-                character_start(batch.data, start + BATCH_BYTES)
-                if end - start > BATCH_BYTES
-                else end
-            )
-            unfinished = cut < end or (batch.unfinished and first == count)
-            yield batch_of([batch.data[start:cut]], continued=continued, unfinished=unfinished)
-            if cut == end:
-                break
-            start, continued = cut, True
+        unfinished = batch.unfinished and first == count
+        yield from parts_of(memoryview(batch.data)[start:end], continued, unfinished)
+
+
+def parts_of(
+    text: memoryview, continued: bool = False, unfinished: bool = False
+) -> Iterator[Batch]:
+    """One document, or a part of one, in small parts that are cut at any character."""
+    while len(text) > BATCH_BYTES:
+        cut = character_start(text, BATCH_BYTES)
+        yield batch_of([bytes(text[:cut])], continued=continued, unfinished=True)
+        text, continued = text[cut:], True
+    yield batch_of([bytes(text)], continued=continued, unfinished=unfinished)
 
 
 def _gathered(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -114,7 +114,7 @@ class Spooler:
         head, blocks = peek(reading.text_blocks())
         recipe = reading.recipe._replace(format="jsonl", is_head=False, is_whole=False)
         if reading.recipe.format == "json" and not json.looks_like_lines(head):
-            blocks, recipe = json.relined(reading, blocks, "["), recipe._replace(part=(0,))
+            blocks, recipe = json.relined(reading, blocks, "["), recipe._replace(line_unit="record")
         lines = 0
         rest: bytes | None = b""
         is_first = True

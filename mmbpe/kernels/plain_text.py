@@ -2,11 +2,11 @@
 
 from typing import Final
 
-from librt.strings import BytesWriter, read_u64_le, write_u64_le
+from librt.strings import BytesWriter, read_u64_le
 from librt.vecs import append, vec
-from mypy_extensions import i32, i64, u8, u64
+from mypy_extensions import i32, i64, u64
 
-from mmbpe.kernels.lanes import ONES, TOPS, lanes_below
+from mmbpe.kernels.lanes import ONES, TOPS, first_lane
 
 _INVALID: Final[u64] = 1
 
@@ -70,29 +70,31 @@ def split_documents(data: bytes, separator: bytes, drop_cr: bool) -> tuple[bytes
     """
     text = BytesWriter()
     bounds = vec[i32]([0])
-    size: i64 = len(data)
-    reach: i64 = len(separator) - 1
-    firsts = ONES * u64(i64(separator[0]))
-    lasts = ONES * u64(i64(separator[reach]))
     rest: i64 = 0
-    at: i64 = 0
-    while at < size:
-        while at + reach + 8 <= size:
-            word = read_u64_le(data, at)
-            if lanes_below((word ^ firsts) | (read_u64_le(data, at + reach) ^ lasts), 1) != 0:
-                break
-            write_u64_le(text, word)
-            at += 8
-        stop = min(at + 8, size)
-        while at < stop:
-            if holds_at(data, at, separator):
-                if drop_cr and at > rest and i64(data[at - 1]) == 13:
-                    text.truncate(len(text) - 1)
-                bounds = append(bounds, i32(len(text)))
-                at += reach + 1
-                rest = at
-                break
-            text.append(u8(data[at]))
-            at += 1
-    text.truncate(i64(bounds[len(bounds) - 1]))
+    while (found := _find(data, rest, separator)) >= 0:
+        has_cr = drop_cr and found > rest and i64(data[found - 1]) == 13
+        text.write(data[rest : found - 1 if has_cr else found])
+        bounds = append(bounds, i32(len(text)))
+        rest = found + len(separator)
     return text.getvalue(), bounds, rest
+
+
+def _find(data: bytes, at: i64, wanted: bytes) -> i64:
+    """As `bytes.find`, but faster: it tests eight places at once for the first and last byte."""
+    size: i64 = len(data)
+    reach: i64 = len(wanted) - 1
+    firsts = ONES * u64(i64(wanted[0]))
+    lasts = ONES * u64(i64(wanted[reach]))
+    while at + reach + 8 <= size:
+        misses = (read_u64_le(data, at) ^ firsts) | (read_u64_le(data, at + reach) ^ lasts)
+        marks = (misses - ONES) & ~misses & TOPS
+        if marks == 0:
+            at += 8
+            continue
+        at += first_lane(marks)
+        if holds_at(data, at, wanted):
+            return at
+        at += 1
+    while at < size and not holds_at(data, at, wanted):
+        at += 1
+    return at if at < size else -1

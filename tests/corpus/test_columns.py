@@ -61,6 +61,15 @@ def test_chat_data(read_records):
         read_records(records, column="messages")
 
 
+def test_a_record_too_large_to_look_at(tmp_path):
+    ids = list(range(100_000))
+    assert read(saved(tmp_path / "a.jsonl", as_jsonl([{"text": "it", "ids": ids}]))) == ["it"]
+    path = saved(tmp_path / "b.jsonl", as_jsonl([{"id": "x", "ids": ids, "body": "it"}]))
+    with pytest.raises(Error, match="Pass --column"):
+        read(path)
+    assert read(path, column="body") == ["it"]
+
+
 def test_a_usual_name_is_waited_for(tmp_path):
     records = [{"url": LONG, "text": None}] * 500 + [{"url": LONG, "text": "it"}]
     with pytest.warns(DataWarning, match="500 bad records"):

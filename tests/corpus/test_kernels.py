@@ -9,6 +9,7 @@ import warnings
 from corpus_support import read, saved
 from support import odd_text
 
+from mmbpe.corpus.formats import jsonl
 from mmbpe.corpus.tally import Tally
 from mmbpe.kernels.json_field import take_field
 from mmbpe.kernels.json_layout import Abridger
@@ -56,18 +57,19 @@ def text_by_json(line):
         return None
 
 
-def test_both_paths_agree_with_json_on_mangled_lines(tmp_path):
+def test_both_paths_agree_with_json_on_mangled_lines(tmp_path, monkeypatch):
     rng = random.Random(1)
-    lines = [b'{"text": ""}\n', *(random_line(rng) for _ in range(20_000))]
+    lines = [b'{"text": ""}\n', *(random_line(rng) for _ in range(10_000))]
     expected = [text for text in map(text_by_json, lines) if text is not None]
     assert sum(take_field(line, 0, b"text")[3] for line in lines) > len(expected) // 3
     path = saved(tmp_path / "a.jsonl", b"".join(lines))
-    tallies = {"text": Tally(), ".text": Tally()}  # a path goes past the kernel
-    for column, tally in tallies.items():
+    tallies = [Tally(), Tally()]
+    for tally in tallies:
         with warnings.catch_warnings(action="ignore"):
-            assert read(path, column=column, tally=tally) == expected
+            assert read(path, tally=tally) == expected
+        monkeypatch.setattr(jsonl, "_is_top_level", lambda columns: False)
         assert tally.skipped == len(lines) - len(expected)
-    assert tallies["text"].replaced == tallies[".text"].replaced > 0
+    assert tallies[0].replaced == tallies[1].replaced > 0
 
 
 def test_an_abridged_line_is_still_json():

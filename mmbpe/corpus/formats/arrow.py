@@ -10,11 +10,10 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
-import pyarrow as pa
-
 from mmbpe.corpus import reading as layout
 from mmbpe.corpus.batch import Batch, Cutter
 from mmbpe.corpus.compression import BLOCK_BYTES, BlockFile, compression_of
+from mmbpe.corpus.formats.lean_pyarrow import pa
 from mmbpe.corpus.formats.tables import choose_columns, explained_arrow_errors, text_batches
 from mmbpe.corpus.reading import Reading
 from mmbpe.corpus.recipe import Span

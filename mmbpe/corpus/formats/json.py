@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mmbpe.corpus.batch import Batch, Cutter
 from mmbpe.corpus.compression import damaged
@@ -15,7 +16,8 @@ from mmbpe.runtime.sizes import KIB
 def read(reading: Reading) -> Iterator[Batch]:
     if not reading.recipe.is_whole or _has_lines(reading):
         return jsonl.read(reading)
-    return jsonl.read(reading, lambda each: relined(each, each.text_blocks(), "["), "record")
+    reading = replace(reading, recipe=reading.recipe._replace(line_unit="record"))
+    return jsonl.read(reading, lambda each: relined(each, each.text_blocks(), "["))
 
 
 def plan(reading: Reading, cutter: Cutter | None) -> Iterator[Span]:

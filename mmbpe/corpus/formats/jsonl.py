@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +26,6 @@ from mmbpe.runtime.sizes import KIB, MIB, format_size
 _KERNEL_COPIES = 4  # the line, the text as it grows, the text, and the text repaired
 _OBJECT_BYTES = 100  # the most that `json` makes of one comma, colon or bracket
 _LONGEST_SAMPLE = 256 * KIB
-_BLANK = b" \t\r\n"
 
 # No number is ever used, and `int` refuses a very long one.
 _decode = json.JSONDecoder(parse_int=float).decode
@@ -33,16 +33,12 @@ _decode = json.JSONDecoder(parse_int=float).decode
 LineSource = Callable[[Reading], Iterator[bytes]]
 
 
-def read(
-    reading: Reading, blocks_of: LineSource = Reading.text_blocks, unit: str = "line"
-) -> Iterator[Batch]:
-    if reading.recipe.part:  # lines that were made from a JSON array
-        unit = "record"
+def read(reading: Reading, blocks_of: LineSource = Reading.text_blocks) -> Iterator[Batch]:
     columns = reading.recipe.columns
     if reading.recipe.is_whole:
         columns = choose_columns(reading, blocks_of)
     note_columns(reading, columns)
-    is_top_level = len(columns) == 1 and steps_of(columns[0]) == columns != ("[]",)
+    is_top_level = _is_top_level(columns)
     key = columns[0].encode(errors=MARK_INVALID)
     number = 0
     for block in whole_lines(reading, blocks_of(reading), _KERNEL_COPIES):
@@ -55,11 +51,15 @@ def read(
                 yield Batch(text, view(bounds, np.int32))
                 end = block.find(b"\n", at) + 1
             if at < end:
-                records = _records(reading, block[at:end], number + 1, unit)
-                yield from record_batches(reading, records, columns, unit)
+                records = _records(reading, block[at:end], number + 1)
+                yield from record_batches(reading, records, columns, reading.recipe.line_unit)
                 number += block.count(b"\n", at, end)
                 at = end
         block = text = b""  # a long record must not be held while the next is gathered
+
+
+def _is_top_level(columns: tuple[str, ...]) -> bool:
+    return len(columns) == 1 and steps_of(columns[0]) == columns != ("[]",)
 
 
 def plan(reading: Reading, _cutter: Cutter | None) -> Iterator[Span]:
@@ -75,34 +75,36 @@ def with_columns(reading: Reading) -> Recipe:
 
 
 def choose_columns(reading: Reading, blocks_of: LineSource) -> tuple[str, ...]:
-    wanted = reading.recipe.columns
-    survey = ColumnSurvey(wanted, reading.file.name)
+    wanted, name = reading.recipe.columns, reading.file.name
+    survey = ColumnSurvey(wanted, name)
     seen_bytes = 0
-    met_long_line = False
+    has_long_line = False
     for number, line in enumerate(_abridged_lines(blocks_of(reading.aside())), 1):
         if len(line) > _LONGEST_SAMPLE:
             if wanted:
                 return wanted
-            met_long_line = True
-            record = _first_fields(line)
-        else:
-            record = _parse(reading, line, number, "line") if line.strip(_BLANK) else None
-        if record is not None and not isinstance(record, Unusable):
+            has_long_line = True
+            _refuse_deep_nesting(reading, line, number)
+            if usual := _usual_field(line):
+                return (usual,)
+        elif line.strip() and not isinstance(record := _parse(reading, line, number), Unusable):
             survey.see(record)
             seen_bytes += len(line)
-            if survey.has_seen_enough(is_tired=met_long_line or seen_bytes > MIB):
+            if survey.has_seen_enough(is_tired=seen_bytes > MIB):
                 break
+    if has_long_line and not seen_bytes:
+        raise Error(f"The records of {name} are too large to look for the text. Pass --column.")
     return survey.choice()
 
 
-def _first_fields(line: bytes) -> object:
-    """What the start of a record that is too long to parse shows of its fields."""
-    if match := re.match(rb'\s*\{(?:\s*"[^"]*"\s*:\s*(?:"(?:[^"\\]|\\.)*+"|[\w.+-]+)\s*,)++', line):
-        try:
-            return _decode(match[0][:-1].decode(errors=MARK_INVALID) + "}")
-        except ValueError:
-            return None
-    return {"...": None}
+def _usual_field(start: bytes) -> str | None:
+    """A field of a usual name among the first of a record that is too long to parse."""
+    scalars = rb'\s*\{(?:\s*"[^"]*"\s*:\s*(?:"(?:[^"\\]|\\.)*+"|[\w.+-]+)\s*,)++'
+    survey = ColumnSurvey((), "")
+    if match := re.match(scalars, start):
+        with suppress(ValueError):
+            survey.see(_decode(match[0][:-1].decode(errors=MARK_INVALID) + "}"))
+    return survey.choice()[0] if survey.is_named else None
 
 
 def _abridged_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -117,19 +119,19 @@ def _abridged_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
     yield rest
 
 
-def _records(reading: Reading, lines: bytes, first: int, unit: str) -> Iterator[tuple[int, object]]:
+def _records(reading: Reading, lines: bytes, first: int) -> Iterator[tuple[int, object]]:
     start, number = 0, first
     while end := lines.find(b"\n", start) + 1:
         line = lines[start:end]
         if not line.isspace():
-            yield number, _parse(reading, line, number, unit)
+            yield number, _parse(reading, line, number)
         start, number = end, number + 1
     reading.holdings.release("objects")
 
 
-def _parse(reading: Reading, line: bytes, number: int, unit: str) -> object:
+def _parse(reading: Reading, line: bytes, number: int) -> object:
     if len(line) > DEEPEST_NESTING and line.count(b"[") + line.count(b"{") > DEEPEST_NESTING:
-        _refuse_deep_nesting(reading, line, number, unit)
+        _refuse_deep_nesting(reading, line, number)
     if len(line) > _LONGEST_SAMPLE:
         reason = f"for a record of {format_size(len(line))} in {reading.file.name}"
         reading.holdings.claim("objects", _parsed_size(line), reason)
@@ -143,15 +145,16 @@ def _parse(reading: Reading, line: bytes, number: int, unit: str) -> object:
 def _parsed_size(line: bytes) -> int:
     """What `json` takes at most, beyond the copies that any long line has room for."""
     character_bytes = 1 if line.isascii() and b"\\u" not in line else 4
-    marks: Sequence[bytes] = (b'",', b'":', b"[", b"{", b"],", b"},")
+    marks = (b'",', b'":', b"[", b"{", b"],", b"},")
     values = sum(map(line.count, marks))
     return (2 * character_bytes - 1) * len(line) + _OBJECT_BYTES * values + 40 * line.count(b",")
 
 
-def _refuse_deep_nesting(reading: Reading, line: bytes, number: int, unit: str) -> None:
+def _refuse_deep_nesting(reading: Reading, line: bytes, number: int) -> None:
     brackets = Reliner(0)
     for start in range(0, len(line), MIB):
         brackets.feed(line[start : start + MIB])
         if brackets.deepest > DEEPEST_NESTING:
             fault = f"nested more than {DEEPEST_NESTING} levels deep, which is the limit"
-            raise Error(f"{reading.place(unit, number, fault).describe()}. Remove that record.")
+            place = reading.place(reading.recipe.line_unit, number, fault)
+            raise Error(f"{place.describe()}. Remove that record.")

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
-import pyarrow.parquet as pq
-
 from mmbpe.corpus import reading as layout
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, Cutter
 from mmbpe.corpus.compression import compression_of
@@ -102,6 +100,8 @@ def _footer_size(file: IO[bytes]) -> int:
 
 
 def _parquet_file(file: Any, metadata: Any = None) -> Any:
+    import pyarrow.parquet as pq  # only now that the allocator is chosen
+
     # Without these options pyarrow reads a whole column chunk before it gives the first row.
     return pq.ParquetFile(
         file,

@@ -5,15 +5,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch
 from mmbpe.corpus.columns import SAMPLE_RECORDS, ColumnSurvey, quoted, steps_of
 from mmbpe.corpus.compression import damaged
+from mmbpe.corpus.formats.lean_pyarrow import pa
 from mmbpe.corpus.lines import LONG_LINE
 from mmbpe.corpus.memory import refuse_if_too_long
 from mmbpe.corpus.reading import Reading
 from mmbpe.corpus.records import record_batches
+from mmbpe.corpus.sizing import parts_of
 from mmbpe.runtime.sizes import MIB, format_size
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
@@ -37,6 +38,8 @@ def explained_arrow_errors(reading: Reading) -> Iterator[None]:
         if getattr(error, "errno", None):
             raise
         raise damaged(reading.file.name, str(error) or "it ends too early") from None
+    finally:
+        pa.default_memory_pool().release_unused()
 
 
 def choose_columns(
@@ -84,7 +87,7 @@ def text_batches(
             return
     for part in _slices(rows):
         if len(part) == 1:
-            _claim_row(reading, _size_of(part), _COPIES_AS_OBJECTS)
+            _claim_row(reading, _size_of(part))
         yield from record_batches(reading, enumerate(part.to_pylist(), first_row), columns, "row")
         first_row += len(part)
 
@@ -139,17 +142,20 @@ def _from_buffers(reading: Reading, column: Any, name: str, first_row: int) -> I
                 stop = int(np.searchsorted(offsets, offsets[first] + BATCH_BYTES, "right")) - 1
                 stop = min(max(stop, first + 1), null)
                 low, high = int(offsets[first]), int(offsets[stop])
-                _claim_row(reading, high - low, 2)
-                text = data[low:high].to_pybytes() if high > low else b""
-                yield Batch(text, (offsets[first : stop + 1] - low).astype(np.int32))
+                if high - low > BATCH_BYTES:
+                    yield from parts_of(memoryview(data).cast("B")[low:high])
+                else:
+                    text = data[low:high].to_pybytes() if high > low else b""
+                    yield Batch(text, (offsets[first : stop + 1] - low).astype(np.int32))
                 first = stop
             if null < len(part):
                 reading.skip("row", first_row + start + null, f"{name} is null or missing")
             first = null + 1
 
 
-def _claim_row(reading: Reading, size: int, copies: int) -> None:
+def _claim_row(reading: Reading, size: int) -> None:
     if size > LONG_LINE:
         name = reading.file.name
         refuse_if_too_long(size, f"A row of {name}", "Divide it.")
-        reading.holdings.claim("row", copies * size, f"for a row of {format_size(size)} in {name}")
+        reason = f"for a row of {format_size(size)} in {name}"
+        reading.holdings.claim("row", _COPIES_AS_OBJECTS * size, reason)

@@ -1,5 +1,6 @@
 """Plain text: documents between separators, or one to a line."""
 
+import re
 from collections.abc import Iterator
 from typing import IO
 
@@ -17,6 +18,7 @@ from mmbpe.runtime.sizes import KIB
 
 _WINDOW = 64 * KIB
 _WINDOWS_BEFORE_CUT = 4  # a separator is the better boundary, if one is near
+_JSON_RECORD = re.compile(rb'(\xef\xbb\xbf)?\{(".{0,999})?"(?i:text|content)": ?"')
 _BINARY_FORMATS = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 
 
@@ -47,6 +49,8 @@ def read(reading: Reading) -> Iterator[Batch]:
 
 def _is_passed_over(reading: Reading, head: bytes) -> bool:
     recipe, name = reading.recipe, reading.file.name
+    if recipe.is_guess and not recipe.is_optional and _JSON_RECORD.match(head):
+        raise Error(f"{name} looks like JSON Lines. Pass --format jsonl, or else --format text.")
     if not _may_be_binary(reading, head):
         return False
     for magic, format in _BINARY_FORMATS.items():
