@@ -25,6 +25,7 @@ from mmbpe.cache.stamps import take_stamps
 from mmbpe.cache.tasks import EncodeUnit, least_table_memory
 from mmbpe.cache.token_cache import TokenCache
 from mmbpe.corpus.corpus import Corpus, Survey
+from mmbpe.corpus.memory import ORDINARY_BYTES
 from mmbpe.corpus.options import ReadOptions
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.tally import Tally
@@ -32,6 +33,7 @@ from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.budget import Needs, alone_in_budget
+from mmbpe.runtime.files import require_writable_folder
 from mmbpe.runtime.integrity import Json, checksum, json_checksum
 from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.pool import Pool
@@ -69,6 +71,7 @@ class Job:
             return cache
         if not _is_writable(self.family.root):
             return self._find_read_only()
+        require_writable_folder(self.family.root)
         # Two pipes are never known to carry the same text, and one may be what feeds the other.
         twins = secrets.token_hex(16) if self.has_pipe else stamps.of_sizes
         with building(self.family, twins) as scratch:
@@ -256,7 +259,12 @@ class Job:
 
     @cached_property
     def _survey(self) -> Survey:
-        with alone_in_budget(self.running, self._own_needs):
+        """It reads only to find where a limit falls, and then must keep to the budget."""
+        if not (self.reading.max_docs or self.reading.max_bytes):
+            return self.corpus.survey()
+        driver = self._own_needs.driver + 2 * ORDINARY_BYTES
+        needs = replace(self._own_needs, driver=driver, reserve=ORDINARY_BYTES)
+        with alone_in_budget(self.running, needs):
             return self.corpus.survey()
 
 

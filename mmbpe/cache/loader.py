@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.cache.mixture import Caches, Mixture, Split
+from mmbpe.cache.mixture import Caches, Mixture, Split, check_shards
 from mmbpe.cache.order import ORDER_VERSION
 from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.runtime.arrays import Int64s, Integers
@@ -47,6 +47,7 @@ class Loader:
         val_fraction: float | None = None,
         shuffle: bool = True,
         boundaries: bool = False,
+        allow_missing_shards: bool = False,
     ) -> None:
         require_at_least(1, "batch_size", batch_size)
         require_at_least(1, "block_size", block_size)
@@ -61,6 +62,7 @@ class Loader:
         self._boundaries = boundaries
         self._split = _checked_split(split, val_fraction)
         self._mixture = Mixture(caches, weights, self._block_size, self._split)
+        check_shards(self._mixture.caches, allow_missing_shards)
         self._position = 0
         # The cache and the first token of each sample of the coming batches, the next one last.
         self._planned: list[list[tuple[int, int]]] = []

@@ -12,7 +12,7 @@ import numpy as np
 from mmbpe.cache.dataset import blocks_in
 from mmbpe.cache.order import deal, shuffled, whole_weights
 from mmbpe.cache.token_cache import TokenCache, as_cache
-from mmbpe.errors import Error, UsageError, warn
+from mmbpe.errors import Error, UsageError
 from mmbpe.runtime.arrays import Int64s, bounds_of
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.sizes import counted
@@ -49,7 +49,6 @@ class Mixture:
         if not self.caches:
             raise UsageError("Loader needs at least one cache.")
         _check_tokenizers(self.caches)
-        _check_shards(self.caches)
         if weights is None:
             groups, weights = [self.caches], [1]
         self.identities = [[cache._manifest.identity for cache in group] for group in groups]
@@ -119,7 +118,7 @@ def _check_tokenizers(caches: Sequence[TokenCache]) -> None:
             )
 
 
-def _check_shards(caches: Sequence[TokenCache]) -> None:
+def check_shards(caches: Sequence[TokenCache], allow_missing: bool) -> None:
     jobs: defaultdict[tuple[str | None, int], set[int]] = defaultdict(set)
     given: set[tuple[str, int, int]] = set()
     for cache in caches:
@@ -133,10 +132,13 @@ def _check_shards(caches: Sequence[TokenCache]) -> None:
                 )
             given.add(key)
             jobs[shard["job"], shard["count"]].add(shard["index"])
+    if allow_missing:
+        return
     for (_, count), seen in jobs.items():
         if missing := [f"{index}/{count}" for index in range(count) if index not in seen]:
             more = ", ..." if len(missing) > _MISSING_SHARDS_SHOWN else ""
-            warn(
+            raise Error(
                 f"The caches are missing {counted(len(missing), 'shard')} of one corpus: "
-                f"{', '.join(missing[:_MISSING_SHARDS_SHOWN])}{more}. That text is left out."
+                f"{', '.join(missing[:_MISSING_SHARDS_SHOWN])}{more}. Give them all, or pass "
+                "allow_missing_shards=True."
             )

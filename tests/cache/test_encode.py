@@ -1,10 +1,12 @@
 """The ids in a cache are Hugging Face's, whatever the layout."""
 
+import gzip
 import json
 import re
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 from cache.caches import (
     EOT,
@@ -17,6 +19,7 @@ from cache.caches import (
     segments_in,
     write_jsonl,
 )
+from pyarrow import parquet
 from support import peak_memory, real_texts, run_cli
 
 import mmbpe
@@ -98,8 +101,6 @@ def test_bad_calls(encode, tmp_path, root):
         encode([tmp_path / "empty"])
     with pytest.raises(mmbpe.Error, match="no such file"):
         encode([tmp_path / "missing"])
-    with pytest.raises(mmbpe.Error, match=r"least that would do is --memory \d+M"):
-        encode(texts=["a"], memory="20M")
     with pytest.raises(mmbpe.UsageError, match="needs a tokenizer"):
         mmbpe.encode(texts=["a"])
     with pytest.raises(mmbpe.UsageError, match="Word counts"):
@@ -107,6 +108,15 @@ def test_bad_calls(encode, tmp_path, root):
     with pytest.raises(mmbpe.Error, match="not a token cache"):
         mmbpe.TokenCache.open(tmp_path)
     assert not list(root.rglob("manifest.json"))
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_docs": 1}])
+def test_the_least_budget_that_is_named_works(encode, tmp_path, limit):
+    data = write_jsonl(tmp_path / "a.jsonl", ["a"])
+    with pytest.raises(mmbpe.Error, match="least that would do") as refusal:
+        encode([data], memory="20M", **limit)
+    least = re.search(r"--memory (\d+M)", str(refusal.value))[1]
+    assert len(encode([data], memory=least, **limit)) == 1
 
 
 def test_workers_and_budget_change_no_byte(encode, tmp_path, small_units, monkeypatch):
@@ -138,6 +148,17 @@ def test_shards_make_up_the_whole(encode, oracle, tmp_path, small_units, count):
         encode([tmp_path / "a.txt"])
     )
     assert len({shard.path for shard in shards}) == count
+
+
+def test_parquet_and_compressed_inputs_give_the_same_ids(encode, oracle, tmp_path, small_units):
+    texts = documents(6)
+    parquet.write_table(pyarrow.table({"text": texts}), tmp_path / "a.parquet", row_group_size=10)
+    lines = write_jsonl(tmp_path / "a.jsonl", texts).read_bytes()
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines))
+    for path in (tmp_path / "a.parquet", tmp_path / "a.jsonl.gz"):
+        shards = [encode([path], shard=(index, 3)) for index in range(3)]
+        assert [ids for shard in shards for ids in ids_of(shard)] == expected_ids(oracle, texts)
+        assert ids_of(encode([path])) == expected_ids(oracle, texts)
 
 
 def test_numpy_alone_reads_a_cache_as_the_manual_says(encode, oracle, tmp_path, small_units):

@@ -3,13 +3,15 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from cache.caches import documents, expected_ids, files_in, ids_of, segments_in, write_jsonl
 
 import mmbpe
-from mmbpe.cache import job
+from mmbpe.cache import job, stamps
 from mmbpe.corpus.piece import Piece
+from mmbpe.corpus.sources import SourceFile
 
 
 @pytest.fixture
@@ -86,6 +88,15 @@ def test_a_byte_changed_at_once_with_the_old_time_makes_a_new_cache(encode, orac
         path.write_text(letter)
         os.utime(path, ns=(10**18, 10**18))
         assert ids_of(encode([path])) == expected_ids(oracle, [letter])
+
+
+def test_a_file_is_read_only_once_its_coarse_timestamp_has_passed(tmp_path, monkeypatch):
+    naps, second = [], 10**9
+    clock = SimpleNamespace(time_ns=lambda: 1000 * second + second // 2, sleep=naps.append)
+    monkeypatch.setattr(stamps, "time", clock)
+    for changed in (990 * second, 1000 * second + 1, 5000 * second, 1000 * second):
+        stamps.wait_until_settled(SourceFile(tmp_path, "a", 1, (1, 0, changed, 1)))
+    assert naps == [pytest.approx(1.5, abs=0.05)]
 
 
 def test_each_option_makes_a_new_cache(encode, data):

@@ -170,8 +170,9 @@ def test_shards_are_checked(encode, tmp_path):
             Loader([shards], weights=[1], **sizes),
         ):
             assert loader.blocks_per_epoch == sum(len(blocks(s.tokens[:], 8)) for s in shards)
-    with pytest.warns(mmbpe.DataWarning, match="missing 1 shard of one corpus: 3/4"):
+    with pytest.raises(mmbpe.Error, match="missing 1 shard of one corpus: 3/4"):
         Loader(shards[:3], **sizes)
+    assert rows(Loader(shards[:3], allow_missing_shards=True, **sizes), 1)
     with pytest.raises(mmbpe.Error, match="1/4 is given twice"):
         Loader([*shards, shards[1]], **sizes)
 
