@@ -80,6 +80,11 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
             raise
 
 
+def attempt_path(scratch: Path, suffix: str) -> Path:
+    """A name for a task's output. On a cluster, an attempt given up for lost may still write."""
+    return scratch / f"{os.urandom(16).hex()}{suffix}"
+
+
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
     """An empty folder that is gone afterwards. Hold a lock: what a killed run left is removed."""

@@ -1,6 +1,5 @@
 """The work of ingest: one unit's text, split into words and counted into a spill file."""
 
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +15,7 @@ from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s, Int64s
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.files import attempt_path, explained_os_errors
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.blocks import spill
 from mmbpe.store.layout import MOST_WORD_BYTES
@@ -32,7 +31,7 @@ class CountUnit:
     scratch: Path
 
     def __call__(self, unit: Unit) -> Counted:
-        path = self.scratch / f"{uuid.uuid4().hex}.spill"
+        path = attempt_path(self.scratch, ".spill")
         digests: list[str] = []
         tally = Tally()
         text_bytes = 0.0

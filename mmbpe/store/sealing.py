@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.database import Database
+from mmbpe.runtime.files import attempt_path
 from mmbpe.runtime.pool import Pool
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store import records
@@ -32,7 +33,7 @@ def seal(ledger: Ledger, pool: Pool, scratch: Path, *, show_progress: bool) -> N
     stored = sum(units.values()) + sum(chunk.size for chunk in ledger.chunks)
     job = _SealChunk(
         folder,
-        ledger.generation + 1,
+        scratch,
         frozenset(units),
         ledger.chunks,
         summing_bits=_bits_for(stored / _SPILL_BYTES_AT_A_TIME),
@@ -42,10 +43,14 @@ def seal(ledger: Ledger, pool: Pool, scratch: Path, *, show_progress: bool) -> N
     ledger.close()  # a process may open the database only once, and the driver may be the worker
     try:
         with progress.show_progress("Sealing", len(ranges), "chunks", enabled=show_progress):
-            chunks = [chunk for _, chunk in pool.map(job, ranges)]
+            drafts = [chunk for _, chunk in pool.map(job, ranges)]
     finally:
         ledger.reopen()
-    ledger.seal(sorted(chunks, key=lambda chunk: chunk.prefix), scratch)
+    chunks = []
+    for draft in sorted(drafts, key=lambda chunk: chunk.prefix):
+        chunks.append(replace(draft, name=f"{ledger.generation + 1}-{draft.prefix:03}.npy.zst"))
+        (scratch / draft.name).replace(folder / CHUNKS / chunks[-1].name)
+    ledger.seal(chunks, scratch)
 
 
 def _bits_for(parts: float) -> int:
@@ -55,13 +60,13 @@ def _bits_for(parts: float) -> int:
 @dataclass(frozen=True)
 class _SealChunk:
     folder: Path
-    generation: int
+    scratch: Path
     units: frozenset[int]
     older_chunks: list[Chunk]
     summing_bits: int
 
     def __call__(self, hash_range: HashRange) -> Chunk:
-        path = self.folder / CHUNKS / f"{self.generation}-{hash_range.prefix:03}.npy.zst"
+        path = attempt_path(self.scratch, ".npy.zst")
         table = WordCounts(table_memory())
         with Database(self.folder / DATABASE, STORE) as database:
             words_in = partial(self._words_in, database)

@@ -18,7 +18,7 @@ from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.files import atomic_write, explained_os_errors
+from mmbpe.runtime.files import atomic_write, attempt_path, explained_os_errors
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.pages import Page, read_pages, writing_pages
 from mmbpe.training.sources import Source
@@ -55,7 +55,7 @@ class CountPairs:
     alphabet_of: Model | None  # in the first round, which reads the stores
 
     def __call__(self, portion: Portion) -> PairSpill:
-        path = self.scratch / f"{portion.number}.pairs"
+        path = attempt_path(self.scratch, ".pairs")
         table = PairCounts(min(table_memory() // BYTES_PER_PAIR, _MOST_PAIRS_IN_TABLE))
         pairs = symbols = 0
         with atomic_write(path, durable=False) as file:
@@ -83,13 +83,15 @@ class CountPairs:
             yield from read_pages(new)
             return
         source = portion.sources[index]
-        with writing_pages(new, self.vocab_size) as write:
+        draft = attempt_path(self.scratch, ".words")
+        with writing_pages(draft, self.vocab_size) as write:
             for page in _spelled(source, self.alphabet_of) if self.alphabet_of else read_pages(old):
                 if len(self.merges):
                     symbols, weights = self._merge_list.merge_words(*page)
                     page = Page(view(symbols, np.int32), view(weights, np.int64))
                 write(page)
                 yield page
+        draft.replace(new)
         old.unlink(missing_ok=True)
 
 

@@ -13,6 +13,7 @@ from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.budget import table_memory
+from mmbpe.runtime.files import attempt_path
 from mmbpe.training.counting import Portion
 from mmbpe.training.pages import Page, read_pages, symbol_dtype, writing_pages
 
@@ -95,7 +96,7 @@ class CollectFragments:
             for page in read_pages(portion.words_path(self.scratch, self.round_number, index)):
                 table.add(page)
             progress.keep_alive()
-        path = self.scratch / f"{portion.number}.fragments"
+        path = attempt_path(self.scratch, ".fragments")
         with writing_pages(path, self.cutting.vocab_size) as write:
             for page in table.pages():
                 write(page)

@@ -11,6 +11,7 @@ import numpy as np
 from mmbpe.errors import Error
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime.budget import table_memory
+from mmbpe.runtime.files import attempt_path
 from mmbpe.runtime.pool import Pool
 from mmbpe.store.chunks import write_chunk
 from mmbpe.store.words import ALL_HASHES, HashRange, WordList, summed
@@ -60,7 +61,7 @@ class _SumRange:
 
     def __call__(self, hash_range: HashRange) -> Source:
         words = summed(self._words_in, hash_range, WordCounts(table_memory()))
-        path = self.folder / f"summed-{hash_range.prefix}.npy.zst"
+        path = attempt_path(self.folder, ".npy.zst")
         return Source(self.folder, write_chunk(path, hash_range, words))
 
     def _words_in(self, wanted: HashRange) -> Iterator[WordList]:
