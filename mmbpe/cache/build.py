@@ -14,11 +14,13 @@ from mmbpe.corpus.sources import is_stream
 from mmbpe.errors import UsageError
 from mmbpe.runtime.files import StrPath, explained_os_errors
 from mmbpe.runtime.options import RunOptions
+from mmbpe.runtime.profiles import profiled
 from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer
 
 _INPUTS_RECORDED = 8
 
 
+@profiled
 def encode(
     inputs: StrPath | Iterable[StrPath] | None = None,
     tokenizer: Tokenizer | StrPath | None = None,

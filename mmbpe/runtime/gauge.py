@@ -15,9 +15,14 @@ class Reading(NamedTuple):
 
 
 class MemoryGauge:
-    def __init__(self, on_sample: Callable[[list[Reading]], None] | None = None) -> None:
+    def __init__(
+        self,
+        on_sample: Callable[[list[Reading]], None] | None = None,
+        *,
+        interval: float = _SECONDS_BETWEEN_SAMPLES,
+    ) -> None:
         """PSS takes long to read, so only `on_sample` is given it."""
-        self._on_sample = on_sample
+        self._on_sample, self._interval = on_sample, interval
         self._peak_rss = 0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._keep_sampling, daemon=True)
@@ -38,7 +43,7 @@ class MemoryGauge:
         return peak
 
     def _keep_sampling(self) -> None:
-        while not self._stopped.wait(_SECONDS_BETWEEN_SAMPLES):
+        while not self._stopped.wait(self._interval):
             self._sample()
 
     def _sample(self) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from mmbpe.errors import Error
+from mmbpe.runtime import profiles
 from mmbpe.runtime.budget import Needs, Shares, Shortfall, raised_by, within
 from mmbpe.runtime.options import RunOptions
 
@@ -31,7 +32,10 @@ class Pool(ABC):
         """
         feed = _Feed(iter(tasks))
         while True:
-            for task, outcome in self._run(_Guarded(job, self.shares), feed):
+            guarded = _Guarded(job, self.shares)
+            measured = profiles.measuring(guarded, on_cluster=self._options.ray is not None)
+            for task, reported in self._run(measured, feed):
+                outcome = profiles.collected(reported)
                 if isinstance(outcome, Exception):
                     feed.setbacks.append(outcome)
                     feed.again.append(task)

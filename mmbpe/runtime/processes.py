@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Any
 
 from mmbpe.errors import Error
-from mmbpe.runtime import progress
+from mmbpe.runtime import profiles, progress
 from mmbpe.runtime.budget import Needs, Shares, share_machine
 from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.pool import Pool, Result, Task
@@ -118,7 +118,7 @@ class ProcessPool(Pool):
             if worker not in running:  # it died while idle
                 raise body
             task = running.pop(worker)
-            if not isinstance(body, Exception):
+            if not profiles.failed(body):
                 employ(worker)  # before the driver turns to the result
             yield task, body
         for worker in self._started:

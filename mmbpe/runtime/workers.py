@@ -1,7 +1,7 @@
 """Chooses and starts the pool for a job."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.options import RunOptions
@@ -12,8 +12,16 @@ from mmbpe.runtime.processes import ProcessPool
 @contextmanager
 def start_workers(options: RunOptions, needs: Needs) -> Iterator[Pool]:
     """A pool that fits the budget. No worker outlives the block."""
-    pool = ProcessPool(options, needs)
-    try:
+    with ExitStack() as stack:
+        pool: Pool
+        if options.ray is None:
+            pool = ProcessPool(options, needs)
+        else:
+            from mmbpe.runtime.ray_session import connected
+
+            stack.enter_context(connected(options.ray))
+            from mmbpe.runtime.ray_pool import RayPool  # only now is Ray known to be installed
+
+            pool = RayPool(options, needs)
+        stack.callback(pool.stop)
         yield pool
-    finally:
-        pool.stop()

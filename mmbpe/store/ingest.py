@@ -16,6 +16,7 @@ from mmbpe.runtime.budget import Needs, alone_in_budget
 from mmbpe.runtime.files import StrPath, scratch_folder
 from mmbpe.runtime.options import RunOptions, strings
 from mmbpe.runtime.pool import Pool
+from mmbpe.runtime.profiles import profiled
 from mmbpe.runtime.progress import BYTES, show_progress
 from mmbpe.runtime.sizes import MIB
 from mmbpe.runtime.workers import start_workers
@@ -35,6 +36,7 @@ _LEAST_NEEDS = Needs(driver=16 * MIB, tables=24 * MIB)
 _BYTES_WORTH_A_WORKER = 4 * MIB
 
 
+@profiled
 def ingest(
     inputs: StrPath | Iterable[StrPath] | None = None,
     output: StrPath | None = None,

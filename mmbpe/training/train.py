@@ -13,6 +13,7 @@ from mmbpe.runtime.gauge import MemoryGauge
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.runtime.options import RunOptions, strings
 from mmbpe.runtime.pool import Pool
+from mmbpe.runtime.profiles import profiled
 from mmbpe.runtime.progress import show_progress
 from mmbpe.runtime.sizes import counted
 from mmbpe.runtime.workers import start_workers
@@ -49,7 +50,8 @@ def train(
     vocab_size: Sequence[int],
     **options: Any,
 ) -> list[Tokenizer]: ...
-def train(  # type: ignore[misc]
+@profiled  # type: ignore[misc]
+def train(
     stores: StoreLike | Iterable[StoreLike],
     output: StrPath | None = None,
     *,
