@@ -117,6 +117,12 @@ def as_arrow(records, new=pa.ipc.new_stream, **settings):
     return out.getvalue()
 
 
+def _as_polars_file(records):
+    """An Arrow file whose schema lacks the eight bytes of mark and size."""
+    data = as_arrow(records, pa.ipc.new_file)
+    return data[:8] + data[data.index(b"\xff" * 4) + 8 :]
+
+
 def _as_text(records):
     return "".join(record["text"] + "<|endoftext|>" for record in records)
 
@@ -135,6 +141,8 @@ FORMS = {
     "array.json": lambda rows: json.dumps(rows).encode(),
     "indented.json": lambda rows: json.dumps(rows, indent=2).encode("utf-16"),
     "values.json": lambda rows: as_jsonl(rows, indent=1),
+    "array.jsonl": lambda rows: json.dumps(rows).encode(),
+    "mac.jsonl": lambda rows: as_jsonl(rows).replace(b"\n", b"\r"),
     "strings.json": lambda rows: json.dumps([row["text"] for row in rows]).encode(),
     "a.csv": as_csv,
     "excel.csv": lambda rows: b"\xef\xbb\xbfMy corpus;\r\n;\r\n" + as_csv(rows, delimiter=";"),
@@ -145,6 +153,7 @@ FORMS = {
     "mixed.parquet": lambda rows: as_parquet(
         rows, dictionary_pagesize_limit=200, data_page_version="2.0", **_SMALL_PAGES
     ),
+    "polars.feather": _as_polars_file,
     "stream.arrow": as_arrow,
     "file.arrow": lambda rows: as_arrow(rows, pa.ipc.new_file, compression="zstd"),
     **{

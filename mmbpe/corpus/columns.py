@@ -107,8 +107,6 @@ class ColumnSurvey:
         return bool(self._lengths) and (is_tired or self._records >= SAMPLE_RECORDS)
 
     def choice(self) -> tuple[str, ...]:
-        if not self._records:
-            raise Error(f"{self._source} has no usable record. Check --format, or leave it out.")
         for column in self._wanted:
             if not self._find(column):
                 raise self._refusal(f"has no text in a column {quoted([column])}")

@@ -9,12 +9,12 @@ from mmbpe.corpus.batch import Batch, size_of
 from mmbpe.corpus.decoding import repaired
 from mmbpe.corpus.reading import Reading
 from mmbpe.corpus.sizing import divided
-from mmbpe.errors import Error
+from mmbpe.corpus.tally import no_usable_record
 
 
 def reader_of(format: str) -> ModuleType:
     """Imported on first use, since some need pyarrow."""
-    return import_module(f"mmbpe.corpus.formats.{format}")
+    return import_module(f"mmbpe.corpus.formats.{'json' if format == 'jsonl' else format}")
 
 
 def documents(reading: Reading) -> Iterator[Batch]:
@@ -59,8 +59,4 @@ def _valid(reading: Reading) -> Iterator[Batch]:
             yield batch
         del unchecked  # a long record must not be held while the next is read
     if is_empty and recipe.is_whole and recipe.format != "text":
-        why = f" ({tally.bad_records[0].describe()})" if tally.bad_records else ""
-        raise Error(
-            f"{reading.file.name} has no usable record{why}. Check --format and --column, or "
-            "leave it out."
-        )
+        raise no_usable_record(reading.file.name, min(tally.bad_records, default=None))

@@ -31,6 +31,7 @@ class Reading:
     holdings: Holdings = field(default_factory=Holdings)
     advance: Callable[[int], object] | None = None  # hears of the raw bytes as they are read
     records_before: int = 0  # in the earlier parts of a stream
+    small_file: list[bytes] = field(default_factory=list)  # its bytes, kept for each further look
 
     def aside(self) -> "Reading":
         """The same stretch, for a look that is not reported."""
@@ -49,6 +50,13 @@ class Reading:
         return open(self.file.path, "rb")
 
     def raw_blocks(self) -> Iterator[bytes]:
+        if self.start or self.end != self.file.size or self.end > compression.BLOCK_BYTES:
+            return self._blocks_from_disk()
+        if not self.small_file:
+            self.small_file.extend(self._blocks_from_disk())
+        return iter(self.small_file)
+
+    def _blocks_from_disk(self) -> Iterator[bytes]:
         with explained_os_errors(self.file.name), self.open() as file:
             left = sys.maxsize if self.end is None else self.end - file.seek(self.start)
             while left and (block := file.read(min(left, compression.BLOCK_BYTES))):

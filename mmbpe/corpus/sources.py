@@ -31,13 +31,17 @@ class SourceFile:
     def require_unchanged(self) -> None:
         """Call after reading: what was read belongs to `stamp` only if that is still true."""
         with explained_os_errors(self.name):
-            if not self.is_stream and source_file(self.name, self.path.stat()).stamp != self.stamp:
+            if not self.is_stream and _stamp_of(self.path.stat()) != self.stamp:
                 raise Error(f"{self.name} changed while it was read. Wait until it is complete.")
 
 
 def source_file(name: str, status: os.stat_result, *, is_named: bool = True) -> SourceFile:
-    stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-    return SourceFile(Path(os.path.abspath(name)), name, status.st_size, stamp, False, is_named)
+    path = Path(os.path.abspath(name))
+    return SourceFile(path, name, status.st_size, _stamp_of(status), is_named=is_named)
+
+
+def _stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    return (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def is_stream(name: str) -> bool:

@@ -21,8 +21,8 @@ from mmbpe.corpus.recipe import Recipe, recipe_for
 from mmbpe.corpus.records import note_columns, record_batches
 from mmbpe.corpus.sizing import divided
 from mmbpe.corpus.sources import SourceFile, source_file
-from mmbpe.corpus.tally import Tally
-from mmbpe.errors import Error, UsageError
+from mmbpe.corpus.tally import Tally, no_usable_record
+from mmbpe.errors import UsageError
 from mmbpe.kernels.plain_text import is_utf8
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.sizes import MIB
@@ -75,8 +75,7 @@ class Spooler:
         is_empty = True
         while (batch := batch or next(small, None)) is not None or reading.tally.skipped:
             if is_empty and batch is None:
-                fault = reading.tally.bad_records[0].describe()
-                raise Error(f"{reading.file.name} has no usable record ({fault}).")
+                raise no_usable_record(reading.file.name, reading.tally.bad_records[0])
             with self._new_file() as file:
                 continued = batch is not None and batch.continued
                 batch = self._fill(file, chain([batch], small) if batch else small)
@@ -111,9 +110,9 @@ class Spooler:
 
     def _json_parts(self, reading: Reading) -> Iterator[Piece]:
         """Spooled unparsed, so that a huge record is held only by a worker that has claimed it."""
-        head, blocks = peek(reading.text_blocks())
+        head, blocks = peek(reading.text_blocks(), json.HEAD_BYTES)
         recipe = reading.recipe._replace(format="jsonl", is_head=False, is_whole=False)
-        if reading.recipe.format == "json" and not json.looks_like_lines(head):
+        if not json.looks_like_lines(head, reading.recipe):
             blocks, recipe = json.relined(reading, blocks, "["), recipe._replace(line_unit="record")
         lines = 0
         rest: bytes | None = b""

@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
-from mmbpe.errors import warn
+from mmbpe.errors import Error, warn
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
 
@@ -33,6 +33,11 @@ class BadRecord(NamedTuple):
         except OSError:
             return f"{self.name}, after byte {self.start}: {self.fault}"
         return f"{self.name}, {self.unit} {number}: {self.fault}"
+
+
+def no_usable_record(name: str, first_bad: BadRecord | None) -> Error:
+    why = first_bad.describe() if first_bad else "it is empty"
+    return Error(f"{name} has no usable record ({why}). Check --format, or leave it out.")
 
 
 @dataclass

@@ -32,6 +32,7 @@ class Reliner:
         self.depth: i64 = 0
         self.deepest: i64 = 0
         self.in_container = False
+        self.in_bare_line = False  # one with something outside all brackets
         self.in_string = False
         self.escaping = False
 
@@ -73,7 +74,11 @@ class Reliner:
                 out.append(u8(LINE_FEED))
         elif byte == COMMA and self.depth == 1 and self.in_container:
             out.append(u8(LINE_FEED))
+        elif byte == LINE_FEED and self.depth == 0 and self.in_bare_line:
+            self.in_bare_line = False
+            out.append(u8(LINE_FEED))
         else:
+            self.in_bare_line |= self.depth == 0 and byte > SPACE
             self.in_string = byte == QUOTE
             out.append(u8(SPACE if byte == LINE_FEED else byte))
 

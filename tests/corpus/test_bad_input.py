@@ -1,4 +1,5 @@
 import gzip
+import random
 
 import pytest
 from corpus_support import COMPRESSORS, as_jsonl, as_parquet, read, saved, shrink, write_form
@@ -7,6 +8,7 @@ from support import odd_texts
 from mmbpe.corpus.options import ReadOptions
 from mmbpe.corpus.tally import Tally
 from mmbpe.errors import DataWarning, Error, UsageError
+from mmbpe.runtime import budget
 
 GOOD = b'{"text": "fine"}\n'
 
@@ -36,6 +38,11 @@ def test_bad_records_are_counted_and_shown_with_their_lines(tmp_path, monkeypatc
 def test_invalid_text_is_replaced_with_a_warning(tmp_path, name, data, text):
     with pytest.warns(DataWarning, match=f"1 invalid sequence .*{name}.*--encoding"):
         assert read(saved(tmp_path / name, data)) == [text]
+
+
+def test_a_comment_above_an_array_costs_no_record(tmp_path):
+    with pytest.warns(DataWarning, match="1 bad record"):
+        assert read(saved(tmp_path / "a.json", '// note\n[\n {"text": "a"}\n]\n')) == ["a"]
 
 
 def test_halves_of_a_character_in_two_documents_are_invalid(tmp_path):
@@ -75,6 +82,24 @@ def test_several_frames_are_read_whole_and_a_damaged_one_is_an_error(tmp_path, s
     assert read(saved(tmp_path / f"a.jsonl{suffix}", frame * 3)) == ["fine"] * 3
     with pytest.raises(Error, match="truncated or corrupt"):
         read(saved(tmp_path / f"a.jsonl{suffix}", frame + b"?" + frame[1:]))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["groups.parquet", "pages.parquet", "file.arrow"])
+def test_a_changed_byte_in_a_table_gives_text_or_a_clear_error(tmp_path, monkeypatch, name):
+    shrink(monkeypatch)
+    path, rng = write_form(tmp_path, name, odd_texts(1, 20)), random.Random(0)
+    data, refusals = path.read_bytes(), 0
+    for _ in range(100):
+        at = rng.randrange(len(data))
+        saved(path, data[:at] + rng.randbytes(1) + data[at + 1 :])
+        try:
+            with budget.within(budget.Shares(1, 0, 0, 1 << 28)):
+                read(path)
+        except (Error, budget.Shortfall) as error:
+            assert name in str(error)
+            refusals += 1
+    assert refusals > 5
 
 
 def test_a_skippable_zstd_frame_and_compression_under_a_plain_name(tmp_path):

@@ -61,6 +61,12 @@ def test_chat_data(read_records):
         read_records(records, column="messages")
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_lines_that_are_lists(tmp_path, name):
+    path = saved(tmp_path / name, as_jsonl([[{"content": "a"}, {"content": "b"}]] * 2))
+    assert read(path) == read(path, column="[].content") == ["a\nb"] * 2
+
+
 def test_a_record_too_large_to_look_at(tmp_path):
     ids = list(range(100_000))
     assert read(saved(tmp_path / "a.jsonl", as_jsonl([{"text": "it", "ids": ids}]))) == ["it"]
@@ -96,6 +102,7 @@ def test_tables_as_people_save_them(tmp_path, name, table):
     ("table", "message"),
     [
         ("1,one text of many words\n2,and another\n", "line 1 looks like data"),
+        ("id,date\n1,2024-03-10\n", "its columns are: id, date"),
         ("text,text\na,b\n", "several columns named"),
         ('id,text\n1,a\n2,"never closed\n3,b\n', "line 3 is never closed"),
         ("id,text\n1,a\n2,b\n3,with, a comma\n", "line 4: 3 cells under a header of 2"),

@@ -33,6 +33,7 @@ class _Message(NamedTuple):
     header: bytes
     kind: int
     body_size: int
+    end: int  # in the file
     rows: int
     compressed_buffers: list[int]  # where in the body each begins, with its inflated size
 
@@ -61,14 +62,13 @@ def plan(reading: Reading, _cutter: Cutter | None) -> Iterator[Span]:
             return
         columns, _ = _choose_columns(reading, *_record_batches(reading.aside()))
         recipe = reading.recipe._replace(columns=columns, columns_chosen=not reading.recipe.columns)
-        next(messages)
-        schema_end = position = file.tell()
+        schema_end = position = next(messages).end
         start = rows_before = rows = 0
         for message in messages:
             if position - start >= layout.PIECE_BYTES:
                 yield reading.span(start, position, recipe._replace(part=(schema_end, rows_before)))
                 start, rows_before = position, rows
-            position = file.seek(message.body_size, io.SEEK_CUR)
+            position = file.seek(message.end)
             rows += message.rows
         yield reading.span(start, size, recipe._replace(part=(schema_end, rows_before)))
 
@@ -146,18 +146,28 @@ def _claimed(reading: Reading, file: IO[bytes]) -> Iterator[bytes]:
 
 def _messages(file: IO[bytes]) -> Iterator[_Message]:
     """The caller moves past each body. The mark at the end is what shows that nothing is lost."""
+    position = 0
     prefix = _take(file, 8)
     if prefix == _FILE_MAGIC:
+        position += 8
         while not any(prefix := _take(file, 8)):  # padding
-            pass
+            position += 8
+        if not prefix.startswith(_MESSAGE_MARK):
+            # Polars writes a file's schema with no mark and no size, so it ends at the next mark.
+            schema = bytearray(prefix)
+            while (word := _take(file, 4)) != _MESSAGE_MARK and len(schema) < _LONGEST_HEADER:
+                schema += word
+            position += len(schema)
+            schema += bytes(-len(schema) % 8)
+            yield _parse_header(_MESSAGE_MARK + struct.pack("<I", len(schema)) + schema, position)
+            prefix = word + _take(file, 4)
     while prefix != _END_MARK:
         size = int.from_bytes(prefix[4:], "little")
         if prefix[:4] != _MESSAGE_MARK or size > _LONGEST_HEADER:
             raise ValueError("it does not hold Arrow's messages")
-        try:
-            yield _parse_header(prefix + _take(file, size))
-        except struct.error:
-            raise ValueError("a message header makes no sense") from None
+        message = _parse_header(prefix + _take(file, size), position + 8 + size)
+        yield message
+        position = message.end
         prefix = _take(file, 8)
 
 
@@ -167,10 +177,12 @@ def _take(file: IO[bytes], size: int) -> bytes:
     return data
 
 
-def _parse_header(header: bytes) -> _Message:
+def _parse_header(header: bytes, body_start: int) -> _Message:
     """The few fields that matter here, from the FlatBuffers tables Message and RecordBatch."""
 
     def number(code: str, at: int) -> int:
+        if not 0 <= at <= len(header) - struct.calcsize(code):
+            raise ValueError("a message header makes no sense")
         return int(struct.unpack_from(f"<{code}", header, at)[0]) if at else 0
 
     def field(table: int, index: int) -> int:
@@ -186,7 +198,7 @@ def _parse_header(header: bytes) -> _Message:
     message = target(8)
     kind, body_size = number("B", field(message, 1)), number("Q", field(message, 3))
     if kind not in (_DICTIONARY, _RECORD_BATCH):
-        return _Message(header, kind, body_size, 0, [])
+        return _Message(header, kind, body_size, body_start + body_size, 0, [])
     batch = target(field(message, 2))
     if kind == _DICTIONARY:
         batch = target(field(batch, 1))
@@ -195,4 +207,6 @@ def _parse_header(header: bytes) -> _Message:
         buffers = target(field(batch, 2))
         places = range(buffers + 4, buffers + 4 + 16 * number("I", buffers), 16)
         starts = sorted(number("Q", at) for at in places if number("Q", at + 8))
-    return _Message(header, kind, body_size, number("Q", field(batch, 0)), starts)
+    return _Message(
+        header, kind, body_size, body_start + body_size, number("Q", field(batch, 0)), starts
+    )

@@ -20,6 +20,7 @@ from mmbpe.runtime.sizes import KIB, format_size
 _SAMPLE_BYTES = 256 * KIB
 _ROW_COPIES = 16  # `csv` and `StringIO` each take four bytes a character, in buffers that double
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+_LETTER = re.compile(r"[^\W\d]")  # numbers and dates are no text
 _MOST_WORDS_IN_NAME = 5
 
 
@@ -43,7 +44,7 @@ def _choose_columns(reading: Reading, layout: Layout) -> tuple[str, ...]:
     is_named = survey.is_named
     for row in layout.sample:
         cells = zip(header, row, strict=False)
-        survey.see({column: cell for column, cell in cells if not _NUMBER.fullmatch(cell)})
+        survey.see({column: cell for column, cell in cells if _LETTER.search(cell)})
     columns = survey.choice()
     if not is_named and (
         len(columns[0].split()) > _MOST_WORDS_IN_NAME or any(map(_NUMBER.fullmatch, header))

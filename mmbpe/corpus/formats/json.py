@@ -1,4 +1,7 @@
-"""JSON under any layout: a top-level array, values one after another, or JSON Lines."""
+"""JSON under any layout: a top-level array, values one after another, or JSON Lines.
+
+This tells them apart, and hands each to `jsonl` as lines.
+"""
 
 import json
 from collections.abc import Iterator
@@ -8,9 +11,11 @@ from mmbpe.corpus.batch import Batch, Cutter
 from mmbpe.corpus.compression import damaged
 from mmbpe.corpus.formats import jsonl
 from mmbpe.corpus.reading import Reading, peek
-from mmbpe.corpus.recipe import Span
+from mmbpe.corpus.recipe import Recipe, Span
 from mmbpe.kernels.json_layout import Reliner
 from mmbpe.runtime.sizes import KIB
+
+HEAD_BYTES = 256 * KIB  # of a file, from which its layout is told
 
 
 def read(reading: Reading) -> Iterator[Batch]:
@@ -27,18 +32,24 @@ def plan(reading: Reading, cutter: Cutter | None) -> Iterator[Span]:
 
 
 def _has_lines(reading: Reading) -> bool:
-    return looks_like_lines(peek(reading.aside().text_blocks())[0])
+    return looks_like_lines(peek(reading.aside().text_blocks(), HEAD_BYTES)[0], reading.recipe)
 
 
-def looks_like_lines(head: bytes) -> bool:
-    """Whether JSON that begins with `head` has one record to a line."""
-    first, *others = head[: 256 * KIB].lstrip().split(b"\n", 2)
+def looks_like_lines(head: bytes, recipe: Recipe) -> bool:
+    """Whether JSON that begins with `head` has one record to a line. Names often mislead."""
+    first, second, *_ = (*head[:HEAD_BYTES].lstrip().split(b"\n", 2), b"")
+    first = first.rstrip()
     if first.startswith(b"["):
+        if any(column.startswith("[]") for column in recipe.columns):
+            return recipe.format == "jsonl" or first.endswith(b"]")
+        is_array = first[1:].lstrip()[:1] in (b"", b"{", b'"', b"[", b"]")
+        return not is_array or (first.endswith(b"]") and second.startswith(b"["))
+    if first == b"{" or (b"}\r" in first and not second):  # indented, or with CR for line ends
         return False
-    if not others:
+    if recipe.format == "jsonl" or not second:
         return True
     # The first line of an indented value is no value by itself, and nor is the second.
-    return any(map(_is_object_or_string, (first, others[0])))
+    return any(map(_is_object_or_string, (first, second)))
 
 
 def _is_object_or_string(line: bytes) -> bool:

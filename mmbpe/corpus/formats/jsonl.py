@@ -17,6 +17,7 @@ from mmbpe.corpus.memory import DEEPEST_NESTING
 from mmbpe.corpus.reading import Reading
 from mmbpe.corpus.recipe import Recipe, Span
 from mmbpe.corpus.records import note_columns, record_batches
+from mmbpe.corpus.tally import no_usable_record
 from mmbpe.errors import Error
 from mmbpe.kernels.json_field import take_field
 from mmbpe.kernels.json_layout import Abridger, Reliner
@@ -79,6 +80,7 @@ def choose_columns(reading: Reading, blocks_of: LineSource) -> tuple[str, ...]:
     survey = ColumnSurvey(wanted, name)
     seen_bytes = 0
     has_long_line = False
+    first_fault = None
     for number, line in enumerate(_abridged_lines(blocks_of(reading.aside())), 1):
         if len(line) > _LONGEST_SAMPLE:
             if wanted:
@@ -87,13 +89,21 @@ def choose_columns(reading: Reading, blocks_of: LineSource) -> tuple[str, ...]:
             _refuse_deep_nesting(reading, line, number)
             if usual := _usual_field(line):
                 return (usual,)
-        elif line.strip() and not isinstance(record := _parse(reading, line, number), Unusable):
+        elif not line.strip():
+            continue
+        elif isinstance(record := _parse(reading, line, number), Unusable):
+            first_fault = first_fault or reading.place(
+                reading.recipe.line_unit, number, str(record)
+            )
+        else:
             survey.see(record)
             seen_bytes += len(line)
             if survey.has_seen_enough(is_tired=seen_bytes > MIB):
                 break
     if has_long_line and not seen_bytes:
         raise Error(f"The records of {name} are too large to look for the text. Pass --column.")
+    if not seen_bytes:
+        raise no_usable_record(name, first_fault)
     return survey.choice()
 
 

@@ -6,13 +6,14 @@ number of the first row within the group, the number of rows, and where the data
 
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from mmbpe.corpus import reading as layout
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, Cutter
 from mmbpe.corpus.compression import compression_of
 from mmbpe.corpus.formats.parquet_pages import Page, extent_of, pages_between
+from mmbpe.corpus.formats.parquet_views import Stopped, Unreadable, WithGap
 from mmbpe.corpus.formats.tables import (
     choose_columns,
     explained_arrow_errors,
@@ -55,7 +56,7 @@ def plan(reading: Reading, _cutter: Cutter | None) -> Iterator[Span]:
         table = _Table(reading, file)
         columns = table.choose_columns()
         names = fields_of(columns, table.schema)
-        if not table.can_be_divided(names):
+        if not table.is_in_order(names):
             yield Span(0, size, reading.recipe)
             return
         recipe = reading.recipe._replace(columns=columns, columns_chosen=not reading.recipe.columns)
@@ -119,6 +120,8 @@ class _Table:
         reading.holdings.claim("footer", need, f"for the footer of {reading.file.name}")
         self._parquet = _parquet_file(file)
         self._metadata = self._parquet.metadata
+        self._unreadable = _parquet_file(Unreadable(file, 0, 0, 0), self._metadata)
+        self._leaves = [column.path for column in self._parquet.schema]
         self.schema = self._parquet.schema_arrow
         self.groups: int = self._metadata.num_row_groups
 
@@ -147,7 +150,7 @@ class _Table:
         """pyarrow cannot skip rows, so it gets a view of the file without the earlier pages."""
         _, _, _, left, chunk_start, data_start, start, end = self._reading.recipe.part
         step = self._claim(left, [[(chunk_start, data_start), (start, end)]], group, names)
-        view = _WithGap(self._file, data_start, start - data_start, end)
+        view = WithGap(self._file, data_start, start - data_start, end)
         parquet = _parquet_file(view, self._metadata)
         batches = parquet.iter_batches(step, [group], names, use_threads=False)
         while left > 0:
@@ -156,17 +159,15 @@ class _Table:
             yield rows.slice(0, left)
             left -= len(rows)
 
-    def can_be_divided(self, names: list[str]) -> bool:
-        """Whether the row groups lie in order, and are not known to hold only nulls."""
-        position, has_text = 0, False
+    def is_in_order(self, names: list[str]) -> bool:
+        """Whether there are rows, and each row group lies after the one before."""
+        position = 0
         for group in filter(self.rows_in, range(self.groups)):
-            chunks = self._chunks(group, names)
-            starts, ends = zip(*map(extent_of, chunks), strict=True)
+            starts, ends = zip(*map(extent_of, self._chunks(group, names)), strict=True)
             if min(starts) < position:
                 return False
             position = max(ends)
-            has_text |= any(getattr(chunk.statistics, "num_values", 1) != 0 for chunk in chunks)
-        return has_text and position < self._reading.file.size
+        return 0 < position < self._reading.file.size
 
     def parts(self, names: list[str]) -> Iterator[tuple[int, tuple[int, ...]]]:
         """The end of each piece in the file, and its `part`."""
@@ -211,10 +212,13 @@ class _Table:
             raise ValueError(f"row group {group} has lost rows")
 
     def _chunks(self, group: int, names: Sequence[str]) -> list[Any]:
+        # Asked for damaged metadata, pyarrow aborts the process. Setting out to read, it raises.
+        with suppress(Stopped):
+            self._unreadable.read_row_group(group, names, use_threads=False)
         row_group = self._metadata.row_group(group)
-        chunks = (row_group.column(index) for index in range(row_group.num_columns))
         prefixes = tuple(f"{name}." for name in names)
-        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
+        leaves = enumerate(self._leaves)
+        return [row_group.column(at) for at, path in leaves if f"{path}.".startswith(prefixes)]
 
     def _claim(
         self, rows: int, columns: list[list[tuple[int, int]]], group: int, names: list[str]
@@ -251,31 +255,3 @@ class _Table:
             need += 2 * stored + inflated + dictionary.inflated + 16 * dictionary.values
             row_bytes += densest * values / max(rows, 1)
         return max(need + 3 * int(row_bytes) - _ORDINARY_PAGES, 0), row_bytes
-
-
-class _WithGap(io.RawIOBase):
-    """`file` without the `gap` bytes that begin at `gap_start`, and with nothing from `end` on."""
-
-    def __init__(self, file: IO[bytes], gap_start: int, gap: int, end: int) -> None:
-        self._file, self._gap_start, self._gap, self._end = file, gap_start, gap, end - gap
-        self._size = file.seek(0, io.SEEK_END)
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        start = self._position
-        self._position = max(start, self._end if size < 0 else min(start + size, self._end))
-        middle = min(max(start, self._gap_start), self._position)
-        self._file.seek(start)
-        before = self._file.read(middle - start)
-        self._file.seek(middle + self._gap)
-        return before + self._file.read(self._position - middle)
