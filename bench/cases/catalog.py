@@ -1,0 +1,55 @@
+"""Every case, in the order of a full run: the speed targets first."""
+
+from functools import partial
+
+from bench.cases import budget, encoding, training, variants
+from bench.cases.case import Case
+from bench.environments import ORACLE
+from bench.lab import Lab
+
+_PROSE, _CODE = ("prose.txt",), ("code.txt",)
+_TIKTOKEN = ("tiktoken", ORACLE)
+
+
+def _train(corpus: str, limit: float) -> Case:
+    run = partial(training.against_peers, limit=limit)
+    return Case(f"Train on {corpus}", run, (f"{corpus}.txt",), (*training.TRAINERS, ORACLE))
+
+
+def _encode(corpus: str) -> Case:
+    inputs, peers = (f"{corpus}.txt",), (*encoding.ENCODERS, ORACLE)
+    return Case(f"Encode {corpus}", encoding.against_peers, inputs, peers, Lab.expected_ids)
+
+
+def _workers(corpus: str) -> Case:
+    title = f"Two workers on {corpus}"
+    return Case(title, variants.workers, (f"{corpus}.txt",), (ORACLE,), Lab.expected_ids)
+
+
+CASES = {
+    "train-prose": _train("prose", 0.5),
+    "train-code": _train("code", 0.8),
+    "encode-prose": _encode("prose"),
+    "encode-code": _encode("code"),
+    "batch": Case(
+        "`encode_batch` on one core", encoding.batch, _PROSE, _TIKTOKEN, Lab.expected_ids
+    ),
+    "short-string": Case("`encode` of one short string", encoding.short_strings, (), _TIKTOKEN),
+    "short-lines": Case("`encode` of a line of prose", encoding.short_strings, _PROSE, _TIKTOKEN),
+    "patterns": Case("Other patterns on prose", variants.patterns, _PROSE, (ORACLE,)),
+    "workers-prose": _workers("prose"),
+    "help": Case("Start-up", variants.start_up),
+    "formats": Case(
+        "Ingest prose from other formats",
+        variants.formats,
+        (*_PROSE, "prose.jsonl", "prose.parquet", "prose.group.parquet"),
+    ),
+    "cache-hit": Case("A cache hit on code", encoding.cache_hit, _CODE),
+    "loader": Case("A batch of 12 by 1,024 tokens", encoding.loader, _PROSE),
+    "tail": Case(
+        "Train on tail in 512M", budget.tail, ("tail20.txt", "tail20.lines"), ("gigabpe", ORACLE)
+    ),
+    "superbpe": Case("SuperBPE on prose in 512M", budget.superbpe, _PROSE),
+    "tail-growth": Case("Ten times the tail in 512M", budget.growth, ("tail5.txt", "tail50.txt")),
+    "workers-code": _workers("code"),
+}

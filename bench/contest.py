@@ -1,0 +1,114 @@
+"""Runs contenders in turn, checks what they give, and decides how often each runs."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from bench.environments import ORACLE, peer_version
+from bench.lab import Command, Lab
+from bench.measure import Failure
+from bench.results import Row, fastest_peer
+from bench.setting import hardware
+from mmbpe.runtime.files import scratch_folder
+from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.sizes import MIB
+
+log = logging.getLogger(__name__)
+
+Check = Callable[[Row, Path], None]
+RUNS = 3
+PRINTED = "printed.txt"
+_SLOW_PEER_FACTOR = 1.5
+_LONG_RUN_SECONDS = 60
+
+
+@dataclass
+class Contender:
+    """Commands that run one after the other in an empty folder.
+
+    A job that answers with "seconds" has timed itself, and the rest of its answer is its output.
+    The last line printed is also kept in the folder as `PRINTED`.
+    """
+
+    name: str
+    steps: dict[str, Command]
+    is_peer: bool = False
+    once: bool = False
+    # Called after the first run, off the clock. It fills in the row, or raises a Failure.
+    check: Check | None = None
+
+
+def compete(lab: Lab, contenders: list[Contender], inputs: list[Path]) -> list[Row]:
+    """A row for each contender. A peer may fail; if we or the oracle do, so does the case."""
+    for path in inputs:
+        _read_into_page_cache(path)
+    identities = [lab.data.identity(path) for path in inputs]
+
+    def memo_key(peer: Contender) -> object:
+        return [peer.steps, peer_version(peer.name), identities, hardware()]
+
+    rows = []
+    for contender in contenders:
+        may_reuse = contender.is_peer and lab.reuse_slow_peers
+        if may_reuse and (earlier := lab.data.recall(memo_key(contender))):
+            rows.append(replace(Row(**earlier), reused=True))
+        else:
+            rows.append(Row(contender.name, contender.is_peer))
+            _run(lab, contender, rows[-1])
+
+    repeated = []
+    for contender, row in zip(contenders, rows, strict=True):
+        if not contender.once and deserves_repeats(row, rows):
+            repeated.append((contender, row))
+        elif row.is_peer and not row.error:
+            lab.data.remember(memo_key(contender), asdict(row))
+    for _ in range(RUNS - 1):
+        for contender, row in repeated:
+            _run(lab, contender, row)
+    return rows
+
+
+def deserves_repeats(row: Row, rows: list[Row]) -> bool:
+    """Judged on the first runs."""
+    if row.error or row.reused or row.seconds > _LONG_RUN_SECONDS:
+        return False
+    fastest = fastest_peer(rows)
+    return not (row.is_peer and fastest and row.seconds > _SLOW_PEER_FACTOR * fastest.seconds)
+
+
+def _run(lab: Lab, contender: Contender, row: Row) -> None:
+    try:
+        with scratch_folder(lab.scratch / "run") as folder:
+            steps, peak, answer = _run_steps(lab, contender, folder)
+            row.steps.append(steps)
+            row.times.append(answer.pop("seconds", sum(steps.values())))
+            row.peaks.append(peak)
+            log.info("  %s: %.4g s, %d MiB", row.name, row.times[-1], peak // MIB)
+            if len(row.times) == 1:
+                row.output = answer
+                if contender.check:
+                    contender.check(row, folder)
+    except Failure as failure:
+        if not row.is_peer or row.name == ORACLE:
+            raise Failure(f"{row.name}: {failure}") from None
+        row.error = str(failure)
+        log.info("  %s failed: %s", row.name, failure)
+
+
+def _run_steps(lab: Lab, contender: Contender, folder: Path) -> tuple[dict[str, float], int, Json]:
+    runs = {step: lab.run(command, folder) for step, command in contender.steps.items()}
+    last_line = [*runs.values()][-1].output.rstrip().rpartition("\n")[2]
+    (folder / PRINTED).write_text(last_line)
+    return (
+        {step: round(run.seconds, 4) for step, run in runs.items()},
+        max(run.peak_bytes for run in runs.values()),
+        json.loads(last_line) if last_line.startswith("{") else {},
+    )
+
+
+def _read_into_page_cache(path: Path) -> None:
+    with path.open("rb", buffering=0) as file:
+        while file.read(MIB):
+            pass

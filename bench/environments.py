@@ -1,0 +1,63 @@
+"""One virtual environment for each peer, and one for the checkout."""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+OURS = "mmbpe"
+ORACLE = "tokenizers 0.23"
+_NUMPY = "numpy==2.4.6"
+PEERS = {
+    "gigabpe": ["gigabpe==0.1.0"],
+    "gigatoken": ["gigatoken==0.10.0", "awkward==2.15.1", _NUMPY],
+    "ffbpe": ["ffbpe==0.1.10", _NUMPY],
+    "rustbpe": ["rustbpe==0.1.0"],
+    "tiktoken": ["tiktoken==0.14.0", _NUMPY],
+    ORACLE: ["tokenizers==0.23.3"],
+    "tokenizers 1.0": ["tokenizers==1.0.0"],
+}
+PACKAGE_SOURCES = ["mmbpe", "pyproject.toml", "setup.py"]
+
+
+def peer_version(peer: str) -> str:
+    return PEERS[peer][0].partition("==")[2]
+
+
+def install_peer(data: Path, peer: str) -> Path:
+    """The Python of an environment that holds `peer`."""
+    return _install(data, peer, PEERS[peer], " ".join(PEERS[peer]))
+
+
+def install_checkout(data: Path) -> Path:
+    """The Python of an environment that holds the checkout as it is now, built as for a user."""
+    listed = git(
+        "ls-files", "-z", "-co", "--exclude-standard", *PACKAGE_SOURCES, "README.md", "LICENSE"
+    )
+    digest = hashlib.sha256()
+    # A build leaves files beside the source, so it gets a copy.
+    with tempfile.TemporaryDirectory() as copy:
+        for name in sorted(name for name in listed.split("\0") if (ROOT / name).is_file()):
+            (Path(copy) / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, Path(copy) / name)
+            if name != "README.md":  # which every run rewrites
+                digest.update(name.encode() + (ROOT / name).read_bytes())
+        return _install(data, OURS, [copy, "matplotlib>=3.9"], digest.hexdigest())
+
+
+def git(*arguments: str) -> str:
+    return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+
+def _install(data: Path, tool: str, requirements: list[str], identity: str) -> Path:
+    folder = data / "environments" / tool.replace(" ", "-")
+    python, stamp = folder / "bin" / "python", folder / "installed"
+    if not stamp.exists() or stamp.read_text() != identity:
+        print(f"Installing {tool}", file=sys.stderr, flush=True)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([python, "-I", "-m", "pip", "install", "-q", *requirements], check=True)
+        stamp.write_text(identity)
+    return python

@@ -1,0 +1,1 @@
+"""The programs that are measured. Each runs in the environment of one tool."""

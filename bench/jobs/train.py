@@ -1,0 +1,67 @@
+"""The peers' trainers. Each leaves its merges in merges.txt, in GPT-2's spelling, if it has any."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from bench.jobs.common import GPT2_PATTERN, SEPARATOR, Answer, byte_spellings, documents
+
+
+def gigabpe(corpus: str, vocab_size: int) -> Answer:
+    from gigabpe import train_bpe
+
+    _, merges = train_bpe(
+        [corpus], vocab_size=vocab_size, special_tokens=[SEPARATOR], pretokenizer="bytelevel"
+    )
+    return _save(merges)
+
+
+def gigatoken(corpus: str, vocab_size: int) -> Answer:
+    from gigatoken import TextFileSource, train_bpe
+
+    _, merges = train_bpe(TextFileSource([corpus], separator=SEPARATOR), vocab_size, [SEPARATOR])
+    spellings = byte_spellings()
+    return _save([part.decode("latin-1").translate(spellings) for part in pair] for pair in merges)
+
+
+def ffbpe(corpus: str, vocab_size: int) -> Answer:
+    from ffbpe import BpeTrainer, PreTokenizer
+
+    counter = PreTokenizer([SEPARATOR]).word_counter()
+    counter.add_source(documents(corpus))
+    trainer = BpeTrainer([SEPARATOR], initial_alphabet="byte_level")
+    trainer.add_word_counter(counter)
+    trainer.train(vocab_size)
+    trainer.save_files("vocab.json", "counted.txt")
+    return _save(
+        line.split(" ")[:2] for line in Path("counted.txt").read_text("utf-8").splitlines()
+    )
+
+
+def rustbpe(corpus: str, vocab_size: int) -> Answer:
+    from rustbpe import Tokenizer
+
+    tokenizer = Tokenizer()
+    # It has no special tokens, so one id fewer gives as many merges.
+    tokenizer.train_from_iterator(documents(corpus), vocab_size - 1, pattern=GPT2_PATTERN)
+    return {"vocab_size": tokenizer.vocab_size}
+
+
+def tokenizers(corpus: str, vocab_size: int) -> Answer:
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[SEPARATOR],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(documents(corpus), trainer)
+    tokenizer.model.save(".")
+    return {}
+
+
+def _save(merges: Iterable[Sequence[str]]) -> Answer:
+    Path("merges.txt").write_text("".join(f"{left} {right}\n" for left, right in merges), "utf-8")
+    return {}

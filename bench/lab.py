@@ -1,0 +1,78 @@
+"""What a case works with: the data, the tools' commands and the oracle."""
+
+import json
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.data import Data
+from bench.environments import ORACLE, OURS, ROOT, install_peer, peer_version
+from bench.measure import Measurement, measure
+from mmbpe.runtime.integrity import Json
+
+log = logging.getLogger(__name__)
+
+Command = list[str]
+_RUN_A_JOB = (
+    "import sys; sys.path.append({root!r}); "
+    "from bench.jobs.{module} import {function} as job; "
+    "from bench.jobs.common import run; run(job)"
+)
+
+
+def cli(*arguments: object) -> Command:
+    return [sys.executable, "-m", "mmbpe", *map(str, arguments)]
+
+
+@dataclass
+class Lab:
+    data: Data
+    scratch: Path  # emptied for each case
+    reuse_slow_peers: bool = False
+
+    def job(self, tool: str, name: str, /, **arguments: object) -> Command:
+        """The command that calls `name`, a "module.function" of bench.jobs, in a tool's Python."""
+        module, function = name.split(".")
+        program = _RUN_A_JOB.format(root=str(ROOT), module=module, function=function)
+        python = [sys.executable] if tool == OURS else [install_peer(self.data.root, tool), "-I"]
+        return [*map(str, python), "-c", program, json.dumps(arguments, default=str)]
+
+    def run(self, command: Command, folder: Path | None = None) -> Measurement:
+        environment = {
+            name: value for name, value in os.environ.items() if not name.startswith("MMBPE_")
+        }
+        folder = folder or self.scratch
+        return measure(command, folder, environment | {"MMBPE_HOME": str(folder / "home")})
+
+    def ask(self, command: Command, folder: Path | None = None) -> Json:
+        """What a command prints as JSON."""
+        answer: Json = json.loads(self.run(command, folder).output)
+        return answer
+
+    def gpt2(self) -> Path:
+        """The folder of GPT-2's tokenizer files."""
+        folder = self.data.root / "gpt2"
+        if not (folder / "gpt2.tiktoken").exists():
+            self.run(self.job(ORACLE, "oracle.fetch_gpt2", folder=folder))
+        return folder
+
+    def expected_ids(
+        self,
+        corpus: Path,
+        tokenizer: Path | None = None,
+        *,
+        limit: int | None = None,
+        pattern: str | None = None,
+    ) -> Json:
+        """The hash of the oracle's ids for the first `limit` documents, by default with GPT-2."""
+        file = (tokenizer or self.gpt2()) / "tokenizer.json"
+
+        def encode() -> Json:
+            log.info("Encoding %s with %s, to check our ids", corpus.name, ORACLE)
+            arguments = {"corpus": corpus, "tokenizer": file, "limit": limit, "pattern": pattern}
+            return self.ask(self.job(ORACLE, "oracle.ids", **arguments))
+
+        inputs = [self.data.identity(corpus), self.data.identity(file)]
+        return self.data.remembered([*inputs, peer_version(ORACLE), limit, pattern], encode)
