@@ -9,6 +9,7 @@ from mypy_extensions import i32, i64, u64
 from mmbpe.kernels.lanes import ONES, TOPS, first_lane
 
 _INVALID: Final[u64] = 1
+_LONG_DOCUMENT: Final = 1024
 
 
 def is_utf8(data: bytes) -> bool:
@@ -68,15 +69,31 @@ def split_documents(data: bytes, separator: bytes, drop_cr: bool) -> tuple[bytes
 
     With `drop_cr`, a carriage return just before a separator goes with it.
     """
-    text = BytesWriter()
+    starts = vec[i32]()
     bounds = vec[i32]([0])
     rest: i64 = 0
+    size: i64 = 0
     while (found := _find(data, rest, separator)) >= 0:
         has_cr = drop_cr and found > rest and i64(data[found - 1]) == 13
-        text.write(data[rest : found - 1 if has_cr else found])
-        bounds = append(bounds, i32(len(text)))
+        size += (found - 1 if has_cr else found) - rest
+        starts = append(starts, i32(rest))
+        bounds = append(bounds, i32(size))
         rest = found + len(separator)
-    return text.getvalue(), bounds, rest
+    return _gather(data, starts, bounds), bounds, rest
+
+
+def _gather(data: bytes, starts: vec[i32], bounds: vec[i32]) -> bytes:
+    """Long documents are copied just once, through views. For short ones, views cost too much."""
+    count: i64 = len(starts)
+    if count * _LONG_DOCUMENT < len(data):
+        whole = memoryview(data)
+        return b"".join(
+            [whole[starts[k] : starts[k] + bounds[k + 1] - bounds[k]] for k in range(count)]
+        )
+    text = BytesWriter()
+    for k in range(count):
+        text.write(data[starts[k] : starts[k] + bounds[k + 1] - bounds[k]])
+    return text.getvalue()
 
 
 def _find(data: bytes, at: i64, wanted: bytes) -> i64:
