@@ -18,6 +18,9 @@ from mmbpe.errors import Error, UsageError
 from mmbpe.runtime.ray_local import local_ray
 
 _SECONDS_TO_ANSWER = 5
+# Ray speaks gRPC, whose servers answer this greeting with a frame of this type.
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\x04"
 # Unless the user has set them. Ray's defaults try a wrong address for minutes.
 _DRIVER_SETTINGS = {"RAY_py_gcs_connect_timeout_s": str(_SECONDS_TO_ANSWER)}
 
@@ -34,7 +37,8 @@ def connected(address: str) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        stack.enter_context(_environment(_DRIVER_SETTINGS | _ray_settings_of_user()))
+        unset = {name: value for name, value in _DRIVER_SETTINGS.items() if name not in os.environ}
+        stack.enter_context(_environment(unset))
         if address == "local":
             # Other users of this machine can reach loopback too.
             secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -46,7 +50,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _reach(address: str) -> bool:
-    """Refuse an address where nothing answers. Returns whether it is a loopback address."""
+    """Refuse an address where no gRPC server answers. Returns whether it is a loopback address."""
     host = port = None
     with suppress(ValueError):
         parts = urlsplit(address if "://" in address else f"//{address}")
@@ -55,6 +59,10 @@ def _reach(address: str) -> bool:
         raise UsageError(f"--ray must be HOST:PORT, `auto` or `local`, not {address!r}.")
     try:
         with socket.create_connection((host, port), _SECONDS_TO_ANSWER) as connection:
+            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+                connection.sendall(_HTTP2_GREETING)
+                if connection.makefile("rb").read(4)[3:] != _HTTP2_SETTINGS:
+                    raise ConnectionError("another kind of server has that port")
             return ipaddress.ip_address(connection.getpeername()[0]).is_loopback
     except (OSError, UnicodeError) as error:
         raise Error(
@@ -87,20 +95,18 @@ def _as_driver(address: str, *, is_loopback: bool) -> Iterator[None]:
         try:
             ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
         except Exception as error:
-            reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            reason = reason.partition(" Last connection error")[0].rstrip(".")
             raise Error(
-                f"Cannot join the Ray cluster at {address}: {reason}. Run mmbpe on one of its "
-                "nodes, with the same versions of Python and Ray."
+                f"Cannot join the Ray cluster at {address}: {reason}.\nmmbpe must run on one of "
+                "its nodes, with the same Python, Ray and authentication token."
             ) from error
         yield
 
 
-def _ray_settings_of_user() -> dict[str, str]:
-    return {name: os.environ[name] for name in _DRIVER_SETTINGS if name in os.environ}
-
-
 @contextmanager
 def _environment(settings: dict[str, str]) -> Iterator[None]:
+    """Afterwards also undoes the `PYTHONBREAKPOINT` that `ray.init` sets."""
     before = {name: os.environ.get(name) for name in (*settings, "PYTHONBREAKPOINT")}
     os.environ.update(settings)
     try:
@@ -116,9 +122,7 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
 
 def _reload_settings() -> None:
     """Make Ray read its settings and its token again, if it is a version that has tokens."""
-    if "ray" in sys.modules:
-        with suppress(ImportError):
-            from ray._raylet import AuthenticationTokenLoader, Config
-
-            Config.initialize("")
-            AuthenticationTokenLoader.instance().reset_cache()
+    core = sys.modules.get("ray._raylet")
+    if core and hasattr(core, "AuthenticationTokenLoader"):
+        core.Config.initialize("")
+        core.AuthenticationTokenLoader.instance().reset_cache()

@@ -7,7 +7,7 @@ from mmbpe.runtime.budget import PROCESS_BYTES, Needs, Shares, budget_of, too_sm
 from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.sizes import MIB, format_size
 
-RAY_PROCESS_BYTES = PROCESS_BYTES + 64 * MIB  # with Ray's own modules and threads
+RAY_PROCESS_BYTES = PROCESS_BYTES + 88 * MIB  # with Ray's own modules and threads
 
 
 class Node(NamedTuple):

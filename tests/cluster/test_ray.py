@@ -19,7 +19,7 @@ from stores import files_in
 from support import run_cli
 
 import mmbpe
-from mmbpe.runtime import budget, progress
+from mmbpe.runtime import budget, progress, ray_session
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.ray_local import LOOPBACK, offline_environment, offline_node, short_temp_folder
@@ -276,13 +276,17 @@ def test_a_lost_node_gives_its_task_to_another(cluster, tmp_path):
     add_node(cluster)
 
 
-def test_an_address_where_nothing_listens(tmp_path):
+def test_an_address_where_no_ray_answers(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("some words")
     with socket.socket() as held:
         held.bind((LOOPBACK, 0))
         command = ("ingest", tmp_path / "a.txt", "-o", tmp_path / "store", "--ray")
         address = f"{LOOPBACK}:{held.getsockname()[1]}"
         assert f"No Ray cluster answers at {address}" in run_cli(*command, address, status=1).stderr
+        held.listen()  # and never answers
+        monkeypatch.setattr(ray_session, "_SECONDS_TO_ANSWER", 0.2)
+        with pytest.raises(mmbpe.Error, match="No Ray cluster answers"):
+            ray_session._reach(address)
     assert "HOST:PORT" in run_cli(*command, "6379", status=2).stderr
     assert not (tmp_path / "store").exists()
 
