@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, ParamSpec, TypeVar
 
-from mmbpe.errors import UsageError
+from mmbpe.errors import UsageError, warn
 from mmbpe.runtime.files import StrPath, explained_os_errors
 
 if TYPE_CHECKING:
@@ -103,6 +104,11 @@ def _profiling(cpu_path: StrPath | None, memory_path: StrPath | None) -> Iterato
 
     if cpu_path and memory_path and os.path.realpath(cpu_path) == os.path.realpath(memory_path):
         raise UsageError("--cpu-profile and --memory-profile name the same file. Give two.")
+    if cpu_path and memory_path and sys.version_info >= (3, 12):
+        warn(
+            "This Python's profiler also follows the thread that samples memory, which distorts "
+            "the times. For a true --cpu-profile, run without --memory-profile."
+        )
     profiles = _Profiles()
     with ExitStack() as stack:
         if memory_path is not None:

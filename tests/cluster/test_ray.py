@@ -241,7 +241,8 @@ def test_the_command_joins_by_address_and_profiles_the_workers(cluster, large_te
         *("ingest", large_text, "-o", tmp_path / "store", "--ray", cluster.address, "-q"),
         *("--memory", "200M", "--cpu-profile", cpu, "--memory-profile", memory),
     )
-    assert done.stdout == done.stderr == ""
+    assert not done.stdout
+    assert all("profiler" in line for line in done.stderr.splitlines())  # a warning from 3.12 on
     assert any("WordCounts" in name for _, _, name in pstats.Stats(str(cpu)).stats)
     events = json.loads(memory.read_text())
     names = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
