@@ -1,10 +1,13 @@
 """One virtual environment for each peer, and one for the checkout."""
 
+import fcntl
 import hashlib
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -39,7 +42,7 @@ def install_checkout(data: Path) -> Path:
     )
     digest = hashlib.sha256()
     # A build leaves files beside the source, so it gets a copy.
-    with tempfile.TemporaryDirectory() as copy:
+    with tempfile.TemporaryDirectory() as copy, _no_run_in_progress(data):
         for name in sorted(name for name in listed.split("\0") if (ROOT / name).is_file()):
             (Path(copy) / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, Path(copy) / name)
@@ -50,6 +53,19 @@ def install_checkout(data: Path) -> Path:
 
 def git(*arguments: str) -> str:
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+
+@contextmanager
+def _no_run_in_progress(data: Path) -> Iterator[None]:
+    """Take the lock that a full run holds, so as not to replace the environment under it."""
+    data.mkdir(parents=True, exist_ok=True)
+    with (data / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("Waiting for another benchmark run.", file=sys.stderr, flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _install(data: Path, tool: str, requirements: list[str], identity: str) -> Path:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-_SECONDS_BETWEEN_SAMPLES = 0.02
+_SECONDS_BETWEEN_SAMPLES = 0.04
 _SHARE_OF_A_CORE_FOR_PSS = 0.01
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _ERROR_LINES_KEPT = 3

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import Self
 
+from bench.environments import OURS
 from mmbpe.runtime.files import atomic_write
 from mmbpe.runtime.integrity import Json
 
@@ -61,6 +62,10 @@ class Outcome:
         rows = [Row(**row) for row in fields["rows"]]
         targets = [Target(**target) for target in fields["targets"]]
         return replace(cls(**fields), rows=rows, targets=targets)
+
+
+def our_row(rows: list[Row]) -> Row:
+    return next(row for row in rows if row.name == OURS)
 
 
 def fastest_peer(rows: list[Row]) -> Row | None:

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,10 +27,16 @@ def hardware() -> Json:
     }
 
 
-def setting(peers: tuple[str, ...], inputs: Json) -> Json:
+@cache
+def _commit() -> str:
+    """Asked once, since the installed copy does not follow the checkout during a run."""
     is_changed = git("status", "--porcelain", "--", *PACKAGE_SOURCES)
+    return git("rev-parse", "--short=12", "HEAD") + ("-modified" if is_changed else "")
+
+
+def setting(peers: tuple[str, ...], inputs: Json) -> Json:
     return {
-        "commit": git("rev-parse", "--short=12", "HEAD") + ("-modified" if is_changed else ""),
+        "commit": _commit(),
         "date": datetime.now(UTC).date().isoformat(),
         "hardware": hardware(),
         "versions": {

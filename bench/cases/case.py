@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.environments import OURS
 from bench.lab import Command, cli
 from bench.measure import Failure
-from bench.results import Outcome, Row, Target, fastest_peer
+from bench.results import Outcome, Row, Target, fastest_peer, our_row
 from mmbpe.runtime.sizes import MIB
 
 VOCAB_SIZE = 32_000
@@ -42,7 +41,13 @@ def against_fastest_peer(rows: list[Row], limit: float) -> Target:
     peer = fastest_peer(rows)
     if peer is None:
         raise Failure("no peer finished: " + "; ".join(row.error for row in rows if row.error))
-    return time_ratio(next(row for row in rows if row.name == OURS), peer, limit)
+    return time_ratio(our_row(rows), peer, limit)
+
+
+def against_peer_too(rows: list[Row], name: str) -> list[Target]:
+    """To be faster than the named peer, unless it is the fastest and so has a target already."""
+    peer = next(row for row in rows if row.name == name)
+    return [] if peer.error or peer is fastest_peer(rows) else [time_ratio(our_row(rows), peer, 1)]
 
 
 def time_ratio(row: Row, other: Row, limit: float, *, at_least: bool = False) -> Target:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bench.cases.case import against_fastest_peer, encode, time_ratio
+from bench.cases.case import against_fastest_peer, against_peer_too, encode, time_ratio
 from bench.cases.checks import require_equal, same_cache, same_ids
 from bench.contest import Contender, compete
 from bench.environments import ORACLE, OURS
@@ -20,13 +20,11 @@ def against_peers(lab: Lab, corpus: Path) -> Outcome:
     for peer in ENCODERS:
         job = lab.job(peer, f"encode.{peer.split()[0]}", corpus=corpus, gpt2=gpt2)
         contenders.append(Contender(peer, {"encode": job}, is_peer=True))
-    ours, *peers = rows = compete(lab, contenders, [corpus])
-    for row in peers:
+    rows = compete(lab, contenders, [corpus])
+    for row in rows[1:]:
         agrees = row.output.get("tokens") == expected["tokens"]
         row.note = f"as many tokens as {ORACLE}" if agrees else "only timed: its count differs"
-    targets = [against_fastest_peer(rows, 1)]
-    targets += [time_ratio(ours, r, 1) for r in peers if r.name == "tiktoken" and not r.error]
-    return Outcome(rows, targets)
+    return Outcome(rows, [against_fastest_peer(rows, 1), *against_peer_too(rows, "tiktoken")])
 
 
 def batch(lab: Lab, corpus: Path) -> Outcome:

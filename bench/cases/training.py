@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from bench.cases.case import VOCAB_SIZE, against_fastest_peer, ingest, time_ratio, train
+from bench.cases.case import VOCAB_SIZE, against_fastest_peer, against_peer_too, ingest, train
 from bench.cases.checks import describe_model, hash_merges, merges_in, require_equal
 from bench.contest import Contender, compete
 from bench.environments import ORACLE, OURS
@@ -38,8 +38,7 @@ def against_peers(lab: Lab, corpus: Path, *, limit: float) -> Outcome:
         else:
             peer.note = "only timed: its merges differ"
     rows.append(oracle)
-    targets = [against_fastest_peer(rows, limit)]
-    targets += [time_ratio(rows[0], r, 1) for r in rows if r.name == "rustbpe" and not r.error]
+    targets = [against_fastest_peer(rows, limit), *against_peer_too(rows, "rustbpe")]
 
     # `--report` samples memory, so the runs above go without it.
     reports: list[Json] = []

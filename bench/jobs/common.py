@@ -8,8 +8,6 @@ from os import PathLike
 from typing import Any
 
 SEPARATOR = "<|endoftext|>"
-# GPT-2's pattern in the possessive spelling of tiktoken, which backtracking engines run faster.
-GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 Answer = dict[str, Any]
 _BLOCK_BYTES = 1 << 20
 

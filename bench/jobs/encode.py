@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from bench.jobs.common import GPT2_PATTERN, SEPARATOR, Answer, batches, documents
+from bench.jobs.common import SEPARATOR, Answer, batches, documents
 
 
 def gigatoken(corpus: str, gpt2: str) -> Answer:
@@ -43,9 +43,10 @@ def tiktoken_encoding(gpt2: str) -> Any:
     from base64 import b64decode
 
     from tiktoken import Encoding
+    from tiktoken_ext.openai_public import r50k_pat_str
 
     with open(f"{gpt2}/gpt2.tiktoken") as file:
         ranks = {b64decode(token): int(rank) for token, rank in map(str.split, file)}
     return Encoding(
-        "gpt2", pat_str=GPT2_PATTERN, mergeable_ranks=ranks, special_tokens={SEPARATOR: len(ranks)}
+        "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={SEPARATOR: len(ranks)}
     )

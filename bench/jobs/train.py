@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from bench.jobs.common import GPT2_PATTERN, SEPARATOR, Answer, byte_spellings, documents
+from bench.jobs.common import SEPARATOR, Answer, byte_spellings, documents
+
+_GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def gigabpe(corpus: str, vocab_size: int) -> Answer:
@@ -42,7 +44,7 @@ def rustbpe(corpus: str, vocab_size: int) -> Answer:
 
     tokenizer = Tokenizer()
     # It has no special tokens, so one id fewer gives as many merges.
-    tokenizer.train_from_iterator(documents(corpus), vocab_size - 1, pattern=GPT2_PATTERN)
+    tokenizer.train_from_iterator(documents(corpus), vocab_size - 1, pattern=_GPT2_PATTERN)
     return {"vocab_size": tokenizer.vocab_size}
 
 

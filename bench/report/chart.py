@@ -20,7 +20,10 @@ _LABEL_PLACES = [
     (0, -7, "center", "top"),
     (7, 0, "left", "center"),
     (-7, 0, "right", "center"),
-    (0, 17, "center", "bottom"),
+    (-5, -5, "right", "top"),
+    (5, 5, "left", "bottom"),
+    (0, 18, "center", "bottom"),
+    (0, -18, "center", "top"),
 ]
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from bench.environments import OURS
-from bench.results import Outcome, Row, Target, fastest_peer
+from bench.results import Outcome, Row, Target, fastest_peer, our_row
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 
@@ -32,7 +31,7 @@ def target_cells(target: Target) -> list[str]:
 def headline_cases(outcomes: dict[str, Outcome]) -> list[tuple[Outcome, Row, Row]]:
     """Each with our row and that of the fastest peer."""
     return [
-        (outcome, next(row for row in outcome.rows if row.name == OURS), peer)
+        (outcome, our_row(outcome.rows), peer)
         for outcome in (outcomes[name] for name in HEADLINE_CASES if name in outcomes)
         if (peer := fastest_peer(outcome.rows))
     ]
@@ -83,7 +82,7 @@ def _case(name: str, outcome: Outcome) -> list[str]:
         ]
         parts.append(
             _table(
-                [f"Phase of `train`, {outcome.profile['rounds']} rounds", "Time", "Share"], phases
+                [f"Phase of `train` (rounds: {outcome.profile['rounds']})", "Time", "Share"], phases
             )
         )
     return parts
@@ -102,10 +101,10 @@ def _row_cells(row: Row) -> list[str]:
 
 
 def _losses(rows: list[Row]) -> list[str]:
-    ours = next((row for row in rows if row.name == OURS), None)
-    if ours is None:
-        return []
     peers = [row for row in rows if row.is_peer and not row.error]
+    if not peers:
+        return []
+    ours = our_row(rows)
     winners = {
         "is slower than": [row.name for row in peers if row.seconds < ours.seconds],
         "takes more memory than": [row.name for row in peers if row.peak_bytes < ours.peak_bytes],
