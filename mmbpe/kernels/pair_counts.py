@@ -27,6 +27,8 @@ class PairCounts:
         # Each table scatters in its own way: filling one in another's order would pile pairs up.
         self.multiplier = u64(SystemRandom().getrandbits(64) | 1)
         self.fetched: i64 = 0  # keeps the loads that warm the cache from being optimised away
+        self.homes = vec[i64]([0] * _BLOCK)
+        self.strays = vec[i64]([0] * _BLOCK)  # the pairs of a block that are not in their home slot
 
     def __len__(self) -> int:
         return self.pairs
@@ -107,14 +109,26 @@ class PairCounts:
         return keys, counts
 
     def _add_block(self, keys: vec[i64], weights: vec[i64], first: i64, last: i64) -> None:
-        # With no branch between these loads, their cache misses overlap.
+        """In stages with no branch, so that the cache misses overlap."""
+        slots, homes, strays = self.slots, self.homes, self.strays
+        count = last - first
+        for index in range(count):
+            homes[index] = self._home(keys[first + index])
         fetched: i64 = 0
-        for index in range(first, last):
-            home = self._home(keys[index])
-            fetched ^= self.slots[home]
+        for index in range(count):
+            fetched ^= slots[homes[index]]
+        stray_count: i64 = 0
+        for index in range(count):
+            home = homes[index]
+            is_home = i64(slots[home] == keys[first + index])
+            slots[home + 1] += weights[first + index] * is_home
+            strays[stray_count] = index
+            stray_count += 1 - is_home
+        for stray in range(stray_count):
+            fetched ^= slots[min(homes[strays[stray]] + 4, len(slots) - 1)]
         self.fetched = fetched
-        for index in range(first, last):
-            self.add(keys[index], weights[index])
+        for stray in range(stray_count):
+            self.add(keys[first + strays[stray]], weights[first + strays[stray]])
 
     def _slot_of(self, key: i64) -> i64:
         slot = self._home(key)
@@ -123,8 +137,8 @@ class PairCounts:
         return slot
 
     def _home(self, key: i64) -> i64:
-        scattered = u64(key) * self.multiplier
-        scattered = (scattered ^ scattered >> 32) * 0x9E3779B97F4A7C15
+        scattered = u64(key) * 0xD6E8FEB86659FD93
+        scattered = (scattered ^ scattered >> 32) * self.multiplier
         return 2 * i64((scattered >> 32) * u64(len(self.slots)) >> 33)
 
     def _size_above(self, slots: i64) -> i64:

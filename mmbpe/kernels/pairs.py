@@ -50,7 +50,8 @@ class PairRanks:
         # XOR clears the key from the right entry, and leaves any other above NO_RANK.
         first, second = self._first_slot(key), self._second_slot(key)
         first, second = self.slots[first] ^ key << ID_BITS, self.slots[second] ^ key << ID_BITS
-        return min(min(first, second), i64(NO_RANK))
+        excess = min(first, second) - NO_RANK
+        return NO_RANK + (excess & excess >> 63)  # a second `min` would compile to a branch
 
     def _first_slot(self, key: i64) -> i64:
         return i64(u64(key) * _FIRST_MULTIPLIER >> self.shift)

@@ -62,12 +62,13 @@ class WordCounts:
         slots = vec[i32](entries)
         bounds = vec[i32]([0] * (len(slots) + 1))
         counts = vec[i64]([0] * len(slots))
-        for index in range(len(slots)):  # on its own, so that the cache misses overlap
-            counts[index] = i64(self.table.slots[i64(slots[index]) + VALUE])
         data = BytesWriter()
         for index in range(len(slots)):
+            if index % BLOCK == 0:
+                self.table.fetch(slots, index, min(index + BLOCK, len(slots)))
             self.table.write_word(i64(slots[index]), data)
             bounds[index + 1] = i32(len(data))
+            counts[index] = i64(self.table.slots[i64(slots[index]) + VALUE])
         return data.getvalue(), bounds, counts
 
 

@@ -13,11 +13,12 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
 VALUE: Final = 2  # where in a slot its values begin
-BLOCK: Final = 1024  # words looked up at a time
+BLOCK: Final = 512  # words looked up at a time
 PADDING: Final = b"\0" * 16  # must follow the words, since they are read 16 bytes at a time
 
 _LONGEST_INLINE: Final = 15
-_LONG: Final = 17 << 56  # `locate` tries 16 for a long word, which matches no slot
+_LONG: Final = 16 << 56
+_FIRST_PLACE: Final = 1  # so that no slot matches a long word without a look at the arena
 _PLACE_MASK: Final = (1 << 56) - 1
 _FIRST_SLOT: Final = 3  # with the allocator's usual headers, no slot then straddles a cache line
 _LEAST_SLOTS: Final = 4 * BLOCK
@@ -35,24 +36,27 @@ class WordSlots:
         self.slot_count = _first_size(self.most_slots, _LEAST_SLOTS)
         self.slots = vec[u64]([0] * (_FIRST_SLOT + 4 * self.slot_count))
         self.arena = vec[u64]([0] * _first_size(self.most_arena, BLOCK))
-        self.arena_used: i64 = 0
+        self.arena_used: i64 = _FIRST_PLACE
         self.words: i64 = 0
         self.word_bytes: i64 = 0
         # Each table scatters in its own way: filling one in another's order would pile words up.
         self.multiplier = u64(SystemRandom().getrandbits(64) | 1)
+        self.fetched: u64 = 0  # keeps the loads that warm the cache from being optimised away
+        self.keys = vec[u64]([0] * (2 * BLOCK))
         self.found = vec[i32]([0] * BLOCK)
         self.strays = vec[i32]([0] * BLOCK)
-        # For a length up to 16, the bits that its bytes fill in the first and the second integer.
-        self.masks = vec[u64]([0] * 34)
-        for length in range(17):
+        # For a length up to 15, the bits that its bytes fill in the first and the second integer.
+        self.masks = vec[u64]([0] * 32)
+        for length in range(i64(16)):
             self.masks[2 * length] = _low_bytes(length)
-            self.masks[2 * length + 1] = _low_bytes(min(length, _LONGEST_INLINE) - 8)
+            self.masks[2 * length + 1] = _low_bytes(length - 8)
 
     def clear(self) -> None:
         slots = self.slots
         for index in range(len(slots)):
             slots[index] = 0
-        self.arena_used = self.words = self.word_bytes = 0
+        self.arena_used = _FIRST_PLACE
+        self.words = self.word_bytes = 0
 
     def make_room(self, words: i64, size: i64) -> bool:
         """Whether `words` new words of `size` bytes in all would fit. An empty table takes any."""
@@ -75,42 +79,71 @@ class WordSlots:
 
         Needs `make_room` first, `count` at most `BLOCK`, and no empty word.
         """
-        slots, masks, found, strays = self.slots, self.masks, self.found, self.strays
-        multiplier, slot_count = self.multiplier, self.slot_count
-        # Most words sit in their home slot. This loop has no branch, so its cache misses overlap.
-        stray_count: i64 = 0
-        start = i64(bounds[first])
+        # One short loop for each stage, since a cache miss takes as long as thirty hits unless
+        # many are under way at once.
+        self._find_homes(data, bounds, first, count)
+        slots, keys, found, strays = self.slots, self.keys, self.found, self.strays
+        fetched: u64 = 0
         for index in range(count):
-            end = i64(bounds[first + index + 1])
-            length = min(end - start, i64(16))
-            low = read_u64_le(data, start) & masks[2 * length]
-            high = read_u64_le(data, start + 8) & masks[2 * length + 1] | u64(length) << 56
-            slot = _home(low, high, multiplier, slot_count)
-            found[index] = i32(slot)
+            fetched ^= slots[i64(found[index])]
+        stray_count: i64 = 0  # of the words that are not in their home slot, or are long
+        for index in range(count):
+            slot = i64(found[index])
+            differences = slots[slot] ^ keys[2 * index] | slots[slot + 1] ^ keys[2 * index + 1]
             strays[stray_count] = i32(index)
-            stray_count += i64((slots[slot] ^ low | slots[slot + 1] ^ high) != 0)
-            start = end
+            stray_count += i64(differences != 0)
+        for stray in range(stray_count):
+            slot = i64(found[i64(strays[stray])])
+            fetched ^= slots[min(slot + 8, len(slots) - 1)] ^ self.arena[_place(slots[slot + 1])]
+        self.fetched = fetched
         for stray in range(stray_count):
             index = i64(strays[stray])
             start, end = i64(bounds[first + index]), i64(bounds[first + index + 1])
-            found[index] = i32(self.slot_of(data, start, end))
+            low, high = keys[2 * index], keys[2 * index + 1]
+            found[index] = i32(self._probe(i64(found[index]), low, high, data, start, end))
 
-    def slot_of(self, data: bytes, start: i64, end: i64) -> i64:
-        """The slot of one word, which is added if new. Needs `make_room` first."""
-        low, high = _key(data, start, end)
-        slots = self.slots
-        slot = _home(low, high, self.multiplier, self.slot_count)
-        while slots[slot + 1] != 0:
-            if slots[slot] == low and _tag(slots[slot + 1]) == high:
-                place = i64(slots[slot + 1] & _PLACE_MASK)
-                if high != _LONG or self._arena_holds(place, data, start, end):
-                    return slot
-            slot = _next_slot(slot, len(slots))
-        slots[slot] = low
-        slots[slot + 1] = high | u64(self._store(data, start, end)) if high == _LONG else high
+    def _find_homes(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
+        masks, keys, found = self.masks, self.keys, self.found
+        multiplier, slot_count = self.multiplier, self.slot_count
+        start = i64(bounds[first])
+        for index in range(count):
+            end = i64(bounds[first + index + 1])
+            length = end - start
+            if length <= _LONGEST_INLINE:  # as `_key`, with the masks looked up
+                low = read_u64_le(data, start) & masks[2 * length]
+                high = read_u64_le(data, start + 8) & masks[2 * length + 1] | u64(length) << 56
+            else:
+                low, high = _key(data, start, end)
+            keys[2 * index], keys[2 * index + 1] = low, high
+            found[index] = i32(_home(low, high, multiplier, slot_count))
+            start = end
+
+    def _probe(self, slot: i64, low: u64, high: u64, data: bytes, start: i64, end: i64) -> i64:
+        """The word's slot, from its home slot on. A new word takes the first that is free."""
+        while (held := self.slots[slot + 1]) != 0:
+            if (
+                self.slots[slot] == low
+                and _tag(held) == high
+                and (high != _LONG or self._arena_holds(_place(held), data, start, end))
+            ):
+                return slot
+            slot = _next_slot(slot, len(self.slots))
+        if high == _LONG:
+            high |= u64(self._store(data, start, end))
+        self.slots[slot], self.slots[slot + 1] = low, high
         self.words += 1
         self.word_bytes += end - start
         return slot
+
+    def fetch(self, listed: vec[i32], first: i64, last: i64) -> None:
+        """Bring some slots, and their long words, into the processor's cache."""
+        slots, arena = self.slots, self.arena
+        fetched: u64 = 0
+        for index in range(first, last):
+            fetched ^= slots[i64(listed[index])]
+        for index in range(first, last):
+            fetched ^= arena[_place(slots[i64(listed[index]) + 1])]
+        self.fetched = fetched
 
     def occupied(self) -> vec[i32]:
         slots = self.slots
@@ -131,7 +164,7 @@ class WordSlots:
         high = self.slots[slot + 1]
         size: i64 = len(out)
         if _tag(high) == _LONG:
-            place = i64(high & _PLACE_MASK)
+            place = _place(high)
             size += i64(self.arena[place])
             while i64(len(out)) < size:
                 place += 1
@@ -198,6 +231,11 @@ def _key(data: bytes, start: i64, end: i64) -> tuple[u64, u64]:
 def _tag(high: u64) -> u64:
     """The second half of a key, less a long word's place."""
     return u64(_LONG) if high >> 56 == _LONG >> 56 else high
+
+
+def _place(high: u64) -> i64:
+    """Where a long word is in the arena, and 0 for a short one."""
+    return i64(high & _PLACE_MASK) * i64(high >> 60)
 
 
 def _eight_bytes(data: bytes, start: i64, end: i64) -> u64:
