@@ -14,10 +14,12 @@ from mmbpe.kernels.buffers import Array, with_room
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pairs import ID_BITS, ID_MASK
 from mmbpe.kernels.scan import Scanner
+from mmbpe.kernels.subwords import SubwordCutter
 from mmbpe.kernels.word_slots import BLOCK, PADDING, VALUE, WordSlots
 
 _INLINE_IDS: Final = 4
 _MOST_REMEMBERED_IDS: Final = 256
+_WORDS_CUT_AT_A_TIME: Final = 4096
 _COUNT_SHIFT: Final = 2 * ID_BITS
 _MOST_IDLE_SCRATCH: Final = 1 << 20
 
@@ -30,6 +32,7 @@ class Encoder:
         """`merges` is as for `MergeList`. A word in `whole_words` is that id, without merging."""
         self.alphabet = alphabet
         self.merges = MergeList(merges)
+        self.cutter = SubwordCutter(alphabet, merges)
         self.whole_words = whole_words
         self.seen = WordSlots(cache_bytes - cache_bytes // 8)
         self.most_long_ids = cache_bytes // 8 // 4
@@ -73,6 +76,17 @@ class Encoder:
         return ids
 
     def _encode_words(self, data: bytes, bounds: vec[i32], first: i64, last: i64, size: i64) -> i64:
+        """Write the ids of these words at `ids[size:]`, and return the new size."""
+        if self.whole_words:  # a part must not be taken for a whole word
+            return self._encode_parts(data, bounds, first, last, size)
+        while first < last:
+            next_first = min(first + _WORDS_CUT_AT_A_TIME, last)
+            parts = self.cutter.cut(data, bounds, first, next_first)
+            size = self._encode_parts(data, self.cutter.bounds, 0, parts, size)
+            first = next_first
+        return size
+
+    def _encode_parts(self, data: bytes, bounds: vec[i32], first: i64, last: i64, size: i64) -> i64:
         seen, ids = self.seen, self.ids
         while first < last:
             count = min(last - first, i64(BLOCK))
@@ -134,6 +148,7 @@ class Encoder:
         if len(self.ids) > _MOST_IDLE_SCRATCH:
             self.ids = vec[i32]()
             self.symbols = vec[i32]()
+            self.cutter.bounds = vec[i32]()
 
 
 def _two_ids(ids: vec[i32], position: i64) -> i64:

@@ -17,9 +17,9 @@ MOST_IDS: Final = ID_MASK  # the id of all ones is how a BREAK packs
 NO_RANK: Final = ID_MASK
 
 _EMPTY: Final = (1 << 63) - 1  # two breaks, with no rank
-_FIRST_MULTIPLIER: Final = 0x9E3779B97F4A7C15
-_SECOND_MULTIPLIER: Final = 0xD6E8FEB86659FD93
-_MOST_EVICTIONS: Final = 200
+_PASSED: Final = -(1 << 63)  # the sign bit
+_MULTIPLIER: Final = 0x9E3779B97F4A7C15
+_ROOMY_SLOTS: Final = 1 << 15  # so small a table may as well be sparse
 
 
 def pair_key(left: i64, right: i64) -> i64:
@@ -31,51 +31,40 @@ def pair_key(left: i64, right: i64) -> i64:
 class PairRanks:
     """The place of each pair in a list of pairs. If a pair stands twice, its last place.
 
-    A cuckoo table: an entry, `key << ID_BITS | rank`, sits in one of its key's two slots.
+    An entry is `key << ID_BITS | rank`. Its sign bit says that some later pair found the slot
+    taken and moved on, so most lookups read one slot and take no branch, hit or miss.
     """
 
     def __init__(self, keys: Array) -> None:
         """`keys` is int64."""
         listed = vec[i64](keys)
-        self.slots = vec[i64]()
+        size: i64 = 16
         self.shift: u64 = 60
-        while (1 << i64(64 - self.shift)) * 2 < len(listed) * 5:
+        while size * 2 < len(listed) * 5 or size < min(len(listed) * 32, i64(_ROOMY_SLOTS)):
+            size *= 2
             self.shift -= 1
-        while not self._fill(listed):
-            self.shift -= 1
+        slots = self.slots = vec[i64]([_EMPTY] * size)
+        for rank in range(len(listed)):  # the early pairs are the frequent ones, and get first pick
+            entry = listed[rank] << ID_BITS | rank
+            slot = self._home(listed[rank])
+            while slots[slot] != _EMPTY and (slots[slot] ^ entry) & _EMPTY > NO_RANK:
+                slots[slot] |= _PASSED
+                slot = slot + 1 & size - 1
+            slots[slot] = slots[slot] & _PASSED | entry
 
     def rank(self, left: i64, right: i64) -> i64:
         """The pair's place, or `NO_RANK`."""
         key = pair_key(left, right)
+        slot = self._home(key)
         # XOR clears the key from the right entry, and leaves any other above NO_RANK.
-        first, second = self._first_slot(key), self._second_slot(key)
-        first, second = self.slots[first] ^ key << ID_BITS, self.slots[second] ^ key << ID_BITS
-        excess = min(first, second) - NO_RANK
-        return NO_RANK + (excess & excess >> 63)  # a second `min` would compile to a branch
+        found = self.slots[slot] ^ key << ID_BITS
+        while found < 0:
+            found &= _EMPTY
+            if found > NO_RANK:
+                slot = slot + 1 & len(self.slots) - 1
+                found = self.slots[slot] ^ key << ID_BITS
+        excess = found - NO_RANK
+        return NO_RANK + (excess & excess >> 63)  # `min` would compile to a branch
 
-    def _first_slot(self, key: i64) -> i64:
-        return i64(u64(key) * _FIRST_MULTIPLIER >> self.shift)
-
-    def _second_slot(self, key: i64) -> i64:
-        return i64(u64(key ^ key >> 17) * _SECOND_MULTIPLIER >> self.shift)
-
-    def _fill(self, keys: vec[i64]) -> bool:
-        self.slots = vec[i64]([_EMPTY] * (1 << i64(64 - self.shift)))
-        rank = len(keys)
-        while rank > 0:
-            rank -= 1
-            key = keys[rank]
-            if self.rank(key >> ID_BITS, key) == NO_RANK and not self._place(key << ID_BITS | rank):
-                return False
-        return True
-
-    def _place(self, entry: i64) -> bool:
-        slot = self._first_slot(entry >> ID_BITS)
-        for _ in range(_MOST_EVICTIONS):
-            evicted = self.slots[slot]
-            self.slots[slot] = entry
-            if evicted == _EMPTY:
-                return True
-            entry = evicted
-            slot ^= self._first_slot(entry >> ID_BITS) ^ self._second_slot(entry >> ID_BITS)
-        return False
+    def _home(self, key: i64) -> i64:
+        return i64(u64(key) * _MULTIPLIER >> self.shift)

@@ -248,7 +248,8 @@ def _low_bytes(count: i64) -> u64:
 
 
 def _home(low: u64, high: u64, multiplier: u64, slot_count: i64) -> i64:
-    scattered = (low * _MIX_ONE ^ low >> 29 ^ high * _MIX_TWO ^ high >> 31) * multiplier
+    folded = low ^ high * _MIX_TWO
+    scattered = (folded ^ folded >> 29) * multiplier
     return _FIRST_SLOT + 4 * i64((scattered >> 32) * u64(slot_count) >> 32)
 
 

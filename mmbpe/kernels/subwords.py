@@ -1,0 +1,91 @@
+"""Cuts long words between two bytes that no merge joins.
+
+That changes no id. A long word of Chinese, or a whole document under SentencePiece's rules, seldom
+comes twice, but its parts do, so an encoder can remember them.
+"""
+
+from typing import Final, final
+
+from librt.strings import read_u16_le
+from librt.vecs import vec
+from mypy_extensions import i32, i64, u8
+
+from mmbpe.kernels.alphabet import Alphabet
+from mmbpe.kernels.buffers import Array, with_room
+
+_LONG_BEYOND_ASCII: Final = 16
+_LONG: Final = 256  # shorter words of ASCII, such as indentation, do come again
+_UNKNOWN: Final = -1
+
+
+@final
+class SubwordCutter:
+    def __init__(self, alphabet: Alphabet, merges: Array) -> None:
+        """`merges` is as for `MergeList`."""
+        # By two bytes as a little-endian number: 1 if the text may be cut between them.
+        self.can_cut = vec[u8]([1] * (1 << 16))
+        self.bounds = vec[i32]()
+        by_characters = len(alphabet.character_ids) > 0
+        is_sure = self._forbid_merged(alphabet, vec[i32](merges))
+        for byte in range(i64(256)):
+            is_missing = alphabet.byte_ids[byte] < 0  # its neighbours meet when it is dropped
+            is_sure = is_sure and not (is_missing and by_characters)
+            for other in range(i64(256)):
+                if is_missing:
+                    self.can_cut[byte | other << 8] = 0
+                if is_missing or (by_characters and byte >> 6 == 2):
+                    self.can_cut[other | byte << 8] = 0
+        if not is_sure:
+            self.can_cut = vec[u8]([0] * (1 << 16))
+
+    def cut(self, data: bytes, bounds: vec[i32], first: i64, last: i64) -> i64:
+        """Put the bounds of the parts of these words in `self.bounds`, and count the parts."""
+        start = i64(bounds[first])
+        self.bounds = with_room(self.bounds, i64(bounds[last]) - start + 2)
+        parts, can_cut = self.bounds, self.can_cut
+        parts[0] = i32(start)
+        count: i64 = 0
+        for word in range(first + 1, last + 1):
+            end = i64(bounds[word])
+            length = end - start
+            if length >= _LONG_BEYOND_ASCII and (length >= _LONG or i64(data[end - 1]) > 127):
+                for position in range(start + 1, end):
+                    parts[count + 1] = i32(position)
+                    count += i64(can_cut[i64(read_u16_le(data, position - 1))])
+            count += 1
+            parts[count] = i32(end)
+            start = end
+        return count
+
+    def _forbid_merged(self, alphabet: Alphabet, triples: vec[i32]) -> bool:
+        """Returns False if some token stands for two texts, so that its end bytes are not sure."""
+        size = max(_highest(triples), _highest(alphabet.byte_ids))
+        size = max(size, _highest(alphabet.character_ids)) + 1
+        ends = vec[i64]([_UNKNOWN] * size)  # by id, its first byte | its last byte << 8
+        for byte in range(i64(256)):
+            if alphabet.byte_ids[byte] >= 0:
+                ends[i64(alphabet.byte_ids[byte])] = byte | byte << 8
+        for code in range(len(alphabet.character_ids)):
+            if alphabet.character_ids[code] >= 0:
+                spelled = chr(code).encode("utf-8", "surrogatepass")
+                ends[i64(alphabet.character_ids[code])] = i64(spelled[0]) | i64(spelled[-1]) << 8
+        found_more = True
+        while found_more:  # a merge may stand before those that make its parts
+            found_more = False
+            for row in range(0, len(triples), 3):
+                left, right = ends[i64(triples[row])], ends[i64(triples[row + 1])]
+                if left != _UNKNOWN and right != _UNKNOWN:
+                    self.can_cut[left >> 8 | (right & 0xFF) << 8] = 0
+                    merged, both = i64(triples[row + 2]), left & 0xFF | right & 0xFF00
+                    if ends[merged] == _UNKNOWN:
+                        ends[merged], found_more = both, True
+                    elif ends[merged] != both:
+                        return False
+        return True
+
+
+def _highest(ids: vec[i32]) -> i64:
+    highest: i64 = 0
+    for id_ in ids:
+        highest = max(highest, i64(id_))
+    return highest
