@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 
+import numpy as np
+
 import mmbpe
 from mmbpe.store.store import pages_of
 
@@ -42,3 +44,12 @@ def files_in(folder):
     """Every file's content by its name, hidden ones too."""
     paths = (path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def rare_words(count, seed=0):
+    """Text of `count` words of 6 to 17 letters, nearly all different."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(7, 19, count)
+    letters = (rng.random(lengths.sum()) ** 2 * 26).astype(np.uint8) + ord("a")
+    letters[np.cumsum(lengths) - lengths] = ord(" ")
+    return letters.tobytes()

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.piece import Piece
-from mmbpe.corpus.sources import SourceFile, source_file
-from mmbpe.errors import Error
+from mmbpe.corpus.sources import SourceFile
 from mmbpe.runtime.integrity import Hasher, json_checksum
 from mmbpe.version import VERSION
 
@@ -45,8 +44,3 @@ def wait_until_settled(file: SourceFile) -> None:
         age = time.time_ns() - moment
         if -tick < age < tick:
             time.sleep(min(tick - age, tick) / _NANOSECONDS)
-
-
-def require_unchanged(file: SourceFile) -> None:
-    if source_file(file.name, file.path.stat()).stamp != file.stamp:
-        raise Error(f"{file.name} changed while it was read. Run the same command again.")

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from mmbpe.cache.encoding import Encoding
 from mmbpe.cache.index import Encoded
 from mmbpe.cache.segment import Run, Segment, SegmentWriter
-from mmbpe.cache.stamps import require_unchanged
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.tally import Tally
 from mmbpe.pretokenize.cuts import Cutter
@@ -34,8 +33,7 @@ class Item(NamedTuple):
 
 def digest_of(piece: Piece) -> str:
     digest = piece.digest()
-    if not piece.file.is_stream:
-        require_unchanged(piece.file)
+    piece.file.require_unchanged()
     return digest
 
 
@@ -85,8 +83,7 @@ class EncodeUnit:
                 eos=encoding.eos_id if encoding.add_eos else None,
             )
             writer.append(ids, offsets[1 : len(offsets) - batch.unfinished])
-        if not piece.file.is_stream:
-            require_unchanged(piece.file)
+        piece.file.require_unchanged()
         run = Run(_UNFINISHED, tokens, writer.tokens, documents, writer.documents)
         return Encoded(digest, run, tally, encoder.dropped - dropped)
 

@@ -58,7 +58,7 @@ class _Worker:
             with suppress(EOFError, pickle.UnpicklingError), self._replies:
                 while True:
                     kind, body = pickle.load(self._replies)
-                    self._inbox.put((self, kind, body))
+                    self._inbox.put((self, kind, pickle.loads(body)))
         finally:
             self._inbox.put((self, Message.OUTCOME, self._death()))
 

@@ -5,7 +5,6 @@ import os
 import pickle
 import queue
 import threading
-import traceback
 import warnings
 from functools import partial
 from typing import IO, Any
@@ -22,7 +21,8 @@ class Message(enum.Enum):
 
 
 def send(pipe: IO[bytes], kind: Message, body: object) -> None:
-    pickle.dump((kind, body), pipe, pickle.HIGHEST_PROTOCOL)
+    """The body is pickled by itself, so that reading a message never waits for an import."""
+    pickle.dump((kind, pickle.dumps(body, pickle.HIGHEST_PROTOCOL)), pipe, pickle.HIGHEST_PROTOCOL)
     pipe.flush()
 
 
@@ -31,7 +31,7 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the replies
     warnings.simplefilter("ignore", DataWarning)  # the driver gives each warning once
-    requests: queue.SimpleQueue[tuple[Message, Any]] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[tuple[Message, bytes]] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=[requests], daemon=True).start()
     job: Any = None
     try:
@@ -39,14 +39,15 @@ def serve() -> None:
             while True:
                 kind, body = requests.get()
                 if kind is Message.JOB:
-                    job = body
+                    job = None  # the old one goes before the new one comes
+                    job = pickle.loads(body)
                 else:
-                    send(replies, Message.OUTCOME, job(body))
+                    send(replies, Message.OUTCOME, job(pickle.loads(body)))
     except BrokenPipeError:
         os._exit(0)
 
 
-def _receive(requests: "queue.SimpleQueue[tuple[Message, Any]]") -> None:
+def _receive(requests: "queue.SimpleQueue[tuple[Message, bytes]]") -> None:
     """Read in a thread of its own, so that the driver's death ends even a busy worker."""
     pipe = os.fdopen(os.dup(0), "rb")
     try:
@@ -54,6 +55,3 @@ def _receive(requests: "queue.SimpleQueue[tuple[Message, Any]]") -> None:
             requests.put(pickle.load(pipe))
     except (EOFError, pickle.UnpicklingError):
         os._exit(0)
-    except Exception:
-        traceback.print_exc()
-        os._exit(1)

@@ -17,6 +17,7 @@ from mmbpe.runtime.profiles import profiled
 from mmbpe.runtime.progress import show_progress
 from mmbpe.runtime.sizes import counted
 from mmbpe.runtime.workers import start_workers
+from mmbpe.tokenizer.folder import check_can_save
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.names import Unit
 from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer
@@ -123,8 +124,12 @@ def train(
     if base is not None:
         warn_of_other_splitting(base, mix.rules)
     folder = None if output is None else Path(output).absolute()
-    for place in filter(None, [folder, report and Path(report).parent]):
-        require_writable_folder(Path(place))
+    if folder is not None:
+        require_writable_folder(folder)
+    for destination in _destinations(folder, sizes):
+        check_can_save(destination)
+    if report is not None:
+        require_writable_folder(Path(report).parent)
     if work_dir is None:
         work_dir = folder.parent if folder else user_cache_folder()
 
@@ -152,9 +157,10 @@ class _Training:
                 outcome = self._learn(pool, place)
             with self.report.phase("save"):
                 tokenizers = [outcome.tokenizer(size) for size in sizes]
-                for size, tokenizer in zip(sizes, tokenizers, strict=True):
-                    if output is not None:
-                        tokenizer.save(output / str(size) if len(sizes) > 1 else output)
+                for tokenizer, folder in zip(
+                    tokenizers, _destinations(output, sizes), strict=False
+                ):
+                    tokenizer.save(folder)
             if report is not None:
                 self.report.write(Path(report), outcome.figures(max(sizes)))
         outcome.report(len(self.report.rounds))
@@ -207,12 +213,18 @@ class _Training:
         return Outcome(settings, mix, self.base, start, pruned, learned)
 
 
+def _destinations(output: Path | None, sizes: Sequence[int]) -> list[Path]:
+    if output is None:
+        return []
+    return [output / str(size) for size in sizes] if len(sizes) > 1 else [output]
+
+
 def _require_room(start: Model, vocab_size: int, *, extends: bool) -> None:
-    if vocab_size >= start.vocab_size:
-        return
-    what = "the tokenizer to extend has" if extends else "the alphabet and special tokens take"
-    lower = "--keep-merges" if extends else "--alphabet-size" if start.unit == "unicode" else None
-    raise Error(
-        f"--vocab-size {vocab_size} is too small: {what} {start.vocab_size} ids. "
-        f"Ask for at least that many{f', or lower {lower}' if lower else ''}."
-    )
+    if vocab_size < start.vocab_size:
+        base = "the tokenizer to extend, " * extends
+        lower = ", or lower --keep-merges" * extends
+        lower += ", or lower --alphabet-size" * (start.unit == "unicode")
+        raise Error(
+            f"--vocab-size {vocab_size} is too small: {base}the alphabet and the special tokens "
+            f"take {start.vocab_size} ids. Ask for at least that many{lower}."
+        )

@@ -1,7 +1,6 @@
 """Corpora, an oracle and a look into the cache folder, for the tests of this area."""
 
 import json
-import os
 
 import numpy as np
 import tokenizers
@@ -62,11 +61,3 @@ def segments_in(folder):
 
 def files_in(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
-
-
-def flip_a_byte(path, *, keep_time=False):
-    status, data = path.stat(), bytearray(path.read_bytes())
-    data[len(data) // 8] ^= 1
-    path.write_bytes(data)
-    if keep_time:
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

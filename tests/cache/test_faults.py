@@ -1,13 +1,11 @@
 """Kills, rivals, full disks and damaged files."""
 
 import contextlib
-import itertools
 import json
 import os
 import resource
 import signal
 import subprocess
-import sys
 import time
 
 import psutil
@@ -16,11 +14,11 @@ from cache.caches import (
     documents,
     expected_ids,
     files_in,
-    flip_a_byte,
     ids_of,
     segments_in,
     write_jsonl,
 )
+from faults import flip_a_byte, forked, killed_at_every_point, status_of
 from support import MMBPE, real_texts
 
 import mmbpe
@@ -35,23 +33,6 @@ def data(tmp_path, small_units):
     return write_jsonl(tmp_path / "a.jsonl", TEXTS)
 
 
-def forked(function, *arguments):
-    """Start `function` in a child, whose exit status is what it returns."""
-    if child := os.fork():
-        return child
-    status = 99
-    try:
-        status = function(*arguments) or 0
-    except KeyboardInterrupt:
-        status = 130
-    finally:
-        os._exit(status)
-
-
-def status_of(child):
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
-
 @pytest.mark.parametrize(("kill", "stride"), [(signal.SIGKILL, 1), (signal.SIGINT, 3)])
 def test_a_kill_before_any_file_operation_loses_nothing(
     encode, oracle, tmp_path, small_units, kill, stride
@@ -60,28 +41,13 @@ def test_a_kill_before_any_file_operation_loses_nothing(
     data = write_jsonl(tmp_path / "a.jsonl", texts)
     encode([data], cache_dir=tmp_path / "calm")
 
-    def encode_until(point, folder):
-        operations = itertools.count()
-
-        def watch(event, arguments):
-            if event not in ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir"):
-                return
-            if str(folder) in str(arguments[0]) and next(operations) == point:
-                os.kill(os.getpid(), kill)
-
-        sys.addaudithook(watch)
+    def job(folder):
         encode([data], cache_dir=folder)
 
-    for point in itertools.count(0, stride):
-        folder = tmp_path / f"killed-{point}"
-        status = status_of(forked(encode_until, point, folder))
-        if status == 0:
-            break
-        assert status in (-signal.SIGKILL, 130)
+    for folder in killed_at_every_point(job, tmp_path, kill, stride):
         assert not any(verify_cache(path) for path in folder.glob("*") if is_cache(path))
         assert ids_of(encode([data], cache_dir=folder)) == expected_ids(oracle, texts)
-        assert files_in(folder) == files_in(tmp_path / "calm"), point
-    assert point > 25
+        assert files_in(folder) == files_in(tmp_path / "calm")
 
 
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGINT])

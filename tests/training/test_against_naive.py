@@ -22,7 +22,9 @@ def random_counts(rng, letters=None):
     letters = letters or rng.choice(["ab", "abc", "aab ", "a b:", "abcdefgh", "aé中 "])
     most = rng.choice([1, 3, 50])
     return {
-        "".join(rng.choices(letters, k=rng.randint(2, rng.choice([4, 12, 40])))): rng.randint(1, most)
+        "".join(rng.choices(letters, k=rng.randint(2, rng.choice([4, 12, 40])))): rng.randint(
+            1, most
+        )
         for _ in range(rng.randint(1, 25))
     }
 
@@ -116,7 +118,10 @@ def test_extension(tmp_path, seed):
     options = {"extend": base, "keep_merges": keep, **limits}
     for hot in HOT_PAIRS:
         size = FIRST_MERGE_ID + len(kept) + 15
-        assert merges_of(mmbpe.train(store, vocab_size=size, hot_pairs=hot, **options)) == kept + expected
+        assert (
+            merges_of(mmbpe.train(store, vocab_size=size, hot_pairs=hot, **options))
+            == kept + expected
+        )
 
 
 @pytest.mark.parametrize("seed", range(15))
