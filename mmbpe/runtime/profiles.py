@@ -42,8 +42,12 @@ def profiled(job: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     @functools.wraps(job)
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
         paths: list[Any] = [keywords.get("cpu_profile"), keywords.get("memory_profile")]
-        with nullcontext() if paths == [None, None] else _profiling(*paths):
+
+        def driver() -> Value:  # a Ctrl-C can make cProfile lose the outermost call: this one
             return job(*arguments, **keywords)
+
+        with nullcontext() if paths == [None, None] else _profiling(*paths):
+            return driver()
 
     return run
 

@@ -50,8 +50,7 @@ def test_every_call_in_every_process_is_counted_once(tmp_path, paths, workers):
 
     assert calls_of(paths, "_rules") and calls_of(paths, "WordCounts")  # the driver's, a kernel's
     stats = pstats.Stats(str(paths["cpu_profile"])).stats
-    digests = [n for (file, _, name), (n, *_) in stats.items() if name == "require_unchanged"]
-    assert sum(digests) == 9
+    assert calls_of(paths, "write_chunk") == len(list((tmp_path / "s/chunks").iterdir())) > 1
     assert [name for (_, _, name), (*_, callers) in stats.items() if not callers] == [
         "<all processes>"
     ]
