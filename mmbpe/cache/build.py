@@ -77,7 +77,7 @@ def encode(
         allow_special=allow_special,
         compress=compress,
     )
-    names = corpus._inputs
+    names = corpus.inputs
     recorded = [*map(_recorded_name, names[:_INPUTS_RECORDED])]
     recorded += [f"and {len(names) - _INPUTS_RECORDED:,} more"] * (len(names) > _INPUTS_RECORDED)
     job = Job(

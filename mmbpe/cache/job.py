@@ -25,14 +25,13 @@ from mmbpe.cache.stamps import take_stamps
 from mmbpe.cache.tasks import EncodeUnit, least_table_memory
 from mmbpe.cache.token_cache import TokenCache
 from mmbpe.corpus.corpus import Corpus, Survey
-from mmbpe.corpus.memory import ORDINARY_BYTES
 from mmbpe.corpus.options import ReadOptions
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.tally import Tally
 from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.splitter import Splitter
-from mmbpe.runtime.budget import Needs, alone_in_budget
+from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import require_writable_folder
 from mmbpe.runtime.integrity import Json, checksum, json_checksum
 from mmbpe.runtime.options import RunOptions
@@ -144,14 +143,8 @@ class Job:
             first = list(islice(pieces, 2))
             size, pieces = (0 if len(first) < 2 else None), chain(first, pieces)
         work = None if size is None else size + survey.files * _BYTES_WORTH_A_FILE
-        needs = replace(
-            self._own_needs,
-            driver=self._own_needs.driver + survey.planning_memory,
-            reserve=survey.reading_memory,
-            reason=survey.reason,
-            most_workers=None if work is None else max(work // _BYTES_WORTH_A_WORKER, 1),
-        )
-        with start_workers(self.running, needs) as pool:
+        most_workers = None if work is None else max(work // _BYTES_WORTH_A_WORKER, 1)
+        with start_workers(self.running, replace(survey.needs, most_workers=most_workers)) as pool:
             yield pool, pieces or self._pieces(scratch)
 
     def _publish(self, ledger: Ledger, draft: Path) -> TokenCache:
@@ -251,21 +244,12 @@ class Job:
         return Cutter(Splitter(self.encoding.model.rules))
 
     @cached_property
-    def _own_needs(self) -> Needs:
-        model = self.encoding.model
-        return Needs(
-            driver=_DRIVER_MEMORY + encoder_memory(model), tables=least_table_memory(model)
-        )
-
-    @cached_property
     def _survey(self) -> Survey:
-        """It reads only to find where a limit falls, and then must keep to the budget."""
-        if not (self.reading.max_docs or self.reading.max_bytes):
-            return self.corpus.survey()
-        driver = self._own_needs.driver + 2 * ORDINARY_BYTES
-        needs = replace(self._own_needs, driver=driver, reserve=ORDINARY_BYTES)
-        with alone_in_budget(self.running, needs):
-            return self.corpus.survey()
+        model = self.encoding.model
+        driver = _DRIVER_MEMORY + encoder_memory(model)
+        return self.corpus.survey(
+            self.running, Needs(driver=driver, tables=least_table_memory(model))
+        )
 
 
 def _is_writable(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -19,20 +19,22 @@ from mmbpe.corpus.sources import SourceFile, is_stream, list_files
 from mmbpe.corpus.streams import TEXTS, Spooler
 from mmbpe.corpus.tally import Tally
 from mmbpe.errors import UsageError
+from mmbpe.runtime.budget import Needs, alone_in_budget
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Hasher, json_checksum
+from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
 _LISTING_BYTES = 8 * MIB
+_DEFAULT_RUN = RunOptions()
+_NO_NEEDS = Needs(driver=0, tables=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
     files: int
     bytes: int | None  # the sum of `Piece.size` to come, unknown for a stream
-    planning_memory: int  # in the driver
-    reading_memory: int  # in each worker
-    reason: str  # why that is more than usual, if it is
+    needs: Needs  # the job's own, with what planning and reading take
     identity: str  # equal for the shards of one job
 
 
@@ -46,7 +48,7 @@ class Corpus:
         ignore: Sequence[Path] = (),
     ) -> None:
         """`ignore` names the job's own output folders, which may lie among the inputs."""
-        self._inputs = _names_of(inputs)
+        self.inputs = _names_of(inputs)
         if texts is not None and (
             isinstance(texts, str | bytes | Mapping) or not _is_iterable(texts)
         ):
@@ -54,29 +56,29 @@ class Corpus:
                 f"texts= takes an iterable of strings or rows, not one {type(texts).__name__}. "
                 "Put a single text in a list, and pass one split of a dataset."
             )
-        if not self._inputs and texts is None:
+        if not self.inputs and texts is None:
             raise UsageError("There is no input. Name a file, a folder or a glob, or pass texts=.")
         if options.format == "counts" and (options.max_doc_chars or options.max_bytes):
             raise UsageError("--max-bytes and --max-doc-chars would cut the words of word counts.")
         self._texts, self._options, self._ignore = texts, options, ignore
         self._listing = Tally()
-        self.has_stream = texts is not None or any(map(is_stream, self._inputs))
+        self.has_stream = texts is not None or any(map(is_stream, self.inputs))
 
     def files(self) -> Iterator[SourceFile]:
         """Every input in order, streams too. Nothing is read."""
         notes = Tally()
-        yield from list_files(self._inputs, self._ignore, notes)
+        yield from list_files(self.inputs, self._ignore, notes)
         self._listing = notes
         if self._texts is not None:
             yield TEXTS
 
     def without_streams(self) -> "Corpus | None":
         """The inputs that can be read twice, if there are any."""
-        names = [name for name in self._inputs if not is_stream(name)]
+        names = [name for name in self.inputs if not is_stream(name)]
         return Corpus(names, None, self._options, ignore=self._ignore) if names else None
 
-    def survey(self) -> Survey:
-        """With --max-docs or --max-bytes, this reads as far as they reach."""
+    def survey(self, run: RunOptions = _DEFAULT_RUN, own_needs: Needs = _NO_NEEDS) -> Survey:
+        """Refuses a budget that is too small. With a limit, this reads as far as that reaches."""
         options = self._options
         names = Hasher(json_checksum({**options.to_json(), "shard": None}).encode())
         files = size = 0
@@ -89,16 +91,17 @@ class Corpus:
             if file is not TEXTS and recipe_for(file, options).format in ("parquet", "arrow"):
                 needs_arrow = True
                 plans_with_arrow |= driver_reads or file.size > layout.PIECE_BYTES
-        if not self.has_stream:
-            low, high = self._share_of(self._total_bytes() if self._is_limited else size)
-        return Survey(
-            files=files,
-            bytes=None if self.has_stream else high - low,
-            planning_memory=planning_memory + ARROW_PRIVATE_BYTES * plans_with_arrow,
-            reading_memory=ORDINARY_BYTES + ARROW_BYTES * needs_arrow,
+        needs = replace(
+            own_needs,
+            driver=own_needs.driver + planning_memory + ARROW_PRIVATE_BYTES * plans_with_arrow,
+            reserve=ORDINARY_BYTES + ARROW_BYTES * needs_arrow,
             reason="for reading Parquet or Arrow" if needs_arrow else "",
-            identity=names.hexdigest(),
         )
+        with alone_in_budget(run, needs):
+            if self.has_stream:
+                return Survey(files=files, bytes=None, needs=needs, identity=names.hexdigest())
+            low, high = self._share_of(self._total_bytes() if self._is_limited else size)
+        return Survey(files=files, bytes=high - low, needs=needs, identity=names.hexdigest())
 
     def pieces(
         self, cutter: Cutter | None, scratch: Path, *, whole_documents: bool = False

@@ -12,7 +12,7 @@ from mmbpe.errors import Error, UsageError
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
 from mmbpe.pretokenize.splitter import Splitter
-from mmbpe.runtime.budget import Needs, alone_in_budget
+from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import StrPath, scratch_folder
 from mmbpe.runtime.options import RunOptions, strings
 from mmbpe.runtime.pool import Pool
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_PATTERN = "cl100k"
 _DEFAULT_SPECIAL = ("<|endoftext|>",)
-_LEAST_NEEDS = Needs(driver=16 * MIB, tables=24 * MIB)
+_OWN_NEEDS = Needs(driver=16 * MIB, tables=24 * MIB)
 _BYTES_WORTH_A_WORKER = 4 * MIB
 
 
@@ -77,14 +77,14 @@ def ingest(
     options = ReadOptions(**reading)
     splitter = Splitter(_rules(pattern, template, special, added_token))
     corpus = Corpus(inputs, texts, options, ignore=[folder])
-    with alone_in_budget(run, _LEAST_NEEDS):
-        survey = corpus.survey()
+    survey = corpus.survey(run, _OWN_NEEDS)
+    most_workers = None if survey.bytes is None else survey.bytes // _BYTES_WORTH_A_WORKER + 1
 
     settings = {"rules": splitter.rules.to_json(), "reading": options.to_json()}
     with (
         writing(folder, settings) as writer,
         scratch_folder(folder.absolute() / SCRATCH) as scratch,
-        start_workers(run, _needs(survey)) as pool,
+        start_workers(run, replace(survey.needs, most_workers=most_workers)) as pool,
     ):
         ledger = writer.ledger
         resumption = Resumption(ledger)
@@ -129,16 +129,6 @@ def _rules(
     tokens += [AddedToken(content, special=True) for content in strings(special or ())]
     tokens += [AddedToken(content, special=False) for content in strings(added)]
     return rules.with_tokens(tokens)
-
-
-def _needs(survey: Survey) -> Needs:
-    return replace(
-        _LEAST_NEEDS,
-        driver=_LEAST_NEEDS.driver + survey.planning_memory,
-        reserve=survey.reading_memory,
-        reason=survey.reason,
-        most_workers=None if survey.bytes is None else survey.bytes // _BYTES_WORTH_A_WORKER + 1,
-    )
 
 
 def _count(
