@@ -16,27 +16,32 @@ def cut_fragments(
     that stands alone between two cold pairs is left out.
     """
     stream, word_weights = vec[i32](symbols), vec[i64](weights)
-    out = vec[i32]([0] * (len(stream) + (len(stream) >> 1) + 2))
-    bounds = vec[i32]([0] * ((len(stream) >> 1) + 2))
-    sources = vec[i32]([0] * len(bounds))  # the word that each fragment comes from
-    size: i64 = 0
+    pairs = ranks.find(stream, hot)
+    starts = ranks.found  # of the hot pairs
+    starts[pairs] = -1
     fragments: i64 = 0
-    word: i64 = 0
-    joins_left: i64 = 0
-    # Hot and cold alternate at random, so each step writes and then moves on by zero or one.
-    for position in range(len(stream) - 1):
+    for index in range(pairs):
+        fragments += i64(starts[index + 1] != starts[index] + 1)
+    out = vec[i32]([0] * (pairs + 2 * fragments))
+    bounds = vec[i32]([0] * (fragments + 1))
+    sources = vec[i32]([0] * fragments)  # where in the stream each fragment's last pair is
+    size: i64 = 0
+    fragment: i64 = 0
+    for index in range(pairs):  # each step writes a whole ending, and keeps it only if it is one
+        start = i64(starts[index])
+        closes = i64(i64(starts[index + 1]) != start + 1)
+        out[size], out[size + 1], out[size + 2] = stream[start], stream[start + 1], BREAK
+        size += 1 + 2 * closes
+        bounds[fragment + 1] = i32(size)
+        sources[fragment] = i32(start)
+        fragment += closes
+
+    word: i32 = 0
+    for position in range(len(stream)):  # the copy of the stream now says whose each cell is
         symbol = stream[position]
-        joins_right = i64(ranks.rank(i64(symbol), i64(stream[position + 1])) < hot)
-        closes = joins_left & ~joins_right
-        out[size] = symbol
-        out[size + 1] = BREAK
-        size += (joins_left | joins_right) + closes
-        bounds[fragments + 1] = i32(size)
-        sources[fragments] = i32(word)
-        fragments += closes
-        word += i64(symbol == BREAK)
-        joins_left = joins_right
+        stream[position] = word
+        word += i32(symbol == BREAK)
     fragment_weights = vec[i64]([0] * fragments)
     for fragment in range(fragments):
-        fragment_weights[fragment] = word_weights[i64(sources[fragment])]
-    return out[:size], bounds[: fragments + 1], fragment_weights
+        fragment_weights[fragment] = word_weights[i64(stream[i64(sources[fragment])])]
+    return out, bounds, fragment_weights

@@ -6,9 +6,9 @@ Training keeps words as one stream of symbols (token ids) with a `BREAK` after e
 from typing import Final, final
 
 from librt.vecs import vec
-from mypy_extensions import i64, u64
+from mypy_extensions import i32, i64, u64
 
-from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.buffers import Array, with_room
 
 BREAK: Final = -1
 ID_BITS: Final = 21
@@ -40,9 +40,10 @@ class PairRanks:
         listed = vec[i64](keys)
         size: i64 = 16
         self.shift: u64 = 60
-        while size * 2 < len(listed) * 5 or size < min(len(listed) * 32, i64(_ROOMY_SLOTS)):
+        while size * 2 < len(listed) * 5 or size < min(len(listed) * 8, i64(_ROOMY_SLOTS)):
             size *= 2
             self.shift -= 1
+        self.found = vec[i32]()
         slots = self.slots = vec[i64]([_EMPTY] * size)
         for rank in range(len(listed)):  # the early pairs are the frequent ones, and get first pick
             entry = listed[rank] << ID_BITS | rank
@@ -54,17 +55,33 @@ class PairRanks:
 
     def rank(self, left: i64, right: i64) -> i64:
         """The pair's place, or `NO_RANK`."""
-        key = pair_key(left, right)
-        slot = self._home(key)
-        # XOR clears the key from the right entry, and leaves any other above NO_RANK.
-        found = self.slots[slot] ^ key << ID_BITS
-        while found < 0:
-            found &= _EMPTY
-            if found > NO_RANK:
-                slot = slot + 1 & len(self.slots) - 1
-                found = self.slots[slot] ^ key << ID_BITS
-        excess = found - NO_RANK
+        excess = self._probe(pair_key(left, right)) - NO_RANK
         return NO_RANK + (excess & excess >> 63)  # `min` would compile to a branch
+
+    def find(self, symbols: vec[i32], below: i64) -> i64:
+        """Put in `self.found` where the pairs begin that rank below `below`, and count them."""
+        self.found = with_room(self.found, len(symbols) + 1)
+        found = self.found
+        count: i64 = 0
+        position: i64 = -1
+        left: i64 = BREAK
+        for right in symbols:
+            found[count] = i32(position)
+            count += i64(self._probe(pair_key(left, i64(right))) < below)
+            left = i64(right)
+            position += 1
+        return count
+
+    def _probe(self, key: i64) -> i64:
+        """XOR clears the key from the right entry, and leaves any other at NO_RANK or above."""
+        slot = self._home(key)
+        rank = self.slots[slot] ^ key << ID_BITS
+        while rank < 0:
+            rank &= _EMPTY
+            if rank > NO_RANK:
+                slot = slot + 1 & len(self.slots) - 1
+                rank = self.slots[slot] ^ key << ID_BITS
+        return rank
 
     def _home(self, key: i64) -> i64:
         return i64(u64(key) * _MULTIPLIER >> self.shift)

@@ -20,6 +20,7 @@ from mmbpe.runtime import profiles, progress
 from mmbpe.runtime.budget import Needs, Shares, share_machine
 from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.pool import Pool, Result, Task
+from mmbpe.runtime.sizes import MIB
 from mmbpe.runtime.worker import Message, send
 
 # Ctrl-C is the driver's to handle. The arguments are its import path.
@@ -27,7 +28,13 @@ _BOOTSTRAP = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[1:];"
     "from mmbpe.runtime.worker import serve; serve()"
 )
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    # Lets glibc reuse a batch's buffers for the next, where it would fault their pages in anew.
+    "MALLOC_MMAP_THRESHOLD_": str(4 * MIB),
+    "MALLOC_TRIM_THRESHOLD_": str(8 * MIB),
+}
 
 
 class _Worker:

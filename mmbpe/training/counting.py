@@ -13,12 +13,14 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.kernels.learned_merges import LearnedMerges
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
 from mmbpe.runtime import progress
-from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
+from mmbpe.runtime.arrays import Int64s, bounds_of, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import atomic_write, attempt_path, explained_os_errors
+from mmbpe.store.words import WordList
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.pages import Page, read_pages, writing_pages
 from mmbpe.training.sources import Source
@@ -50,9 +52,9 @@ class PairSpill(NamedTuple):
 class CountPairs:
     scratch: Path
     round_number: int
-    vocab_size: int
-    merges: Int32s  # those that the words have not seen yet
-    alphabet_of: Model | None  # in the first round, which reads the stores
+    new_keys: Int64s  # of the learned merges that the words have not seen yet
+    vocab_size: int  # with those merges
+    start: Model | None  # in the first round, which reads the stores
 
     def __call__(self, portion: Portion) -> PairSpill:
         path = attempt_path(self.scratch, ".pairs")
@@ -70,8 +72,12 @@ class CountPairs:
         return PairSpill(path, pairs, symbols)
 
     @cached_property
-    def _merge_list(self) -> MergeList:
-        return MergeList(self.merges.ravel())
+    def _merges(self) -> LearnedMerges:
+        return LearnedMerges(self.new_keys, self.vocab_size - len(self.new_keys))
+
+    @cached_property
+    def _speller(self) -> "Speller | None":
+        return self.start and Speller(self.start)
 
     def _merged_pages(self, portion: Portion, index: int) -> Iterator[Page]:
         """The words of one source, which are rewritten as they are handed out."""
@@ -82,23 +88,33 @@ class CountPairs:
         if new.exists():  # this task is being run again
             yield from read_pages(new)
             return
-        source = portion.sources[index]
+        if self._speller is None:
+            pages = read_pages(old)
+        else:
+            pages = map(self._speller, portion.sources[index].read())
         draft = attempt_path(self.scratch, ".words")
         with writing_pages(draft, self.vocab_size) as write:
-            for page in _spelled(source, self.alphabet_of) if self.alphabet_of else read_pages(old):
-                if len(self.merges):
-                    symbols, weights = self._merge_list.merge_words(*page)
-                    page = Page(view(symbols, np.int32), view(weights, np.int64))
+            for page in pages:
+                if len(self.new_keys):
+                    page = Page.of(*self._merges.merge_words(*page))
                 write(page)
                 yield page
         draft.replace(new)
         old.unlink(missing_ok=True)
 
 
-def _spelled(source: Source, model: Model) -> Iterator[Page]:
-    alphabet = model.alphabet()
-    for words in source.read():
-        yield Page(view(alphabet.spell_words(words.data, words.bounds), np.int32), words.counts)
+class Speller:
+    """Turns words into the tokens of the model that training starts from."""
+
+    def __init__(self, model: Model) -> None:
+        self._alphabet = model.alphabet()
+        self._merges = MergeList(model.merges.ravel()) if len(model.merges) else None
+
+    def __call__(self, words: WordList) -> Page:
+        symbols = view(self._alphabet.spell_words(words.data, words.bounds), np.int32)
+        if self._merges is None:
+            return Page(symbols, words.counts)
+        return Page.of(*self._merges.merge_words(symbols, words.counts))
 
 
 def pair_hashes(keys: Int64s) -> NDArray[np.uint64]:

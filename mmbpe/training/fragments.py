@@ -56,7 +56,7 @@ class FragmentTable:
         while waiting:
             left_over = self._add_what_fits(waiting.pop())
             if len(left_over.weights) or self.symbols > self._most_symbols:
-                self.hot //= 2
+                self.hot = self.hot * 5 // 8
                 waiting += [left_over, *self.pages()]
                 self._table.clear()
 

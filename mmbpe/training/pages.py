@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmbpe.runtime.arrays import Int32s, Int64s
+from mmbpe.runtime.arrays import Int32s, Int64s, view
 from mmbpe.runtime.files import atomic_write, explained_os_errors
 
 _HEADER = struct.Struct("<QQQ")  # words, symbols, bytes a symbol
@@ -20,6 +20,11 @@ class Page(NamedTuple):
 
     symbols: Int32s
     weights: Int64s
+
+    @classmethod
+    def of(cls, symbols: object, weights: object) -> "Page":
+        """From a kernel's vecs."""
+        return cls(view(symbols, np.int32), view(weights, np.int64))
 
 
 def symbol_dtype(vocab_size: int) -> np.dtype[np.int16] | np.dtype[np.int32]:

@@ -92,15 +92,10 @@ class Rounds:
         return not (ran_out and hot == len(ranked.keys))
 
     def _count_pairs(self) -> list[PairSpill]:
-        first_id = self.model.vocab_size + self._applied
-        pairs = np.reshape(self.learned.pairs(self._applied), (-1, 2))
-        merges = np.column_stack([pairs, range(first_id, len(self.vocabulary))]).astype(np.int32)
+        new_keys = np.array(self.learned.keys[self._applied :], np.int64)
         self._applied = len(self.learned)
-        reads_stores = self._number == 1
-        if reads_stores:
-            merges = np.concatenate([self.model.merges, merges])
-        alphabet_of = self.model if reads_stores else None
-        job = CountPairs(self.scratch, self._number, len(self.vocabulary), merges, alphabet_of)
+        start = self.model if self._number == 1 else None
+        job = CountPairs(self.scratch, self._number, new_keys, len(self.vocabulary), start)
         with self.report.phase("count"):
             return [spill for _, spill in self.pool.map(job, self._portions)]
 

@@ -7,10 +7,9 @@ import numpy as np
 
 from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.kernels.learner import Learner
-from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pairs import MOST_IDS
 from mmbpe.pretokenize.rules import SplitRules
-from mmbpe.runtime.arrays import bounds_of, view
+from mmbpe.runtime.arrays import bounds_of
 from mmbpe.runtime.options import strings
 from mmbpe.store.layout import MOST_TEXT_BYTES
 from mmbpe.store.words import WordList
@@ -18,6 +17,7 @@ from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.names import Unit
 from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.training.checkpoint import Learned
+from mmbpe.training.counting import Speller
 from mmbpe.training.limits import Limits
 from mmbpe.training.rounds import LAST_KEY
 from mmbpe.training.settings import require_unit
@@ -114,16 +114,8 @@ class Trainer:
 
     def _new_learner(self) -> Learner:
         model = self._starting_model().with_merges(self._learned.pairs())
-        words = self._words()
-        spelled = view(model.alphabet().spell_words(words.data, words.bounds), np.int32)
-        symbols, weights = MergeList(model.merges.ravel()).merge_words(spelled, words.counts)
-        return Learner(
-            view(symbols, np.int32),
-            view(weights, np.int64),
-            self._limits.vocabulary(model),
-            self._least_count,
-            LAST_KEY,
-        )
+        page = Speller(model)(self._words())
+        return Learner(*page, self._limits.vocabulary(model), self._least_count, LAST_KEY)
 
 
 def _checked(word: str, count: int) -> tuple[bytes, int]:
