@@ -19,10 +19,15 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 log = logging.getLogger(__name__)
 
 
+def user_path(path: StrPath) -> Path:
+    """A path that a user gave, with `~` expanded. An unknown `~name` stays, as in a shell."""
+    return Path(os.path.expanduser(path))
+
+
 def user_cache_folder() -> Path:
     """Where caches and scratch files go by default: `MMBPE_HOME`, else the system's place."""
     if home := os.environ.get("MMBPE_HOME"):
-        return Path(home)
+        return user_path(home)
     import platformdirs
 
     return platformdirs.user_cache_path("mmbpe", appauthor=False)
@@ -44,11 +49,35 @@ def explained_os_errors(place: StrPath) -> Iterator[None]:
 
 def require_writable_folder(path: Path) -> None:
     """Refuse, before any long work, a folder that cannot be made or written to."""
-    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    with explained_os_errors(path):
+        nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     if not nearest.is_dir():
         raise Error(f"{nearest} is a file, where a folder is needed. Choose another path.")
-    if not os.access(nearest, os.W_OK):
+    if not os.access(nearest, os.W_OK | os.X_OK):
         raise Error(f"{nearest} is not writable. Choose another path, or check its permissions.")
+
+
+def require_writable_file(path: Path) -> None:
+    """Refuse, before any long work, a file that `atomic_write` could not write."""
+    with explained_os_errors(path):
+        target = _replaced_file(path)
+        if target is not None and not target.parent.exists():
+            raise Error(f"{path}: there is no folder {target.parent}. Make it first.")
+    if target is not None:
+        require_writable_folder(target.parent)
+
+
+def _replaced_file(path: Path) -> Path | None:
+    """The file that writing to `path` makes or replaces. None for a pipe or a device."""
+    if path.is_dir():
+        raise Error(f"{path} is a folder, where a file is needed. Add the file's name.")
+    if path.exists() and not path.is_file():
+        return None
+    if not path.is_symlink():
+        return path
+    # /dev/stdout may lead to a file that the shell holds open, which must not be replaced.
+    is_descriptor = path.parent in (Path("/dev"), Path("/dev/fd"))
+    return None if is_descriptor else Path(os.path.realpath(path))
 
 
 def disk_full(place: StrPath) -> Error:
@@ -63,20 +92,28 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Write a file that appears under its name only when it is complete.
 
     The unfinished file has a fixed name, so that a rerun replaces what a killed run left. A
-    `durable` file also survives a power cut.
+    `durable` file also survives a power cut. A link is followed; a pipe or a device is written
+    through.
     """
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     with explained_os_errors(path):
+        target = _replaced_file(path)
+        if target is None:
+            with path.open("ab") as file:
+                yield file
+            return
+        partial = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
         try:
             with partial.open("wb") as file:
                 yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            partial.replace(path)
-        except BaseException:
+            partial.replace(target)
+        except BaseException as error:
             with suppress(OSError):
                 partial.unlink()
+            if isinstance(error, OSError) and error.filename == os.fspath(partial):
+                error.filename = os.fspath(path)
             raise
 
 
