@@ -5,6 +5,7 @@ so a full disk is an error and not a SIGBUS.
 """
 
 import errno
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,7 +41,9 @@ class Database:
             partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
             with self._explained():
                 partial.unlink(missing_ok=True)
-                lmdb.open(str(partial), subdir=False, lock=False, mode=0o666, lib_version=0).close()
+                lmdb.open(
+                    os.fsencode(partial), subdir=False, lock=False, mode=0o666, lib_version=0
+                ).close()
                 partial.replace(path)
         self._open()
 
@@ -110,7 +113,7 @@ class Database:
             if size == 0:
                 raise self._kind.damaged(self.path, "it is empty")
             self._environment = lmdb.open(
-                str(self.path),
+                os.fsencode(self.path),
                 subdir=False,
                 lock=False,
                 readonly=not self._writable,

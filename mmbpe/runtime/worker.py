@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from mmbpe.errors import DataWarning
 from mmbpe.runtime import progress
+from mmbpe.runtime.interpreter import collect_garbage_seldom
 
 
 class Message(enum.Enum):
@@ -28,6 +29,7 @@ def send(pipe: IO[bytes], kind: Message, body: object) -> None:
 
 def serve() -> None:
     """Run tasks from standard input until the driver is gone."""
+    collect_garbage_seldom()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the replies
     warnings.simplefilter("ignore", DataWarning)  # the driver gives each warning once

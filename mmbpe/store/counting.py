@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from mmbpe.corpus.batch import Batch
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.tally import Tally
 from mmbpe.errors import Error
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.pretokenize.cuts import Cutter
+from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s, Int64s
 from mmbpe.runtime.budget import table_memory
@@ -65,6 +67,10 @@ class CountUnit:
     def _cutter(self) -> Cutter:
         return Cutter(self.splitter)
 
+    @cached_property
+    def _token_splitter(self) -> Splitter:
+        return Splitter(SplitRules(added_tokens=self.splitter.rules.added_tokens))
+
     def _words_of(
         self, piece: Piece, tally: Tally
     ) -> Iterator[tuple[bytes, Int32s, Int64s | None]]:
@@ -73,11 +79,17 @@ class CountUnit:
                 words = self.splitter.split(batch.data, batch.offsets)
                 data, bounds, counts = words.data, words.bounds, None
             else:
-                listed = WordList(batch.data, batch.offsets, batch.counts)
-                data, bounds, counts = listed.where((listed.lengths > 0) & (listed.counts > 0))
+                data, bounds, counts = self._listed_words(batch, batch.counts)
             if len(data) > MOST_WORD_BYTES:
                 _refuse_long_word(piece, data, bounds)
             yield data, bounds, counts
+
+    def _listed_words(self, batch: Batch, counts: Int64s) -> WordList:
+        """Imported words are taken as they are, but for the special and added tokens in them."""
+        words = self._token_splitter.split(batch.data, batch.offsets)
+        parts = np.diff(words.run_ends[words.document_ends - 1], prepend=0)
+        listed = WordList(words.data, words.bounds, np.repeat(counts, parts))
+        return listed.where(listed.counts > 0)
 
 
 def _refuse_long_word(piece: Piece, data: bytes, bounds: Int32s) -> None:

@@ -1,5 +1,6 @@
 """`mmbpe.ingest`: counts a corpus into a store."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,30 +11,30 @@ from mmbpe.corpus.options import ReadKeywords, ReadOptions
 from mmbpe.corpus.tally import Tally
 from mmbpe.errors import Error, UsageError
 from mmbpe.pretokenize.cuts import Cutter
-from mmbpe.pretokenize.rules import AddedToken, SplitRules
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import StrPath, scratch_folder
-from mmbpe.runtime.options import RunOptions, strings
+from mmbpe.runtime.files import StrPath, scratch_folder, user_path
+from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.pool import Pool
 from mmbpe.runtime.profiles import profiled
 from mmbpe.runtime.progress import BYTES, show_progress
-from mmbpe.runtime.sizes import MIB
+from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.runtime.workers import start_workers
 from mmbpe.store.counting import CountUnit
 from mmbpe.store.layout import SCRATCH
 from mmbpe.store.resuming import Resumption
 from mmbpe.store.sealing import seal
+from mmbpe.store.settings import rules_and_defaults
 from mmbpe.store.store import Store
 from mmbpe.store.writer import writing
 
 if TYPE_CHECKING:
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
-_DEFAULT_PATTERN = "cl100k"
-_DEFAULT_SPECIAL = ("<|endoftext|>",)
 _OWN_NEEDS = Needs(driver=16 * MIB, tables=24 * MIB)
 _BYTES_WORTH_A_WORKER = 4 * MIB
+
+log = logging.getLogger(__name__)
 
 
 @profiled
@@ -65,7 +66,7 @@ def ingest(
     """
     if output is None:
         raise UsageError("ingest needs the store's path, as in ingest(['data/'], 'corpus.store').")
-    folder = Path(output)
+    folder = user_path(output)
     run = RunOptions(
         memory=memory,
         workers=workers,
@@ -75,12 +76,13 @@ def ingest(
         memory_profile=memory_profile,
     )
     options = ReadOptions(**reading)
-    splitter = Splitter(_rules(pattern, template, special, added_token))
+    rules, defaults = rules_and_defaults(pattern, template, special, added_token)
+    splitter = Splitter(rules)
     corpus = Corpus(inputs, texts, options, ignore=[folder])
     survey = corpus.survey(run, _OWN_NEEDS)
     most_workers = None if survey.bytes is None else survey.bytes // _BYTES_WORTH_A_WORKER + 1
 
-    settings = {"rules": splitter.rules.to_json(), "reading": options.to_json()}
+    settings = {"rules": rules.to_json(), "defaults": defaults, "reading": options.to_json()}
     with (
         writing(folder, settings) as writer,
         scratch_folder(folder.absolute() / SCRATCH) as scratch,
@@ -88,16 +90,18 @@ def ingest(
     ):
         ledger = writer.ledger
         resumption = Resumption(ledger)
-        if any(ledger.files()) and (files := corpus.without_streams()):
-            takes_a_part = bool(options.max_bytes or options.max_docs or options.shard)
-            resumption.check_files(
-                files.pieces(Cutter(splitter), scratch),
-                all_must_be_given=takes_a_part and not corpus.has_stream,
-            )
+        # A stream before them can move the part that is taken of the files, and it is read once.
+        takes_a_part = bool(options.max_bytes or options.max_docs or options.shard)
+        files = None if takes_a_part and corpus.has_stream else corpus.without_streams()
+        if files and any(ledger.files()):
+            pieces = files.pieces(Cutter(splitter), scratch)
+            resumption.check_files(pieces, all_must_be_given=takes_a_part)
         with show_progress("Counting", survey.bytes, BYTES, enabled=progress):
             tally = _count(corpus, survey, splitter, resumption, pool, scratch)
         corpus.report(tally)
         resumption.report()
+        if ledger.generation and tally.bytes:
+            log.info("Added %s to what the store held.", counted(tally.documents, "document"))
         resumption.forget_abandoned()
         if not ledger.text_bytes and not options.shard:
             raise Error(
@@ -108,27 +112,6 @@ def ingest(
             seal(ledger, pool, scratch, show_progress=progress)
         writer.finish(shard_of=survey.identity if options.shard else None)
         return Store.open(folder)
-
-
-def _rules(
-    pattern: str | Sequence[str] | None,
-    template: "Tokenizer | StrPath | None",
-    special: str | Sequence[str] | None,
-    added: str | Sequence[str],
-) -> SplitRules:
-    if template is None:
-        special = _DEFAULT_SPECIAL if special is None else special
-        chosen = _DEFAULT_PATTERN if pattern is None else pattern
-        return SplitRules.from_pattern(chosen, strings(special), strings(added))
-    from mmbpe.tokenizer.tokenizer import as_tokenizer
-
-    if pattern is not None and not isinstance(pattern, str):
-        raise UsageError("With --template, one --pattern may name the rules of a file without any.")
-    rules = as_tokenizer(template, pattern)._model.rules
-    tokens = [token for token in rules.added_tokens if special is None or not token.special]
-    tokens += [AddedToken(content, special=True) for content in strings(special or ())]
-    tokens += [AddedToken(content, special=False) for content in strings(added)]
-    return rules.with_tokens(tokens)
 
 
 def _count(

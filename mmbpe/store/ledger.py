@@ -56,6 +56,7 @@ class Ledger:
         self._state: Json = self._unpacked(self._database.get(records.STATE_KEY)) or {
             "run": 0,
             "next_number": 0,
+            "sealed_below": 0,
             "generation": 0,
             "chunks": [],
             "read": Tally().to_json(),
@@ -88,6 +89,9 @@ class Ledger:
     def file(self, path: str) -> FileRecord | None:
         record = self._unpacked(self._database.get(records.file_key(path)))
         return FileRecord(**record) if record else None
+
+    def is_sealed(self, file: FileRecord) -> bool:
+        return bool(file.number < self._state["sealed_below"])
 
     def files(self) -> Iterator[FileRecord]:
         return (FileRecord(**record) for record in self._records(records.FILES))
@@ -130,17 +134,19 @@ class Ledger:
         )
         entry = {
             "number": number,
-            "first_path": unit.path_of(unit.pieces[0]),
             "read": counted.tally.to_json(),
             "text_bytes": counted.text_bytes,
             "spill_bytes": counted.spill.stat().st_size,
         }
 
         def enter(transaction: Transaction) -> None:
-            transaction.put(records.unit_key(number), records.pack(entry))
-            for offset, digest in enumerate(counted.digests):
-                piece = unit.pieces[offset]
+            files = [
                 self._enter_piece(transaction, piece, unit.path_of(piece), digest, number + offset)
+                for offset, (piece, digest) in enumerate(
+                    zip(unit.pieces, counted.digests, strict=False)
+                )
+            ]
+            transaction.put(records.unit_key(number), records.pack({**entry, "file": files[0]}))
 
         self._write(enter)
         self.text_bytes += counted.text_bytes
@@ -158,7 +164,7 @@ class Ledger:
 
     def forget(self, file: FileRecord) -> None:
         """Undo the counting of an input that is in units of its own, none of them sealed."""
-        units = [unit for unit in self.units() if unit["first_path"] == file.path]
+        units = [unit for unit in self.units() if unit["file"] == file.number]
 
         def delete(transaction: Transaction) -> None:
             transaction.delete(records.file_key(file.path))
@@ -173,6 +179,7 @@ class Ledger:
         self._before_change()
         self._state |= {
             "generation": self.generation + 1,
+            "sealed_below": self._state["next_number"],
             "chunks": [*map(asdict, chunks)],
             "read": self.tally().to_json(),
         }
@@ -185,7 +192,8 @@ class Ledger:
 
     def _enter_piece(
         self, transaction: Transaction, piece: Piece, path: str, digest: str, number: int
-    ) -> None:
+    ) -> int:
+        """Returns the number of the piece's file, which is `number` if the file is new."""
         record = self._unpacked(transaction.get(records.file_key(path)))
         file = FileRecord(**record) if record else FileRecord.of(piece.file, path, number, self.run)
         file.counted += 1
@@ -195,6 +203,7 @@ class Ledger:
         entry = {**records.place_of(piece), "digest": digest}
         transaction.put(records.piece_key(file.number, piece.index), records.pack(entry))
         self._put_file(transaction, file)
+        return file.number
 
     def _put_file(self, transaction: Transaction, file: FileRecord) -> None:
         transaction.put(records.file_key(file.path), records.pack(vars(file)))

@@ -1,10 +1,10 @@
 """Works out what a store already holds of a corpus, and what is left to count."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, groupby
-from pathlib import Path
 
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.units import group_pieces
@@ -27,6 +27,7 @@ class Resumption:
         self._updates: dict[str, FileRecord] = {}  # by the path that the ledger still has
         self._files_held = self._stream_parts_held = self._copies = 0
         self._example_copy = ""
+        self._stream_repeats_sealed = False
 
     def check_files(self, pieces: Iterable[Piece], *, all_must_be_given: bool) -> None:
         """Before any counting, refuse a file that has changed, and follow one that has moved.
@@ -65,27 +66,43 @@ class Resumption:
             for piece in group:
                 stream_so_far.update(piece.digest().encode())
                 key = f"stream {stream_so_far.hexdigest()}"
-                if held := self.ledger.file(key):
-                    self._stream_parts_held += 1
-                    self.ledger.update_files({key: replace(held, last_run=self.ledger.run)})
-                    piece.discard()
-                else:
+                if not self._holds_part(piece, key):
                     yield Unit([piece], key)
 
     def forget_abandoned(self) -> None:
         """Take out what a stopped ingest began of inputs that were not given again."""
-        names = set()
-        for unit in self.ledger.units():
-            file = self.ledger.file(unit["first_path"])
-            if file and (not file.is_whole or (file.is_stream and file.last_run < self.ledger.run)):
-                self.ledger.forget(file)
+        ledger, names = self.ledger, set()
+        for file in ledger.files():
+            is_stale = file.is_stream and file.last_run < ledger.run and not ledger.is_sealed(file)
+            if is_stale or not file.is_whole:
+                ledger.forget(file)
                 names.add(file.name)
         for name in sorted(names):
             warn(f"Left out what a stopped ingest had read of {name}, which was not given again.")
 
+    def _holds_part(self, piece: Piece, key: str) -> bool:
+        held = self.ledger.file(key)
+        if held is None and self._stream_repeats_sealed:
+            raise Error(
+                f"{piece.file.name} begins as a stream that {self.ledger.path.parent} already "
+                "holds, and then differs. Give only the new text, or ingest into a new store."
+            )
+        if held is None:
+            return False
+        if self.ledger.is_sealed(held):
+            self._stream_repeats_sealed = True
+        else:
+            self.ledger.update_files({key: replace(held, last_run=self.ledger.run)})
+        self._stream_parts_held += 1
+        piece.discard()
+        return True
+
     def _uncounted(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         for piece in pieces:
             file = self.ledger.file(str(piece.file.path))
+            if file and not self._holds_the_same(file, [piece]):
+                self._drop_or_refuse(file, piece)
+                file = None
             if file and self.ledger.piece(file, piece.index):
                 progress.advance(piece.size)
             else:
@@ -111,10 +128,11 @@ class Resumption:
         return True
 
     def _moved_from(self, first: Piece) -> FileRecord | None:
-        """A file like this one that is no longer where it was. If it still is, this is a copy."""
+        """The same file under its old name. If another like it is still there, this is a copy."""
         original = None
         for twin in self.ledger.files_like(first):
-            if twin.path not in self._updates and not Path(twin.path).exists():
+            is_gone = not os.path.exists(twin.path) or os.path.samefile(twin.path, first.file.path)
+            if is_gone and twin.path not in self._updates:
                 return twin
             original = original or twin
         if original is not None:

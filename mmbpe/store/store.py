@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmbpe.errors import Error
 from mmbpe.pretokenize.rules import SplitRules
-from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.store.chunks import Chunk
 from mmbpe.store.layout import CHUNKS, DATABASE, MANIFEST, STORE
@@ -18,7 +18,7 @@ class Store:
 
     >>> store = Store.open("corpus.store")
     >>> store.documents, store.distinct_words
-    (20135, 2304117)
+    (22901, 2316292)
     """
 
     def __init__(self, path: Path, manifest: Json) -> None:
@@ -26,31 +26,35 @@ class Store:
         self.documents: int = manifest["read"]["documents"]
         self.bytes: int = manifest["read"]["bytes"]
         self.skipped: int = manifest["read"]["skipped"]
-        self._manifest = manifest
+        self._settings: Json = manifest["settings"]
+        self._shard_of: str | None = manifest["shard_of"]
+        self._cutoff: int | None = manifest["read"]["cutoff"]
+        self._folder = path.absolute()
         self._rules = SplitRules.from_json(manifest["settings"]["rules"])
         self._chunks = [Chunk(**chunk) for chunk in manifest["chunks"]]
-        self._chunk_folder = path.absolute() / CHUNKS
+        self._chunk_folder = self._folder / CHUNKS
         self.words = sum(chunk.words for chunk in self._chunks)
         self.distinct_words = sum(chunk.distinct_words for chunk in self._chunks)
 
     @classmethod
     def open(cls, path: StrPath) -> "Store":
         """Open a store for reading. Nothing in it is written or locked."""
-        folder = Path(path)
-        if not folder.exists():
-            raise Error(f"{folder} does not exist. Make a store with `mmbpe ingest`.")
-        if not is_store(folder):
-            raise Error(f"{folder} is not an mmbpe store. Make one with `mmbpe ingest`.")
-        manifest = read_manifest(folder)
+        folder = user_path(path)
+        with explained_os_errors(folder):
+            if not folder.exists():
+                raise Error(f"{folder} does not exist. Make a store with `mmbpe ingest`.")
+            if not is_store(folder):
+                raise Error(f"{folder} is not an mmbpe store. Make one with `mmbpe ingest`.")
+            manifest = read_manifest(folder)
         if not manifest["complete"]:
             raise Error(
                 f"{folder} is not finished: an ingest is still running or was stopped. "
-                "Wait for it, or run the same `mmbpe ingest` again."
+                "Wait for it, or run `mmbpe ingest` again, with any bad file mended or left out."
             )
         return cls(folder, manifest)
 
     def __fspath__(self) -> str:
-        return os.fspath(self.path)
+        return os.fspath(self._folder)
 
     def __repr__(self) -> str:
         return f"Store.open({str(self.path)!r})"
@@ -79,7 +83,7 @@ def pages_of(store: Store) -> Iterator[WordList]:
 
 
 def describe_store(store: Store) -> Json:
-    manifest = store._manifest
+    manifest = read_manifest(store._folder)
     return {
         "kind": "store",
         "format_version": STORE.version,
@@ -101,9 +105,9 @@ def describe_store(store: Store) -> Json:
 
 def verify_store(path: Path) -> list[Error]:
     """An error for each damaged file."""
-    store = Store.open(path)
-    files = [(path / DATABASE, store._manifest["database"])]
-    files += [(path / CHUNKS / chunk["name"], chunk) for chunk in store._manifest["chunks"]]
+    manifest = read_manifest(Store.open(path).path)
+    files = [(path / DATABASE, manifest["database"])]
+    files += [(path / CHUNKS / chunk["name"], chunk) for chunk in manifest["chunks"]]
     faults = []
     for file, expected in files:
         try:

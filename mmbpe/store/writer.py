@@ -8,14 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from mmbpe.errors import Error
-from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.files import PARTIAL_SUFFIX, explained_os_errors, locked
 from mmbpe.runtime.integrity import Json, file_checksum
-from mmbpe.store.layout import CHUNKS, DATABASE, LOCK, MANIFEST, STORE
+from mmbpe.store.layout import CHUNKS, DATABASE, LOCK, MANIFEST, MOST_FILES_LISTED, STORE
 from mmbpe.store.ledger import Ledger
+from mmbpe.store.settings import first_difference
 from mmbpe.store.store import is_store, read_manifest
-
-_MOST_FILES_LISTED = 1000
 
 
 class StoreWriter:
@@ -54,7 +52,7 @@ class StoreWriter:
         self._is_complete = True
 
     def _inputs(self) -> Json:
-        listed = heapq.nsmallest(_MOST_FILES_LISTED, self.ledger.files(), lambda file: file.path)
+        listed = heapq.nsmallest(MOST_FILES_LISTED, self.ledger.files(), lambda file: file.path)
         count = digest = 0
         for file in self.ledger.files():
             count, digest = count + 1, (digest + file.digest) % (1 << 128)
@@ -74,7 +72,7 @@ class StoreWriter:
             self._is_complete = False
 
     def _check_existing(self, manifest: Json) -> None:
-        if difference := _difference(manifest["settings"], self._settings):
+        if difference := first_difference(manifest["settings"], self._settings):
             raise Error(
                 f"{self._folder} was made with other settings: {difference}. "
                 "Use the same ones, or ingest into a new store."
@@ -125,17 +123,3 @@ def _remove(folder: Path, *, with_folder: bool) -> None:
             (folder / name).unlink(missing_ok=True)
         if with_folder:
             folder.rmdir()
-
-
-def _difference(stored: Json, given: Json) -> str | None:
-    """The first setting that differs, for a message."""
-    old, new = SplitRules.from_json(stored["rules"]), SplitRules.from_json(given["rules"])
-    if not old.splits_like(new):
-        return f"its pattern is {old.describe()}, not {new.describe()}"
-    if old != new:
-        tokens = [[token.content for token in rules.added_tokens] for rules in (old, new)]
-        return f"its special and added tokens are {tokens[0]}, not {tokens[1]}"
-    for name, value in stored["reading"].items():
-        if given["reading"][name] != value:
-            return f"its --{name.replace('_', '-')} is {value!r}, not {given['reading'][name]!r}"
-    return None

@@ -77,7 +77,7 @@ class CountPairs:
 
     @cached_property
     def _speller(self) -> "Speller | None":
-        return self.start and Speller(self.start)
+        return Speller(self.start) if self.start else None
 
     def _merged_pages(self, portion: Portion, index: int) -> Iterator[Page]:
         """The words of one source, which are rewritten as they are handed out."""

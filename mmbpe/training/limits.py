@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from mmbpe.errors import UsageError, require_at_least
 from mmbpe.kernels.vocabulary import UNLIMITED, Vocabulary
 from mmbpe.pretokenize.rules import MarkSpaces, Replace, SplitRules
@@ -19,6 +21,7 @@ class Limits:
         require_at_least(1, "--max-token-words", self.max_token_words)
         if "" in self.forbid:
             raise UsageError("--forbid needs some text: every token holds the empty string.")
+        make_plain(self)
 
     def vocabulary(self, model: Model) -> Vocabulary:
         space = _space_of(model.rules)
@@ -30,6 +33,17 @@ class Limits:
             self.max_token_words or UNLIMITED,
             [text.replace(" ", space).encode(errors="surrogatepass") for text in self.forbid],
         )
+
+
+def make_plain(settings: object) -> None:
+    """Turn the numpy numbers in a frozen dataclass into Python's, which JSON can hold."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(plain, value))
+        return value.item() if isinstance(value, np.generic) else value
+
+    vars(settings).update({name: plain(value) for name, value in vars(settings).items()})
 
 
 def _space_of(rules: SplitRules) -> str:

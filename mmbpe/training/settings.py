@@ -1,12 +1,13 @@
 """The options of `train` that decide its result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mmbpe.errors import UsageError, require_at_least
 from mmbpe.kernels.pairs import MOST_IDS
+from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.names import Unit
-from mmbpe.training.limits import Limits
+from mmbpe.training.limits import Limits, make_plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,11 @@ class Settings:
         require_at_least(0, "--min-word-count", self.min_word_count)
         require_at_least(1, "--max-words", self.max_words)
         require_at_least(0, "--keep-merges", self.keep_merges)
+        make_plain(self)
+
+    def with_defaults(self, defaults: Json) -> "Settings":
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return replace(self, **unset)
 
     def check_base(self, base: Model | None) -> None:
         """`base` is the tokenizer to extend."""

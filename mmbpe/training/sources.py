@@ -3,20 +3,20 @@
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mmbpe.errors import Error, UsageError
+from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.store.chunks import Chunk
-from mmbpe.store.layout import MOST_TEXT_BYTES
-from mmbpe.store.store import Store
+from mmbpe.store.layout import MOST_FILES_LISTED, MOST_TEXT_BYTES
+from mmbpe.store.store import Store, read_manifest
 from mmbpe.store.words import WordList
 
 StoreLike: TypeAlias = Store | StrPath | tuple[Store | StrPath, float]
@@ -60,8 +60,7 @@ class Mix:
     """Stores with weights. Counts are multiplied by `scale` too, which keeps them whole."""
 
     def __init__(self, stores: StoreLike | Iterable[StoreLike]) -> None:
-        one = isinstance(stores, str | os.PathLike) or _is_pair(stores)
-        given: list[StoreLike] = [stores] if one else list(stores)  # type: ignore[list-item,arg-type]
+        given = _listed(stores)
         if not given:
             raise UsageError("There is no store to train on. Make one with `mmbpe ingest`.")
         self.parts = [_weighted(store) for store in given]
@@ -70,6 +69,15 @@ class Mix:
         self.rules = self.parts[0].store._rules.with_tokens(
             token for store, _ in self.parts for token in store._rules.added_tokens
         )
+        if any(
+            set(store._rules.added_tokens) != set(self.rules.added_tokens)
+            for store, _ in self.parts
+        ):
+            warn(
+                "The stores have different special or added tokens. Where one was not cut out of "
+                "the text, merges may be learned from it."
+            )
+        self.defaults: Json = self.parts[0].store._settings["defaults"]
         self.scale = math.lcm(*(weight.denominator for _, weight in self.parts))
         self.sources = [
             Source(store._chunk_folder, chunk, int(weight * self.scale))
@@ -94,7 +102,7 @@ class Mix:
     @property
     def cutoff(self) -> Fraction | None:
         """The highest weighted count at which any imported words were cut, if some were."""
-        cutoffs = [(store._manifest["read"]["cutoff"], weight) for store, weight in self.parts]
+        cutoffs = [(store._cutoff, weight) for store, weight in self.parts]
         return max((cutoff * weight for cutoff, weight in cutoffs if cutoff), default=None)
 
     def describe(self) -> list[Json]:
@@ -110,8 +118,8 @@ class Mix:
                 "bytes": store.bytes,
                 "words": store.words,
                 "distinct_words": store.distinct_words,
-                "settings": store._manifest["settings"],
-                "inputs": store._manifest["inputs"],
+                "settings": store._settings,
+                "inputs": _inputs_of(store, MOST_FILES_LISTED // len(self.parts)),
             }
             for store, weight in self.parts
         ]
@@ -127,18 +135,23 @@ class Mix:
                 )
 
     def _check_shards(self) -> None:
-        jobs: dict[tuple[str, int], list[tuple[int, Store]]] = defaultdict(list)
+        jobs: dict[tuple[str | None, int], list[tuple[int, Store]]] = defaultdict(list)
         for store, _ in self.parts:
-            if shard := store._manifest["settings"]["reading"]["shard"]:
-                jobs[store._manifest["shard_of"], shard[1]].append((shard[0], store))
+            if shard := store._settings["reading"]["shard"]:
+                jobs[store._shard_of, shard[1]].append((shard[0], store))
         for (_, count), shards in jobs.items():
-            times = Counter(index for index, _ in shards)
+            seen = set()
             for index, store in shards:
-                if times[index] > 1:
+                content = [chunk.checksum for chunk in store._chunks if chunk.words]
+                if (mark := (index, *(content or [str(store._folder.resolve())]))) in seen:
                     raise Error(
                         f"Shard {index}/{count} is repeated ({store.path}). Give each shard once."
                     )
-            if missing := [f"{index}/{count}" for index in range(count) if index not in times]:
+                seen.add(mark)
+            # The shards of two streams look like one job, in which every shard comes twice.
+            times = Counter(index for index, _ in shards)
+            most = max(times.values())
+            if missing := [f"{index}/{count}" for index in range(count) if times[index] < most]:
                 raise Error(
                     f"Shards are missing beside {shards[0][1].path}: {', '.join(missing[:10])}"
                     f"{' and more' if missing[10:] else ''}. Give the stores of all {count} "
@@ -146,8 +159,16 @@ class Mix:
                 )
 
 
-def _is_pair(value: object) -> bool:
-    return isinstance(value, tuple) and len(value) == 2 and hasattr(value[1], "__float__")
+def _inputs_of(store: Store, most_files: int) -> Json:
+    inputs: Json = read_manifest(store._folder)["inputs"]
+    return inputs | {"files": inputs["files"][:most_files]}
+
+
+def _listed(stores: Any) -> list[StoreLike]:
+    if isinstance(stores, Mapping):
+        return list(stores.items())
+    is_pair = isinstance(stores, tuple) and len(stores) == 2 and hasattr(stores[1], "__float__")
+    return [stores] if is_pair or isinstance(stores, str | os.PathLike) else list(stores)
 
 
 def _weighted(given: StoreLike) -> Weighted:
@@ -155,7 +176,9 @@ def _weighted(given: StoreLike) -> Weighted:
     weight: object = 1
     if isinstance(given, tuple):
         store, weight = given
-    elif isinstance(given, str) and not os.path.exists(given) and ":" in given[2:]:
+    elif (
+        isinstance(given, str) and ":" in os.path.splitdrive(given)[1] and not os.path.exists(given)
+    ):
         store, _, weight = given.rpartition(":")
     else:
         store = given
@@ -167,4 +190,9 @@ def _weighted(given: StoreLike) -> Weighted:
         raise UsageError(
             f"The weight of {os.fspath(store)} must be a number above 0, not {weight!r}."
         )
-    return Weighted(Store.open(store), exact)
+    if float(simple := exact.limit_denominator()) == float(exact):
+        exact = simple  # the float 1 / 3 means a third
+    # A store may have grown since its object was made, so it is opened anew.
+    opened = Store.open(store)
+    opened.path = store.path if isinstance(store, Store) else opened.path
+    return Weighted(opened, exact)

@@ -7,8 +7,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, overload
 
-from mmbpe.errors import Error, require_at_least
-from mmbpe.runtime.files import StrPath, require_writable_folder, user_cache_folder
+from mmbpe.errors import Error, require_at_least, warn
+from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.runtime.files import (
+    StrPath,
+    require_writable_file,
+    require_writable_folder,
+    user_cache_folder,
+    user_path,
+)
 from mmbpe.runtime.gauge import MemoryGauge
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.runtime.options import RunOptions, strings
@@ -120,22 +127,27 @@ def train(
     require_at_least(1, "--hot-pairs", hot_pairs)
     mix = Mix(stores)
     base = None if extend is None else as_tokenizer(extend, pattern)._model
-    settings.check_base(base)
-    if base is not None:
+    if base is None:
+        settings = settings.with_defaults(mix.defaults)
+        if pattern is not None and not SplitRules.from_pattern(pattern).splits_like(mix.rules):
+            warn("--pattern is only for the tokenizer of --extend. The store's rules are used.")
+    else:
         warn_of_other_splitting(base, mix.rules)
-    folder = None if output is None else Path(output).absolute()
+    settings.check_base(base)
+    folder = None if output is None else user_path(output).absolute()
     if folder is not None:
         require_writable_folder(folder)
-    for destination in _destinations(folder, sizes):
+    for destination in _destinations(folder, settings.vocab_sizes):
         check_can_save(destination)
-    if report is not None:
-        require_writable_folder(Path(report).parent)
+    report_path = None if report is None else user_path(report)
+    if report_path is not None:
+        require_writable_file(report_path)
     if work_dir is None:
         work_dir = folder.parent if folder else user_cache_folder()
 
     with MemoryGauge() if report else nullcontext() as gauge:
         training = _Training(settings, mix, base, hot_pairs, run, Report(gauge))
-        tokenizers = training.run(Path(work_dir), folder, report)
+        tokenizers = training.run(user_path(work_dir), folder, report_path)
     return tokenizers if isinstance(vocab_size, Iterable) else tokenizers[0]
 
 
@@ -148,7 +160,7 @@ class _Training:
     options: RunOptions
     report: Report
 
-    def run(self, work_dir: Path, output: Path | None, report: StrPath | None) -> list[Tokenizer]:
+    def run(self, work_dir: Path, output: Path | None, report: Path | None) -> list[Tokenizer]:
         sizes = self.settings.vocab_sizes
         first_size = self.base.vocab_size if self.base else 0
         disk_bytes = workspace.disk_needs(self.mix, first_size, prunes=self.settings.prunes)
@@ -162,7 +174,7 @@ class _Training:
                 ):
                     tokenizer.save(folder)
             if report is not None:
-                self.report.write(Path(report), outcome.figures(max(sizes)))
+                self.report.write(report, outcome.figures(max(sizes)))
         outcome.report(len(self.report.rounds))
         return tokenizers
 
@@ -201,7 +213,7 @@ class _Training:
             vocab_size=vocab_size,
             least_count=max(settings.min_frequency * mix.scale, 1),
             most_hot_pairs=self.hot_pairs,
-            memory=pool.shares.driver - workspace.vocabulary_memory(vocab_size),
+            memory=pool.shares.driver - workspace.standing_memory(mix, vocab_size),
             pool=pool,
             scratch=place.scratch,
             report=self.report,

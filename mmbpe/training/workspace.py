@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mmbpe.errors import Error
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import explained_os_errors, locked, scratch_folder
+from mmbpe.runtime.files import explained_os_errors, locked, require_writable_folder, scratch_folder
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
 from mmbpe.training.pages import symbol_dtype
@@ -16,6 +16,7 @@ from mmbpe.training.sources import Mix
 
 _BYTES_PER_TOKEN = 200  # of the vocabulary in a process: its spelling, twice over while it is sent
 _DRIVER_BYTES_PER_TOKEN = 500  # also the merges, and at the end the tokenizer and its files
+_BYTES_PER_SOURCE = 1000
 _BYTES_PER_PAGE_SYMBOL = 32  # a page with the copies that the passes make of it
 _SYMBOLS_WORTH_A_WORKER = 2 << 20
 _SPILL_BYTES_PER_SYMBOL = 4  # an estimate: at the very worst, every pair is new and takes 16
@@ -30,17 +31,17 @@ def memory_needs(mix: Mix, vocab_size: int) -> Needs:
     longest = max(source.chunk.longest_word for source in mix.sources)
     page_bytes = _BYTES_PER_PAGE_SYMBOL * (PAGE_SYMBOLS + longest)
     return Needs(
-        driver=32 * MIB + vocabulary_memory(vocab_size),
+        driver=32 * MIB + standing_memory(mix, vocab_size),
         tables=24 * MIB,
-        reserve=page_bytes + _BYTES_PER_TOKEN * vocab_size,
+        reserve=page_bytes + _BYTES_PER_TOKEN * vocab_size + _BYTES_PER_SOURCE * len(mix.sources),
         most_workers=min(len(mix.sources), _symbols(mix) // _SYMBOLS_WORTH_A_WORKER + 1),
         reason=f"for a word of {format_size(longest)}" if longest > MIB else "",
     )
 
 
-def vocabulary_memory(vocab_size: int) -> int:
+def standing_memory(mix: Mix, vocab_size: int) -> int:
     """The part of the driver's memory that the rounds cannot use."""
-    return _DRIVER_BYTES_PER_TOKEN * vocab_size
+    return _DRIVER_BYTES_PER_TOKEN * vocab_size + _BYTES_PER_SOURCE * len(mix.sources)
 
 
 def disk_needs(mix: Mix, first_vocab_size: int, *, prunes: bool) -> int:
@@ -54,25 +55,30 @@ def disk_needs(mix: Mix, first_vocab_size: int, *, prunes: bool) -> int:
 def entered(work_dir: Path, run_name: str, disk_bytes: int) -> Iterator[Workspace]:
     """A run's own folder in `work_dir`. Only its checkpoint stays, and only if the run fails."""
     folder = work_dir.absolute() / f".mmbpe-train-{run_name}"
-    checkpoint, lock = folder / "checkpoint.json", folder / "lock"
-    with explained_os_errors(work_dir):
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(lock, f"the same training run in {folder}"):
-            try:
-                with scratch_folder(folder / "scratch") as scratch:
-                    if (free := shutil.disk_usage(scratch).free) < disk_bytes:
-                        raise Error(
-                            f"{work_dir} has {format_size(free)} of free space, and training needs "
-                            f"about {format_size(disk_bytes)}. Free some, or choose another "
-                            "--work-dir."
-                        )
-                    yield Workspace(checkpoint, scratch)
-                checkpoint.unlink(missing_ok=True)
-            finally:
-                if not checkpoint.exists():
-                    shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):
-            folder.rmdir()  # where an open lock file cannot be deleted, it went only just now
+    checkpoint, lock = folder / "checkpoint.json", folder.with_suffix(".lock")
+    try:
+        require_writable_folder(work_dir)
+    except Error as error:
+        raise Error(f"{error} --work-dir says where the scratch files go.") from None
+    with explained_os_errors(work_dir), locked(lock, f"the same training run in {folder}"):
+        try:
+            with scratch_folder(folder / "scratch") as scratch:
+                _require_room(work_dir, disk_bytes)
+                yield Workspace(checkpoint, scratch)
+            checkpoint.unlink(missing_ok=True)
+        finally:
+            if not checkpoint.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):  # on Windows, releasing the lock deletes it
+                lock.unlink()
+
+
+def _require_room(work_dir: Path, disk_bytes: int) -> None:
+    if (free := shutil.disk_usage(work_dir).free) < disk_bytes:
+        raise Error(
+            f"{work_dir} has {format_size(free)} of free space, and training needs about "
+            f"{format_size(disk_bytes)}. Free some, or choose another --work-dir."
+        )
 
 
 def _symbols(mix: Mix) -> int:

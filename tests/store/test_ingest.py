@@ -175,3 +175,36 @@ def test_a_word_past_the_limit_is_refused(ingest, tmp_path):
     (tmp_path / "dna.txt").write_bytes(b"ACGT" * ((4 << 20) + 1))
     with pytest.raises(mmbpe.Error, match=r"dna\.txt.*16(\.0)? MiB"):
         ingest(tmp_path / "dna.txt")
+
+
+def test_a_file_is_known_through_a_link(ingest, files, tmp_path):
+    (tmp_path / "link.txt").symlink_to(files[0])
+    ingest(files[0])
+    assert ingest(tmp_path / "link.txt").documents == 1
+
+
+def test_a_stream_that_goes_on_from_a_finished_one_is_refused(ingest, small_units):
+    texts = [f"text number {number} " * 5000 for number in range(20)]
+    store = ingest(texts=texts[:12])
+    with pytest.raises(mmbpe.Error, match="and then differs"):
+        ingest(texts=texts)
+    assert mmbpe.Store.open(store).documents == 12
+
+
+@pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
+def test_a_limit_that_spans_a_stream_and_files_can_be_run_again(files, tmp_path):
+    for _ in range(2):
+        run_cli("ingest", "-", *files, "-o", tmp_path / "s", "--max-bytes", 4000, input="piped")
+        assert mmbpe.Store.open(tmp_path / "s").bytes == 4000
+
+
+def test_special_tokens_are_cut_out_of_imported_words(tmp_path):
+    counts = {"<|endoftext|>": 9, "a b<|endoftext|>c": 2, "c": 1, "": 4, "d": 0}
+    assert counts_in(store_of(counts, tmp_path / "store")) == {"a b": 2, "c": 3}
+
+
+def test_a_template_gives_its_unit_and_roles(ingest):
+    options = {"unit": "unicode", "eos_token": "<end>", "bos_token": "<start>"}
+    template = mmbpe.train(ingest(texts=["abab"], name="first"), vocab_size=262, **options)
+    trained = mmbpe.train(ingest(texts=["éé"], pattern=None, template=template), vocab_size=261)
+    assert (trained.eos_id, trained.bos_id, trained.encode("é")) == (1, 2, [259])

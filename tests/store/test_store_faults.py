@@ -197,3 +197,14 @@ def test_a_folder_of_other_things_is_left_alone(data, tmp_path):
     with pytest.raises(mmbpe.Error, match="not an mmbpe store"):
         ingest(data, folder)
     assert files_in(folder) == before
+
+
+def test_a_half_counted_file_that_moves_is_not_counted_twice(data, tmp_path):
+    whole, moved = data[1].read_text(), tmp_path / "moved.jsonl"
+    data[1].write_text(whole + "{broken\n")
+    for path in (data[1], moved):
+        data[1] = data[1].rename(path)
+        with pytest.raises(mmbpe.Error, match=path.name):
+            ingest(data, tmp_path / "store", on_error="fail")
+    moved.write_text(whole)
+    assert counts_in(ingest(data, tmp_path / "store", on_error="fail")) == EXPECTED

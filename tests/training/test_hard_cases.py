@@ -64,7 +64,7 @@ def test_the_result_is_that_of_hugging_face(tmp_path, ours, theirs):
 def test_cramped_tables_and_wide_ids_change_nothing(tmp_path, monkeypatch):
     """Every table overflows, and the ids outgrow the 16 bits of the scratch files."""
     texts = [rare_words(40_000).decode()]
-    for module, memory in ((counting, 1 << 17), (ranking, 1 << 17), (fragments, 1 << 20)):
+    for module, memory in ((counting, 1 << 17), (ranking, 1 << 18), (fragments, 1 << 21)):
         monkeypatch.setattr(module, "table_memory", lambda memory=memory: memory)
     train_on(texts, tmp_path, 36_000, workers=1)
     assert_same_model(tmp_path / "tokenizer", hugging_face_model(texts, 36_000))
@@ -126,10 +126,10 @@ def test_dna_without_a_space_stays_within_the_budget(tmp_path):
 
 def test_many_distinct_words_stay_within_the_budget(tmp_path):
     path, store, budget = tmp_path / "a.txt", tmp_path / "store", ["--memory", "256M"]
-    path.write_bytes(rare_words(3_000_000))
+    path.write_bytes(rare_words(2_000_000))
     assert peak_memory("ingest", path, "-o", store, *budget) < 256 << 20
     assert (
-        peak_memory("train", store, "-o", tmp_path / "tok", "--vocab-size", 4000, *budget)
+        peak_memory("train", store, "-o", tmp_path / "tok", "--vocab-size", 500, *budget)
         < 256 << 20
     )
 

@@ -4,9 +4,11 @@ import json
 import shutil
 import signal
 from collections import namedtuple
+from pathlib import Path
 
+import numpy as np
 import pytest
-from faults import files_limited_to, flip_a_byte, killed_at_every_point
+from faults import files_limited_to, flip_a_byte, forked, killed_at_every_point, status_of
 from stores import files_in, merges_of, store_of
 from support import real_texts, run_cli
 
@@ -190,3 +192,21 @@ def test_stores_must_split_alike_and_weigh_something(store, tmp_path):
         mmbpe.train([store, other], vocab_size=300)
     with pytest.raises(mmbpe.UsageError, match="above 0"):
         mmbpe.train([(store, -1)], vocab_size=300)
+
+
+def test_numpy_numbers_and_every_way_to_weigh(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = store_of({"ab": 3}, Path("a")), store_of({"cd": 2}, Path("b"))
+    options = {"vocab_size": np.array([258]), "max_token_bytes": np.int32(2)}
+    for stores in (["a:0.5", "b"], {"a": 1, "b": 2}, [(first, 1 / 3), (second, 2 / 3)]):
+        assert merges_of(mmbpe.train(stores, "tok", **options)[0]) == [(b"c", b"d")]
+    monkeypatch.chdir("tok")
+    assert merges_of(mmbpe.train([first, second], vocab_size=258)) == [(b"a", b"b")]
+
+
+def test_equal_runs_take_turns(store, tmp_path):
+    def run():
+        mmbpe.train(store, tmp_path / "tok", vocab_size=300)
+
+    assert [*map(status_of, [forked(run) for _ in range(5)])] == [0] * 5
+    assert [path.name for path in tmp_path.iterdir()] == ["tok"]
