@@ -49,7 +49,7 @@ def vocab_to_json(model: Model) -> bytes:
 def merges_to_text(model: Model) -> bytes | None:
     """None if a merge holds a space or a line end, which the format cannot."""
     names = model.names
-    lines = [f"{names[left]} {names[right]}\n" for left, right, _ in model.merges.tolist()]
+    lines = [f"{names[left]} {names[right]}\n" for left, right in model.merged_pairs()]
     text = "".join(lines)
     if text.count(" ") > len(lines) or text.count("\n") > len(lines) or "\r" in text:
         return None

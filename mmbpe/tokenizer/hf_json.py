@@ -16,6 +16,8 @@ from mmbpe.tokenizer.vocabulary import Malformed, Unsupported, merge_ids, merge_
 
 FILE_NAME = "tokenizer.json"
 
+_MODEL_END = b"\n  }\n}\n"
+
 
 def model_from_json(document: Json, config: Json, path: Path) -> Model:
     """Call it within `vocabulary.reading(path)`."""
@@ -62,9 +64,8 @@ def json_bytes(value: object) -> bytes:
 
 
 def model_to_json(model: Model) -> bytes:
-    names = model.names
     added = sorted(zip(model.added_ids, model.rules.added_tokens, strict=True))
-    return json_bytes(
+    settings = json_bytes(
         {
             "version": "1.0",
             "truncation": None,
@@ -83,12 +84,24 @@ def model_to_json(model: Model) -> bytes:
                 "fuse_unk": model.fuse_unknown,
                 "byte_fallback": model.byte_fallback,
                 "ignore_merges": model.ignore_merges,
-                # With the added tokens, or Hugging Face would number those anew.
-                "vocab": model.vocabulary(),
-                "merges": [[names[left], names[right]] for left, right, _ in model.merges.tolist()],
             },
         }
     )
+    return settings.removesuffix(_MODEL_END) + _vocab_and_merges(model) + _MODEL_END
+
+
+def _vocab_and_merges(model: Model) -> bytes:
+    """As `json_bytes` would lay them out, which is slow: `json` indents in pure Python."""
+    # With the added tokens, or Hugging Face would number those anew.
+    vocab = json.dumps(model.vocabulary(), ensure_ascii=False, separators=(",\n      ", ": "))
+    names = [json.encoder.encode_basestring(name or "") for name in model.names]
+    pairs = [
+        f"\n      [\n        {names[left]},\n        {names[right]}\n      ]"
+        for left, right in model.merged_pairs()
+    ]
+    merges = f"[{','.join(pairs)}\n    ]" if pairs else "[]"
+    text = f',\n    "vocab": {{\n      {vocab[1:-1]}\n    }},\n    "merges": {merges}'
+    return text.encode(errors="backslashreplace")
 
 
 def _refuse_what_changes_ids(document: Json, path: Path) -> None:

@@ -1,7 +1,10 @@
 """Works out what a TOKENIZER argument names, and loads it."""
 
+import gc
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,7 +33,8 @@ def load_model(source: StrPath, pattern: str | None) -> tuple[Model, Json]:
                 f"{path} does not say how text is split. Give --pattern, such as cl100k or o200k."
             )
         return tiktoken_file.read_tiktoken(path, SplitRules.from_pattern(pattern)), {}
-    model, files = _read(path, pattern)
+    with _collector_paused():
+        model, files = _read(path, pattern)
     if record is None or path.name not in record["files"]:
         return model, {}
     return model, meta_of(record) if _is_as_saved(model, files, record) else {}
@@ -45,6 +49,18 @@ def locate(source: StrPath) -> Path:
     if isinstance(source, str) and hub.could_be_model_name(source):
         return hub.download(source)
     raise Error(f"{os.fspath(source)}: no such file or folder. Check the tokenizer's path.")
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A file may hold a list for each merge. None is in a cycle, and all are soon freed."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _main_file(folder: Path, record: Json | None) -> Path:

@@ -1,6 +1,6 @@
 """A BPE tokenizer as plain data, whatever file it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -114,6 +114,10 @@ class Model:
         from mmbpe.tokenizer.fingerprint import fingerprint_of
 
         return fingerprint_of(self)
+
+    def merged_pairs(self) -> Iterator[tuple[int, int]]:
+        """The left and right id of each merge. A list for each would keep the collector busy."""
+        return zip(self.merges[:, 0].tolist(), self.merges[:, 1].tolist(), strict=True)
 
     def alphabet(self) -> Alphabet:
         codes = list(map(ord, self.character_ids))

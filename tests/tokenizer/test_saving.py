@@ -278,3 +278,10 @@ def test_tiktoken_export_warns_of_gaps_and_added_tokens(tmp_path):
 def test_a_token_named_like_a_byte_is_refused():
     with pytest.raises(UsageError, match="alphabet"):
         Model.initial(SplitRules.from_pattern("gpt2", ["é"]), "byte")
+
+
+def test_tokenizer_json_is_laid_out_as_json_would(small, tmp_path):
+    for tokenizer in (small, Tokenizer(Model.initial(GPT2, "byte"))):
+        tokenizer.save(tmp_path / "out")
+        text = (tmp_path / "out" / "tokenizer.json").read_text(encoding="utf-8")
+        assert text == json.dumps(json.loads(text), ensure_ascii=False, indent=2) + "\n"
