@@ -32,7 +32,7 @@ from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import require_writable_folder
+from mmbpe.runtime.files import require_writable_folder, user_path
 from mmbpe.runtime.integrity import Json, checksum, json_checksum
 from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.pool import Pool
@@ -117,10 +117,7 @@ class Job:
                 )
             self.corpus.report(ledger.tally)
             if not ledger.tally.documents and not self.reading.share:
-                raise Error(
-                    f"There is no document in {', '.join(self.input_names)}. "
-                    "Check the inputs and the options that select from them."
-                )
+                raise self._no_document()
             cache = self._publish(ledger, scratch / "cache")
         warn_of_dropped(ledger.dropped_bytes)
         reused = ledger.tally.bytes - encoded
@@ -132,6 +129,13 @@ class Job:
             _contents(cache),
         )
         return cache
+
+    def _no_document(self) -> Error:
+        root, remedy = self.family.root, "Check the inputs and the options that select from them."
+        paths = (user_path(name).resolve() for name in self.corpus.inputs)
+        if any(path.is_relative_to(root) and not path.is_file() for path in paths):
+            remedy = f"The cache folder {root} is never read as input. Choose another --cache-dir."
+        return Error(f"There is no document in {', '.join(self.input_names)}. {remedy}")
 
     @contextmanager
     def _started(self, scratch: Path) -> Iterator[tuple[Pool, Iterator[Piece]]]:

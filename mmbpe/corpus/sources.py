@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mmbpe.corpus.name_set import NameSet, name_set
 from mmbpe.corpus.names import is_side_file, kind_of
+from mmbpe.corpus.outputs import is_output, output_entries
 from mmbpe.corpus.tally import Tally
 from mmbpe.errors import Error
 from mmbpe.runtime.files import explained_os_errors
@@ -82,25 +83,31 @@ class _Walk:
             matched = False
             for match in self._matches("", Path(name).parts):
                 matched = True
-                yield from self._visit(match, os.path.realpath(match), is_named=False)
+                yield from self._visit(match, os.path.realpath(match))
             if not matched:
                 raise Error(f"{name} matches no data file. Check the pattern.")
 
-    def _visit(self, name: str, real: str, *, is_named: bool) -> Iterator[SourceFile]:
+    def _visit(
+        self, name: str, real: str, *, is_named: bool = False, is_nested: bool = False
+    ) -> Iterator[SourceFile]:
         if real in self.ignore:
+            self.notes.pass_over(f"{name} (this job's output)")
             return
         status = os.stat(name)
-        if not self.seen.add(real):
+        if is_nested and stat.S_ISDIR(status.st_mode) and is_output(name):
+            self.notes.pass_over(name)
+        elif not self.seen.add(real):
             self.notes.pass_over(f"{name} (already read)")
         elif stat.S_ISDIR(status.st_mode):
+            outputs = frozenset() if is_nested else output_entries(name)
             for entry in _sorted_entries(name):
                 path = os.path.join(name, entry)
-                if is_side_file(entry):
+                if is_side_file(entry) or entry in outputs:
                     self.notes.pass_over(path)
                 elif os.path.islink(path):
-                    yield from self._visit(path, os.path.realpath(path), is_named=False)
+                    yield from self._visit(path, os.path.realpath(path), is_nested=True)
                 else:
-                    yield from self._visit(path, os.path.join(real, entry), is_named=False)
+                    yield from self._visit(path, os.path.join(real, entry), is_nested=True)
         elif is_named or (stat.S_ISREG(status.st_mode) and not kind_of(name).is_unreadable):
             yield source_file(name, status, is_named=is_named)
         else:
@@ -120,17 +127,30 @@ class _Walk:
             return
         if part == "**":
             yield from self._matches(folder, rest)
+        outputs = output_entries(folder)
         for entry in _sorted_entries(folder or os.curdir):
             path = os.path.join(folder, entry)
             if part == "**":
                 # A last part of * has already taken each folder here, with all that is in it.
                 if list(rest) != ["*"] and not is_side_file(entry) and not os.path.islink(path):
-                    yield from self._matches(path, parts)
+                    yield from self._matches_unless_output(path, parts, outputs)
             elif fnmatch.fnmatch(entry, part):
                 if not is_side_file(entry) or (entry[0] == part[0] == "."):
-                    yield from self._matches(path, rest)
+                    yield from self._matches_unless_output(path, rest, outputs)
                 elif not rest:
                     self.notes.pass_over(path)
+
+    def _matches_unless_output(
+        self, path: str, parts: Sequence[str], outputs: frozenset[str]
+    ) -> Iterator[str]:
+        """For a `path` that a wildcard found. `outputs` are the `output_entries` beside it."""
+        is_folder = os.path.isdir(path)
+        if parts and not is_folder:
+            return
+        if os.path.basename(path) in outputs or (is_folder and is_output(path)):
+            self.notes.pass_over(path)
+        else:
+            yield from self._matches(path, parts)
 
 
 def _sorted_entries(folder: str) -> Iterator[str]:

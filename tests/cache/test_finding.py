@@ -10,8 +10,11 @@ from cache.caches import documents, expected_ids, files_in, ids_of, segments_in,
 
 import mmbpe
 from mmbpe.cache import job, stamps
+from mmbpe.corpus.corpus import Corpus
+from mmbpe.corpus.options import ReadOptions
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.sources import SourceFile
+from mmbpe.tokenizer.export import export_tokenizer
 
 
 @pytest.fixture
@@ -172,3 +175,28 @@ def test_a_read_only_folder_still_gives_hits(encode, data, root, monkeypatch):
     with pytest.raises(mmbpe.Error, match="cannot be written"):
         encode(texts=["new"])
     assert files_in(root) == before
+
+
+def test_what_mmbpe_wrote_is_no_corpus(encode, tokenizer, tmp_path, caplog):
+    work = tmp_path / "work"
+    work.mkdir()
+    (work / "a.txt").write_text("some text")
+    mmbpe.ingest(work, work / "store", workers=1)
+    tokenizer.save(work / "tok")
+    export_tokenizer(tokenizer, "gpt2", work / "gpt2")
+    (work / "tok" / "notes.txt").write_text("notes")
+    encode(work, cache_dir=work / "caches")
+
+    def found(name):
+        return [file.path.name for file in Corpus(name, None, ReadOptions()).files()]
+
+    for pattern in ["", "*", "**", "**/*", "**/*.*"]:
+        assert found(work / pattern) == ["a.txt"]
+    assert found(work / "tok") == found(work / "tok" / "*") == ["notes.txt"]
+    assert found(work / "store") == []
+    assert found(work / "tok" / "vocab.json") == ["vocab.json"]
+    with caplog.at_level("INFO"):
+        encode(work)
+    assert str(work / "store") in caplog.text
+    with pytest.raises(mmbpe.Error, match="never read as input"):
+        encode(work, cache_dir=work)
