@@ -26,6 +26,7 @@ from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
 _LISTING_BYTES = 8 * MIB
+_FILES_SAMPLED = 32  # and then each whose number is a power of two, since every shard reads them
 _DEFAULT_RUN = RunOptions()
 _NO_NEEDS = Needs(driver=0, tables=0)
 
@@ -35,7 +36,7 @@ class Survey:
     files: int
     bytes: int | None  # the sum of `Piece.size` to come, unknown for a stream
     needs: Needs  # the job's own, with what planning and reading take
-    identity: str  # equal for the shards of one job
+    identity: str  # equal for the shards of one job, wherever mounted; blind to what streams hold
 
 
 class Corpus:
@@ -88,6 +89,8 @@ class Corpus:
         for file in self.files():
             files, size = files + 1, size + file.size
             names.update(b"%b\0%d\0" % (os.fsencode(file.path.name), file.size))
+            if options.shard and (files <= _FILES_SAMPLED or files.bit_count() == 1):
+                names.update(file.sample())
             if file is not TEXTS and recipe_for(file, options).format in ("parquet", "arrow"):
                 needs_arrow = True
                 plans_with_arrow |= driver_reads or file.size > layout.PIECE_BYTES

@@ -17,6 +17,7 @@ from mmbpe.runtime.files import explained_os_errors
 
 STANDARD_INPUT = "-"
 
+_SAMPLE_BYTES = 4096
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -28,6 +29,18 @@ class SourceFile:
     stamp: tuple[int, ...]  # size, mtime, ctime and inode: it changes when the content may have
     is_stream: bool = False
     is_named: bool = True  # by the user, rather than found in a folder or by a glob
+
+    def sample(self) -> bytes:
+        """A little of the start, the middle and the end. A stream has none to spare."""
+        if self.is_stream:
+            return b""
+        last = max(self.size - _SAMPLE_BYTES, 0)
+        with explained_os_errors(self.name), self.path.open("rb") as file:
+            sample = b""
+            for start in (0, last // 2, last):
+                file.seek(start)
+                sample += file.read(_SAMPLE_BYTES)
+        return sample
 
     def require_unchanged(self) -> None:
         """Call after reading: what was read belongs to `stamp` only if that is still true."""

@@ -133,3 +133,11 @@ def test_a_unit_is_small_files_or_part_of_one_large_file(tmp_path, monkeypatch):
     assert 1 < max(map(len, units)) <= 8
     for unit in units:
         assert len({piece.file for piece in unit}) == 1 or all(p.file.size == 10 for p in unit)
+
+
+def test_a_job_is_known_by_its_content_and_not_by_its_folder(tmp_path):
+    def identity(folder, text, shard):
+        saved(tmp_path / folder / "a.txt", "x" * 50_000 + text)
+        return Corpus(tmp_path / folder, None, ReadOptions(shard=shard)).survey().identity
+
+    assert identity("a", "one", "0/2") == identity("b", "one", "1/2") != identity("c", "two", "1/2")
