@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from mmbpe.cache.layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged
 from mmbpe.cache.manifest import Manifest
 from mmbpe.errors import Error
-from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 
 
 def is_cache(path: StrPath) -> bool:
     """Whether `path` is a cache, sound or damaged."""
-    folder = Path(path)
+    folder = user_path(path)
     try:
         if (folder / TOKEN_LENGTHS).is_file():
             return True
@@ -24,7 +23,7 @@ def is_cache(path: StrPath) -> bool:
 
 
 def describe_cache(path: StrPath) -> Json:
-    cache = Path(path).resolve()
+    cache = user_path(path).resolve()
     manifest = Manifest.read(cache)
     for segment in manifest.segments:
         FORMAT.check_file(segment.path_in(manifest.segment_folder(cache)), segment.size)
@@ -54,7 +53,7 @@ def describe_cache(path: StrPath) -> Json:
 
 def verify_cache(path: StrPath) -> list[Error]:
     """Read every file of a cache, and return an error for each that is damaged."""
-    cache = Path(path).resolve()
+    cache = user_path(path).resolve()
     try:
         manifest = Manifest.read(cache)
     except Damaged as damage:

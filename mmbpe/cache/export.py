@@ -11,7 +11,7 @@ from mmbpe.cache.describe import verify_cache
 from mmbpe.cache.token_cache import TokenCache, as_cache
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime.arrays import Int64s, Integers
-from mmbpe.runtime.files import StrPath, atomic_write, explained_os_errors
+from mmbpe.runtime.files import StrPath, atomic_write, explained_os_errors, user_path
 
 _CHUNK = 1 << 18  # tokens, or documents
 _MEGATRON_UINT16_BELOW = 65_500
@@ -23,7 +23,7 @@ def export_cache(cache: TokenCache | StrPath, format: str, path: StrPath) -> lis
     """Check the cache, write it in `format` at `path`, and return the files written."""
     if format not in CACHE_FORMATS:
         raise UsageError(f"A cache exports to {', '.join(CACHE_FORMATS)}, not to {format}.")
-    cache, target = as_cache(cache), Path(path)
+    cache, target = as_cache(cache), user_path(path)
     if not target.name or (format in ("nanogpt", "llmc") and target.is_dir()):
         raise UsageError(f"{target} is a folder. Give a name in it, such as {target / 'train'}.")
     for damage in verify_cache(cache.path):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmbpe.errors import Error
-from mmbpe.runtime.files import StrPath, user_cache_folder
+from mmbpe.runtime.files import StrPath, user_cache_folder, user_path
 from mmbpe.runtime.integrity import Format
 
 MANIFEST = "manifest.json"
@@ -42,7 +42,7 @@ FORMAT = _MendableFormat(
 
 
 def cache_folder(cache_dir: StrPath | None) -> Path:
-    return Path(user_cache_folder() / "tokens" if cache_dir is None else cache_dir).resolve()
+    return user_path(user_cache_folder() / "tokens" if cache_dir is None else cache_dir).resolve()
 
 
 @dataclass(frozen=True)

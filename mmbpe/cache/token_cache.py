@@ -11,7 +11,7 @@ from mmbpe.cache.layout import TOKEN_LENGTHS
 from mmbpe.cache.manifest import LENGTH, Manifest
 from mmbpe.cache.tokens import Runs, Tokens, position_in
 from mmbpe.runtime.arrays import Int64s, Integers
-from mmbpe.runtime.files import StrPath, explained_os_errors
+from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 
 
 class TokenCache:
@@ -34,7 +34,7 @@ class TokenCache:
     @classmethod
     def open(cls, path: StrPath) -> "TokenCache":
         """Open the folder that `mmbpe encode` printed. It may be read-only."""
-        folder = Path(path).resolve()
+        folder = user_path(path).resolve()
         with explained_os_errors(folder):
             manifest = Manifest.read(folder)
             manifest.check_for_use(folder, even_if_read_only=False)

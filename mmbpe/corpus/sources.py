@@ -13,7 +13,7 @@ from mmbpe.corpus.names import is_side_file, kind_of
 from mmbpe.corpus.outputs import is_output, output_entries
 from mmbpe.corpus.tally import Tally
 from mmbpe.errors import Error
-from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.files import explained_os_errors, user_path
 
 STANDARD_INPUT = "-"
 
@@ -86,8 +86,8 @@ class _Walk:
                 label = "standard input" if name == STANDARD_INPUT else name
                 yield SourceFile(Path(name), label, 0, (), is_stream=True)
             return
-        if not os.path.exists(name) and (expanded := os.path.expanduser(name)) != name:
-            name = expanded
+        if name.startswith("~") and not os.path.exists(name):
+            name = os.fspath(user_path(name))
         if os.path.exists(name):
             yield from self._visit(name, os.path.realpath(name), is_named=True)
         elif not _WILDCARD.search(name):

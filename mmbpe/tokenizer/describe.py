@@ -1,9 +1,7 @@
 """`mmbpe info` and `mmbpe verify` for a tokenizer."""
 
-from pathlib import Path
-
 from mmbpe.errors import Error
-from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.folder import check_listed_file, read_record
 from mmbpe.tokenizer.tokenizer import Tokenizer
@@ -30,7 +28,7 @@ def verify_tokenizer(folder: StrPath) -> list[Error]:
 
     Another tool's tokenizer has no checksums, so all that can be checked is that it loads.
     """
-    path = Path(folder)
+    path = user_path(folder)
     try:
         home = path if path.is_dir() else path.parent
         record = read_record(home)

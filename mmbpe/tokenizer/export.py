@@ -6,7 +6,7 @@ from pathlib import Path
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.pattern import compiled
 from mmbpe.pretokenize.rules import Split
-from mmbpe.runtime.files import StrPath, atomic_write, explained_os_errors
+from mmbpe.runtime.files import StrPath, atomic_write, explained_os_errors, user_path
 from mmbpe.tokenizer import gpt2_files, hf_config, hf_json, tiktoken_file
 from mmbpe.tokenizer.folder import write_folder
 from mmbpe.tokenizer.hf_rules_reader import GPT2_SPLIT
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def export_tokenizer(tokenizer: Tokenizer, format: str, path: StrPath) -> None:
     """`hf` writes a folder, or one file if `path` ends in .json; `gpt2` a folder; else a file."""
-    model, path = tokenizer._model, Path(path)
+    model, path = tokenizer._model, user_path(path)
     if format == "hf" and path.suffix.lower() == ".json":
         _write_file(path, hf_json.model_to_json(model))
     elif format == "hf":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.rules import SplitRules
-from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer import gpt2_files, hf_config, hf_json, hub, tiktoken_file
 from mmbpe.tokenizer.folder import FORMAT, META_NAME, check_listed_file, meta_of, read_record
@@ -44,8 +44,8 @@ def locate(source: StrPath) -> Path:
     """The file or folder of this name, or else the download of the Hub's model of this name."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise UsageError(f"A tokenizer is given by its path or its Hub name, not by {source!r}.")
-    if os.path.exists(path := os.path.expanduser(source)):
-        return Path(path)
+    if os.path.exists(path := user_path(source)):
+        return path
     if isinstance(source, str) and hub.could_be_model_name(source):
         return hub.download(source)
     raise Error(f"{os.fspath(source)}: no such file or folder. Check the tokenizer's path.")

@@ -4,14 +4,13 @@ import operator
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmbpe.errors import UsageError
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
-from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.decoding import Decoder, byte_lengths
@@ -90,7 +89,7 @@ class Tokenizer:
 
         A tokenizer that is already in `folder` is replaced. Other files stay.
         """
-        save_folder(self._model, Path(folder).expanduser(), self._meta)
+        save_folder(self._model, user_path(folder), self._meta)
 
     @property
     def vocab_size(self) -> int:

@@ -200,3 +200,12 @@ def test_what_mmbpe_wrote_is_no_corpus(encode, tokenizer, tmp_path, caplog):
     assert str(work / "store") in caplog.text
     with pytest.raises(mmbpe.Error, match="never read as input"):
         encode(work, cache_dir=work)
+
+
+def test_the_home_folder_is_expanded(encode, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("some text")
+    cache = encode("~/a.txt", cache_dir="~/mine")
+    assert cache.path.parent == tmp_path / "mine"
+    assert mmbpe.TokenCache.open(f"~/mine/{cache.path.name}").path == cache.path
