@@ -1,6 +1,7 @@
 """`mmbpe export` for a tokenizer."""
 
 import logging
+import re
 from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
@@ -16,6 +17,7 @@ from mmbpe.tokenizer.tokenizer import Tokenizer
 FORMATS = ("hf", "gpt2", "tiktoken")
 
 _TOKENS_SHOWN = 8
+_REFERS_TO_A_GROUP = re.compile(r"\\[1-9k]|\(\?P?<\w")  # then it cannot be written twice
 
 log = logging.getLogger(__name__)
 
@@ -76,15 +78,25 @@ def _export_tiktoken(model: Model, path: Path) -> None:
     tokens = model.rules.added_tokens
     shown = {token.content: model.ids[token.content] for token in tokens[:_TOKENS_SHOWN]}
     more = f" and {len(tokens) - len(shown):,} more" if len(tokens) > len(shown) else ""
+    whole = _matching_gaps_too(pattern)
     log.info("The file holds no pattern and no special tokens. Give these to tiktoken.Encoding:")
-    log.info("  pat_str: %s\n  special_tokens: %s%s", pattern, shown, more)
-    if compiled(pattern).has_gaps:
+    log.info("  pat_str: %s\n  special_tokens: %s%s", whole or pattern, shown, more)
+    if whole is None:
         warn("tiktoken drops the text between this pattern's matches, so its ids can differ.")
     if odd := [t for t in tokens if not t.special or t.lstrip or t.rstrip or t.single_word]:
         warn(
             "tiktoken knows neither tokens that are always kept whole nor lstrip, rstrip and "
             f"single_word, so its ids can differ for text that holds {odd[0].content!r}."
         )
+
+
+def _matching_gaps_too(pattern: str) -> str | None:
+    """A regex whose matches are all the pieces of `pattern`, as tiktoken keeps only matches."""
+    if not compiled(pattern).has_gaps:
+        return pattern
+    if compiled(pattern).can_be_empty or _REFERS_TO_A_GROUP.search(pattern):
+        return None
+    return rf"(?:{pattern})|(?:(?!{pattern})[\s\S])+"
 
 
 def _require_bytes_and_patterns(format: str, model: Model) -> None:

@@ -271,7 +271,11 @@ def test_tiktoken_would_join_what_no_merge_joins(tmp_path):
 
 def test_tiktoken_export_warns_of_gaps_and_added_tokens(tmp_path):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        export_tokenizer(made(RULES["superbpe-2"]), "tiktoken", tmp_path / "out")
+        export_tokenizer(
+            made(SplitRules.from_pattern("[a-z]*", SPECIAL, ["<think>"])),
+            "tiktoken",
+            tmp_path / "out",
+        )
     assert ["between" in str(caught[0].message), "<think>" in str(caught[1].message)] == [True] * 2
 
 
@@ -285,3 +289,16 @@ def test_tokenizer_json_is_laid_out_as_json_would(small, tmp_path):
         tokenizer.save(tmp_path / "out")
         text = (tmp_path / "out" / "tokenizer.json").read_text(encoding="utf-8")
         assert text == json.dumps(json.loads(text), ensure_ascii=False, indent=2) + "\n"
+
+
+def test_the_printed_pattern_keeps_the_gaps(small, texts, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
+    rules = SplitRules.from_pattern("superbpe-2", SPECIAL[:1])
+    tokenizer, path = Tokenizer(replace(small._model, rules=rules)), tmp_path / "a.tiktoken"
+    with caplog.at_level("INFO"):
+        export_tokenizer(tokenizer, "tiktoken", path)
+    printed = caplog.text.split("pat_str: ")[1].split("\n")[0]
+    ranks = load_tiktoken_bpe(str(path))
+    peer = tiktoken.Encoding("", pat_str=printed, mergeable_ranks=ranks, special_tokens={})
+    for text in ["hello world", *texts]:
+        assert peer.encode(text) == tokenizer.encode(text)
