@@ -11,9 +11,16 @@ from mmbpe.cache.describe import verify_cache
 from mmbpe.cache.token_cache import TokenCache, as_cache
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime.arrays import Int64s, Integers
-from mmbpe.runtime.files import StrPath, atomic_write, explained_os_errors, user_path
+from mmbpe.runtime.files import (
+    StrPath,
+    atomic_write,
+    explained_os_errors,
+    names_a_folder,
+    user_path,
+)
 
 _CHUNK = 1 << 18  # tokens, or documents
+_NAME_IN_A_FOLDER = "tokens"
 _MEGATRON_UINT16_BELOW = 65_500
 _LLMC_SHARD_TOKENS = 10**8
 _LLMC_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by bytes a token
@@ -24,8 +31,12 @@ def export_cache(cache: TokenCache | StrPath, format: str, path: StrPath) -> lis
     if format not in CACHE_FORMATS:
         raise UsageError(f"A cache exports to {', '.join(CACHE_FORMATS)}, not to {format}.")
     cache, target = as_cache(cache), user_path(path)
-    if not target.name or (format in ("nanogpt", "llmc") and target.is_dir()):
-        raise UsageError(f"{target} is a folder. Give a name in it, such as {target / 'train'}.")
+    if names_a_folder(path):
+        if format in ("nanogpt", "llmc"):
+            raise UsageError(
+                f"{target} is a folder. Give a name in it, such as {target / 'train'}."
+            )
+        target /= _NAME_IN_A_FOLDER
     for damage in verify_cache(cache.path):
         raise damage
     with explained_os_errors(target):
@@ -46,7 +57,7 @@ def _megatron(cache: TokenCache, path: Path) -> list[Path]:
         _write(file, (np.arange(*span) for span in _spans(0, documents + 1)), "<i8")
         with atomic_write(data) as ids:
             _write(ids, _ids(cache), dtype)
-            index.unlink(missing_ok=True)  # an old index must never describe the new ids
+            _remove_old(index)  # an old index must never describe the new ids
     return [data, index]
 
 
@@ -110,13 +121,19 @@ def _datatrove(cache: TokenCache, path: Path) -> list[Path]:
     # Readers look for the ids, so those come last.
     with atomic_write(data) as ids:
         _write(ids, _ids(cache), cache.dtype.str)
-        data.unlink(missing_ok=True)
+        _remove_old(data)
         with atomic_write(index) as file:
             _write(file, (bounds[1:] for bounds in _document_bounds(cache)), "<u8")
         with atomic_write(metadata) as file:
             text = f"{name}|{cache.dtype.itemsize}\n{tokens}\n{_metric(tokens)}T"
             file.write(text.encode(errors="replace"))
     return [data, index, metadata]
+
+
+def _remove_old(path: Path) -> None:
+    """Links and pipes stay, for `atomic_write` to write through."""
+    if path.is_file():
+        path.resolve().unlink()
 
 
 def _metric(count: int) -> str:

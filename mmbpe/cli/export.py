@@ -1,13 +1,12 @@
 """`mmbpe export`."""
 
-from pathlib import Path
-
 import click
 
 from mmbpe.cli import options
 from mmbpe.cli.console import log
 from mmbpe.cli.kinds import kind_of
 from mmbpe.errors import UsageError
+from mmbpe.runtime.files import explained_os_errors, names_a_folder, user_path
 
 _FORMATS = {
     "tokenizer": ("hf", "gpt2", "tiktoken"),
@@ -37,13 +36,22 @@ def command(source: str, format: str, output: str, pattern: str | None, progress
     from mmbpe.tokenizer.export import export_tokenizer
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
-    kind = kind_of(source)
-    if format not in _FORMATS[kind] and Path(source).exists():
-        raise UsageError(f"{source} is a {kind}, whose formats are {', '.join(_FORMATS[kind])}.")
-    if format in _FORMATS["store"]:
-        export_store(Store.open(source), format, Path(output))
-    elif format in _FORMATS["cache"]:
-        export_cache(TokenCache.open(source), format, Path(output))
-    else:
-        export_tokenizer(Tokenizer.load(source, pattern=pattern), format, Path(output))
-    log.info("Exported the %s as %s to %s.", kind, format, output)
+    if output == "-":
+        raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
+    if format in ("json", "tsv", "tiktoken") and names_a_folder(output):
+        raise UsageError(f"{output} is a folder, and this format is one file. Add the file's name.")
+    local, written = user_path(source), [user_path(output)]
+    with explained_os_errors(output):
+        kind = kind_of(str(local))
+        if format not in _FORMATS[kind] and local.exists():
+            raise UsageError(
+                f"{source} is a {kind}, whose formats are {', '.join(_FORMATS[kind])}."
+            )
+        if format in _FORMATS["store"]:
+            export_store(Store.open(local), format, written[0])
+        elif format in _FORMATS["cache"]:
+            written = export_cache(TokenCache.open(local), format, output)
+        else:
+            export_tokenizer(Tokenizer.load(source, pattern=pattern), format, output)
+    names = ", ".join(map(str, written if len(written) <= 3 else [written[0], "...", written[-1]]))
+    log.info("Exported the %s as %s to %s.", kind, format, names)

@@ -80,6 +80,11 @@ def _replaced_file(path: Path) -> Path | None:
     return None if is_descriptor else Path(os.path.realpath(path))
 
 
+def names_a_folder(path: StrPath) -> bool:
+    """Whether a path as the user wrote it is a folder, or ends in a slash."""
+    return os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(user_path(path))
+
+
 def disk_full(place: StrPath) -> Error:
     return Error(
         f"{os.fspath(place)}: no space left on the disk. Free some and run the same command "
@@ -88,15 +93,15 @@ def disk_full(place: StrPath) -> Error:
 
 
 @contextmanager
-def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, durable: bool = True, follow: bool = True) -> Iterator[BinaryIO]:
     """Write a file that appears under its name only when it is complete.
 
     The unfinished file has a fixed name, so that a rerun replaces what a killed run left. A
-    `durable` file also survives a power cut. A link is followed; a pipe or a device is written
-    through.
+    `durable` file also survives a power cut. With `follow`, a link is followed and a pipe or a
+    device is written through; without, they are replaced.
     """
     with explained_os_errors(path):
-        target = _replaced_file(path)
+        target = _replaced_file(path) if follow else path
         if target is None:
             with path.open("ab") as file:
                 yield file

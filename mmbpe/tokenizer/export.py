@@ -117,8 +117,6 @@ def _cannot_hold(format: str, reason: str) -> Error:
 
 
 def _write_file(path: Path, data: bytes) -> None:
-    if path.is_dir():
-        raise Error(f"{path} is a folder, and this format is one file. Give a file's path.")
     with explained_os_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:

@@ -45,10 +45,12 @@ def write_folder(model: Model, folder: Path, files: dict[str, bytes], meta: Json
     with explained_os_errors(folder), ExitStack() as renames:
         folder.mkdir(parents=True, exist_ok=True)
         for name, data in files.items():
-            file = renames.enter_context(atomic_write(folder / name))
+            # A link may lead to a file that other tokenizers share, as in the Hub's cache.
+            file = renames.enter_context(atomic_write(folder / name, follow=False))
             file.write(data)
             file.flush()
-        FORMAT.write(folder / META_NAME, _UNFINISHED)
+        with atomic_write(folder / META_NAME, follow=False) as file:
+            file.write(FORMAT.dumps(_UNFINISHED))
         for name in FILE_NAMES:
             (folder / name).unlink(missing_ok=True)
             if name not in files:

@@ -5,6 +5,7 @@ import struct
 import numpy as np
 import pytest
 from cache.caches import EOT, documents, expected_ids, flat, padded_tokenizer, write_jsonl
+from support import run_cli
 
 import mmbpe
 from mmbpe.cache import export
@@ -93,3 +94,14 @@ def test_a_large_vocabulary_is_widened_or_refused(with_vocabulary, tmp_path):
         export_cache(cache, "nanogpt", tmp_path / "nano.bin")
     with pytest.raises(mmbpe.UsageError, match="megatron"):
         export_cache(cache, "hf", tmp_path / "out")
+
+
+def test_output_paths(encode, data, tmp_path):
+    def run(format, output, status=0):
+        return run_cli("export", cache.path, "--format", format, "-o", output, status=status).stderr
+
+    cache = encode(data)
+    assert "tokens.ds.index" in run("datatrove", f"{tmp_path}/new/")
+    assert export_cache(cache, "megatron", tmp_path / "new")[0] == tmp_path / "new" / "tokens.bin"
+    assert len(list((tmp_path / "new").iterdir())) == 5
+    assert "/dev/stdout" in run("nanogpt", "-", status=2)

@@ -302,3 +302,11 @@ def test_the_printed_pattern_keeps_the_gaps(small, texts, tmp_path, monkeypatch,
     peer = tiktoken.Encoding("", pat_str=printed, mergeable_ranks=ranks, special_tokens={})
     for text in ["hello world", *texts]:
         assert peer.encode(text) == tokenizer.encode(text)
+
+
+def test_saving_leaves_what_a_link_leads_to(small, tmp_path):
+    (tmp_path / "blob").write_text("shared")
+    (tmp_path / "tokenizer.json").symlink_to("blob")
+    small.save(tmp_path)
+    assert (tmp_path / "blob").read_text() == "shared"
+    assert Tokenizer.load(tmp_path).fingerprint == small.fingerprint
