@@ -18,7 +18,7 @@ from mmbpe.corpus.recipe import recipe_for
 from mmbpe.corpus.sources import SourceFile, is_stream, list_files
 from mmbpe.corpus.streams import TEXTS, Spooler
 from mmbpe.corpus.tally import Tally
-from mmbpe.errors import UsageError
+from mmbpe.errors import UsageError, warn
 from mmbpe.runtime.budget import Needs, alone_in_budget
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Hasher, json_checksum
@@ -86,14 +86,18 @@ class Corpus:
         driver_reads = self.has_stream or self._is_limited
         planning_memory = _LISTING_BYTES + ORDINARY_BYTES * driver_reads
         needs_arrow = plans_with_arrow = False
+        formats: set[str] = set()
         for file in self.files():
             files, size = files + 1, size + file.size
             names.update(b"%b\0%d\0" % (os.fsencode(file.path.name), file.size))
             if options.shard and (files <= _FILES_SAMPLED or files.bit_count() == 1):
                 names.update(file.sample())
-            if file is not TEXTS and recipe_for(file, options).format in ("parquet", "arrow"):
+            format = "texts" if file is TEXTS else recipe_for(file, options).format
+            formats.add(format)
+            if format in ("parquet", "arrow"):
                 needs_arrow = True
                 plans_with_arrow |= driver_reads or file.size > layout.PIECE_BYTES
+        self._warn_of_idle_options(formats)
         needs = replace(
             own_needs,
             driver=own_needs.driver + planning_memory + ARROW_PRIVATE_BYTES * plans_with_arrow,
@@ -123,6 +127,16 @@ class Corpus:
         whole.add(self._listing)
         whole.add(tally)
         whole.report()
+
+    def _warn_of_idle_options(self, formats: set[str]) -> None:
+        if not formats or "texts" in formats:  # which may be strings or rows
+            return
+        inputs = self.inputs[0] if len(self.inputs) == 1 else "these inputs"
+        read_as = f"on {inputs}, read as {' and '.join(sorted(formats))}"
+        if self._options.columns and formats <= {"text", "counts"}:
+            warn(f"--column has no effect {read_as}. If there are columns, give --format.")
+        if self._options.lines and "text" not in formats:
+            warn(f"--lines has no effect {read_as}. It applies to --format text only.")
 
     @property
     def _is_limited(self) -> bool:

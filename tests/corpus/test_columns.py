@@ -129,3 +129,11 @@ def test_word_counts(tmp_path, name, data):
     assert list(documents_of(batch)) == [b" the", 'é,"'.encode()]
     assert batch.counts.tolist() == [2**32 + 1, 2]
     assert tally.cutoff == (17 if name.startswith("a.") else None)
+
+
+def test_an_option_that_applies_to_no_input_draws_one_warning(tmp_path, recwarn):
+    text, rows = saved(tmp_path / "a.txt", "a"), saved(tmp_path / "b.jsonl", '{"body": "b"}')
+    assert read([text, rows], column="body", lines=True) == ["a", "b"]
+    assert not recwarn
+    assert read(text, column="body") + read(rows, lines=True) == ["a", "b"]
+    assert [str(warning.message).split()[0] for warning in recwarn] == ["--column", "--lines"]
