@@ -64,11 +64,13 @@ def write_folder(model: Model, folder: Path, files: dict[str, bytes], meta: Json
 
 def check_can_save(folder: Path) -> None:
     """Refuse a place where saving would destroy something that is not a tokenizer."""
-    if folder.exists() and not folder.is_dir():
+    with explained_os_errors(folder):
+        is_file, has_record = folder.exists() and not folder.is_dir(), (folder / META_NAME).exists()
+    if is_file:
         raise Error(
             f"{folder} is a file, and a tokenizer is saved as a folder. Choose another path."
         )
-    if (folder / META_NAME).exists() and not _is_ours(folder / META_NAME):
+    if has_record and not _is_ours(folder / META_NAME):
         raise Error(
             f"{folder / META_NAME} does not belong to a tokenizer, and saving would replace it. "
             "Move it away, or choose another folder."

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.rules import SplitRules
-from mmbpe.runtime.files import StrPath, user_path
+from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer import gpt2_files, hf_config, hf_json, hub, tiktoken_file
 from mmbpe.tokenizer.folder import FORMAT, META_NAME, check_listed_file, meta_of, read_record
@@ -23,6 +23,11 @@ _MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME)
 def load_model(source: StrPath, pattern: str | None) -> tuple[Model, Json]:
     """The model, and what its folder records of how it was trained."""
     path = locate(source)
+    with explained_os_errors(path):
+        return _load(path, pattern)
+
+
+def _load(path: Path, pattern: str | None) -> tuple[Model, Json]:
     folder = path if path.is_dir() else path.parent
     record = read_record(folder)
     if path.is_dir():

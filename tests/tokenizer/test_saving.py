@@ -16,6 +16,7 @@ from tiktoken.load import load_tiktoken_bpe
 from mmbpe import DataWarning, Error, Tokenizer, UsageError
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Replace, SplitRules, Transform
+from mmbpe.runtime.files import require_writable_folder
 from mmbpe.tokenizer.describe import verify_tokenizer
 from mmbpe.tokenizer.export import export_tokenizer
 from mmbpe.tokenizer.hf_rules_reader import split_before
@@ -310,3 +311,16 @@ def test_saving_leaves_what_a_link_leads_to(small, tmp_path):
     small.save(tmp_path)
     assert (tmp_path / "blob").read_text() == "shared"
     assert Tokenizer.load(tmp_path).fingerprint == small.fingerprint
+
+
+def test_a_folder_that_may_not_be_entered(small, tmp_path, monkeypatch):
+    def stat(path, *, original=Path.stat, **options):  # modes do not bind the superuser
+        if tmp_path in path.parents:
+            raise PermissionError(13, "Permission denied", str(path))
+        return original(path, **options)
+
+    monkeypatch.setattr(Path, "stat", stat)
+    monkeypatch.setattr(Path, "exists", stat)
+    for attempt in (Tokenizer.load, small.save, lambda path: require_writable_folder(path / "a")):
+        with pytest.raises(Error, match="Permission denied"):
+            attempt(tmp_path)
