@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate
 
 from mmbpe.corpus.decoding import MARK_INVALID
 from mmbpe.errors import Error
@@ -16,6 +17,7 @@ SAMPLE_RECORDS = 200
 _PLAINLY_LONGER = 3
 _MOST_PATHS = 1000
 _DEEPEST_PATH = 8
+_LONGEST_LIST = 160  # characters of the columns that an error lists
 _EACH = "[]"
 
 
@@ -67,11 +69,13 @@ class ColumnSurvey:
     def __init__(self, wanted: Sequence[str], source: str) -> None:
         self._wanted, self._source = wanted, source
         self._records = 0
+        self._looks_like_counts = False
         self._lengths: Counter[str] = Counter()  # of all the text at each path that has strings
         self._others: dict[str, None] = {}
 
     def see(self, record: object) -> None:
         self._records += 1
+        self._looks_like_counts = self._records == 1 and _maps_to_counts(record)
         for path, value in _leaves(record, "", _DEEPEST_PATH):
             if len(self._lengths) + len(self._others) > _MOST_PATHS and not self._is_asked(path):
                 continue
@@ -136,8 +140,14 @@ class ColumnSurvey:
     def _refusal(self, problem: str) -> Error:
         others = [f"{path} (not text)" for path in self._others if path not in self._lengths]
         names = [name[:80] for name in (*self._lengths, *others)]
-        listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
-        return Error(f"{self._source} {problem}. Pass --column; its columns are: {listed}.")
+        shown = sum(end <= _LONGEST_LIST for end in accumulate(len(name) + 2 for name in names))
+        listed = ", ".join(names[:shown]) + (", ..." if len(names) > shown else "")
+        hint = "\nIf it holds word counts, pass --format counts." * self._looks_like_counts
+        return Error(f"{self._source} {problem}. Pass --column; its columns are: {listed}.{hint}")
+
+
+def _maps_to_counts(record: object) -> bool:
+    return isinstance(record, dict) and set(map(type, record.values())) == {int}
 
 
 def plain_name(name: str) -> str:

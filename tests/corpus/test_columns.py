@@ -1,3 +1,4 @@
+import json
 import logging
 
 import pytest
@@ -137,3 +138,11 @@ def test_an_option_that_applies_to_no_input_draws_one_warning(tmp_path, recwarn)
     assert not recwarn
     assert read(text, column="body") + read(rows, lines=True) == ["a", "b"]
     assert [str(warning.message).split()[0] for warning in recwarn] == ["--column", "--lines"]
+
+
+@pytest.mark.parametrize("indent", [None, 0])
+def test_word_counts_are_pointed_to_their_format(tmp_path, indent):
+    counts = json.dumps({f"word number {n}": n for n in range(2000)}, indent=indent)
+    with pytest.raises(Error, match="--format counts") as refusal:
+        read(saved(tmp_path / "a.json", counts))
+    assert len(str(refusal.value)) < 320 + len(str(tmp_path))
