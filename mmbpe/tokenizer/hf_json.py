@@ -52,6 +52,21 @@ def model_from_json(document: Json, config: Json, path: Path) -> Model:
     return model if model.unknown is None or model.unknown in ids else replace(model, unknown=None)
 
 
+def with_listed_tokens(model: Model, listed: dict[int, AddedToken], path: Path) -> Model:
+    """`model` with the tokens that only the configuration at `path` lists, as in transformers."""
+    known = {token.content for token in model.rules.added_tokens}
+    entries = [
+        {"id": id_, **vars(token)}
+        for id_, token in sorted(listed.items())
+        if token.content not in known
+    ]
+    if not entries:
+        return model
+    ids = dict(model.ids)
+    tokens = [*model.rules.added_tokens, *_add_tokens(entries, ids, path)]
+    return replace(model, rules=model.rules.with_tokens(tokens), names=names_by_id(ids))
+
+
 def added_token_from_json(entry: Json) -> AddedToken:
     special = bool(entry.get("special"))
     flags = {flag: bool(entry.get(flag)) for flag in ("lstrip", "rstrip", "single_word")}

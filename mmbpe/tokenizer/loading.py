@@ -97,6 +97,8 @@ def _read(path: Path, pattern: str | None) -> tuple[Model, list[Path]]:
                 raise Malformed("it holds no JSON object")
             if isinstance(document.get("model"), dict):
                 model = hf_json.model_from_json(document, config, path)
+                if path.name == hf_json.FILE_NAME:
+                    model = hf_json.with_listed_tokens(model, added, files[1])
                 _note_unused(pattern, model, path)
                 return model, files
             if set(map(type, document.values())) != {int}:

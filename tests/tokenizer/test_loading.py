@@ -193,3 +193,20 @@ def test_what_is_no_tokenizer(tmp_path, monkeypatch):
     ]:
         with pytest.raises(Error, match=message):
             Tokenizer.load(source)
+
+
+def test_tokens_that_only_the_configuration_lists(train_hf, write_json):
+    from transformers import AutoTokenizer
+
+    folder = write_json(train_hf()).parent
+    size = Tokenizer.load(folder).vocab_size
+    listed = {
+        size: {**SOME_TOKEN, "content": "<think>", "special": False},
+        size + 1: {**SOME_TOKEN, "content": "<turn>", "special": True},
+    }
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": listed}
+    write_json(config, "tokenizer_config.json")
+    text = "a<think>b <turn>"
+    ids = Tokenizer.load(folder).encode(text, allow_special=True)
+    assert ids[-1] == size + 1
+    assert ids == AutoTokenizer.from_pretrained(folder).encode(text, add_special_tokens=False)
