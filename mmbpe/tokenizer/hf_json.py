@@ -39,6 +39,11 @@ def model_from_json(document: Json, config: Json, path: Path) -> Model:
         config=config,
         post_processor=document.get("post_processor"),
     )
+    if per_call := [setting for setting in ("truncation", "padding") if document.get(setting)]:
+        warn(
+            f"{path} sets {' and '.join(per_call)}, which mmbpe neither applies nor saves again: "
+            "a text gets all of its ids, and no others."
+        )
     vars(model)["ids"] = ids  # fills the cache
     if -1 in model.byte_ids:
         if (
@@ -127,9 +132,8 @@ def _refuse_what_changes_ids(document: Json, path: Path) -> None:
     for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if bpe.get(setting):
             raise Unsupported(f"{setting} ({bpe[setting]!r})")
-    for setting in ("truncation", "padding", "piece_normalizer"):
-        if document.get(setting):
-            raise Unsupported(setting)
+    if document.get("piece_normalizer"):
+        raise Unsupported("piece_normalizer")
 
 
 def _kind_by_fields(model: Json) -> str:

@@ -109,7 +109,6 @@ def test_the_fingerprint_follows_what_decides_ids(train_hf, write_json):
         (lambda d: d["model"].update(dropout=0.1), "uses dropout"),
         (lambda d: d["model"].update(continuing_subword_prefix="##"), "continuing_subword_prefix"),
         (lambda d: d["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
-        (lambda d: d.update(truncation={"max_length": 8}), "uses truncation"),
         (lambda d: d.update(model={"type": "WordPiece"}), "WordPiece model"),
         (lambda d: d.update(model={"vocab": [["a", -1.0]]}), "Unigram model"),
         (lambda d: d["model"]["merges"].append(["a", "☃"]), "needs the token '☃'"),
@@ -210,3 +209,10 @@ def test_tokens_that_only_the_configuration_lists(train_hf, write_json):
     ids = Tokenizer.load(folder).encode(text, allow_special=True)
     assert ids[-1] == size + 1
     assert ids == AutoTokenizer.from_pretrained(folder).encode(text, add_special_tokens=False)
+
+
+def test_truncation_and_padding_are_not_applied(small, train_hf, write_json):
+    settings = {"truncation": {"max_length": 2}, "padding": {"strategy": {"Fixed": 99}}}
+    with pytest.warns(DataWarning, match="truncation and padding"):
+        loaded = Tokenizer.load(write_json(train_hf() | settings))
+    assert loaded.encode("one two three") == small.encode("one two three")
