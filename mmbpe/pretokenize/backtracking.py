@@ -85,6 +85,11 @@ class Backtracker:
         if done < len(text):
             yield len(text)
 
+    def match_spans(self, text: str) -> Iterator[tuple[int, int]]:
+        """Where each match starts and ends, in characters. `split` does not tell them from gaps."""
+        recoded, _ = self._recode(text.encode())
+        return (match.span() for match in self._regex.finditer(recoded))
+
     def split(self, data: bytes, bounds: Int32s) -> tuple[Int32s, Int32s]:
         text, positions = self._recode(data)
         text_bounds = np.searchsorted(positions, bounds).tolist()
