@@ -39,6 +39,15 @@ def batch_of(
     return Batch(b"".join(documents), offsets, continued, unfinished)
 
 
+def batch_spans(offsets: Int64s, first: int, end: int) -> Iterator[tuple[int, int]]:
+    """Documents `first` up to `end`, in ranges that fit a batch. One too large for it is alone."""
+    while first < end:
+        stop = int(np.searchsorted(offsets, offsets[first] + BATCH_BYTES, "right")) - 1
+        stop = min(max(stop, first + 1), end)
+        yield first, stop
+        first = stop
+
+
 def size_of(batch: Batch) -> int:
     """How many documents, or parts of documents, a batch holds."""
     return len(batch.offsets) - 1

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch, batch_of
+from mmbpe.corpus.batch import BATCH_DOCUMENTS, Batch, batch_of, batch_spans
 from mmbpe.errors import UsageError, warn
-from mmbpe.runtime.arrays import Int64s, bounds_of
+from mmbpe.runtime.arrays import bounds_of
 from mmbpe.runtime.sizes import GIB, format_size
 
 _LONGEST_TEXT = GIB  # offsets within a batch have 32 bits
@@ -47,7 +47,7 @@ def _string_batches(texts: Iterator[str]) -> Iterator[Batch]:
             lengths = list(map(str.__len__, group))
         except TypeError:
             lengths = [len(utf8_of(text, f"Text {n}")) for n, text in enumerate(group, done)]
-        for first, stop in _spans(bounds_of(lengths, np.int64)):
+        for first, stop in batch_spans(bounds_of(lengths, np.int64), 0, len(group)):
             try:
                 documents = list(map(str.encode, group[first:stop]))
             except UnicodeEncodeError:
@@ -79,21 +79,12 @@ def _large_string_batches(strings: Any) -> Iterator[Batch]:
         raise UsageError("The Arrow array holds a null. Use drop_null() or fill_null('') first.")
     _, offsets, data = strings.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
-    for first, stop in _spans(bounds):
+    for first, stop in batch_spans(bounds, 0, len(strings)):
         start, end = int(bounds[first]), int(bounds[stop])
         if end - bounds[stop - 1] > _LONGEST_TEXT:
             raise _too_long("A text")
         text = data.slice(start, end - start).to_pybytes() if end > start else b""
         yield Batch(text, (bounds[first : stop + 1] - start).astype(np.int32))
-
-
-def _spans(bounds: Int64s) -> Iterator[tuple[int, int]]:
-    """Ranges of texts, each ending with the text that fills a batch."""
-    first = 0
-    while first < len(bounds) - 1:
-        stop = min(int(np.searchsorted(bounds, bounds[first] + BATCH_BYTES)), len(bounds) - 1)
-        yield first, stop
-        first = stop
 
 
 def _too_long(what: str) -> UsageError:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch
+from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch, batch_spans
 from mmbpe.corpus.columns import SAMPLE_RECORDS, ColumnSurvey, quoted, steps_of
 from mmbpe.corpus.compression import damaged
 from mmbpe.corpus.formats.lean_pyarrow import pa
@@ -136,21 +136,18 @@ def _from_buffers(reading: Reading, column: Any, name: str, first_row: int) -> I
             bits = np.frombuffer(validity, np.uint8)[part.offset // 8 :][: len(part) // 8 + 2]
             is_valid = np.unpackbits(bits, bitorder="little")[part.offset % 8 :][: len(part)]
             nulls = np.flatnonzero(is_valid == 0).tolist()
-        first = 0
+        after_null = 0
         for null in [*nulls, len(part)]:
-            while first < null:
-                stop = int(np.searchsorted(offsets, offsets[first] + BATCH_BYTES, "right")) - 1
-                stop = min(max(stop, first + 1), null)
+            for first, stop in batch_spans(offsets, after_null, null):
                 low, high = int(offsets[first]), int(offsets[stop])
                 if high - low > BATCH_BYTES:
                     yield from parts_of(memoryview(data).cast("B")[low:high])
                 else:
                     text = data[low:high].to_pybytes() if high > low else b""
                     yield Batch(text, (offsets[first : stop + 1] - low).astype(np.int32))
-                first = stop
             if null < len(part):
                 reading.skip("row", first_row + start + null, f"{name} is null or missing")
-            first = null + 1
+            after_null = null + 1
 
 
 def _claim_row(reading: Reading, size: int) -> None:
