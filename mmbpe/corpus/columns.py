@@ -139,15 +139,20 @@ class ColumnSurvey:
 
     def _refusal(self, problem: str) -> Error:
         others = [f"{path} (not text)" for path in self._others if path not in self._lengths]
-        names = [name[:80] for name in (*self._lengths, *others)]
+        names = [_printable(name[:80]) for name in (*self._lengths, *others)]
         shown = sum(end <= _LONGEST_LIST for end in accumulate(len(name) + 2 for name in names))
         listed = ", ".join(names[:shown]) + (", ..." if len(names) > shown else "")
         hint = "\nIf it holds word counts, pass --format counts." * self._looks_like_counts
         return Error(f"{self._source} {problem}. Pass --column; its columns are: {listed}.{hint}")
 
 
+def _printable(name: str) -> str:
+    return name if name.isprintable() else quoted([name])
+
+
 def _maps_to_counts(record: object) -> bool:
-    return isinstance(record, dict) and set(map(type, record.values())) == {int}
+    """Readers of JSON parse numbers their own way, so any kind of number will do."""
+    return isinstance(record, dict) and set(map(type, record.values())) in ({int}, {float})
 
 
 def plain_name(name: str) -> str:

@@ -101,7 +101,10 @@ def choose_columns(reading: Reading, blocks_of: LineSource) -> tuple[str, ...]:
             if survey.has_seen_enough(is_tired=seen_bytes > MIB):
                 break
     if has_long_line and not seen_bytes:
-        raise Error(f"The records of {name} are too large to look for the text. Pass --column.")
+        raise Error(
+            f"The records of {name} are too large to look for the text. Pass --column, "
+            "or --format counts if it holds word counts."
+        )
     if not seen_bytes:
         raise no_usable_record(name, first_fault)
     return survey.choice()
