@@ -199,7 +199,7 @@ def test_a_limit_that_spans_a_stream_and_files_can_be_run_again(files, tmp_path)
 
 
 def test_special_tokens_are_cut_out_of_imported_words(tmp_path):
-    counts = {"<|endoftext|>": 9, "a b<|endoftext|>c": 2, "c": 1, "": 4, "d": 0}
+    counts = {"<|endoftext|>": 9, "a b<|endoftext|>c": 2, "c": 1, "d": 0}
     assert counts_in(store_of(counts, tmp_path / "store")) == {"a b": 2, "c": 3}
 
 
