@@ -105,9 +105,12 @@ class Rounds:
             return self._most_symbols, min(self.most_hot_pairs, self._most_records // 2)
         # Merging is serial and slows outside the processor's cache, so more rounds can be quicker.
         capacity = min(self._most_symbols, max(symbols // 8, _LEAST_SYMBOLS_WORTH_A_ROUND))
-        hot = capacity if symbols <= capacity else self._hot_guess
-        enough_to_finish = 3 * (self.vocab_size - len(self.vocabulary)) + _FIRST_HOT_PAIRS
-        return capacity, min(hot, enough_to_finish, self._most_records // 2)
+        hot = capacity
+        if symbols > capacity:
+            # A hot pair yields about 3/4 of a merge. It is worth a stretch to save a last round.
+            to_finish = (self.vocab_size - len(self.vocabulary)) * 3 // 2 + _FIRST_HOT_PAIRS
+            hot = to_finish if to_finish <= self._hot_guess * 3 // 2 else self._hot_guess
+        return capacity, min(hot, self._most_records // 2)
 
     def _guess_again(self, tried: int, hot: int, filled: float) -> None:
         growth = 2 if hot < tried else min(2 / max(filled, 0.01) ** 0.5, 8)
