@@ -1,13 +1,13 @@
 """`mmbpe info`."""
 
 import json
-from pathlib import Path
 
 import click
 
 from mmbpe.cli import options
 from mmbpe.cli.console import printable
 from mmbpe.cli.kinds import kind_of
+from mmbpe.runtime.files import user_path
 
 _MOST_ITEMS_SHOWN = 5
 
@@ -27,7 +27,7 @@ def command(path: str, as_json: bool, pattern: str | None) -> None:
         case "store":
             facts = describe_store(Store.open(path))
         case "cache":
-            facts = describe_cache(Path(path))
+            facts = describe_cache(user_path(path))
         case "tokenizer":
             facts = describe_tokenizer(Tokenizer.load(path, pattern=pattern))
     if as_json:

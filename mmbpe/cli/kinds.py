@@ -1,9 +1,9 @@
 """Tells a store, a token cache and a tokenizer apart."""
 
-from pathlib import Path
 from typing import Literal
 
 from mmbpe.errors import Error
+from mmbpe.runtime.files import user_path
 
 _TOKENIZER_FILES = ("tokenizer.json", "merges.txt", "meta.json", "*.tiktoken")
 
@@ -13,7 +13,7 @@ def kind_of(source: str) -> Literal["store", "cache", "tokenizer"]:
     from mmbpe.cache.describe import is_cache
     from mmbpe.store.store import is_store
 
-    path = Path(source)
+    path = user_path(source)
     if is_store(path):
         return "store"
     if is_cache(path):

@@ -1,12 +1,11 @@
 """`mmbpe verify`."""
 
-from pathlib import Path
-
 import click
 
 from mmbpe.cli.console import printable, say
 from mmbpe.cli.kinds import kind_of
 from mmbpe.errors import Error
+from mmbpe.runtime.files import user_path
 
 
 @click.command("verify")
@@ -18,11 +17,11 @@ def command(context: click.Context, path: str) -> None:
     from mmbpe.store.store import verify_store
     from mmbpe.tokenizer.describe import verify_tokenizer
 
-    if not Path(path).is_dir():
+    if not user_path(path).is_dir():
         raise Error(f"{path} is not a folder. Name that of a store, a token cache or a tokenizer.")
     kind = kind_of(path)
     verify = {"store": verify_store, "cache": verify_cache, "tokenizer": verify_tokenizer}[kind]
-    faults = verify(Path(path))
+    faults = verify(user_path(path))
     for fault in faults:
         say(f"Error: {fault}")
     if faults:
