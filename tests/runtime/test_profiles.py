@@ -48,7 +48,7 @@ def test_every_call_in_every_process_is_counted_once(tmp_path, paths, workers):
         (tmp_path / f"texts/{number}.txt").write_text("".join(real_texts()), encoding="utf-8")
     run_cli("ingest", tmp_path / "texts", "-o", tmp_path / "s", "--workers", workers, *flags(paths))
 
-    assert calls_of(paths, "_rules") and calls_of(paths, "WordCounts")  # the driver's, a kernel's
+    assert calls_of(paths, "survey") and calls_of(paths, "WordCounts")  # the driver's, a kernel's
     stats = pstats.Stats(str(paths["cpu_profile"])).stats
     assert calls_of(paths, "write_chunk") == len(list((tmp_path / "s/chunks").iterdir())) > 1
     assert [name for (_, _, name), (*_, callers) in stats.items() if not callers] == [
