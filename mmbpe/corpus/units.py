@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from mmbpe.corpus.piece import Piece
 from mmbpe.runtime.sizes import KIB, MIB
 
+_LEAST_BYTES = 4 * MIB
+_MOST_BYTES = 256 * MIB
 _BYTES_TO_OPEN = 16 * KIB  # opening a file takes about as long as working on this much text
 
 
@@ -13,8 +15,6 @@ def group_pieces(
     total_bytes: int | None,
     workers: int,
     *,
-    most_bytes: int = 256 * MIB,
-    least_bytes: int = 4 * MIB,
     most_pieces: int = 1024,
 ) -> Iterator[list[Piece]]:
     """Consecutive pieces: whole small files, or pieces of one large file, or parts of streams.
@@ -24,22 +24,27 @@ def group_pieces(
     """
     unit: list[Piece] = []
     weight = done = 0
-    target = least_bytes
+    target = _LEAST_BYTES
     for piece in pieces:
-        is_large = piece.index > 0 or not piece.is_last
-        if unit and (
-            (is_large and piece.index == 0) or piece.file.is_stream != unit[0].file.is_stream
-        ):
+        if unit and not _go_together(unit[-1], piece):
             yield unit
             unit = []
         if not unit:
             fair = 32 * MIB if total_bytes is None else (total_bytes - done) // (2 * workers)
-            weight, target = 0, min(max(fair, least_bytes), most_bytes)
+            weight, target = 0, min(max(fair, _LEAST_BYTES), _MOST_BYTES)
         unit.append(piece)
         weight += piece.size + _BYTES_TO_OPEN
         done += piece.size
-        if weight >= target or len(unit) >= most_pieces or (is_large and piece.is_last):
+        if weight >= target or len(unit) >= most_pieces:
             yield unit
             unit = []
     if unit:
         yield unit
+
+
+def _go_together(before: Piece, after: Piece) -> bool:
+    """A large file shares no unit, even when some of its pieces are done and left out."""
+    if before.file == after.file:
+        return True
+    are_whole = all(piece.index == 0 and piece.is_last for piece in (before, after))
+    return are_whole and before.file.is_stream == after.file.is_stream

@@ -21,8 +21,12 @@ from stores import counts_in, expected_counts, files_in, rare_words
 from support import MMBPE, real_texts, run_cli
 
 import mmbpe
+from mmbpe.corpus.piece import Piece
+from mmbpe.corpus.recipe import Recipe
+from mmbpe.corpus.sources import SourceFile
+from mmbpe.corpus.units import group_pieces
 from mmbpe.runtime.database import Database
-from mmbpe.store.store import verify_store
+from mmbpe.store.describe import verify_store
 
 TEXTS = [text[:1500] for text in real_texts(6)]
 EXPECTED = expected_counts(TEXTS)
@@ -139,7 +143,7 @@ def test_a_stream_that_broke_off_is_not_counted_twice(tmp_path, small_units, aga
         yield from TEXTS[:5]
         raise ConnectionError
 
-    with pytest.raises((ConnectionError, mmbpe.Error)):
+    with pytest.raises(mmbpe.Error, match="texts= failed: ConnectionError"):
         ingest(None, tmp_path / "store", texts=breaking())
     assert counts_in(ingest(None, tmp_path / "store", texts=again)) == EXPECTED
 
@@ -208,3 +212,12 @@ def test_a_half_counted_file_that_moves_is_not_counted_twice(data, tmp_path):
             ingest(data, tmp_path / "store", on_error="fail")
     moved.write_text(whole)
     assert counts_in(ingest(data, tmp_path / "store", on_error="fail")) == EXPECTED
+
+
+def test_what_is_left_of_a_large_file_shares_no_unit(tmp_path):
+    def piece(name, index=0, is_last=True):
+        file = SourceFile(tmp_path / name, name, 0, ())
+        return Piece(file, 0, 10, Recipe("text"), index, is_last)
+
+    units = [[piece("a"), piece("b")], [piece("c", 3, False), piece("c", 5, False)], [piece("d")]]
+    assert list(group_pieces([piece for unit in units for piece in unit], None, 1)) == units
