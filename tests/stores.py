@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 import mmbpe
-from mmbpe.store.store import pages_of
+from mmbpe.store.contents import Contents
 
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -19,7 +19,7 @@ def store_of(counts, path, **options):
 
 def counts_in(store):
     counts = {}
-    for page in pages_of(mmbpe.Store.open(store)):
+    for page in Contents.of(store).pages():
         for word, count in zip(page.words(), page.counts.tolist(), strict=True):
             assert word.decode() not in counts
             counts[word.decode()] = count

@@ -1,7 +1,7 @@
 """`mmbpe.encode`"""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Unpack
 
 from mmbpe.cache.encoding import Encoding
@@ -25,7 +25,7 @@ def encode(
     inputs: StrPath | Iterable[StrPath] | None = None,
     tokenizer: Tokenizer | StrPath | None = None,
     *,
-    texts: Iterable[str] | None = None,
+    texts: Iterable[str] | Iterable[Mapping[str, object]] | None = None,
     cache_dir: StrPath | None = None,
     pattern: str | None = None,
     add_eos: bool = True,
@@ -58,14 +58,7 @@ def encode(
     options = ReadOptions(**reading)
     if options.format == "counts":
         raise UsageError("Word counts hold no documents to encode. Give the text itself.")
-    running = RunOptions(
-        memory=memory,
-        workers=workers,
-        ray=ray,
-        progress=progress,
-        cpu_profile=cpu_profile,
-        memory_profile=memory_profile,
-    )
+    running = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     root = cache_folder(cache_dir)
     corpus = Corpus(inputs, texts, options, ignore=[root])
     loaded = as_tokenizer(tokenizer, pattern)

@@ -14,10 +14,7 @@ def is_cache(path: StrPath) -> bool:
     """Whether `path` is a cache, sound or damaged."""
     folder = user_path(path)
     try:
-        if (folder / TOKEN_LENGTHS).is_file():
-            return True
-        with (folder / MANIFEST).open("rb") as file:
-            return f'"{FORMAT.name}"'.encode() in file.read(100)
+        return (folder / TOKEN_LENGTHS).is_file() or FORMAT.is_named_in(folder / MANIFEST)
     except OSError:
         return False
 

@@ -1,6 +1,5 @@
 """The work that `encode` gives to its workers. Each task is safe to run twice."""
 
-import secrets
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from mmbpe.corpus.tally import Tally
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.runtime import budget, progress
 from mmbpe.runtime.arrays import id_dtype
-from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.files import attempt_path, explained_os_errors
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoding import BatchEncoder, encoder_memory
 from mmbpe.tokenizer.model import Model
@@ -58,7 +57,7 @@ class EncodeUnit:
 
     def __call__(self, items: list[Item]) -> Written:
         encoding = self._encoding
-        path = self._scratch / secrets.token_hex(16)
+        path = attempt_path(self._scratch, "")
         dtype = id_dtype(encoding.model.vocab_size)
         with (
             explained_os_errors(self._scratch),

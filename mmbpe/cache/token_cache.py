@@ -75,7 +75,9 @@ class TokenCache:
         Bits per byte is `summed_loss / math.log(2) / lengths[targets].sum()`.
         """
         with explained_os_errors(self._path):
-            return np.fromfile(self._path / TOKEN_LENGTHS, LENGTH).astype(np.int64)
+            lengths = np.fromfile(self._path / TOKEN_LENGTHS, LENGTH).astype(np.int64)
+        lengths.flags.writeable = False
+        return lengths
 
     def __len__(self) -> int:
         return self._runs.documents

@@ -7,7 +7,6 @@ import click
 
 from mmbpe.cli import options
 from mmbpe.cli.console import log, printable
-from mmbpe.errors import UsageError
 
 
 @click.command()
@@ -47,12 +46,12 @@ def command(
     from mmbpe.evaluation.measure import evaluate
     from mmbpe.evaluation.page import page
     from mmbpe.evaluation.scores import Candidate
-    from mmbpe.runtime.files import atomic_write
+    from mmbpe.runtime.files import atomic_write, require_writable_file
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
     read_options = ReadOptions(**reading)
-    if html and not html.parent.is_dir():
-        raise UsageError(f"--html: there is no folder {html.parent}. Create it first.")
+    if html:
+        require_writable_file(html)
     candidates = [Candidate(name, Tokenizer.load(name, pattern=pattern)) for name in sources]
     evaluation = evaluate(inputs, candidates, read_options, progress=progress)
     if as_json:

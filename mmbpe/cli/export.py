@@ -31,8 +31,8 @@ def command(source: str, format: str, output: str, pattern: str | None, progress
     """Write a tokenizer, a store's word counts or a token cache in another tool's format."""
     from mmbpe.cache.export import export_cache
     from mmbpe.cache.token_cache import TokenCache
+    from mmbpe.store.contents import Contents
     from mmbpe.store.export import export_store
-    from mmbpe.store.store import Store
     from mmbpe.tokenizer.export import export_tokenizer
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
@@ -48,7 +48,7 @@ def command(source: str, format: str, output: str, pattern: str | None, progress
                 f"{source} is a {kind}, whose formats are {', '.join(_FORMATS[kind])}."
             )
         if format in _FORMATS["store"]:
-            export_store(Store.open(local), format, written[0])
+            export_store(Contents.of(local), format, written[0])
         elif format in _FORMATS["cache"]:
             written = export_cache(TokenCache.open(local), format, output)
         else:

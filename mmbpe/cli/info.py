@@ -19,17 +19,18 @@ _MOST_ITEMS_SHOWN = 5
 def command(path: str, as_json: bool, pattern: str | None) -> None:
     """Describe a store, a tokenizer or a token cache."""
     from mmbpe.cache.describe import describe_cache
-    from mmbpe.store.store import Store, describe_store
+    from mmbpe.store.describe import describe_store
     from mmbpe.tokenizer.describe import describe_tokenizer
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
-    match kind_of(path):
+    match kind := kind_of(path):
         case "store":
-            facts = describe_store(Store.open(path))
+            facts = describe_store(user_path(path))
         case "cache":
             facts = describe_cache(user_path(path))
         case "tokenizer":
             facts = describe_tokenizer(Tokenizer.load(path, pattern=pattern))
+    facts = {"kind": kind, **facts}
     if as_json:
         click.echo(json.dumps(facts, indent=2))
         return

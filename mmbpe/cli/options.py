@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import click
 
 from mmbpe.cli.console import log
+from mmbpe.corpus.options import DEFAULT_SEPARATOR, FORMATS
 
 Command: TypeAlias = Callable[..., Any]
 Decorator: TypeAlias = Callable[[Command], Command]
@@ -53,7 +54,7 @@ memory = shared(
     "[default: 3/4 of what is available]",
 )
 
-# These arrive as the keywords of `RunOptions`.
+# These arrive as keywords that ingest, train and encode all take.
 running = together(
     memory,
     shared("--workers", type=int, metavar="N", help="Worker processes. [default: the cores]"),
@@ -67,7 +68,7 @@ running = together(
 reading = together(
     shared(
         "--format",
-        type=click.Choice(["text", "jsonl", "json", "parquet", "arrow", "csv", "counts"]),
+        type=click.Choice(FORMATS),
         help="The format of the inputs. [default: by extension]",
     ),
     shared(
@@ -80,7 +81,7 @@ reading = together(
     shared(
         "--separator",
         metavar="TEXT",
-        default="<|endoftext|>",
+        default=DEFAULT_SEPARATOR,
         show_default=True,
         help="What stands between the documents of a text file.",
     ),

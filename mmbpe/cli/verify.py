@@ -14,7 +14,7 @@ from mmbpe.runtime.files import user_path
 def command(context: click.Context, path: str) -> None:
     """Check every file of a store, a token cache or a tokenizer against its checksum."""
     from mmbpe.cache.describe import verify_cache
-    from mmbpe.store.store import verify_store
+    from mmbpe.store.describe import verify_store
     from mmbpe.tokenizer.describe import verify_tokenizer
 
     if not user_path(path).is_dir():

@@ -8,7 +8,7 @@ import re
 
 from mmbpe.runtime.sizes import MIB
 
-_STORE = frozenset({"manifest.json", "words.lmdb", "words.lmdb-lock", "chunks", "lock", "scratch"})
+_STORE = frozenset({"manifest.json", "words.lmdb", "chunks", "lock", "scratch"})
 _CACHE = frozenset({"manifest.json", "token_lengths.bin"})
 _TOKENIZER = frozenset(
     {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
@@ -21,6 +21,7 @@ _MARKS = (
     ("tokenizer.json", b"", _TOKENIZER),
     ("meta.json", b'"mmbpe tokenizer"', _TOKENIZER),
 )
+_DATASET_FILE = re.compile(r"\.(jsonl|ndjson|parquet|arrow|csv|tsv|txt)(\.\w+)?$", re.IGNORECASE)
 _CACHE_FAMILY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 
 
@@ -37,11 +38,15 @@ def output_entries(folder: str) -> frozenset[str]:
 def is_output(folder: str) -> bool:
     """Whether `folder` is a store, a cache, what caches share, a tokenizer or a work folder."""
     name = os.path.basename(folder)
-    if name.startswith(".mmbpe-") or output_entries(folder):
+    if name.startswith(".mmbpe-"):
         return True
-    if name != "shared":
+    outputs = output_entries(folder)
+    if not outputs and name != "shared":
         return False
     with os.scandir(folder) as entries:
+        if outputs:  # unless it is a dataset that keeps its tokenizer with it
+            others = (entry.name for entry in entries if entry.name not in outputs)
+            return not any(map(_DATASET_FILE.search, others))
         return any(_CACHE_FAMILY.fullmatch(entry.name) for entry in entries)
 
 

@@ -112,7 +112,7 @@ class _Walk:
         elif not self.seen.add(real):
             self.notes.pass_over(f"{name} (already read)")
         elif stat.S_ISDIR(status.st_mode):
-            outputs = frozenset() if is_nested else output_entries(name)
+            outputs = output_entries(name)
             for entry in _sorted_entries(name):
                 path = os.path.join(name, entry)
                 if is_side_file(entry) or entry in outputs:

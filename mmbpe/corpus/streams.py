@@ -22,7 +22,7 @@ from mmbpe.corpus.records import note_columns, record_batches
 from mmbpe.corpus.sizing import divided
 from mmbpe.corpus.sources import SourceFile, source_file
 from mmbpe.corpus.tally import Tally, no_usable_record
-from mmbpe.errors import UsageError
+from mmbpe.errors import Error, UsageError
 from mmbpe.kernels.plain_text import is_utf8
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.sizes import MIB
@@ -56,7 +56,7 @@ class Spooler:
             raise UsageError("texts= takes documents. For word counts, use a file or Trainer.")
         recipe = recipe_for(TEXTS, replace(options, format="jsonl"))
         reading = Reading(TEXTS, 0, None, recipe)
-        columns, items = _columns_of(iter(texts), reading)
+        columns, items = _columns_of(_drawn(texts), reading)
         most = min(self._most_documents, BATCH_DOCUMENTS // 4)
         yield from self._parts(
             reading, record_batches(reading, enumerate(items, 1), columns, "item", most)
@@ -161,6 +161,14 @@ class Spooler:
         return Piece(
             replace(spooled, name=reading.file.name, is_stream=True), 0, spooled.size, recipe
         )
+
+
+def _drawn(texts: Iterable[object]) -> Iterator[object]:
+    """Keeps a streaming dataset's network error from being blamed on the spool file."""
+    try:
+        yield from texts
+    except OSError as error:
+        raise Error(f"Reading texts= failed: {error!r}. Call again to go on.") from error
 
 
 def _columns_of(

@@ -115,6 +115,13 @@ class SplitRules:
         """Whether both make the same words of a text that holds no added token."""
         return self.normalizers == other.normalizers and self.steps == other.steps
 
+    def token_lists(self) -> Json:
+        """The texts of the special tokens and of the other added ones, for `mmbpe info`."""
+        return {
+            name: [token.content for token in self.added_tokens if token.special == special]
+            for name, special in (("special_tokens", True), ("added_tokens", False))
+        }
+
     def to_json(self) -> Json:
         return {
             "normalizers": [_part_to_json(part) for part in self.normalizers],

@@ -118,14 +118,17 @@ class Database:
                 lock=False,
                 readonly=not self._writable,
                 readahead=False,
-                map_size=size + size // 4 + _HEADROOM,
+                map_size=_HEADROOM,  # LMDB raises it to what is in use
                 mode=0o666,
             )
             # The two header pages say how long the file was. Reading past its end is a SIGBUS.
             pages = self._environment.info()["last_pgno"] + 1
-            if size < pages * self._environment.stat()["psize"]:
+            used = pages * self._environment.stat()["psize"]
+            if size < used:
                 self.close()
                 raise self._kind.damaged(self.path, "it is cut short")
+            if self._writable:  # not from the file's size, which on Windows is the map's
+                self._environment.set_mapsize(used + used // 4 + _HEADROOM)
 
     def _note_mapped(self, size: int) -> None:
         self._mapped_bytes += size + _BYTES_MAPPED_PER_READ

@@ -38,6 +38,8 @@ def explained_os_errors(place: StrPath) -> Iterator[None]:
     """Turn the system's errors into ours. `place` stands in where the error names no file."""
     try:
         yield
+    except BrokenPipeError:
+        raise  # the reader of a pipe has left, which is no fault
     except OSError as error:
         where = error.filename or os.fspath(place)
         if error.errno in DISK_FULL:
@@ -97,8 +99,8 @@ def atomic_write(path: Path, *, durable: bool = True, follow: bool = True) -> It
     """Write a file that appears under its name only when it is complete.
 
     The unfinished file has a fixed name, so that a rerun replaces what a killed run left. A
-    `durable` file also survives a power cut. With `follow`, a link is followed and a pipe or a
-    device is written through; without, they are replaced.
+    `durable` file is whole or absent after a power cut too. With `follow`, a link is followed and
+    a pipe or a device is written through; without, they are replaced.
     """
     with explained_os_errors(path):
         target = _replaced_file(path) if follow else path

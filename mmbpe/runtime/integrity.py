@@ -56,6 +56,13 @@ class Format:
         if expected_checksum is not None and file_checksum(path) != expected_checksum:
             raise self.damaged(path)
 
+    def is_named_in(self, path: Path) -> bool:
+        """Whether `path` is a record of this kind, if only its beginning is sound."""
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return f'"{self.name}"'.encode() in file.read(100)
+
     def dumps(self, fields: Json) -> bytes:
         record = {"format": self.name, "format_version": self.version, **fields}
         return json.dumps({**record, "checksum": json_checksum(record)}, indent=1).encode()

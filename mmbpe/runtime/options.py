@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mmbpe.errors import require_at_least
-from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.sizes import parse_size
 
 
@@ -14,8 +13,6 @@ class RunOptions:
     workers: int | None = None
     ray: str | None = None
     progress: bool = False
-    cpu_profile: StrPath | None = None
-    memory_profile: StrPath | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, "--workers", self.workers)

@@ -77,7 +77,9 @@ class _Feed(Iterator[Task]):
         if not self.setbacks:
             try:
                 return self.again.pop(0) if self.again else next(self._fresh)
-            except Error as error:
+            except StopIteration:
+                pass
+            except Exception as error:
                 self.setbacks.append(error)
         raise StopIteration
 

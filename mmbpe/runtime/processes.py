@@ -51,7 +51,7 @@ class _Worker:
         threading.Thread(target=self._forward_replies, daemon=True).start()
 
     def send(self, kind: Message, body: object) -> None:
-        with suppress(BrokenPipeError):  # the other thread reports the death
+        with suppress(OSError):  # the other thread reports the death
             send(self._requests, kind, body)
 
     def stop(self) -> None:

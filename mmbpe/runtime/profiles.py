@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, ParamSpec, TypeVar
 
 from mmbpe.errors import UsageError, warn
-from mmbpe.runtime.files import StrPath, explained_os_errors
+from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 
 if TYPE_CHECKING:
     from mmbpe.runtime.cpu_profile import Calls
@@ -128,7 +127,7 @@ def _profiling(cpu_path: StrPath | None, memory_path: StrPath | None) -> Iterato
 @contextmanager
 def _opened(name: StrPath) -> Iterator[BinaryIO]:
     """Not an atomic write, since the start of a trace is worth having after a kill."""
-    path = Path(name)
+    path = user_path(name)
     with explained_os_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("wb")

@@ -7,39 +7,39 @@ from pathlib import Path
 from mmbpe.errors import warn
 from mmbpe.runtime.files import atomic_write
 from mmbpe.runtime.sizes import counted
-from mmbpe.store.store import Store, pages_of
+from mmbpe.store.contents import Contents
 
 _BREAKS_A_LINE = re.compile(rb"[\t\n\r\0]")
 
 
-def export_store(store: Store, format: str, path: Path) -> None:
+def export_store(store: Contents, format: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     {"json": _export_json, "tsv": _export_tsv}[format](store, path)
 
 
-def _export_json(store: Store, path: Path) -> None:
+def _export_json(store: Contents, path: Path) -> None:
     with atomic_write(path) as file:
         file.write(b"{")
-        for number, page in enumerate(pages_of(store)):
+        for number, page in enumerate(store.pages()):
             counts = dict(zip(map(bytes.decode, page.words()), page.counts.tolist(), strict=True))
             members = json.dumps(counts, ensure_ascii=False, separators=(",\n", ": "))[1:-1]
             file.write(f"{',' if number else ''}\n{members}".encode())
         file.write(b"\n}\n")
 
 
-def _export_tsv(store: Store, path: Path) -> None:
+def _export_tsv(store: Contents, path: Path) -> None:
     """SentencePiece's TSV has no escapes, so a word that would break a line is left out."""
     distinct = occurrences = 0
     with atomic_write(path) as file:
-        for page in pages_of(store):
+        for page in store.pages():
             for word, count in zip(page.words(), page.counts.tolist(), strict=True):
                 if _BREAKS_A_LINE.search(word):
                     distinct, occurrences = distinct + 1, occurrences + count
                 else:
                     file.write(b"%b\t%d\n" % (word, count))
     if distinct:
+        share = occurrences / store.totals["words"]
         warn(
-            f"Left out {counted(distinct, 'distinct word')} ({occurrences / store.words:.1%} of "
-            "all words) with a tab, a line end or a NUL, which TSV cannot hold. "
-            "--format json keeps every word."
+            f"Left out {counted(distinct, 'distinct word')} ({share:.1%} of all words) with a tab, "
+            "a line end or a NUL, which TSV cannot hold. --format json keeps every word."
         )

@@ -67,14 +67,7 @@ def ingest(
     if output is None:
         raise UsageError("ingest needs the store's path, as in ingest(['data/'], 'corpus.store').")
     folder = user_path(output)
-    run = RunOptions(
-        memory=memory,
-        workers=workers,
-        ray=ray,
-        progress=progress,
-        cpu_profile=cpu_profile,
-        memory_profile=memory_profile,
-    )
+    run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     options = ReadOptions(**reading)
     rules, defaults = rules_and_defaults(pattern, template, special, added_token)
     splitter = Splitter(rules)

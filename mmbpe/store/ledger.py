@@ -23,7 +23,7 @@ from mmbpe.store.chunks import Chunk
 from mmbpe.store.layout import DATABASE, MOST_TEXT_BYTES, STORE
 from mmbpe.store.records import FileRecord
 
-_DIGEST_MODULUS = 1 << 128
+DIGEST_MODULUS = 1 << 128
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class Ledger:
         record = self._unpacked(transaction.get(records.file_key(path)))
         file = FileRecord(**record) if record else FileRecord.of(piece.file, path, number, self.run)
         file.counted += 1
-        file.digest = (file.digest + int(digest, 16)) % _DIGEST_MODULUS
+        file.digest = (file.digest + int(digest, 16)) % DIGEST_MODULUS
         if piece.is_last:
             file.pieces = piece.index + 1
         entry = {**records.place_of(piece), "digest": digest}

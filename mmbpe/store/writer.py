@@ -10,10 +10,10 @@ from pathlib import Path
 from mmbpe.errors import Error
 from mmbpe.runtime.files import PARTIAL_SUFFIX, explained_os_errors, locked
 from mmbpe.runtime.integrity import Json, file_checksum
+from mmbpe.store.contents import is_store, read_manifest
 from mmbpe.store.layout import CHUNKS, DATABASE, LOCK, MANIFEST, MOST_FILES_LISTED, STORE
-from mmbpe.store.ledger import Ledger
+from mmbpe.store.ledger import DIGEST_MODULUS, Ledger
 from mmbpe.store.settings import first_difference
-from mmbpe.store.store import is_store, read_manifest
 
 
 class StoreWriter:
@@ -26,8 +26,6 @@ class StoreWriter:
         else:
             STORE.write(folder / MANIFEST, {"complete": False, "settings": settings})
         self.ledger = Ledger(folder.absolute(), before_change=self._mark_unfinished)
-        for chunk in self.ledger.chunks:
-            chunk.check(folder / CHUNKS)
 
     def finish(self, shard_of: str | None) -> None:
         """Describe the sealed store in its manifest. `shard_of` identifies a sharded corpus."""
@@ -55,7 +53,7 @@ class StoreWriter:
         listed = heapq.nsmallest(MOST_FILES_LISTED, self.ledger.files(), lambda file: file.path)
         count = digest = 0
         for file in self.ledger.files():
-            count, digest = count + 1, (digest + file.digest) % (1 << 128)
+            count, digest = count + 1, (digest + file.digest) % DIGEST_MODULUS
         files = [
             {
                 "path": file.name if file.is_stream else file.path,
@@ -96,6 +94,8 @@ def writing(folder: Path, settings: Json) -> Iterator[StoreWriter]:
             writer = StoreWriter(folder, settings)
             holds_nothing = False
             try:
+                for chunk in writer.ledger.chunks:
+                    chunk.check(folder / CHUNKS)
                 yield writer
             except BaseException:
                 with suppress(Error):

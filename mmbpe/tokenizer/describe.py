@@ -16,8 +16,7 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Json:
         "merges": len(model.merges),
         "byte_coverage": model.byte_coverage,
         "splitting": model.rules.describe(),
-        "special_tokens": len(model.special_ids),
-        "added_tokens": len(model.added_ids) - len(model.special_ids),
+        **model.rules.token_lists(),
         **dict.fromkeys(["eos_token", "bos_token", "pad_token"]),
         **model.role_names(),
     }

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def base_for_extension(
-    model: Model, rules: SplitRules, keep_merges: int | None, characters: Sequence[int]
+    model: Model, rules: SplitRules, keep_merges: int | None, characters: Sequence[int] = ()
 ) -> Model:
     """`model` splitting by `rules`, with its first `keep_merges` merges and all its added tokens.
 

@@ -59,8 +59,8 @@ def locate(source: StrPath) -> Path:
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """A file may hold a list for each merge. None is in a cycle, and all are soon freed."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

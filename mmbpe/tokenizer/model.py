@@ -199,11 +199,3 @@ class Model:
         added = np.column_stack([np.reshape(pairs, (-1, 2)), range(self.vocab_size, len(names))])
         merges = np.concatenate([self.merges, added.astype(np.int32)])
         return replace(self, names=tuple(names), merges=merges)
-
-    def for_extension(
-        self, rules: SplitRules, keep_merges: int | None, characters: Sequence[int] = ()
-    ) -> "Model":
-        """The base of `--extend`: see `extension.base_for_extension`."""
-        from mmbpe.tokenizer.extension import base_for_extension
-
-        return base_for_extension(self, rules, keep_merges, characters)

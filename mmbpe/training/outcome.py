@@ -10,9 +10,10 @@ from mmbpe.runtime.sizes import counted
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.training.checkpoint import Learned
+from mmbpe.training.mix import Mix
 from mmbpe.training.pruning import Pruned
+from mmbpe.training.report import as_number
 from mmbpe.training.settings import Settings
-from mmbpe.training.sources import Mix
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Outcome:
         meta = {
             "settings": settings,
             "stores": self.mix.describe(),
-            "bytes": sum(store.bytes for store, _ in self.mix.parts),
+            "bytes": sum(part.store.read["bytes"] for part in self.mix.parts),
             "pruned_share": self.pruned.dropped_share if self.pruned else 0.0,
             **self.figures(vocab_size),
         }
@@ -43,10 +44,7 @@ class Outcome:
 
     def figures(self, vocab_size: int) -> Json:
         count = self._last_count(vocab_size)
-        if count is None:
-            return {"merges": 0, "last_merge_count": None}
-        number = int(count) if count.denominator == 1 else float(count)
-        return {"merges": self._merges(vocab_size), "last_merge_count": number}
+        return {"merges": self._merges(vocab_size), "last_merge_count": count and as_number(count)}
 
     def report(self, rounds: int) -> None:
         vocab_size = max(self.settings.vocab_sizes)
@@ -56,8 +54,10 @@ class Outcome:
             counted(rounds, "round"),
         )
         if len(self.mix.parts) > 1:
-            for store in self.mix.describe():
-                log.info("%s: %.1f%% of the weighted text.", store["path"], 100 * store["share"])
+            for part in self.mix.parts:
+                log.info(
+                    "%s: %.1f%% of the weighted text.", part.name, 100 * self.mix.share_of(part)
+                )
         if self.pruned:
             log.info(
                 "Pruning dropped %s, %.2f%% of the text.",

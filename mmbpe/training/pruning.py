@@ -15,7 +15,8 @@ from mmbpe.runtime.files import attempt_path
 from mmbpe.runtime.pool import Pool
 from mmbpe.store.chunks import write_chunk
 from mmbpe.store.words import ALL_HASHES, HashRange, WordList, summed
-from mmbpe.training.sources import Mix, Source
+from mmbpe.training.mix import Mix
+from mmbpe.training.sources import Source
 
 
 class Pruned(NamedTuple):

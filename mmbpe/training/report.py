@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 
 from mmbpe.runtime.files import atomic_write
@@ -16,7 +17,9 @@ _MERGES_IN_A_BUCKET = 500
 class Report:
     """RSS is summed over the driver and its workers on this machine, if there is a `gauge`."""
 
-    def __init__(self, gauge: MemoryGauge | None) -> None:
+    def __init__(self, gauge: MemoryGauge | None, scale: int) -> None:
+        """Counts come multiplied by `scale`."""
+        self._scale = scale
         self.rounds: list[Json] = []
         self._gauge = gauge
         self._started = self._bucket_started = time.perf_counter()
@@ -24,7 +27,7 @@ class Report:
         self._round_starts_at = 0  # among the phases
         self._buckets: list[Json] = []
         self._in_bucket = 0
-        self._last_merge: Json = {}
+        self._last_merge = (0, 0)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -39,14 +42,15 @@ class Report:
         if not self.rounds:
             self._bucket_started = time.perf_counter()
 
-    def end_round(self, **figures: int) -> None:
+    def end_round(self, floor: int, **sizes: int) -> None:
+        figures = {"floor": as_number(Fraction(floor, self._scale)), **sizes}
         phases = self._phases[self._round_starts_at :]
         self.rounds.append(
             {"round": len(self.rounds) + 1, **figures, **_totals(phases), "phases": phases}
         )
 
     def note_merge(self, merges: int, count: int) -> None:
-        self._last_merge = {"up_to_merge": merges, "last_count": count}
+        self._last_merge = merges, count
         self._in_bucket += 1
         if merges % _MERGES_IN_A_BUCKET == 0:
             self.close_bucket()
@@ -54,9 +58,14 @@ class Report:
     def close_bucket(self) -> None:
         if self._in_bucket:
             now = time.perf_counter()
-            seconds = now - self._bucket_started
+            merges, count = self._last_merge
             self._buckets.append(
-                {"merges": self._in_bucket, **self._last_merge, "seconds": seconds}
+                {
+                    "merges": self._in_bucket,
+                    "up_to_merge": merges,
+                    "last_count": as_number(Fraction(count, self._scale)),
+                    "seconds": now - self._bucket_started,
+                }
             )
             self._bucket_started, self._in_bucket = now, 0
 
@@ -73,9 +82,13 @@ class Report:
             "rounds": self.rounds,
             "merge_buckets": self._buckets,
         }
-        path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             file.write(json.dumps(report, indent=1).encode() + b"\n")
+
+
+def as_number(count: Fraction) -> int | float:
+    """For JSON. Only decimal weights make a count fractional."""
+    return int(count) if count.denominator == 1 else float(count)
 
 
 def _totals(phases: list[Json]) -> Json:

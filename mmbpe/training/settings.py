@@ -1,13 +1,47 @@
-"""The options of `train` that decide its result."""
+"""The options of `train`, and the part of them that decides its result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypedDict
 
 from mmbpe.errors import UsageError, require_at_least
 from mmbpe.kernels.pairs import MOST_IDS
+from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.names import Unit
+from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.training.limits import Limits, make_plain
+
+
+class TrainKeywords(TypedDict, total=False):
+    """All the keywords of `train`, for its overloads."""
+
+    unit: Unit | None
+    alphabet_size: int | None
+    special: str | Sequence[str]
+    added_token: str | Sequence[str]
+    eos_token: str | None
+    bos_token: str | None
+    pad_token: str | None
+    min_frequency: int
+    max_token_bytes: int | None
+    max_token_words: int | None
+    forbid: str | Sequence[str]
+    min_word_count: int | None
+    max_words: int | None
+    extend: Tokenizer | StrPath | None
+    keep_merges: int | None
+    pattern: str | None
+    hot_pairs: int | None
+    report: StrPath | None
+    work_dir: StrPath | None
+    memory: int | str | None
+    workers: int | None
+    ray: str | None
+    progress: bool
+    cpu_profile: StrPath | None
+    memory_profile: StrPath | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from mmbpe.pretokenize.rules import AddedToken, SplitRules
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.pool import Pool
 from mmbpe.store.words import WordList
+from mmbpe.tokenizer.extension import base_for_extension
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.settings import Settings
 from mmbpe.training.sources import Source, shared_out
@@ -32,7 +33,7 @@ def starting_model(
     rules = rules.with_tokens(tokens)
     if base is None:
         return Model.initial(rules, settings.unit or "byte", characters).with_roles(**roles)
-    return base.for_extension(rules, settings.keep_merges, characters).with_roles(**roles)
+    return base_for_extension(base, rules, settings.keep_merges, characters).with_roles(**roles)
 
 
 def warn_of_other_splitting(base: Model, rules: SplitRules) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, overload
+from typing import Unpack, overload
 
 from mmbpe.errors import Error, require_at_least, warn
 from mmbpe.pretokenize.rules import SplitRules
@@ -31,12 +31,12 @@ from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer
 from mmbpe.training import workspace
 from mmbpe.training.checkpoint import Learned
 from mmbpe.training.limits import Limits
+from mmbpe.training.mix import Mix, Stores
 from mmbpe.training.outcome import Outcome
 from mmbpe.training.pruning import prune
 from mmbpe.training.report import Report
 from mmbpe.training.rounds import Rounds
-from mmbpe.training.settings import Settings
-from mmbpe.training.sources import Mix, StoreLike
+from mmbpe.training.settings import Settings, TrainKeywords
 from mmbpe.training.start import frequent_characters, starting_model, warn_of_other_splitting
 
 log = logging.getLogger(__name__)
@@ -44,23 +44,23 @@ log = logging.getLogger(__name__)
 
 @overload
 def train(
-    stores: StoreLike | Iterable[StoreLike],
+    stores: Stores,
     output: StrPath | None = None,
     *,
     vocab_size: int,
-    **options: Any,
+    **options: Unpack[TrainKeywords],
 ) -> Tokenizer: ...
 @overload
 def train(
-    stores: StoreLike | Iterable[StoreLike],
+    stores: Stores,
     output: StrPath | None = None,
     *,
     vocab_size: Sequence[int],
-    **options: Any,
+    **options: Unpack[TrainKeywords],
 ) -> list[Tokenizer]: ...
-@profiled  # type: ignore[misc]
+@profiled
 def train(
-    stores: StoreLike | Iterable[StoreLike],
+    stores: Stores,
     output: StrPath | None = None,
     *,
     vocab_size: int | Sequence[int],
@@ -116,14 +116,7 @@ def train(
         max_words=max_words,
         keep_merges=keep_merges,
     )
-    run = RunOptions(
-        memory=memory,
-        workers=workers,
-        ray=ray,
-        progress=progress,
-        cpu_profile=cpu_profile,
-        memory_profile=memory_profile,
-    )
+    run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     require_at_least(1, "--hot-pairs", hot_pairs)
     mix = Mix(stores)
     base = None if extend is None else as_tokenizer(extend, pattern)._model
@@ -146,7 +139,7 @@ def train(
         work_dir = folder.parent if folder else user_cache_folder()
 
     with MemoryGauge() if report else nullcontext() as gauge:
-        training = _Training(settings, mix, base, hot_pairs, run, Report(gauge))
+        training = _Training(settings, mix, base, hot_pairs, run, Report(gauge, mix.scale))
         tokenizers = training.run(user_path(work_dir), folder, report_path)
     return tokenizers if isinstance(vocab_size, Iterable) else tokenizers[0]
 

@@ -208,3 +208,9 @@ def test_a_template_gives_its_unit_and_roles(ingest):
     template = mmbpe.train(ingest(texts=["abab"], name="first"), vocab_size=262, **options)
     trained = mmbpe.train(ingest(texts=["éé"], pattern=None, template=template), vocab_size=261)
     assert (trained.eos_id, trained.bos_id, trained.encode("é")) == (1, 2, [259])
+
+
+def test_a_dataset_that_keeps_a_tokenizer_with_it_is_read(ingest, tmp_path):
+    mmbpe.Trainer().tokenizer().save(tmp_path / "data/set")
+    (tmp_path / "data/set/train.jsonl").write_text('{"text": "ab"}')
+    assert counts_in(ingest(tmp_path / "data")) == {"ab": 1}

@@ -1,0 +1,75 @@
+"""What a finished store holds, as its manifest says."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmbpe.errors import Error
+from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
+from mmbpe.runtime.integrity import Json
+from mmbpe.store.chunks import Chunk
+from mmbpe.store.layout import CHUNKS, DATABASE, MANIFEST, MOST_FILES_LISTED, STORE
+from mmbpe.store.words import WordList
+
+
+@dataclass(frozen=True)
+class Contents:
+    folder: Path  # absolute
+    rules: SplitRules
+    settings: Json
+    shard_of: str | None
+    read: Json  # the `Tally` of all its inputs
+    inputs: Json
+    database: Json
+    chunks: list[Chunk]
+
+    @classmethod
+    def of(cls, path: StrPath, most_files: int = MOST_FILES_LISTED) -> "Contents":
+        folder = user_path(path)
+        with explained_os_errors(folder):
+            if not folder.exists():
+                raise Error(f"{folder} does not exist. Make a store with `mmbpe ingest`.")
+            if not is_store(folder):
+                raise Error(f"{folder} is not an mmbpe store. Make one with `mmbpe ingest`.")
+            manifest = read_manifest(folder)
+        if not manifest["complete"]:
+            raise Error(
+                f"{folder} is not finished: an ingest is still running or was stopped. "
+                "Wait for it, or run `mmbpe ingest` again, with any bad file mended or left out."
+            )
+        return cls(
+            folder=folder.absolute(),
+            rules=SplitRules.from_json(manifest["settings"]["rules"]),
+            settings=manifest["settings"],
+            shard_of=manifest["shard_of"],
+            read=manifest["read"],
+            inputs=manifest["inputs"] | {"files": manifest["inputs"]["files"][:most_files]},
+            database=manifest["database"],
+            chunks=[Chunk(**chunk) for chunk in manifest["chunks"]],
+        )
+
+    @property
+    def totals(self) -> dict[str, int]:
+        return {
+            "documents": self.read["documents"],
+            "bytes": self.read["bytes"],
+            "words": sum(chunk.words for chunk in self.chunks),
+            "distinct_words": sum(chunk.distinct_words for chunk in self.chunks),
+            "skipped": self.read["skipped"],
+        }
+
+    def pages(self) -> Iterator[WordList]:
+        for chunk in self.chunks:
+            yield from chunk.read(self.folder / CHUNKS)
+
+
+def is_store(path: Path) -> bool:
+    """Whether `path` is a store, whole or not."""
+    return (path / DATABASE).exists() or STORE.is_named_in(path / MANIFEST)
+
+
+def read_manifest(folder: Path) -> Json:
+    if not (folder / MANIFEST).is_file():
+        raise STORE.damaged(folder / MANIFEST, "the file is missing")
+    return STORE.read(folder / MANIFEST)

@@ -1,0 +1,157 @@
+"""The stores that a tokenizer is trained on, with their weights."""
+
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias
+
+from mmbpe.errors import Error, UsageError, warn
+from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.integrity import Json, json_checksum
+from mmbpe.store.contents import Contents
+from mmbpe.store.layout import CHUNKS, MOST_FILES_LISTED, MOST_TEXT_BYTES
+from mmbpe.store.store import Store
+from mmbpe.training.sources import Source
+
+_One: TypeAlias = StrPath | tuple[StrPath, float]
+Stores: TypeAlias = _One | Iterable[_One] | Mapping[Any, float]
+
+
+class Part(NamedTuple):
+    name: str  # the path as it was given
+    store: Contents
+    weight: Fraction
+
+
+class Mix:
+    """Counts are multiplied by `scale` as well as by their weight, which keeps them whole."""
+
+    def __init__(self, stores: Stores) -> None:
+        given = _listed(stores)
+        if not given:
+            raise UsageError("There is no store to train on. Make one with `mmbpe ingest`.")
+        self.parts = [_opened(store, MOST_FILES_LISTED // len(given)) for store in given]
+        _check_rules(self.parts)
+        _check_shards(self.parts)
+        first = self.parts[0].store
+        tokens = [part.store.rules.added_tokens for part in self.parts]
+        self.rules = first.rules.with_tokens(token for some in tokens for token in some)
+        self.defaults: Json = first.settings["defaults"]
+        self.scale = math.lcm(*(part.weight.denominator for part in self.parts))
+        self.sources = [
+            Source(store.folder / CHUNKS, chunk, int(weight * self.scale))
+            for _, store, weight in self.parts
+            for chunk in store.chunks
+            if chunk.distinct_words
+        ]
+        self.text_bytes = sum(source.chunk.word_bytes * source.factor for source in self.sources)
+        if not self.sources:
+            raise Error("The stores are empty: they hold no text to train on. Ingest some first.")
+        if self.text_bytes > MOST_TEXT_BYTES:
+            raise Error(
+                "The weighted counts add up to more than 64 bits hold. Use smaller weights, "
+                "with fewer decimals."
+            )
+
+    @property
+    def identity(self) -> str:
+        """Equal for mixes with the same words and weights."""
+        return json_checksum([(source.chunk.checksum, source.factor) for source in self.sources])
+
+    @property
+    def cutoff(self) -> Fraction | None:
+        """The highest weighted count at which any imported words were cut, if some were."""
+        cutoffs = [(part.store.read["cutoff"], part.weight) for part in self.parts]
+        return max((cutoff * weight for cutoff, weight in cutoffs if cutoff), default=None)
+
+    def share_of(self, part: Part) -> float:
+        """Of the weighted text."""
+        text_bytes = sum(chunk.word_bytes for chunk in part.store.chunks)
+        return float(part.weight * self.scale * text_bytes / self.text_bytes)
+
+    def describe(self) -> list[Json]:
+        """For each store, what it takes to make it again."""
+        return [
+            {
+                "path": part.name,
+                "weight": float(part.weight),
+                "share": self.share_of(part),
+                **part.store.totals,
+                "settings": part.store.settings,
+                "inputs": part.store.inputs,
+            }
+            for part in self.parts
+        ]
+
+
+def _check_rules(parts: list[Part]) -> None:
+    first_name, first, _ = parts[0]
+    for name, store, _ in parts:
+        if not store.rules.splits_like(first.rules):
+            raise Error(
+                f"The stores have different splitting rules: {first_name} has "
+                f"{first.rules.describe()}, and {name} has {store.rules.describe()}. "
+                "Ingest them with the same --pattern or --template."
+            )
+    if len({frozenset(part.store.rules.added_tokens) for part in parts}) > 1:
+        warn(
+            "The stores have different special or added tokens. Where one was not cut out of "
+            "the text, merges may be learned from it."
+        )
+
+
+def _check_shards(parts: list[Part]) -> None:
+    jobs: dict[tuple[str | None, int], list[tuple[int, Part]]] = defaultdict(list)
+    for part in parts:
+        if shard := part.store.settings["reading"]["shard"]:
+            jobs[part.store.shard_of, shard[1]].append((shard[0], part))
+    for (_, count), shards in jobs.items():
+        seen = set()
+        for index, (name, store, _) in shards:
+            content = [chunk.checksum for chunk in store.chunks if chunk.words]
+            if (mark := (index, *(content or [str(store.folder.resolve())]))) in seen:
+                raise Error(f"Shard {index}/{count} is repeated ({name}). Give each shard once.")
+            seen.add(mark)
+        # The shards of two streams look like one job, in which every shard comes twice.
+        times = Counter(index for index, _ in shards)
+        most = max(times.values())
+        if missing := [f"{index}/{count}" for index in range(count) if times[index] < most]:
+            raise Error(
+                f"Shards are missing beside {shards[0][1].name}: {', '.join(missing[:10])}"
+                f"{' and more' if missing[10:] else ''}. Give the stores of all {count} "
+                "shards, made from the same inputs and options."
+            )
+
+
+def _listed(stores: Any) -> list[_One]:
+    if isinstance(stores, Mapping):
+        return list(stores.items())
+    is_pair = isinstance(stores, tuple) and len(stores) == 2 and hasattr(stores[1], "__float__")
+    return [stores] if is_pair or isinstance(stores, str | os.PathLike) else list(stores)
+
+
+def _opened(given: _One, most_files: int) -> Part:
+    path: StrPath
+    weight: object = 1
+    if isinstance(given, tuple):
+        path, weight = given
+    elif isinstance(given, str) and _ends_in_weight(given):
+        path, _, weight = given.rpartition(":")
+    else:
+        path = given
+    name = os.fspath(path.path if isinstance(path, Store) else path)
+    try:
+        exact = Fraction(str(weight))
+    except (ValueError, ZeroDivisionError):
+        exact = Fraction(0)
+    if exact <= 0:
+        raise UsageError(f"The weight of {name} must be a number above 0, not {weight!r}.")
+    if float(simple := exact.limit_denominator()) == float(exact):
+        exact = simple  # the float 1 / 3 means a third
+    return Part(name, Contents.of(path, most_files), exact)
+
+
+def _ends_in_weight(text: str) -> bool:
+    return ":" in os.path.splitdrive(text)[1] and not os.path.exists(text)
