@@ -24,7 +24,7 @@ from mmbpe.store.layout import MOST_WORD_BYTES
 from mmbpe.store.ledger import Counted, Unit
 from mmbpe.store.words import WordList
 
-_MOST_TABLE_BYTES = 512 * MIB  # a larger table saves little, and misses the processor's caches
+_MOST_TABLE_BYTES = 128 * MIB  # a larger table saves little, and misses the processor's caches
 
 
 @dataclass

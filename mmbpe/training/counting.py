@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from mmbpe.kernels.learned_merges import LearnedMerges
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
+from mmbpe.kernels.pair_grid import MOST_GRID_IDS, PairGrid
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int64s, bounds_of, view
 from mmbpe.runtime.budget import table_memory
@@ -58,7 +59,11 @@ class CountPairs:
 
     def __call__(self, portion: Portion) -> PairSpill:
         path = attempt_path(self.scratch, ".pairs")
-        table = PairCounts(min(table_memory() // BYTES_PER_PAIR, _MOST_PAIRS_IN_TABLE))
+        table: PairCounts | PairGrid
+        if self.vocab_size <= MOST_GRID_IDS:
+            table = PairGrid(self.vocab_size)
+        else:
+            table = PairCounts(min(table_memory() // BYTES_PER_PAIR, _MOST_PAIRS_IN_TABLE))
         pairs = symbols = 0
         with atomic_write(path, durable=False) as file:
             for index in range(len(portion.sources)):
@@ -121,7 +126,7 @@ def pair_hashes(keys: Int64s) -> NDArray[np.uint64]:
     return keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
-def _spill(table: PairCounts, file: BinaryIO) -> int:
+def _spill(table: PairCounts | PairGrid, file: BinaryIO) -> int:
     """A run is the bounds of its partitions, then its keys, then their counts."""
     keys, counts = (view(column, np.int64) for column in table.drain())
     partitions = (pair_hashes(keys) >> 56).astype(np.uint8)
