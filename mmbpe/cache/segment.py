@@ -14,12 +14,14 @@ import numpy as np
 
 from mmbpe.cache.layout import FORMAT, SEGMENT_SUFFIX
 from mmbpe.runtime.arrays import Integers
+from mmbpe.runtime.files import release_pages
 from mmbpe.runtime.integrity import Hasher
 from mmbpe.runtime.sizes import MIB
 
 BLOCK_TOKENS = 1 << 14
 OFFSET = np.dtype("<i8")
 _ZSTD_LEVEL = 1
+_BYTES_BETWEEN_RELEASES = 2 * MIB
 
 
 class Segment(NamedTuple):
@@ -72,6 +74,7 @@ class SegmentWriter:
         self.tokens = self.documents = 0
         self._file, self._dtype = file, dtype
         self._hasher, self._size = Hasher(), 0
+        self._released = 0
         self._frame_bounds, self._ends = (
             tempfile.SpooledTemporaryFile(MIB // 2, dir=str(scratch))  # noqa: SIM115
             for _ in range(2)
@@ -125,3 +128,6 @@ class SegmentWriter:
         self._hasher.update(data)
         self._file.write(data)
         self._size += len(data)
+        if self._size >= self._released + _BYTES_BETWEEN_RELEASES:
+            self._released = self._size
+            release_pages(self._file)

@@ -81,8 +81,11 @@ class Encoder:
             return self._encode_parts(data, bounds, first, last, size)
         while first < last:
             next_first = min(first + _WORDS_CUT_AT_A_TIME, last)
-            parts = self.cutter.cut(data, bounds, first, next_first)
-            size = self._encode_parts(data, self.cutter.bounds, 0, parts, size)
+            if data[i64(bounds[first]) : i64(bounds[next_first])].isascii():  # little to gain
+                size = self._encode_parts(data, bounds, first, next_first, size)
+            else:
+                parts = self.cutter.cut(data, bounds, first, next_first)
+                size = self._encode_parts(data, self.cutter.bounds, 0, parts, size)
             first = next_first
         return size
 
@@ -95,23 +98,28 @@ class Encoder:
                 seen.clear()
                 self.long_ids_used = 0
                 continue
-            seen.locate(data, bounds, first, count)
-            slots, found = seen.slots, seen.found
+            seen.fetch_homes(data, bounds, first, count)
+            slots, keys, homes = seen.slots, seen.keys, seen.found
             for index in range(count):
-                value = i64(found[index]) + VALUE
-                head, rest = i64(slots[value]), i64(slots[value + 1])
+                slot = i64(homes[index])
+                if slots[slot] ^ keys[2 * index] | slots[slot + 1] ^ keys[2 * index + 1]:
+                    slot = seen.slot_of(data, bounds, first, index)
+                head = i64(slots[slot + VALUE])
                 length = head >> _COUNT_SHIFT
-                if 0 < length <= _INLINE_IDS:  # writing all four is quicker than deciding
-                    ids[size] = i32(head & ID_MASK)
-                    ids[size + 1] = i32(head >> ID_BITS & ID_MASK)
-                    ids[size + 2] = i32(rest & ID_MASK)
-                    ids[size + 3] = i32(rest >> ID_BITS & ID_MASK)
-                elif length > 0:
-                    for offset in range(length):
-                        ids[size + offset] = self.long_ids[rest + offset]
-                else:
-                    start, end = i64(bounds[first + index]), i64(bounds[first + index + 1])
-                    length = self._encode_new_word(data, start, end, size, value)
+                ids[size] = i32(head & ID_MASK)  # writing both is quicker than deciding
+                ids[size + 1] = i32(head >> ID_BITS & ID_MASK)
+                if u64(length - 1) >= 2:
+                    rest = i64(slots[slot + VALUE + 1])
+                    if length > _INLINE_IDS:
+                        long_ids = self.long_ids
+                        for offset in range(length):
+                            ids[size + offset] = long_ids[rest + offset]
+                    elif length > 0:
+                        ids[size + 2] = i32(rest & ID_MASK)
+                        ids[size + 3] = i32(rest >> ID_BITS & ID_MASK)
+                    else:
+                        start, end = i64(bounds[first + index]), i64(bounds[first + index + 1])
+                        length = self._encode_new_word(data, start, end, size, slot + VALUE)
                 size += length
             first += count
         return size

@@ -81,11 +81,9 @@ class WordSlots:
         """
         # One short loop for each stage, since a cache miss takes as long as thirty hits unless
         # many are under way at once.
-        self._find_homes(data, bounds, first, count)
+        self.fetch_homes(data, bounds, first, count)
         slots, keys, found, strays = self.slots, self.keys, self.found, self.strays
         fetched: u64 = 0
-        for index in range(count):
-            fetched ^= slots[i64(found[index])]
         stray_count: i64 = 0  # of the words that are not in their home slot, or are long
         for index in range(count):
             slot = i64(found[index])
@@ -98,11 +96,10 @@ class WordSlots:
         self.fetched = fetched
         for stray in range(stray_count):
             index = i64(strays[stray])
-            start, end = i64(bounds[first + index]), i64(bounds[first + index + 1])
-            low, high = keys[2 * index], keys[2 * index + 1]
-            found[index] = i32(self._probe(i64(found[index]), low, high, data, start, end))
+            found[index] = i32(self.slot_of(data, bounds, first, index))
 
-    def _find_homes(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
+    def fetch_homes(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
+        """The first stage of `locate`: fill `keys`, and set `found` to the words' home slots."""
         masks, keys, found = self.masks, self.keys, self.found
         multiplier, slot_count = self.multiplier, self.slot_count
         start = i64(bounds[first])
@@ -117,9 +114,16 @@ class WordSlots:
             keys[2 * index], keys[2 * index + 1] = low, high
             found[index] = i32(_home(low, high, multiplier, slot_count))
             start = end
+        slots = self.slots
+        fetched: u64 = 0
+        for index in range(count):
+            fetched ^= slots[i64(found[index])]
+        self.fetched = fetched
 
-    def _probe(self, slot: i64, low: u64, high: u64, data: bytes, start: i64, end: i64) -> i64:
-        """The word's slot, from its home slot on. A new word takes the first that is free."""
+    def slot_of(self, data: bytes, bounds: vec[i32], first: i64, index: i64) -> i64:
+        """After `fetch_homes`, the slot of one of its words. A new word takes the first free."""
+        slot, low, high = i64(self.found[index]), self.keys[2 * index], self.keys[2 * index + 1]
+        start, end = i64(bounds[first + index]), i64(bounds[first + index + 1])
         while (held := self.slots[slot + 1]) != 0:
             if (
                 self.slots[slot] == low

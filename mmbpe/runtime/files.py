@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -122,6 +123,15 @@ def atomic_write(path: Path, *, durable: bool = True, follow: bool = True) -> It
             if isinstance(error, OSError) and error.filename == os.fspath(partial):
                 error.filename = os.fspath(path)
             raise
+
+
+def release_pages(file: BinaryIO) -> None:
+    """Start writing a file to the disk, and let the system reuse the pages that are there already.
+
+    Output larger than memory then pushes nothing else out, and used pages are quicker to fill.
+    """
+    if sys.platform == "linux":
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def attempt_path(scratch: Path, suffix: str) -> Path:
