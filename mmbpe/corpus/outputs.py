@@ -21,7 +21,7 @@ _MARKS = (
     ("tokenizer.json", b"", _TOKENIZER),
     ("meta.json", b'"mmbpe tokenizer"', _TOKENIZER),
 )
-_DATASET_FILE = re.compile(r"\.(jsonl|ndjson|parquet|arrow|csv|tsv|txt)(\.\w+)?$", re.IGNORECASE)
+_DATASET_FILE = re.compile(r"\.(jsonl|ndjson|parquet|arrow|csv|tsv)(\.\w+)?$", re.IGNORECASE)
 _CACHE_FAMILY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 
 
