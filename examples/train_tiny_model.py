@@ -6,10 +6,11 @@ python examples/train_tiny_model.py "$(mmbpe encode data/ -t tok)"
 import argparse
 import itertools
 import math
+from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 import mmbpe
 
@@ -27,12 +28,14 @@ class TinyModel(nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         mask = nn.Transformer.generate_square_subsequent_mask(BLOCK_SIZE)
         embedded = self.tokens(inputs) + self.positions.weight
-        return self.head(self.layer(embedded, mask, is_causal=True))
+        logits: torch.Tensor = self.head(self.layer(embedded, mask, is_causal=True))
+        return logits
 
 
 def train(cache: mmbpe.TokenCache, steps: int) -> None:
     torch.manual_seed(0)
-    dataset = mmbpe.BlockDataset(cache, block_size=BLOCK_SIZE)
+    # DataLoader takes anything with a length and items, though its annotation asks for a Dataset.
+    dataset = cast("Dataset[Any]", mmbpe.BlockDataset(cache, block_size=BLOCK_SIZE))
     loader = DataLoader(dataset, batch_size=BATCH_SIZE, shuffle=True, num_workers=2)
     epochs = itertools.chain.from_iterable(itertools.repeat(loader))
     byte_lengths = torch.tensor(cache.token_byte_lengths)
@@ -42,7 +45,7 @@ def train(cache: mmbpe.TokenCache, steps: int) -> None:
     for step, (inputs, targets) in enumerate(itertools.islice(epochs, steps), start=1):
         loss = nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
         optimizer.zero_grad()
-        loss.backward()
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         if step == 1 or step % 10 == 0:
             bits = loss.item() * targets.numel() / math.log(2)

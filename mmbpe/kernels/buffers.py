@@ -3,9 +3,6 @@
 In: `bytes`, or a contiguous numpy array of exactly the item type that the kernel names, which it
 copies into a vec with one memcpy. Never a vec: one passed from interpreted code is never freed.
 Out: a vec that the kernel will not touch again, which `runtime.arrays.view` wraps with no copy.
-
-Two things make mypyc box an integer: `a if test else 0` (write `i64(0)`), and a loop over
-`range(3)` (write `range(i64(3))`). build/ops.txt shows every `box`.
 """
 
 from typing import Any, TypeAlias
