@@ -13,7 +13,7 @@ Item = TypeVar("Item", bound=np.generic)
 
 
 def view(items: Any, dtype: type[Item]) -> NDArray[Item]:
-    """A kernel's vec as a read-only array, with no copy."""
+    """A buffer as an array, with no copy. That of a kernel's vec is read-only."""
     return np.frombuffer(items, dtype)
 
 

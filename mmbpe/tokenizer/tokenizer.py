@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmbpe.errors import UsageError
-from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
+from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
@@ -142,15 +142,16 @@ class Tokenizer:
         """
         allowed = self._allowed(allow_special)
         batches = batches_of(texts)
-        ids, lengths = [np.zeros(0, np.int32)], [np.zeros(0, np.int32)]
+        ids = bytearray()  # grows in place, where joining parts would hold them twice
+        lengths = [np.zeros(0, np.int32)]
         encoder = self._take_encoder()
         dropped_before = encoder.dropped
         for batch in batches:
             batch_ids, offsets = encoder.encode(batch, allow_special=allowed)
-            ids.append(batch_ids)
+            ids += batch_ids.data
             lengths.append(np.diff(offsets))
         self._put_back(encoder, dropped_before)
-        return TokenBatch(np.concatenate(ids), bounds_of(np.concatenate(lengths), np.int64))
+        return TokenBatch(view(ids, np.int32), bounds_of(np.concatenate(lengths), np.int64))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, special tokens included. Part of a character gives U+FFFD.
