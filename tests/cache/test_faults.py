@@ -1,9 +1,7 @@
 """Kills, rivals, full disks and damaged files."""
 
-import contextlib
 import json
 import os
-import resource
 import signal
 import subprocess
 import time
@@ -18,7 +16,7 @@ from cache.caches import (
     segments_in,
     write_jsonl,
 )
-from faults import flip_a_byte, forked, killed_at_every_point, status_of
+from faults import files_limited_to, flip_a_byte, forked, killed_at_every_point, status_of
 from support import MMBPE, real_texts
 
 import mmbpe
@@ -100,22 +98,12 @@ def test_shards_build_side_by_side(encode, oracle, data, tmp_path):
     assert ids_of(shards[0]) + ids_of(shards[1]) == expected_ids(oracle, TEXTS)
 
 
-@contextlib.contextmanager
-def files_no_larger_than(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 def test_a_full_disk_keeps_the_work_done(encode, oracle, tmp_path, small_units, touched, root):
     long = "".join(real_texts(20))[:300_000]
     inputs = [write_jsonl(tmp_path / "a.jsonl", ["a"]), write_jsonl(tmp_path / "b.jsonl", [long])]
 
     def build():
-        with files_no_larger_than(100_000), pytest.raises(mmbpe.Error, match="no space left"):
+        with files_limited_to(100_000), pytest.raises(mmbpe.Error, match="no space left"):
             encode(inputs)
 
     assert status_of(forked(build)) == 0
