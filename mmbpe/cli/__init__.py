@@ -8,7 +8,7 @@ import os
 import click
 
 from mmbpe.cli.console import Commands
-from mmbpe.runtime.interpreter import collect_garbage_seldom
+from mmbpe.runtime import interpreter
 from mmbpe.version import VERSION
 
 
@@ -21,5 +21,5 @@ def commands() -> None:
 def main() -> None:
     # mmbpe multiplies no matrices, and starting BLAS threads takes longer than importing numpy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    collect_garbage_seldom()
+    interpreter.take_over()
     commands(prog_name="mmbpe")

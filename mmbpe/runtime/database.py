@@ -16,6 +16,7 @@ import lmdb
 
 from mmbpe.errors import Error
 from mmbpe.runtime.files import DISK_FULL, PARTIAL_SUFFIX, disk_full, explained_os_errors
+from mmbpe.runtime.forks import not_inherited
 from mmbpe.runtime.integrity import Format
 from mmbpe.runtime.sizes import MIB
 
@@ -46,6 +47,7 @@ class Database:
                 ).close()
                 partial.replace(path)
         self._open()
+        not_inherited.add(self)  # a process may open a database only once
 
     def __enter__(self) -> Self:
         return self

@@ -1,10 +1,33 @@
-"""Settings for an interpreter that is mmbpe's own: the command's or a worker's, never a user's."""
+"""What mmbpe does only to an interpreter of its own, the command's or a worker's."""
 
 import gc
+import sys
+from contextlib import suppress
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+# Options of glibc's `mallopt`, with their values.
+_TRIM_THRESHOLD = (-1, 8 << 20)
+_MMAP_THRESHOLD = (-3, 4 << 20)
+
+_is_own = False
 
 
-def collect_garbage_seldom() -> None:
-    """Imports and vocabularies make many objects and few cycles, so collecting finds little."""
+def take_over() -> None:
+    global _is_own
+    _is_own = True
+    # Imports and vocabularies make many objects and few cycles, so collecting finds little.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+
+
+def is_own() -> bool:
+    return _is_own
+
+
+def keep_freed_buffers() -> None:
+    """Let glibc reuse a batch's buffers for the next, where it would fault their pages in anew."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with suppress(AttributeError, OSError):  # another C library
+            for option in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
+                ctypes.CDLL(None).mallopt(*option)

@@ -1,7 +1,7 @@
 """A pool of worker processes on this machine.
 
-Workers are fresh interpreters that speak pickle over pipes. Unlike `multiprocessing`, that forks
-no threads and imports nobody's `__main__`, so it works from any script or notebook.
+Workers speak pickle over pipes. The command forks them where that is safe. Otherwise they are fresh
+interpreters that import nobody's `__main__`, so the library works from any script or notebook.
 """
 
 import os
@@ -18,36 +18,38 @@ from typing import Any
 from mmbpe.errors import Error
 from mmbpe.runtime import profiles, progress
 from mmbpe.runtime.budget import Needs, Shares, share_machine
+from mmbpe.runtime.forks import Fork, can_fork
 from mmbpe.runtime.options import RunOptions
 from mmbpe.runtime.pool import Pool, Result, Task
-from mmbpe.runtime.sizes import MIB
-from mmbpe.runtime.worker import Message, send
+from mmbpe.runtime.worker import Message, send, serve
 
 # Ctrl-C is the driver's to handle. The arguments are its import path.
 _BOOTSTRAP = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[1:];"
     "from mmbpe.runtime.worker import serve; serve()"
 )
-_ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",
-    "OMP_NUM_THREADS": "1",
-    # Lets glibc reuse a batch's buffers for the next, where it would fault their pages in anew.
-    "MALLOC_MMAP_THRESHOLD_": str(4 * MIB),
-    "MALLOC_TRIM_THRESHOLD_": str(8 * MIB),
-}
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+def _new_process() -> "Fork | subprocess.Popen[bytes]":
+    if can_fork():
+        return Fork(serve)
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | _ENVIRONMENT,
+    )
 
 
 class _Worker:
     def __init__(self, inbox: "queue.SimpleQueue[tuple[_Worker, Message, Any]]") -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | _ENVIRONMENT,
-        )
+        self.process = _new_process()
         assert self.process.stdin and self.process.stdout
         self._requests, self._replies = self.process.stdin, self.process.stdout
         self._inbox = inbox
+
+    def listen(self) -> None:
         threading.Thread(target=self._forward_replies, daemon=True).start()
 
     def send(self, kind: Message, body: object) -> None:
@@ -99,6 +101,8 @@ class ProcessPool(Pool):
         shares = share_machine(self._options, needs)
         while shares.workers > 1 and len(self._started) < shares.workers:
             self._started.append(_Worker(self._inbox))
+        for worker in self._started:  # only now, since a process with threads is not forked
+            worker.listen()
         return shares
 
     def _run(

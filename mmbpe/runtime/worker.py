@@ -10,8 +10,7 @@ from functools import partial
 from typing import IO, Any
 
 from mmbpe.errors import DataWarning
-from mmbpe.runtime import progress
-from mmbpe.runtime.interpreter import collect_garbage_seldom
+from mmbpe.runtime import interpreter, progress
 
 
 class Message(enum.Enum):
@@ -29,7 +28,8 @@ def send(pipe: IO[bytes], kind: Message, body: object) -> None:
 
 def serve() -> None:
     """Run tasks from standard input until the driver is gone."""
-    collect_garbage_seldom()
+    interpreter.take_over()
+    interpreter.keep_freed_buffers()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the replies
     warnings.simplefilter("ignore", DataWarning)  # the driver gives each warning once
