@@ -8,9 +8,20 @@ Out: a vec that the kernel will not touch again, which `runtime.arrays.view` wra
 from typing import Any, TypeAlias
 
 from librt.vecs import vec
-from mypy_extensions import i32, i64
+from mypy_extensions import i32, i64, u64
 
 Array: TypeAlias = Any
+
+
+def assert_within(index: i64, length: i64) -> None:
+    """Indexing right after it needs no check, nor the branch that counts from the end."""
+    assert u64(index) < u64(length)
+
+
+def first_of(items: vec[i32], count: i64) -> vec[i32]:
+    """As `items[:count]`, which copies an item at a time."""
+    whole: Any = items
+    return vec[i32](memoryview(whole)[:count])
 
 
 def with_room(items: vec[i32], size: i64) -> vec[i32]:

@@ -8,9 +8,11 @@ from typing import Final, final
 
 from librt.strings import read_u16_le
 from librt.vecs import vec
-from mypy_extensions import i32, i64, u8, u16
+from mypy_extensions import i16, i32, i64, u8, u16
 
-from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.buffers import Array, assert_within, first_of
+
+ONE_PASS_CELLS: Final = 1 << 16
 
 _REPLACEMENT: Final = 0xFFFD
 _SCRATCH_KEPT: Final = 1 << 21  # cells; more is given back, so one huge text is not paid for twice
@@ -47,10 +49,9 @@ def _fitted(scratch: vec[i32], size: i64) -> vec[i32]:
 class Scanner:
     """Every call holds the GIL from start to end, so threads can share a scanner."""
 
-    def __init__(self, classes: Array, edge: i64, moves: Array) -> None:
+    def __init__(self, classes: Array, edge: i64) -> None:
         self.classes = vec[u8](classes)  # by code point
         self.edge = edge
-        self.moves = vec[i32](moves)
         self.bounds = vec[i32]()  # word k lies from bounds[k] to bounds[k + 1]
         self.notes = vec[i32]()  # scratch as long as the text, for the scanners that need it
         self.takes_notes = False
@@ -74,7 +75,7 @@ class Scanner:
             count = self._add_words(data, start, end, count)
             texts[index] = i32(count)
             start = end
-        words = self.bounds[: count + 1]
+        words = first_of(self.bounds, count + 1)
         self._fit(0)
         return words, texts
 
@@ -93,43 +94,54 @@ class OnePassScanner(Scanner):
     """Runs the machine of pretokenize/one_pass.py, which writes one word's end per character.
 
     Each step waits for the load of its state, so a row may go on with columns that take two ASCII
-    characters at once. Their cells in `shifts` hold first + (second << 8).
+    characters at once. Their cells in `shifts` are for the first, and in `next_shifts` the second.
+    These tables have `ONE_PASS_CELLS` cells and lie column by column, each of `column_size` cells.
+    That is a power of two, so a cell is `state | the start of its column`.
     """
 
     def __init__(
         self,
         classes: Array,
         edge: i64,
+        column_size: i64,
         moves: Array,
         shifts: Array,
+        next_shifts: Array,
         joins: Array,
         pair_columns: Array,
     ) -> None:
-        super().__init__(classes, edge, moves)
-        self.shifts = vec[i32](shifts)
+        super().__init__(classes, edge)
+        self.column_size = column_size
+        self.moves = vec[u16](moves)
+        self.shifts, self.next_shifts = vec[i16](shifts), vec[i16](next_shifts)
         self.joins = vec[u8](joins)  # empty if no word is left to join
         self.pair_columns = vec[u16](pair_columns)  # by two bytes as a u16; empty if there are none
         self.takes_notes = len(self.joins) > 0
 
     def _add_words(self, data: bytes, at: i64, end: i64, count: i64) -> i64:
-        classes, moves, shifts = self.classes, self.moves, self.shifts
-        pair_columns, bounds = self.pair_columns, self.bounds
-        pairs_end: i64 = end - 1 if len(pair_columns) else 0
+        classes, moves, bounds = self.classes, self.moves, self.bounds
+        column_size = self.column_size
+        shifts, next_shifts, pair_columns = self.shifts, self.next_shifts, self.pair_columns
+        assert len(moves) == ONE_PASS_CELLS
+        assert len(shifts) == ONE_PASS_CELLS
+        assert len(next_shifts) == ONE_PASS_CELLS
         count_before = count
         state: i64 = 0
         while True:
-            while at < pairs_end:
-                pair = i64(read_u16_le(data, at))
-                if pair & 0x8080:
-                    break
-                cell = state + i64(pair_columns[pair])
-                state = i64(moves[cell])
-                both = i64(shifts[cell])
-                count += both << 56 >> 56
-                bounds[count] = i32(at)
-                count += (both + 128) >> 8
-                bounds[count] = i32(at + 1)
-                at += 2
+            if len(pair_columns) == 1 << 15:
+                while at < end - 1:
+                    pair = i64(read_u16_le(data, at))
+                    if pair & 0x8080:
+                        break
+                    cell = state | i64(pair_columns[pair & 0x7FFF])
+                    state = i64(moves[cell])
+                    count += i64(shifts[cell])
+                    assert_within(count, len(bounds))
+                    bounds[count] = i32(at)
+                    count += i64(next_shifts[cell])
+                    assert_within(count, len(bounds))
+                    bounds[count] = i32(at + 1)
+                    at += 2
             size: i64 = 1
             if at < end:
                 code: i64 = data[at]
@@ -137,11 +149,14 @@ class OnePassScanner(Scanner):
                     code = decode_wide(data, at, end)
                     size = code & 7
                     code >>= 3
-                cell = state + i64(classes[code])
+                assert_within(code, len(classes))
+                column = i64(classes[code])
             else:
-                cell = state + self.edge
+                column = self.edge
+            cell = state | column * column_size & ONE_PASS_CELLS - 1
             state = i64(moves[cell])
             count += i64(shifts[cell])
+            assert_within(count, len(bounds))
             bounds[count] = i32(at)
             if self.takes_notes:
                 self.notes[count] = i32(self.joins[cell])
@@ -165,7 +180,8 @@ class RetryScanner(Scanner):
     def __init__(
         self, classes: Array, edge: i64, moves: Array, accepts: Array, starts: Array
     ) -> None:
-        super().__init__(classes, edge, moves)
+        super().__init__(classes, edge)
+        self.moves = vec[i32](moves)
         self.accepts = vec[u8](accepts)
         self.starts = vec[i32](starts)  # by the column of the character before
         self.takes_notes = True

@@ -6,14 +6,17 @@ from librt.strings import BytesWriter
 from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
-from mmbpe.kernels.buffers import Array
-from mmbpe.kernels.word_slots import BLOCK, PADDING, VALUE, WordSlots, word_hash
+from mmbpe.kernels.buffers import Array, assert_within
+from mmbpe.kernels.hot_words import HotWords
+from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK, PADDING, VALUE, WordSlots, word_hash
 
 
 @final
 class WordCounts:
     def __init__(self, memory: i64) -> None:
         self.table = WordSlots(memory)
+        self.hot: HotWords | None = None  # where in the table some words' counts are
+        self.whole_block = vec[i32](range(BLOCK))
 
     def __len__(self) -> int:
         return self.table.words
@@ -23,6 +26,7 @@ class WordCounts:
 
     def clear(self) -> None:
         self.table.clear()
+        self.hot = None
 
     def add(self, data: bytes, bounds: Array, counts: Array) -> i64:
         """Count the words `data[bounds[k]:bounds[k + 1]]`, and return how many of them fitted.
@@ -36,15 +40,34 @@ class WordCounts:
         first: i64 = 0
         while first < len(edges) - 1:
             count = min(len(edges) - 1 - first, i64(BLOCK))
+            slot_count = table.slot_count
             if not table.make_room(count, i64(edges[first + count] - edges[first])):
                 break
-            table.locate(padded, edges, first, count)
-            slots, found = table.slots, table.found
-            for index in range(count):
-                weight = weights[first + index] if len(weights) > 0 else i64(1)
-                slots[i64(found[index]) + VALUE] += u64(weight)
+            if table.slot_count != slot_count:  # the words have moved
+                self.hot = None
+            if counts is None:
+                self._count_text(padded, edges, first, count)
+            else:  # in a list, few words come twice
+                table.locate(padded, edges, first, self.whole_block, count)
+                slots, found = table.slots, table.found
+                for index in range(count):
+                    slots[i64(found[index]) + VALUE] += u64(weights[first + index])
             first += count
         return first
+
+    def _count_text(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
+        hot = self.hot = self.hot or HotWords()
+        misses = hot.look_up(data, bounds, first, count)
+        self.table.locate(data, bounds, first, hot.missed, misses)
+        slots, found, answers, places = self.table.slots, self.table.found, hot.answers, hot.values
+        assert len(places) == BLOCK
+        for miss in range(misses):
+            answers[miss] = u64(found[miss] + VALUE)
+        hot.answer(misses, u64(len(slots)))
+        for index in range(count):
+            place = i64(places[index & IN_BLOCK])
+            assert_within(place, len(slots))
+            slots[place] += 1
 
     def entries(self) -> vec[i32]:
         """A handle on each word, valid until the table next changes."""

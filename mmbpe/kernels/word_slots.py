@@ -13,7 +13,8 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
 VALUE: Final = 2  # where in a slot its values begin
-BLOCK: Final = 512  # words looked up at a time
+BLOCK: Final = 1024  # words looked up at a time
+IN_BLOCK: Final = BLOCK - 1
 PADDING: Final = b"\0" * 16  # must follow the words, since they are read 16 bytes at a time
 
 _LONGEST_INLINE: Final = 15
@@ -45,6 +46,8 @@ class WordSlots:
         self.keys = vec[u64]([0] * (2 * BLOCK))
         self.found = vec[i32]([0] * BLOCK)
         self.strays = vec[i32]([0] * BLOCK)
+        self.added = vec[i32]([0] * BLOCK)  # the places in `found` of the words that were new
+        self.added_count: i64 = 0
         # For a length up to 15, the bits that its bytes fill in the first and the second integer.
         self.masks = vec[u64]([0] * 32)
         for length in range(i64(16)):
@@ -74,56 +77,66 @@ class WordSlots:
             self.arena = larger
         return True
 
-    def locate(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
-        """Set `found[k]` to the slot of word `first + k`, adding those that are new.
+    def locate(
+        self, data: bytes, bounds: vec[i32], first: i64, chosen: vec[i32], count: i64
+    ) -> None:
+        """Set `found[k]` to the slot of word `first + chosen[k]`, adding those that are new.
 
         Needs `make_room` first, `count` at most `BLOCK`, and no empty word.
         """
         # One short loop for each stage, since a cache miss takes as long as thirty hits unless
         # many are under way at once.
-        self.fetch_homes(data, bounds, first, count)
+        self._find_homes(data, bounds, first, chosen, count)
+        self.added_count = 0
         slots, keys, found, strays = self.slots, self.keys, self.found, self.strays
+        assert len(keys) == 2 * BLOCK
+        assert len(found) == len(strays) == BLOCK
+        assert count <= BLOCK
         fetched: u64 = 0
+        for index in range(count):
+            fetched ^= slots[i64(found[index])]
         stray_count: i64 = 0  # of the words that are not in their home slot, or are long
         for index in range(count):
             slot = i64(found[index])
             differences = slots[slot] ^ keys[2 * index] | slots[slot + 1] ^ keys[2 * index + 1]
-            strays[stray_count] = i32(index)
+            strays[stray_count & IN_BLOCK] = i32(index)
             stray_count += i64(differences != 0)
         for stray in range(stray_count):
-            slot = i64(found[i64(strays[stray])])
+            slot = i64(found[i64(strays[stray & IN_BLOCK]) & IN_BLOCK])
             fetched ^= slots[min(slot + 8, len(slots) - 1)] ^ self.arena[_place(slots[slot + 1])]
         self.fetched = fetched
         for stray in range(stray_count):
-            index = i64(strays[stray])
-            found[index] = i32(self.slot_of(data, bounds, first, index))
+            index = i64(strays[stray & IN_BLOCK]) & IN_BLOCK
+            word = first + i64(chosen[index])
+            slot = self._slot_of(data, i64(bounds[word]), i64(bounds[word + 1]), index)
+            found[index] = i32(slot)
 
-    def fetch_homes(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
-        """The first stage of `locate`: fill `keys`, and set `found` to the words' home slots."""
+    def _find_homes(
+        self, data: bytes, bounds: vec[i32], first: i64, chosen: vec[i32], count: i64
+    ) -> None:
+        """Fill `keys`, and set `found` to the words' home slots."""
         masks, keys, found = self.masks, self.keys, self.found
-        multiplier, slot_count = self.multiplier, self.slot_count
-        start = i64(bounds[first])
+        assert len(masks) == 32
+        assert len(keys) == 2 * BLOCK
+        assert len(found) == len(chosen) == BLOCK
+        assert count <= BLOCK
         for index in range(count):
-            end = i64(bounds[first + index + 1])
+            word = first + i64(chosen[index])
+            start, end = i64(bounds[word]), i64(bounds[word + 1])
             length = end - start
-            if length <= _LONGEST_INLINE:  # as `_key`, with the masks looked up
+            if u64(length) <= _LONGEST_INLINE:  # as `_key`, with the masks looked up
                 low = read_u64_le(data, start) & masks[2 * length]
                 high = read_u64_le(data, start + 8) & masks[2 * length + 1] | u64(length) << 56
             else:
                 low, high = _key(data, start, end)
             keys[2 * index], keys[2 * index + 1] = low, high
-            found[index] = i32(_home(low, high, multiplier, slot_count))
-            start = end
-        slots = self.slots
-        fetched: u64 = 0
+        multiplier, slot_count = self.multiplier, self.slot_count
         for index in range(count):
-            fetched ^= slots[i64(found[index])]
-        self.fetched = fetched
+            found[index] = i32(_home(keys[2 * index], keys[2 * index + 1], multiplier, slot_count))
 
-    def slot_of(self, data: bytes, bounds: vec[i32], first: i64, index: i64) -> i64:
-        """After `fetch_homes`, the slot of one of its words. A new word takes the first free."""
+    def _slot_of(self, data: bytes, start: i64, end: i64, index: i64) -> i64:
+        """The slot of a word whose key and home are known. A new word takes the first free."""
         slot, low, high = i64(self.found[index]), self.keys[2 * index], self.keys[2 * index + 1]
-        start, end = i64(bounds[first + index]), i64(bounds[first + index + 1])
         while (held := self.slots[slot + 1]) != 0:
             if (
                 self.slots[slot] == low
@@ -135,6 +148,8 @@ class WordSlots:
         if high == _LONG:
             high |= u64(self._store(data, start, end))
         self.slots[slot], self.slots[slot + 1] = low, high
+        self.added[self.added_count] = i32(index)
+        self.added_count += 1
         self.words += 1
         self.word_bytes += end - start
         return slot

@@ -4,7 +4,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from mmbpe.kernels.scan import OnePassScanner, RetryScanner, Scanner
+from mmbpe.kernels.scan import ONE_PASS_CELLS, OnePassScanner, RetryScanner, Scanner
 from mmbpe.pretokenize.automaton import Automaton, build_automaton, determinized
 from mmbpe.pretokenize.classes import Classes
 from mmbpe.pretokenize.cursor import BadPattern
@@ -14,8 +14,6 @@ from mmbpe.pretokenize.places import TooComplex
 from mmbpe.pretokenize.reach import reach_behind, reading_ahead
 from mmbpe.pretokenize.syntax import widths
 from mmbpe.runtime.arrays import Int32s, view
-
-_MOST_PAIR_CELLS = 1 << 18
 
 
 @lru_cache(maxsize=32)
@@ -108,18 +106,28 @@ def _one_pass_scanner(machine: OnePass, classes: Classes) -> Scanner:
     states, width = moves.shape
     in_ascii = int(columns[:128].max()) + 1  # these classes come first
     pair_columns = np.zeros((0, 256), np.uint16)
-    if machine.joins is None and states * in_ascii**2 <= _MOST_PAIR_CELLS:
+    next_shifts = np.zeros_like(shifts)
+    column_size = 1 << (states - 1).bit_length()
+    if machine.joins is None and column_size * (width + in_ascii**2) <= ONE_PASS_CELLS:
         first = columns[:256].astype(np.uint16)
-        pair_columns = width + first * in_ascii + first[:128, None]
+        pair_columns = (width + first * in_ascii + first[:128, None]) * column_size
         halfway = moves[:, :in_ascii]
-        pair_shifts = shifts[:, :in_ascii, None] + (shifts[halfway, :in_ascii] << 8)
-        shifts = np.hstack([shifts, pair_shifts.reshape(states, -1)])
+        next_shifts = np.hstack([next_shifts, shifts[halfway, :in_ascii].reshape(states, -1)])
+        shifts = np.hstack([shifts, shifts[:, :in_ascii].repeat(in_ascii, axis=1)])
         moves = np.hstack([moves, moves[halfway, :in_ascii].reshape(states, -1)])
+
+    def cells(table: Int32s, dtype: type[np.integer]) -> np.ndarray:
+        laid_out = np.zeros((ONE_PASS_CELLS // column_size, column_size), dtype)
+        laid_out[: table.shape[1], :states] = table.T
+        return laid_out.ravel()
+
     return OnePassScanner(
         columns,
         width - 1,
-        moves.ravel() * moves.shape[1],
-        shifts.ravel(),
-        np.array(machine.joins or [], np.uint8).ravel(),
+        column_size,
+        cells(moves, np.uint16),
+        cells(shifts, np.int16),
+        cells(next_shifts, np.int16),
+        cells(np.array(machine.joins), np.uint8) if machine.joins else np.zeros(0, np.uint8),
         pair_columns.ravel(),
     )

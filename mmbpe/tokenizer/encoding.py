@@ -34,7 +34,7 @@ class BatchEncoder:
     @property
     def dropped(self) -> int:
         """The bytes that had no token, so far."""
-        return self._kernel.dropped
+        return self._kernel.dropped()
 
     def encode(
         self,

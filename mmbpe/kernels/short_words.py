@@ -1,0 +1,105 @@
+"""Merges many short words side by side, to the same tokens as `MergeList`.
+
+Each merge of a word waits for the lookups of the one before, which miss the processor's cache.
+So the words take turns, one merge each, and their waits overlap.
+"""
+
+from typing import Final, final
+
+from librt.vecs import vec
+from mypy_extensions import i32, i64
+
+from mmbpe.kernels.merge_list import MergeList
+from mmbpe.kernels.pairs import BREAK, NO_RANK
+
+MOST_WORDS: Final = 64
+MOST_SYMBOLS: Final = 30
+
+# A word has a row of cells: a BREAK, its symbols, a BREAK.
+_ROW_BITS: Final = 5
+_ROW: Final = 1 << _ROW_BITS
+_CELLS: Final = MOST_WORDS * _ROW
+_IN_CELLS: Final = _CELLS - 1
+_ROW_STARTS: Final = _CELLS - _ROW
+# A bid for a word's next merge is `rank << _ROW_BITS | place in the row`, so the lowest wins.
+_NO_BID: Final = NO_RANK << _ROW_BITS
+
+
+@final
+class ShortWords:
+    def __init__(self, merges: MergeList) -> None:
+        self.merges = merges
+        # For the token that starts in a cell: its id, its bid, and where its neighbours start.
+        self.tokens = vec[i32]([BREAK] * _CELLS)
+        self.bids = vec[i32]([0] * _CELLS)
+        self.following = vec[i32]([0] * _CELLS)
+        self.preceding = vec[i32]([0] * _CELLS)
+        self.unfinished = vec[i32]([0] * MOST_WORDS)  # for each such word, a cell in its row
+
+    def put(self, word: i64, symbols: vec[i32], length: i64) -> None:
+        tokens, bids, ranks = self.tokens, self.bids, self.merges.ranks
+        following, preceding = self.following, self.preceding
+        assert len(tokens) == len(bids) == len(following) == len(preceding) == _CELLS
+        row = word * _ROW & _ROW_STARTS
+        for place in range(i64(_ROW)):
+            bids[row + place] = _NO_BID
+            following[row + place] = i32(row + place + 1)
+            preceding[row + place] = i32(row + place - 1)
+        left = i64(symbols[0])
+        for place in range(1, length):
+            right = i64(symbols[place])
+            tokens[row + place & _IN_CELLS] = i32(left)
+            bids[row + place & _IN_CELLS] = i32(ranks.rank(left, right) << _ROW_BITS | place)
+            left = right
+        tokens[row + length] = i32(left)
+        tokens[row + length + 1] = BREAK
+        self.unfinished[word] = i32(row)
+
+    def merge(self, words: i64) -> None:
+        """Merge the words that were put at the numbers below `words`. None may be empty."""
+        while (words := self._choose_merges(words)) > 0:
+            self._merge_chosen(words)
+
+    def write_tokens(self, word: i64, out: vec[i32]) -> i64:
+        """Returns how many there are."""
+        tokens, following = self.tokens, self.following
+        assert len(tokens) == len(following) == _CELLS
+        cell = word * _ROW + 1
+        size: i64 = 0
+        while (token := tokens[cell & _IN_CELLS]) != BREAK:
+            out[size] = token
+            size += 1
+            cell = i64(following[cell & _IN_CELLS])
+        return size
+
+    def _choose_merges(self, words: i64) -> i64:
+        """Point `unfinished` at each word's best bid, and drop the words that have none."""
+        bids, unfinished = self.bids, self.unfinished
+        assert len(bids) == _CELLS
+        kept: i64 = 0
+        for word in range(words):
+            row = i64(unfinished[word]) & _ROW_STARTS
+            best: i32 = _NO_BID
+            for place in range(i64(_ROW)):
+                best = min(best, bids[row + place])
+            unfinished[kept] = i32(row) | best & _ROW - 1
+            kept += i64(best < _NO_BID)
+        return kept
+
+    def _merge_chosen(self, words: i64) -> None:
+        tokens, bids, following, preceding = self.tokens, self.bids, self.following, self.preceding
+        ranks, merged_ids, unfinished = self.merges.ranks, self.merges.merged_ids, self.unfinished
+        assert len(tokens) == len(bids) == len(following) == len(preceding) == _CELLS
+        for word in range(words):
+            cell = i64(unfinished[word]) & _IN_CELLS
+            tokens[cell] = merged_ids[i64(bids[cell]) >> _ROW_BITS]
+        for word in range(words):
+            cell = i64(unfinished[word]) & _IN_CELLS
+            before = i64(preceding[cell]) & _IN_CELLS
+            absorbed = i64(following[cell]) & _IN_CELLS
+            after = i64(following[absorbed]) & _IN_CELLS
+            following[cell], preceding[after] = i32(after), i32(cell)
+            bids[absorbed] = _NO_BID
+            left, merged, right = i64(tokens[before]), i64(tokens[cell]), i64(tokens[after])
+            bids[before] = i32(ranks.rank(left, merged) << _ROW_BITS | before & _ROW - 1)
+            bids[cell] = i32(ranks.rank(merged, right) << _ROW_BITS | cell & _ROW - 1)
