@@ -33,7 +33,7 @@ class WordSlots:
     def __init__(self, memory: i64) -> None:
         # What the two shares leave is for the moment of growing, and for listing the words.
         self.most_slots = min(max(memory // 2 // 32, i64(_LEAST_SLOTS)), i64(1 << 28))
-        self.most_arena = memory // 4 // 8
+        self.most_arena = max(memory // 4 // 8, i64(BLOCK))
         self.slot_count = _first_size(self.most_slots, _LEAST_SLOTS)
         self.slots = vec[u64]([0] * (_FIRST_SLOT + 4 * self.slot_count))
         self.arena = vec[u64]([0] * _first_size(self.most_arena, BLOCK))
