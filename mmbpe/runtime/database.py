@@ -8,11 +8,13 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Self, TypeVar
 
 import lmdb
+import psutil
 
 from mmbpe.errors import Error
 from mmbpe.runtime.files import DISK_FULL, PARTIAL_SUFFIX, disk_full, explained_os_errors
@@ -25,10 +27,32 @@ Value = TypeVar("Value")
 _HEADROOM = 64 * MIB
 # Pages read through the map count as this process's memory until the file is mapped anew.
 _MOST_MAPPED_BYTES = 8 * MIB
-_BYTES_MAPPED_PER_READ = 64 << 10
+_ACCESSES_PER_MEASUREMENT = 4
 # A transaction's pages stay in memory until it commits.
 _MOST_HELD_BYTES = 4 * MIB
 _BYTES_HELD_PER_PUT = 4 << 10
+
+
+class _Growth:
+    """The sum of the rises of this process's resident memory.
+
+    It has to be measured: for one byte that is read, the system may map a page or two megabytes.
+    """
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self.restart()
+
+    def restart(self) -> None:
+        self._resident: int = self._process.memory_info().rss
+        self._accesses = self._bytes = 0
+
+    def after_access(self) -> int:
+        self._accesses += 1
+        if self._accesses % _ACCESSES_PER_MEASUREMENT == 0:
+            before, self._resident = self._resident, self._process.memory_info().rss
+            self._bytes += max(self._resident - before, 0)
+        return self._bytes
 
 
 class Database:
@@ -37,15 +61,15 @@ class Database:
     def __init__(self, path: Path, kind: Format, *, writable: bool = False) -> None:
         """A writable database is created if need be. `kind` words the error for a damaged one."""
         self.path, self._kind, self._writable = path, kind, writable
-        self._mapped_bytes = 0
+        self._growth = _Growth()
         if writable and not path.exists():
-            partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+            draft = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
             with self._explained():
-                partial.unlink(missing_ok=True)
+                draft.unlink(missing_ok=True)
                 lmdb.open(
-                    os.fsencode(partial), subdir=False, lock=False, mode=0o666, lib_version=0
+                    os.fsencode(draft), subdir=False, lock=False, mode=0o666, lib_version=0
                 ).close()
-                partial.replace(path)
+                draft.replace(path)
         self._open()
         not_inherited.add(self)  # a process may open a database only once
 
@@ -66,7 +90,7 @@ class Database:
     def get(self, key: bytes) -> bytes | None:
         with self._explained(), self._environment.begin() as transaction:
             value = transaction.get(key)
-        self._note_mapped(len(value or b""))
+        self._note_read()
         return value
 
     def items(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -78,7 +102,7 @@ class Database:
                 if not cursor.set_range(least) or not cursor.key().startswith(prefix):
                     return
                 key, value = cursor.item()
-            self._note_mapped(len(value))
+            self._note_read()
             yield key, value
             least = key + b"\0"
 
@@ -103,11 +127,21 @@ class Database:
             batch.append((key, value))
             held += len(value) + _BYTES_HELD_PER_PUT
             if held >= _MOST_HELD_BYTES:
-                self.write(lambda transaction: transaction.cursor().putmulti(batch))
-                batch.clear()
+                self._drain(batch)
                 held = 0
-        if batch:
-            self.write(lambda transaction: transaction.cursor().putmulti(batch))
+        self._drain(batch)
+
+    def _drain(self, batch: list[tuple[bytes, bytes]]) -> None:
+        while batch:
+            del batch[: self.write(partial(self._put_some, batch))]
+
+    def _put_some(self, batch: list[tuple[bytes, bytes]], transaction: lmdb.Transaction) -> int:
+        """Returns how many. The file cannot be mapped anew until the transaction ends."""
+        for done, entry in enumerate(batch, 1):
+            transaction.put(*entry)
+            if self._growth.after_access() > _MOST_MAPPED_BYTES + _MOST_HELD_BYTES:
+                return done
+        return len(batch)
 
     def _open(self) -> None:
         with self._explained():
@@ -132,15 +166,14 @@ class Database:
             if self._writable:  # not from the file's size, which on Windows is the map's
                 self._environment.set_mapsize(used + used // 4 + _HEADROOM)
 
-    def _note_mapped(self, size: int) -> None:
-        self._mapped_bytes += size + _BYTES_MAPPED_PER_READ
-        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+    def _note_read(self) -> None:
+        if self._growth.after_access() > _MOST_MAPPED_BYTES:
             self._remap()
 
     def _remap(self) -> None:
-        self._mapped_bytes = 0
         with self._explained():
             self._environment.set_mapsize(self._environment.info()["map_size"])
+        self._growth.restart()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
