@@ -7,7 +7,7 @@ from bench.cases.case import encode, ingest, time_ratio, within_budget
 from bench.cases.checks import SAMPLE_DOCUMENTS, same_cache, same_stores
 from bench.contest import Contender, compete
 from bench.jobs.common import SEPARATOR
-from bench.lab import Lab, cli
+from bench.lab import Command, Lab, cli
 from bench.results import Outcome, Target
 from mmbpe.pretokenize.presets import stages_of
 
@@ -68,10 +68,19 @@ def workers(lab: Lab, corpus: Path) -> Outcome:
             Contender(f"{job} --workers {n}", {job: [*command, "--workers", n]}, check=check)
             for n in ("1", "2")
         ]
-        one, two = rows = compete(lab, contenders, [corpus])
+        twice = _twice_at_once([*command, "--workers", "1"])
+        contenders.append(Contender(f"{job} --workers 1, twice at once", {job: twice}))
+        one, two, both = rows = compete(lab, contenders, [corpus])
+        both.note = f"only timed: two cores do {2 * one.seconds / both.seconds:.2f} times the work"
         outcome.rows += rows
         outcome.targets.append(time_ratio(one, two, 1.7, at_least=True))
     return outcome
+
+
+def _twice_at_once(command: Command) -> Command:
+    """Two runs that share nothing, to show what the machine's second core is worth."""
+    script = 'mkdir a b; (cd a && "$@") & (cd b && "$@") && wait $!'
+    return ["sh", "-c", script, "sh", *command]
 
 
 def formats(lab: Lab, text: Path, jsonl: Path, parquet: Path, one_group: Path) -> Outcome:
