@@ -5,7 +5,7 @@ from typing import final
 from librt.vecs import vec
 from mypy_extensions import i32, i64
 
-from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.buffers import Array, first_of
 from mmbpe.kernels.pairs import BREAK
 
 
@@ -49,7 +49,7 @@ class Alphabet:
             size = self.spell(data, i64(edges[word]), i64(edges[word + 1]), symbols, size)
             symbols[size] = BREAK
             size += 1
-        return symbols if size == len(symbols) else symbols[:size]
+        return symbols if size == len(symbols) else first_of(symbols, size)
 
     def _spell_with_fallback(
         self, data: bytes, start: i64, end: i64, symbols: vec[i32], size: i64

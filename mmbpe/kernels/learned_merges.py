@@ -9,7 +9,7 @@ from typing import Final, final
 from librt.vecs import vec
 from mypy_extensions import i32, i64
 
-from mmbpe.kernels.buffers import Array, with_room
+from mmbpe.kernels.buffers import Array, first_of, with_room
 from mmbpe.kernels.pairs import BREAK, ID_BITS, ID_MASK, NO_RANK, PairRanks
 
 # A token's first cell holds its id. If it has more, its last holds `_INSIDE - id`, and the others
@@ -101,4 +101,4 @@ def _tokens_of(cells: vec[i32], weights: vec[i64]) -> tuple[vec[i32], vec[i64]]:
         weights[kept] = weights[word]
         kept += has_pair
         size = start + (size - start) * has_pair
-    return cells[:size], weights[:kept]
+    return first_of(cells, size), weights[:kept]

@@ -5,7 +5,7 @@ from typing import Final, final
 from librt.vecs import vec
 from mypy_extensions import i32, i64
 
-from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.buffers import Array, first_of
 from mmbpe.kernels.pairs import BREAK, NO_RANK, PairRanks, pair_key
 
 _WINDOW: Final = 1024
@@ -62,7 +62,7 @@ class MergeList:
             kept += has_pair
             size += (written + 1 - size) * has_pair
             start = end + 1
-        return out[:size], kept_weights[:kept]
+        return first_of(out, size), kept_weights[:kept]
 
     def _merge_in_windows(
         self, symbols: vec[i32], start: i64, end: i64, window: i64, out: vec[i32], size: i64
