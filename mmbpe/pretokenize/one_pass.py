@@ -15,6 +15,7 @@ from typing import NamedTuple
 from mmbpe.pretokenize.automaton import DEAD, Automaton
 
 _DEEPEST_STACK = 24
+# At most half of the kernel's `ONE_PASS_CELLS`, since the states are rounded up to a power of two.
 _MOST_CELLS = 20_000
 
 
