@@ -6,9 +6,9 @@ Training keeps words as one stream of symbols (token ids) with a `BREAK` after e
 from typing import Final, final
 
 from librt.vecs import vec
-from mypy_extensions import i32, i64, u64
+from mypy_extensions import i32, i64, u16, u64
 
-from mmbpe.kernels.buffers import Array, with_room
+from mmbpe.kernels.buffers import Array, assert_within, with_room
 
 BREAK: Final = -1
 ID_BITS: Final = 21
@@ -17,9 +17,10 @@ MOST_IDS: Final = ID_MASK  # the id of all ones is how a BREAK packs
 NO_RANK: Final = ID_MASK
 
 _EMPTY: Final = (1 << 63) - 1  # two breaks, with no rank
-_PASSED: Final = -(1 << 63)  # the sign bit
-_MULTIPLIER: Final = 0x9E3779B97F4A7C15
-_ROOMY_SLOTS: Final = 1 << 15  # so small a table may as well be sparse
+_FIRST_MULTIPLIER: Final = 0x9E3779B97F4A7C15
+_SCATTER: Final = 0xD6E8FEB86659FD93
+_PILOTS: Final = 1 << 16
+_SLOTS_PER_BUCKET_BITS: Final = 2
 
 
 def pair_key(left: i64, right: i64) -> i64:
@@ -31,57 +32,114 @@ def pair_key(left: i64, right: i64) -> i64:
 class PairRanks:
     """The place of each pair in a list of pairs. If a pair stands twice, its last place.
 
-    An entry is `key << ID_BITS | rank`. Its sign bit says that some later pair found the slot
-    taken and moved on, so most lookups read one slot and take no branch, hit or miss.
+    The hash is perfect, so a lookup takes no branch, hit or miss. A pair's hash picks a bucket,
+    and the bucket's pilot is a number that scatters its few pairs to slots of their own. A slot
+    holds `key << ID_BITS | rank`.
     """
 
     def __init__(self, keys: Array) -> None:
         """`keys` is int64."""
         listed = vec[i64](keys)
-        size: i64 = 16
-        self.shift: u64 = 60
-        while size * 2 < len(listed) * 5 or size < min(len(listed) * 8, i64(_ROOMY_SLOTS)):
-            size *= 2
-            self.shift -= 1
+        bits: i64 = 4
+        while i64(4) << bits < 5 * len(listed):
+            bits += 1
+        self.shift = u64(64 - bits)
+        self.multiplier: u64 = _FIRST_MULTIPLIER
         self.found = vec[i32]()
-        slots = self.slots = vec[i64]([_EMPTY] * size)
-        for rank in range(len(listed)):  # the early pairs are the frequent ones, and get first pick
-            entry = listed[rank] << ID_BITS | rank
-            slot = self._home(listed[rank])
-            while slots[slot] != _EMPTY and (slots[slot] ^ entry) & _EMPTY > NO_RANK:
-                slots[slot] |= _PASSED
-                slot = slot + 1 & size - 1
-            slots[slot] = slots[slot] & _PASSED | entry
+        self.slots, self.pilots = vec[i64](), vec[u16]()
+        while not self._place_all(listed, i64(1) << bits):
+            self.multiplier *= _SCATTER
 
     def rank(self, left: i64, right: i64) -> i64:
         """The pair's place, or `NO_RANK`."""
-        excess = self._probe(pair_key(left, right)) - NO_RANK
+        key = pair_key(left, right)
+        excess = _look_up(key, self.pilots, self.slots, self.multiplier, self.shift) - NO_RANK
         return NO_RANK + (excess & excess >> 63)  # `min` would compile to a branch
+
+    def rank_all(self, keys: vec[i64], count: i64) -> None:
+        """Replace the first `count` keys by their places, or by `NO_RANK`."""
+        pilots, slots, multiplier, shift = self.pilots, self.slots, self.multiplier, self.shift
+        for index in range(count):
+            assert_within(index, len(keys))
+            excess = _look_up(keys[index], pilots, slots, multiplier, shift) - NO_RANK
+            keys[index] = NO_RANK + (excess & excess >> 63)
 
     def find(self, symbols: vec[i32], below: i64) -> i64:
         """Put in `self.found` where the pairs begin that rank below `below`, and count them."""
-        self.found = with_room(self.found, len(symbols) + 1)
-        found = self.found
+        found = self.found = with_room(self.found, len(symbols) + 1)
+        pilots, slots, multiplier, shift = self.pilots, self.slots, self.multiplier, self.shift
         count: i64 = 0
         position: i64 = -1
         left: i64 = BREAK
         for right in symbols:
+            assert_within(count, len(found))
             found[count] = i32(position)
-            count += i64(self._probe(pair_key(left, i64(right))) < below)
+            key = pair_key(left, i64(right))
+            count += i64(_look_up(key, pilots, slots, multiplier, shift) < below)
             left = i64(right)
             position += 1
         return count
 
-    def _probe(self, key: i64) -> i64:
-        """XOR clears the key from the right entry, and leaves any other at NO_RANK or above."""
-        slot = self._home(key)
-        rank = self.slots[slot] ^ key << ID_BITS
-        while rank < 0:
-            rank &= _EMPTY
-            if rank > NO_RANK:
-                slot = slot + 1 & len(self.slots) - 1
-                rank = self.slots[slot] ^ key << ID_BITS
-        return rank
+    def _place_all(self, keys: vec[i64], size: i64) -> bool:
+        """Returns False in the rare case that some bucket has no pilot."""
+        self.slots = vec[i64]([_EMPTY] * size)
+        self.pilots = vec[u16]([0] * (size >> _SLOTS_PER_BUCKET_BITS))
+        # Each bucket is a linked list of ranks.
+        heads, links = vec[i32]([-1] * len(self.pilots)), vec[i32]([-1] * len(keys))
+        sizes = vec[i32]([0] * len(heads))
+        largest: i32 = 0
+        for rank in range(len(keys) - 1, -1, -1):
+            bucket = _bucket(u64(keys[rank]) * self.multiplier, self.shift)
+            twin = i64(heads[bucket])
+            while twin >= 0 and keys[twin] != keys[rank]:
+                twin = i64(links[twin])
+            if twin < 0:
+                links[rank], heads[bucket] = heads[bucket], i32(rank)
+                sizes[bucket] += 1
+                largest = max(largest, sizes[bucket])
+        while largest > 0:  # the large buckets go first, while many slots are free
+            for bucket in range(len(heads)):
+                if sizes[bucket] == largest:
+                    pilot = self._place(keys, links, i64(heads[bucket]))
+                    if pilot < 0:
+                        return False
+                    self.pilots[bucket] = u16(pilot)
+            largest -= 1
+        return True
 
-    def _home(self, key: i64) -> i64:
-        return i64(u64(key) * _MULTIPLIER >> self.shift)
+    def _place(self, keys: vec[i64], links: vec[i32], head: i64) -> i64:
+        """Enter the pairs of one bucket and return its pilot, or -1."""
+        slots, multiplier, shift = self.slots, self.multiplier, self.shift
+        for pilot in range(i64(_PILOTS)):
+            rank = head
+            while rank >= 0:
+                slot = _slot(u64(keys[rank]) * multiplier, u64(pilot), shift)
+                if slots[slot] != _EMPTY:
+                    break
+                slots[slot] = keys[rank] << ID_BITS | rank
+                rank = i64(links[rank])
+            if rank < 0:
+                return pilot
+            entered = head
+            while entered != rank:
+                slots[_slot(u64(keys[entered]) * multiplier, u64(pilot), shift)] = _EMPTY
+                entered = i64(links[entered])
+        return -1
+
+
+def _look_up(key: i64, pilots: vec[u16], slots: vec[i64], multiplier: u64, shift: u64) -> i64:
+    """XOR clears the key from the right slot, and leaves any other at NO_RANK or above."""
+    hashed = u64(key) * multiplier
+    bucket = _bucket(hashed, shift)
+    assert_within(bucket, len(pilots))
+    slot = _slot(hashed, u64(pilots[bucket]), shift)
+    assert_within(slot, len(slots))
+    return slots[slot] ^ key << ID_BITS
+
+
+def _bucket(hashed: u64, shift: u64) -> i64:
+    return i64(hashed >> shift >> _SLOTS_PER_BUCKET_BITS)
+
+
+def _slot(hashed: u64, pilot: u64, shift: u64) -> i64:
+    return i64((hashed ^ pilot) * _SCATTER >> shift)

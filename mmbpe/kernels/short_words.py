@@ -10,7 +10,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64
 
 from mmbpe.kernels.merge_list import MergeList
-from mmbpe.kernels.pairs import BREAK, NO_RANK
+from mmbpe.kernels.pairs import BREAK, NO_RANK, pair_key
 
 MOST_WORDS: Final = 64
 MOST_SYMBOLS: Final = 30
@@ -35,30 +35,40 @@ class ShortWords:
         self.following = vec[i32]([0] * _CELLS)
         self.preceding = vec[i32]([0] * _CELLS)
         self.unfinished = vec[i32]([0] * MOST_WORDS)  # for each such word, a cell in its row
+        # The pairs whose ranks are wanted, and the cells where they start.
+        self.pairs = vec[i64]([0] * _CELLS)
+        self.pair_cells = vec[i32]([0] * _CELLS)
+        self.pair_count: i64 = 0
 
     def put(self, word: i64, symbols: vec[i32], length: i64) -> None:
-        tokens, bids, ranks = self.tokens, self.bids, self.merges.ranks
+        tokens, bids, pairs, pair_cells = self.tokens, self.bids, self.pairs, self.pair_cells
         following, preceding = self.following, self.preceding
         assert len(tokens) == len(bids) == len(following) == len(preceding) == _CELLS
+        assert len(pairs) == len(pair_cells) == _CELLS
         row = word * _ROW & _ROW_STARTS
         for place in range(i64(_ROW)):
             bids[row + place] = _NO_BID
             following[row + place] = i32(row + place + 1)
             preceding[row + place] = i32(row + place - 1)
-        left = i64(symbols[0])
+        left, count = i64(symbols[0]), self.pair_count
         for place in range(1, length):
             right = i64(symbols[place])
             tokens[row + place & _IN_CELLS] = i32(left)
-            bids[row + place & _IN_CELLS] = i32(ranks.rank(left, right) << _ROW_BITS | place)
+            pairs[count & _IN_CELLS] = pair_key(left, right)
+            pair_cells[count & _IN_CELLS] = i32(row + place)
+            count += 1
             left = right
+        self.pair_count = count
         tokens[row + length] = i32(left)
         tokens[row + length + 1] = BREAK
         self.unfinished[word] = i32(row)
 
     def merge(self, words: i64) -> None:
         """Merge the words that were put at the numbers below `words`. None may be empty."""
+        self._make_bids()
         while (words := self._choose_merges(words)) > 0:
             self._merge_chosen(words)
+            self._make_bids()
 
     def write_tokens(self, word: i64, out: vec[i32]) -> i64:
         """Returns how many there are."""
@@ -71,6 +81,15 @@ class ShortWords:
             size += 1
             cell = i64(following[cell & _IN_CELLS])
         return size
+
+    def _make_bids(self) -> None:
+        bids, ranks, pair_cells = self.bids, self.pairs, self.pair_cells
+        assert len(bids) == len(ranks) == len(pair_cells) == _CELLS
+        self.merges.ranks.rank_all(ranks, self.pair_count)
+        for pair in range(self.pair_count & _IN_CELLS):
+            cell = i64(pair_cells[pair]) & _IN_CELLS
+            bids[cell] = i32(ranks[pair] << _ROW_BITS & _NO_BID | cell & _ROW - 1)
+        self.pair_count = 0
 
     def _choose_merges(self, words: i64) -> i64:
         """Point `unfinished` at each word's best bid, and drop the words that have none."""
@@ -88,8 +107,12 @@ class ShortWords:
 
     def _merge_chosen(self, words: i64) -> None:
         tokens, bids, following, preceding = self.tokens, self.bids, self.following, self.preceding
-        ranks, merged_ids, unfinished = self.merges.ranks, self.merges.merged_ids, self.unfinished
+        merged_ids, unfinished = self.merges.merged_ids, self.unfinished
+        pairs, pair_cells = self.pairs, self.pair_cells
         assert len(tokens) == len(bids) == len(following) == len(preceding) == _CELLS
+        assert len(pairs) == len(pair_cells) == _CELLS
+        assert len(unfinished) == MOST_WORDS
+        assert words <= MOST_WORDS
         for word in range(words):
             cell = i64(unfinished[word]) & _IN_CELLS
             tokens[cell] = merged_ids[i64(bids[cell]) >> _ROW_BITS]
@@ -101,5 +124,6 @@ class ShortWords:
             following[cell], preceding[after] = i32(after), i32(cell)
             bids[absorbed] = _NO_BID
             left, merged, right = i64(tokens[before]), i64(tokens[cell]), i64(tokens[after])
-            bids[before] = i32(ranks.rank(left, merged) << _ROW_BITS | before & _ROW - 1)
-            bids[cell] = i32(ranks.rank(merged, right) << _ROW_BITS | cell & _ROW - 1)
+            pairs[2 * word], pair_cells[2 * word] = pair_key(left, merged), i32(before)
+            pairs[2 * word + 1], pair_cells[2 * word + 1] = pair_key(merged, right), i32(cell)
+        self.pair_count = 2 * words

@@ -40,11 +40,8 @@ class WordCounts:
         first: i64 = 0
         while first < len(edges) - 1:
             count = min(len(edges) - 1 - first, i64(BLOCK))
-            slot_count = table.slot_count
             if not table.make_room(count, i64(edges[first + count] - edges[first])):
                 break
-            if table.slot_count != slot_count:  # the words have moved
-                self.hot = None
             if counts is None:
                 self._count_text(padded, edges, first, count)
             else:  # in a list, few words come twice
