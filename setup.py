@@ -1,5 +1,6 @@
 """Compiles the kernels with mypyc. Everything else about the package is in pyproject.toml."""
 
+import platform
 import sys
 from pathlib import Path
 
@@ -13,9 +14,14 @@ extensions = mypycify(
     ["--config-file=", "--follow-imports=skip", *KERNELS],
     group_name="mmbpe.kernels.native",
 )
+flags = []
 if sys.platform == "linux":
     # Each bounds check drags its error path along, so GCC takes small helpers for large ones.
-    for extension in extensions:
-        extension.extra_compile_args.append("--param=max-inline-insns-auto=200")
+    flags.append("--param=max-inline-insns-auto=200")
+if platform.machine() == "x86_64":
+    # NumPy 2.4 needs these instructions too. They find the least of many integers in half the time.
+    flags.append("-msse4.2")
+for extension in extensions:
+    extension.extra_compile_args = [*extension.extra_compile_args, *flags]
 
 setup(ext_modules=extensions)

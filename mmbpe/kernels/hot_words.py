@@ -1,7 +1,7 @@
 """A small memo of short words, which answers most of a text before the large table is asked.
 
 Each word has one place, and the last word to be remembered there keeps it. A key is the word's
-bytes, shifted to the top of an integer, with its length in the lowest byte.
+bytes, filled up to eight with 0xFF, which UTF-8 never holds.
 """
 
 from typing import Final, final
@@ -15,14 +15,19 @@ from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK
 
 _PLACE_BITS: Final = 14  # a quarter of a megabyte, to stay in the processor's cache
 _CELLS: Final = 2 << _PLACE_BITS
-_TOO_LONG: Final = 8  # as a length, and as the bit that only such a key has
+_TOO_LONG: Final = 9
+_KEY_OF_THE_LONG: Final[u64] = 0xFFFFFFFFFFFFFFFF
+_NO_KEY: Final = 0xFF
 _MULTIPLIER: Final = 0x9E3779B97F4A7C15
 
 
 @final
 class HotWords:
     def __init__(self) -> None:
-        self.cells = vec[u64]([0] * _CELLS)  # a key, then its value
+        self.cells = vec[u64]([_NO_KEY] * _CELLS)  # a key, then its value
+        self.fillings = vec[u64]([_KEY_OF_THE_LONG] * 16)  # by length
+        for length in range(i64(_TOO_LONG)):
+            self.fillings[length] = _KEY_OF_THE_LONG << u64(8 * length)
         self.keys = vec[u64]([0] * BLOCK)
         self.values = vec[u64]([0] * BLOCK)
         self.missed = vec[i32]([0] * BLOCK)
@@ -31,10 +36,12 @@ class HotWords:
     def look_up(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> i64:
         """Set `values[k]` for word `first + k`, or list k in `missed`. Returns how many missed."""
         cells, keys, values, missed = self.cells, self.keys, self.values, self.missed
+        fillings = self.fillings
         assert len(cells) == _CELLS
         assert len(keys) == BLOCK
         assert len(values) == BLOCK
         assert len(missed) == BLOCK
+        assert len(fillings) == 16
         assert count <= BLOCK
         misses: i64 = 0
         start = i64(bounds[first])
@@ -42,8 +49,7 @@ class HotWords:
             first += 1
             assert_within(first, len(bounds))
             end = i64(bounds[first])
-            length = u64(min(end - start, i64(_TOO_LONG)))
-            key = read_u64_le(data, start) << (64 - 8 * length & 63) | length
+            key = read_u64_le(data, start) | fillings[i64(min(u64(end - start), u64(_TOO_LONG)))]
             place = _place(key)
             keys[index], values[index] = key, cells[place + 1]
             missed[misses & IN_BLOCK] = i32(index)
@@ -65,9 +71,9 @@ class HotWords:
             index, value = i64(missed[miss]) & IN_BLOCK, answers[miss]
             values[index] = value
             key = keys[index]
-            is_kept = i64(value <= most) & i64(key & _TOO_LONG == 0)
-            place = _place(key) * is_kept & _CELLS - 2  # the others clear place 0
-            cells[place], cells[place + 1] = key * u64(is_kept), value
+            is_kept = u64(value <= most) & u64(key != _KEY_OF_THE_LONG)
+            key = _NO_KEY + (key - _NO_KEY) * is_kept  # without a branch, the others clear one place
+            cells[_place(key)], cells[_place(key) + 1] = key, value
 
 
 def _place(key: u64) -> i64:

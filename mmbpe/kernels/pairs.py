@@ -134,12 +134,12 @@ def _look_up(key: i64, pilots: vec[u16], slots: vec[i64], multiplier: u64, shift
     assert_within(bucket, len(pilots))
     slot = _slot(hashed, u64(pilots[bucket]), shift)
     assert_within(slot, len(slots))
-    return slots[slot] ^ key << ID_BITS
+    return (slots[slot] ^ key << ID_BITS) & _EMPTY
 
 
 def _bucket(hashed: u64, shift: u64) -> i64:
-    return i64(hashed >> shift >> _SLOTS_PER_BUCKET_BITS)
+    return i64(hashed >> (shift & 63) >> _SLOTS_PER_BUCKET_BITS)
 
 
 def _slot(hashed: u64, pilot: u64, shift: u64) -> i64:
-    return i64((hashed ^ pilot) * _SCATTER >> shift)
+    return i64((hashed ^ pilot) * _SCATTER >> (shift & 63))

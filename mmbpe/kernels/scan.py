@@ -6,7 +6,7 @@ for the end of the text. A state is named by the index of its row's first cell.
 
 from typing import Final, final
 
-from librt.strings import read_u16_le
+from librt.strings import read_u16_le, read_u32_le
 from librt.vecs import vec
 from mypy_extensions import i16, i32, i64, u8, u16
 
@@ -125,6 +125,7 @@ class OnePassScanner(Scanner):
         assert len(moves) == ONE_PASS_CELLS
         assert len(shifts) == ONE_PASS_CELLS
         assert len(next_shifts) == ONE_PASS_CELLS
+        assert len(classes) >= 1 << 16
         count_before = count
         state: i64 = 0
         while True:
@@ -142,9 +143,26 @@ class OnePassScanner(Scanner):
                     assert_within(count, len(bounds))
                     bounds[count] = i32(at + 1)
                     at += 2
-            size: i64 = 1
+                while at < end - 3:  # one character at a time, until two of ASCII come again
+                    four = i64(read_u32_le(data, at))
+                    if four & 0xE0 == 0xC0:
+                        code: i64 = (four & 31) << 6 | four >> 8 & 63
+                        size: i64 = 2
+                    elif four & 0xF0 == 0xE0:
+                        code, size = (four & 15) << 12 | four >> 2 & 63 << 6 | four >> 16 & 63, 3
+                    elif four & 0x8080 == 0x8000:
+                        code, size = four & 127, 1
+                    else:
+                        break
+                    cell = state | i64(classes[code]) * column_size & ONE_PASS_CELLS - 1
+                    state = i64(moves[cell])
+                    count += i64(shifts[cell])
+                    assert_within(count, len(bounds))
+                    bounds[count] = i32(at)
+                    at += size
+            size = 1
             if at < end:
-                code: i64 = data[at]
+                code = data[at]
                 if code > 127:
                     code = decode_wide(data, at, end)
                     size = code & 7

@@ -9,6 +9,7 @@ from typing import Final, final
 from librt.vecs import vec
 from mypy_extensions import i32, i64
 
+from mmbpe.kernels.buffers import assert_within
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pairs import BREAK, NO_RANK, pair_key
 
@@ -31,7 +32,7 @@ class ShortWords:
         self.merges = merges
         # For the token that starts in a cell: its id, its bid, and where its neighbours start.
         self.tokens = vec[i32]([BREAK] * _CELLS)
-        self.bids = vec[i32]([0] * _CELLS)
+        self.bids = vec[i32]([_NO_BID] * _CELLS)  # a finished word leaves none behind
         self.following = vec[i32]([0] * _CELLS)
         self.preceding = vec[i32]([0] * _CELLS)
         self.unfinished = vec[i32]([0] * MOST_WORDS)  # for each such word, a cell in its row
@@ -41,26 +42,24 @@ class ShortWords:
         self.pair_count: i64 = 0
 
     def put(self, word: i64, symbols: vec[i32], length: i64) -> None:
-        tokens, bids, pairs, pair_cells = self.tokens, self.bids, self.pairs, self.pair_cells
+        tokens, pairs, pair_cells = self.tokens, self.pairs, self.pair_cells
         following, preceding = self.following, self.preceding
-        assert len(tokens) == len(bids) == len(following) == len(preceding) == _CELLS
+        assert len(tokens) == len(following) == len(preceding) == _CELLS
         assert len(pairs) == len(pair_cells) == _CELLS
-        row = word * _ROW & _ROW_STARTS
-        for place in range(i64(_ROW)):
-            bids[row + place] = _NO_BID
-            following[row + place] = i32(row + place + 1)
-            preceding[row + place] = i32(row + place - 1)
+        row = word * _ROW
         left, count = i64(symbols[0]), self.pair_count
         for place in range(1, length):
-            right = i64(symbols[place])
-            tokens[row + place & _IN_CELLS] = i32(left)
+            assert_within(place, len(symbols))
+            right, cell = i64(symbols[place]), row + place & _IN_CELLS
+            tokens[cell], following[cell], preceding[cell] = i32(left), i32(cell + 1), i32(cell - 1)
             pairs[count & _IN_CELLS] = pair_key(left, right)
-            pair_cells[count & _IN_CELLS] = i32(row + place)
+            pair_cells[count & _IN_CELLS] = i32(cell)
             count += 1
             left = right
         self.pair_count = count
-        tokens[row + length] = i32(left)
-        tokens[row + length + 1] = BREAK
+        cell = row + length
+        tokens[cell], following[cell], preceding[cell] = i32(left), i32(cell + 1), i32(cell - 1)
+        tokens[cell + 1] = BREAK
         self.unfinished[word] = i32(row)
 
     def merge(self, words: i64) -> None:
@@ -95,13 +94,15 @@ class ShortWords:
         """Point `unfinished` at each word's best bid, and drop the words that have none."""
         bids, unfinished = self.bids, self.unfinished
         assert len(bids) == _CELLS
+        assert len(unfinished) == MOST_WORDS
+        assert words <= MOST_WORDS
         kept: i64 = 0
         for word in range(words):
             row = i64(unfinished[word]) & _ROW_STARTS
             best: i32 = _NO_BID
             for place in range(i64(_ROW)):
                 best = min(best, bids[row + place])
-            unfinished[kept] = i32(row) | best & _ROW - 1
+            unfinished[kept & MOST_WORDS - 1] = i32(row) | best & _ROW - 1
             kept += i64(best < _NO_BID)
         return kept
 

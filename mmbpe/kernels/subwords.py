@@ -11,7 +11,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u8
 
 from mmbpe.kernels.alphabet import Alphabet
-from mmbpe.kernels.buffers import Array, with_room
+from mmbpe.kernels.buffers import Array, assert_within, with_room
 
 _LONG_BEYOND_ASCII: Final = 16
 _LONG: Final = 256  # shorter words of ASCII, such as indentation, do come again
@@ -43,16 +43,20 @@ class SubwordCutter:
         start = i64(bounds[first])
         self.bounds = with_room(self.bounds, i64(bounds[last]) - start + 2)
         parts, can_cut = self.bounds, self.can_cut
+        assert len(can_cut) == 1 << 16
         parts[0] = i32(start)
         count: i64 = 0
         for word in range(first + 1, last + 1):
+            assert_within(word, len(bounds))
             end = i64(bounds[word])
             length = end - start
             if length >= _LONG_BEYOND_ASCII and (length >= _LONG or i64(data[end - 1]) > 127):
                 for position in range(start + 1, end):
+                    assert_within(count + 1, len(parts))
                     parts[count + 1] = i32(position)
                     count += i64(can_cut[i64(read_u16_le(data, position - 1))])
             count += 1
+            assert_within(count, len(parts))
             parts[count] = i32(end)
             start = end
         return count
