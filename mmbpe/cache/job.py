@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 import tempfile
 import time
 from collections.abc import Iterator
@@ -72,7 +71,7 @@ class Job:
             return self._find_read_only()
         require_writable_folder(self.family.root)
         # Two pipes are never known to carry the same text, and one may be what feeds the other.
-        twins = secrets.token_hex(16) if self.has_pipe else stamps.of_sizes
+        twins = os.urandom(16).hex() if self.has_pipe else stamps.of_sizes
         with building(self.family, twins) as scratch:
             if (cache := self._found(recall(self.family, memo) if memo else None)) is not None:
                 return cache  # built by the process that this one waited for

@@ -7,6 +7,7 @@ from mmbpe.runtime.sizes import KIB, MIB
 
 _LEAST_BYTES = 4 * MIB
 _MOST_BYTES = 256 * MIB
+_STREAM_BYTES = 32 * MIB
 _BYTES_TO_OPEN = 16 * KIB  # opening a file takes about as long as working on this much text
 
 
@@ -15,23 +16,27 @@ def group_pieces(
     total_bytes: int | None,
     workers: int,
     *,
+    share: float = 0.5,
     most_pieces: int = 1024,
 ) -> Iterator[list[Piece]]:
     """Consecutive pieces: whole small files, or pieces of one large file, or parts of streams.
 
-    Units shrink towards the end, so that the workers finish together. With no total they stay
-    small, since the parts of a stream wait on the disk.
+    They come in waves of one for each worker, and a wave takes `share` of what is left. So units
+    shrink towards the end, and the workers finish together. With no total they stay small, since
+    the parts of a stream wait on the disk.
     """
     unit: list[Piece] = []
-    weight = done = 0
-    target = _LEAST_BYTES
+    weight = done = begun = 0
+    target = _STREAM_BYTES
     for piece in pieces:
         if unit and not _go_together(unit[-1], piece):
             yield unit
             unit = []
         if not unit:
-            fair = 32 * MIB if total_bytes is None else (total_bytes - done) // (2 * workers)
-            weight, target = 0, min(max(fair, _LEAST_BYTES), _MOST_BYTES)
+            if total_bytes is not None and begun % workers == 0:
+                fair = int((total_bytes - done) * share) // workers
+                target = min(max(fair, _LEAST_BYTES), _MOST_BYTES)
+            weight, begun = 0, begun + 1
         unit.append(piece)
         weight += piece.size + _BYTES_TO_OPEN
         done += piece.size

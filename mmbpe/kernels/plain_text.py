@@ -1,4 +1,4 @@
-"""Checks UTF-8, and cuts text at a separator."""
+"""Checks UTF-8, searches text, and cuts it at a separator."""
 
 from typing import Final
 
@@ -10,6 +10,7 @@ from mmbpe.kernels.lanes import ONES, TOPS, first_lane
 
 _INVALID: Final[u64] = 1
 _LONG_DOCUMENT: Final = 1024
+_NEAR: Final = 512
 
 
 def is_utf8(data: bytes) -> bool:
@@ -73,7 +74,7 @@ def split_documents(data: bytes, separator: bytes, drop_cr: bool) -> tuple[bytes
     bounds = vec[i32]([0])
     rest: i64 = 0
     size: i64 = 0
-    while (found := _find(data, rest, separator)) >= 0:
+    while (found := find(data, rest, separator)) >= 0:
         has_cr = drop_cr and found > rest and i64(data[found - 1]) == 13
         size += (found - 1 if has_cr else found) - rest
         starts = append(starts, i32(rest))
@@ -96,13 +97,29 @@ def _gather(data: bytes, starts: vec[i32], bounds: vec[i32]) -> bytes:
     return text.getvalue()
 
 
-def _find(data: bytes, at: i64, wanted: bytes) -> i64:
-    """As `bytes.find`, but faster: it tests eight places at once for the first and last byte."""
-    size: i64 = len(data)
+def find(data: bytes, at: i64, wanted: bytes) -> i64:
+    """As `bytes.find`, which is quick only for one byte.
+
+    So that leaps to where the highest wanted byte is, which tends to be the rarest. In case it is
+    common, some way is searched without it after each leap.
+    """
+    found = _find_near(data, at, wanted)
+    if found < 0 and at + _NEAR < len(data):
+        highest = max(wanted)
+        offset: i64 = wanted.index(highest)
+        while found < 0 and (leap := i64(data.find(highest, at + _NEAR + offset))) >= 0:
+            at = leap - offset
+            found = _find_near(data, at, wanted)
+    return found
+
+
+def _find_near(data: bytes, at: i64, wanted: bytes) -> i64:
+    """Tries `_NEAR` places, eight at once, by the first and the last byte."""
     reach: i64 = len(wanted) - 1
+    end = min(at + _NEAR, i64(len(data)) - reach)
     firsts = ONES * u64(i64(wanted[0]))
     lasts = ONES * u64(i64(wanted[reach]))
-    while at + reach + 8 <= size:
+    while at + 8 <= end:
         misses = (read_u64_le(data, at) ^ firsts) | (read_u64_le(data, at + reach) ^ lasts)
         marks = (misses - ONES) & ~misses & TOPS
         if marks == 0:
@@ -112,6 +129,6 @@ def _find(data: bytes, at: i64, wanted: bytes) -> i64:
         if holds_at(data, at, wanted):
             return at
         at += 1
-    while at < size and not holds_at(data, at, wanted):
+    while at < end and not holds_at(data, at, wanted):
         at += 1
-    return at if at < size else -1
+    return at if at < end else -1

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmbpe.kernels import added_tokens as kernel
+from mmbpe.kernels.plain_text import find
 from mmbpe.pretokenize.normalizers import class_mask
 from mmbpe.pretokenize.rules import AddedToken
 from mmbpe.runtime.arrays import Int32s, view
@@ -45,8 +46,7 @@ class AddedTokenSearch:
         if len(self._clues) > _MOST_CLUES:
             return True
         for clue in self._clues:  # noqa: SIM110 - for a short text, `any` costs more
-            # The search for one byte is many times quicker than that for several.
-            if clue[0] in data and clue[-1] in data and clue in data:
+            if clue[0] in data and find(data, 0, clue) >= 0:
                 return True
         return False
 

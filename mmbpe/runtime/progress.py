@@ -12,6 +12,7 @@ from mmbpe.runtime.sizes import format_size
 BYTES = "B"
 _SECONDS_BEFORE_BAR = 0.5
 _SECONDS_BETWEEN_LINES = 15.0
+_SECONDS_BETWEEN_SUMS = 0.1
 
 _listener: ContextVar[Callable[[int], object] | None] = ContextVar("listener", default=None)
 
@@ -35,6 +36,24 @@ def listening(listener: Callable[[int], object] | None) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextmanager
+def gathering(listener: Callable[[int], object]) -> Iterator[None]:
+    """As `listening`, in sums of a tenth of a second, for a listener in another process."""
+    unsent, due = 0, 0.0
+
+    def gather(amount: int) -> None:
+        nonlocal unsent, due
+        unsent += amount
+        if (now := time.monotonic()) >= due:
+            listener(unsent)
+            unsent, due = 0, now + _SECONDS_BETWEEN_SUMS
+
+    with listening(gather):
+        yield
+    if unsent:
+        listener(unsent)
 
 
 @contextmanager

@@ -37,16 +37,20 @@ def serve() -> None:
     threading.Thread(target=_receive, args=[requests], daemon=True).start()
     job: Any = None
     try:
-        with progress.listening(partial(send, replies, Message.PROGRESS)):
-            while True:
-                kind, body = requests.get()
-                if kind is Message.JOB:
-                    job = None  # the old one goes before the new one comes
-                    job = pickle.loads(body)
-                else:
-                    send(replies, Message.OUTCOME, job(pickle.loads(body)))
+        while True:
+            kind, body = requests.get()
+            if kind is Message.JOB:
+                job = None  # the old one goes before the new one comes
+                job = pickle.loads(body)
+            else:
+                send(replies, Message.OUTCOME, _outcome(job, body, replies))
     except BrokenPipeError:
         os._exit(0)
+
+
+def _outcome(job: Any, task: bytes, replies: IO[bytes]) -> object:
+    with progress.gathering(partial(send, replies, Message.PROGRESS)):
+        return job(pickle.loads(task))
 
 
 def _receive(requests: "queue.SimpleQueue[tuple[Message, bytes]]") -> None:

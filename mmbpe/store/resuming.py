@@ -16,7 +16,8 @@ from mmbpe.store.ledger import Ledger, Unit
 from mmbpe.store.records import FileRecord, place_of
 
 _UPDATES_AT_A_TIME = 512
-
+# Each unit stores all of its distinct words, so few and large units are the least work.
+_WAVE_SHARE = 0.8
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,8 @@ class Resumption:
         stream_so_far = Hasher()
         for is_stream, group in groupby(pieces, lambda piece: piece.file.is_stream):
             if not is_stream:
-                yield from map(Unit, group_pieces(self._uncounted(group), total, workers))
+                uncounted = self._uncounted(group)
+                yield from map(Unit, group_pieces(uncounted, total, workers, share=_WAVE_SHARE))
                 continue
             for piece in group:
                 stream_so_far.update(piece.digest().encode())
