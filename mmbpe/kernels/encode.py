@@ -17,7 +17,8 @@ from mmbpe.kernels.word_ids import (
     count_in,
     write_three,
 )
-from mmbpe.kernels.word_slots import BLOCK, PADDING, VALUE
+from mmbpe.kernels.word_keys import PADDING
+from mmbpe.kernels.word_slots import BLOCK, VALUE
 
 _OVERRUN: Final = 2 * IDS_IN_A_VALUE  # cells that may be written after the last id
 _WORDS_CUT_AT_A_TIME: Final = 4096

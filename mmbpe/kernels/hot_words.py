@@ -11,6 +11,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
 from mmbpe.kernels.buffers import assert_within
+from mmbpe.kernels.word_keys import MIX_ONE
 from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK
 
 _PLACE_BITS: Final = 14  # a quarter of a megabyte, to stay in the processor's cache
@@ -18,7 +19,6 @@ _CELLS: Final = 2 << _PLACE_BITS
 _TOO_LONG: Final = 9
 _KEY_OF_THE_LONG: Final[u64] = 0xFFFFFFFFFFFFFFFF
 _NO_KEY: Final = 0xFF
-_MULTIPLIER: Final = 0x9E3779B97F4A7C15
 
 
 @final
@@ -72,9 +72,9 @@ class HotWords:
             values[index] = value
             key = keys[index]
             is_kept = u64(value <= most) & u64(key != _KEY_OF_THE_LONG)
-            key = _NO_KEY + (key - _NO_KEY) * is_kept  # without a branch, the others clear one place
+            key = _NO_KEY + (key - _NO_KEY) * is_kept  # the others clear one place, with no branch
             cells[_place(key)], cells[_place(key) + 1] = key, value
 
 
 def _place(key: u64) -> i64:
-    return i64(key * _MULTIPLIER >> (64 - _PLACE_BITS)) * 2
+    return i64(key * MIX_ONE >> (64 - _PLACE_BITS)) * 2

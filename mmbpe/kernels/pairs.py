@@ -68,16 +68,20 @@ class PairRanks:
         """Put in `self.found` where the pairs begin that rank below `below`, and count them."""
         found = self.found = with_room(self.found, len(symbols) + 1)
         pilots, slots, multiplier, shift = self.pilots, self.slots, self.multiplier, self.shift
-        count: i64 = 0
-        position: i64 = -1
         left: i64 = BREAK
-        for right in symbols:
+        for position in range(len(symbols)):
+            right = i64(symbols[position])
+            key = pair_key(left, right)
+            assert_within(position, len(found))
+            found[position] = i32(_look_up(key, pilots, slots, multiplier, shift) < below)
+            left = right
+        count: i64 = 0  # in a loop of its own, where no store waits for a lookup
+        for position in range(1, len(symbols)):
+            assert_within(position, len(found))
+            is_found = i64(found[position])
             assert_within(count, len(found))
-            found[count] = i32(position)
-            key = pair_key(left, i64(right))
-            count += i64(_look_up(key, pilots, slots, multiplier, shift) < below)
-            left = i64(right)
-            position += 1
+            found[count] = i32(position - 1)
+            count += is_found
         return count
 
     def _place_all(self, keys: vec[i64], size: i64) -> bool:

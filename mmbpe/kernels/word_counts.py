@@ -8,7 +8,8 @@ from mypy_extensions import i32, i64, u64
 
 from mmbpe.kernels.buffers import Array, assert_within
 from mmbpe.kernels.hot_words import HotWords
-from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK, PADDING, VALUE, WordSlots, word_hash
+from mmbpe.kernels.word_keys import PADDING, word_hash
+from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK, VALUE, WordSlots
 
 
 @final
@@ -31,7 +32,8 @@ class WordCounts:
     def add(self, data: bytes, bounds: Array, counts: Array) -> i64:
         """Count the words `data[bounds[k]:bounds[k + 1]]`, and return how many of them fitted.
 
-        `bounds` is int32, with no empty word. `counts` is int64, or None for once each.
+        `bounds` is int32, with no empty word. `counts` is int64, or None for once each
+        in the words of a text, which must be UTF-8.
         """
         padded = data + PADDING
         edges = vec[i32](bounds)

@@ -1,8 +1,7 @@
 """A hash table from words to two integers of the caller's, within a fixed amount of memory.
 
-A slot is a row of four integers: two of key, then the two values, which start at zero. A word of up
-to 15 bytes is its own key, with its length in the top byte. A longer word's key is its hash, then
-`_LONG` with its length, and its bytes fill the next rows.
+A slot is a row of four integers: two of key, then the two values, which start at zero. The bytes
+of a word that is too long to be its own key fill the next rows.
 
 Slots lie in the order that their words first came, so the common ones are close together and no
 memory is touched before it is used. A sparse index of 32-bit cells leads to them. A cell holds a
@@ -17,21 +16,25 @@ from librt.vecs import extend, vec
 from mypy_extensions import i32, i64, u32, u64
 
 from mmbpe.kernels.buffers import assert_within
+from mmbpe.kernels.word_keys import (
+    LONG,
+    LONGEST_INLINE,
+    MIX_TWO,
+    eight_bytes,
+    hash_of_key,
+    key_of,
+    low_bytes,
+)
 
 VALUE: Final = 2  # where in a slot its values begin
 BLOCK: Final = 1024  # words looked up at a time
 IN_BLOCK: Final = BLOCK - 1
-PADDING: Final = b"\0" * 16  # must follow the words, since they are read 16 bytes at a time
 
-_LONGEST_INLINE: Final = 15
-_LONG: Final = 16 << 56
 _ROW: Final = 4
 _ROW_ZERO: Final = 3  # with the allocator's usual headers, no row then straddles a cache line
 _FIRST_SLOT: Final = _ROW_ZERO + _ROW  # row 0 matches no word, so that a cell of 0 is empty
 _BYTES_PER_ROW: Final = 80  # the row, its cells in the index, and room to grow or to list the words
 _CELL_MASK: Final = (1 << 32) - 1
-_MIX_ONE: Final = 0x9E3779B97F4A7C15
-_MIX_TWO: Final = 0xD6E8FEB86659FD93
 
 
 @final
@@ -58,8 +61,8 @@ class WordSlots:
         # For a length up to 15, the bits that its bytes fill in the first and the second integer.
         self.masks = vec[u64]([0] * 32)
         for length in range(i64(16)):
-            self.masks[2 * length] = _low_bytes(length)
-            self.masks[2 * length + 1] = _low_bytes(length - 8)
+            self.masks[2 * length] = low_bytes(length)
+            self.masks[2 * length + 1] = low_bytes(length - 8)
 
     def clear(self) -> None:
         index = self.index
@@ -111,12 +114,11 @@ class WordSlots:
             word = first + i64(chosen[place])
             start, end = i64(bounds[word]), i64(bounds[word + 1])
             length = end - start
-            if u64(length) <= _LONGEST_INLINE:  # as `_key`, with the masks looked up
+            if u64(length) <= LONGEST_INLINE:  # as `key_of`, with the masks looked up
                 low = read_u64_le(data, start) & masks[2 * length]
                 high = read_u64_le(data, start + 8) & masks[2 * length + 1] | u64(length) << 56
             else:
-                low, high = _key(data, start, end)
-                high |= u64(length)
+                low, high = key_of(data, start, end)
             keys[2 * place], keys[2 * place + 1] = low, high
             probes[place] = _probe(low, high, multiplier, bits)
 
@@ -147,7 +149,7 @@ class WordSlots:
         for place in range(count):
             slot, high = i64(found[place]), keys[2 * place + 1]
             assert_within(slot, len(slots))
-            differences = slots[slot] ^ keys[2 * place] | slots[slot + 1] ^ high | high & _LONG
+            differences = slots[slot] ^ keys[2 * place] | slots[slot + 1] ^ high | high & LONG
             strays[stray_count & IN_BLOCK] = i32(place)
             stray_count += i64(differences != 0)
         return stray_count
@@ -181,7 +183,7 @@ class WordSlots:
                 if (
                     self.slots[slot] == low
                     and self.slots[slot + 1] == high
-                    and (high < _LONG or self._holds(slot + _ROW, data, start, end))
+                    and (high < LONG or self._holds(slot + _ROW, data, start, end))
                 ):
                     return slot
             probe = _next_probe(probe, cells)
@@ -189,7 +191,7 @@ class WordSlots:
         self.index[i64(probe >> 32)] = _cell(probe, slot)
         self.slots[slot], self.slots[slot + 1] = low, high
         self.slots[slot + VALUE] = self.slots[slot + VALUE + 1] = 0
-        if high >= _LONG:
+        if high >= LONG:
             self._store(slot + _ROW, data, start, end)
         self.used = slot + _extent(high)
         self.added[self.added_count] = i32(place)
@@ -218,13 +220,13 @@ class WordSlots:
 
     def hash_at(self, slot: i64) -> u64:
         """What `word_hash` gives for the word in a slot."""
-        return _mix(self.slots[slot], min(self.slots[slot + 1], u64(_LONG)))
+        return hash_of_key(self.slots[slot], self.slots[slot + 1])
 
     def write_word(self, slot: i64, out: BytesWriter) -> None:
         high = self.slots[slot + 1]
         size: i64 = len(out)
-        if high >= _LONG:
-            size += i64(high - _LONG)
+        if high >= LONG:
+            size += i64(high - LONG)
             slot += _ROW
             while i64(len(out)) < size:
                 write_u64_le(out, self.slots[slot])
@@ -237,13 +239,13 @@ class WordSlots:
 
     def _store(self, at: i64, data: bytes, start: i64, end: i64) -> None:
         while start < end:
-            self.slots[at] = _eight_bytes(data, start, end)
+            self.slots[at] = eight_bytes(data, start, end)
             at += 1
             start += 8
 
     def _holds(self, at: i64, data: bytes, start: i64, end: i64) -> bool:
         while start < end:
-            if self.slots[at] != _eight_bytes(data, start, end):
+            if self.slots[at] != eight_bytes(data, start, end):
                 return False
             at += 1
             start += 8
@@ -288,44 +290,16 @@ class WordSlots:
                 index[i64(probe >> 32)] = _cell(probe, i64(found[place]))
 
 
-def word_hash(data: bytes, start: i64, end: i64) -> u64:
-    """The hash that orders a store's words. It is part of the store's format."""
-    low, high = _key(data, start, end)
-    return _mix(low, high)
-
-
-def _key(data: bytes, start: i64, end: i64) -> tuple[u64, u64]:
-    length = end - start
-    if length <= _LONGEST_INLINE:
-        high = _eight_bytes(data, start + 8, end) | u64(length) << 56
-        return _eight_bytes(data, start, end), high
-    digest = u64(length)
-    while start < end:
-        digest = (digest ^ _eight_bytes(data, start, end)) * _MIX_ONE
-        digest ^= digest >> 32
-        start += 8
-    return digest, _LONG
-
-
 def _extent(high: u64) -> i64:
     """How many integers a word takes, given the second half of its key."""
-    if high < _LONG:  # a branch, so that a walk over the slots need not wait for each
+    if high < LONG:  # a branch, so that a walk over the slots need not wait for each
         return _ROW
-    return _ROW + _ROW * (i64(high - _LONG) + 31 >> 5)
-
-
-def _eight_bytes(data: bytes, start: i64, end: i64) -> u64:
-    return read_u64_le(data, start) & _low_bytes(end - start)
-
-
-def _low_bytes(count: i64) -> u64:
-    half = u64(min(max(count, i64(0)), i64(8)) << 2)
-    return (u64(1) << half << half) - 1  # in two steps, since a shift by 64 is undefined
+    return _ROW + _ROW * (i64(high - LONG) + 31 >> 5)
 
 
 def _probe(low: u64, high: u64, multiplier: u64, index_bits: u64) -> u64:
     """Which cell to look at, above 32 bits that are the word's cell less its row."""
-    folded = low ^ high * _MIX_TWO
+    folded = low ^ high * MIX_TWO
     return (folded ^ folded >> 29) * multiplier >> 32 << index_bits
 
 
@@ -335,9 +309,3 @@ def _next_probe(probe: u64, cells: u64) -> u64:
 
 def _cell(probe: u64, slot: i64) -> u32:
     return u32(probe & _CELL_MASK | u64(slot // _ROW))
-
-
-def _mix(low: u64, high: u64) -> u64:
-    mixed = (low ^ low >> 32) * _MIX_ONE ^ high
-    mixed = (mixed ^ mixed >> 32) * _MIX_TWO
-    return (mixed ^ mixed >> 32) * _MIX_ONE

@@ -13,7 +13,7 @@ from mmbpe.corpus.formats import jsonl
 from mmbpe.corpus.tally import Tally
 from mmbpe.kernels.json_field import take_field
 from mmbpe.kernels.json_layout import Abridger
-from mmbpe.kernels.plain_text import is_utf8
+from mmbpe.kernels.plain_text import find, is_utf8
 
 EDGE_BYTES = bytes.fromhex("00 7f 80 8f 90 9f a0 bf c0 c1 c2 df e0 e1 ed ef f0 f1 f4 f5 f8 ff")
 SCRAPS = [*(bytes([byte]) for byte in b'"\\{}[],: \t\r01-+.eEu\0\xff\xc3'), b"\\ud83d", b"\\ude00"]
@@ -25,6 +25,16 @@ def test_is_utf8_agrees_with_the_decoder_at_every_alignment():
         data = b"a" * rng.randrange(17) + bytes(sequence) + b"a" * rng.randrange(3)
         assert is_utf8(data) == (data.decode(errors="ignore").encode() == data), data
     assert is_utf8(b"")
+
+
+def test_find_agrees_with_bytes_near_and_far():
+    rng = random.Random(1)
+    for _ in range(3000):
+        wanted = bytes(rng.choices(b"<|a\n", k=rng.randint(1, 5)))
+        scraps = [wanted, wanted[1:], wanted[:-1], b"|", *(b"-" * n for n in (1, 500, 509, 2000))]
+        data = b"".join(rng.choices(scraps, k=rng.randrange(12)))
+        at = rng.randint(0, len(data))
+        assert find(data, at, wanted) == data.find(wanted, at), (data, at, wanted)
 
 
 def random_value(rng, depth=0):

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from corpus_support import batches, documents_in, pieces, read, saved, shrink, write_form
@@ -133,6 +134,13 @@ def test_a_unit_is_small_files_or_part_of_one_large_file(tmp_path, monkeypatch):
     assert 1 < max(map(len, units)) <= 8
     for unit in units:
         assert len({piece.file for piece in unit}) == 1 or all(p.file.size == 10 for p in unit)
+
+
+def test_units_come_in_equal_waves_that_shrink(tmp_path):
+    (piece,) = pieces(saved(tmp_path / "a.txt", "word"))
+    found = [replace(piece, end=8 << 20, index=index, is_last=False) for index in range(40)]
+    units = group_pieces(found, 320 << 20, 2, share=0.8)
+    assert list(map(len, units)) == [16, 16, 4, 4]
 
 
 def test_a_job_is_known_by_its_content_and_not_by_its_folder(tmp_path):

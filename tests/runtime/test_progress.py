@@ -1,0 +1,15 @@
+"""What a worker tells the driver of its progress."""
+
+from mmbpe.runtime import progress
+
+
+def test_gathered_reports_are_few_and_add_up(monkeypatch):
+    clock = iter(range(1, 1001))
+    monkeypatch.setattr(progress.time, "monotonic", lambda: next(clock) / 1000)
+    heard = []
+    with progress.gathering(heard.append):
+        for _ in range(950):
+            progress.advance(3)
+    monkeypatch.undo()
+    assert sum(heard) == 3 * 950
+    assert len(heard) == 11
