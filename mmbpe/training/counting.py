@@ -28,7 +28,7 @@ from mmbpe.training.sources import Source
 
 PARTITIONS = 256
 
-_MOST_PAIRS_IN_TABLE = 1 << 20  # a larger table spills less often, and is no quicker
+_MOST_PAIRS_IN_TABLE = 1 << 20  # more would spill less often, but this table sets the peak
 _PAIRS_AT_A_TIME = 1 << 16
 _INDEX_BYTES = 8 * (PARTITIONS + 1)
 
