@@ -8,6 +8,7 @@ from mypy_extensions import i32, i64, u64
 
 from mmbpe.kernels.buffers import Array
 from mmbpe.kernels.pairs import BREAK, pair_key
+from mmbpe.kernels.word_keys import MIX_TWO
 
 BYTES_PER_PAIR: Final = 64  # of a full table, with room to grow and to be listed
 
@@ -137,7 +138,7 @@ class PairCounts:
         return slot
 
     def _home(self, key: i64) -> i64:
-        scattered = u64(key) * 0xD6E8FEB86659FD93
+        scattered = u64(key) * MIX_TWO
         scattered = (scattered ^ scattered >> 32) * self.multiplier
         return 2 * i64((scattered >> 32) * u64(len(self.slots)) >> 33)
 

@@ -9,6 +9,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u16, u64
 
 from mmbpe.kernels.buffers import Array, assert_within, with_room
+from mmbpe.kernels.word_keys import MIX_ONE, MIX_TWO
 
 BREAK: Final = -1
 ID_BITS: Final = 21
@@ -17,8 +18,6 @@ MOST_IDS: Final = ID_MASK  # the id of all ones is how a BREAK packs
 NO_RANK: Final = ID_MASK
 
 _EMPTY: Final = (1 << 63) - 1  # two breaks, with no rank
-_FIRST_MULTIPLIER: Final = 0x9E3779B97F4A7C15
-_SCATTER: Final = 0xD6E8FEB86659FD93
 _PILOTS: Final = 1 << 16
 _SLOTS_PER_BUCKET_BITS: Final = 2
 
@@ -44,25 +43,23 @@ class PairRanks:
         while i64(4) << bits < 5 * len(listed):
             bits += 1
         self.shift = u64(64 - bits)
-        self.multiplier: u64 = _FIRST_MULTIPLIER
+        self.multiplier: u64 = MIX_ONE
         self.found = vec[i32]()
         self.slots, self.pilots = vec[i64](), vec[u16]()
         while not self._place_all(listed, i64(1) << bits):
-            self.multiplier *= _SCATTER
+            self.multiplier *= MIX_TWO
 
     def rank(self, left: i64, right: i64) -> i64:
         """The pair's place, or `NO_RANK`."""
         key = pair_key(left, right)
-        excess = _look_up(key, self.pilots, self.slots, self.multiplier, self.shift) - NO_RANK
-        return NO_RANK + (excess & excess >> 63)  # `min` would compile to a branch
+        return _capped(_look_up(key, self.pilots, self.slots, self.multiplier, self.shift))
 
     def rank_all(self, keys: vec[i64], count: i64) -> None:
         """Replace the first `count` keys by their places, or by `NO_RANK`."""
         pilots, slots, multiplier, shift = self.pilots, self.slots, self.multiplier, self.shift
         for index in range(count):
             assert_within(index, len(keys))
-            excess = _look_up(keys[index], pilots, slots, multiplier, shift) - NO_RANK
-            keys[index] = NO_RANK + (excess & excess >> 63)
+            keys[index] = _capped(_look_up(keys[index], pilots, slots, multiplier, shift))
 
     def find(self, symbols: vec[i32], below: i64) -> i64:
         """Put in `self.found` where the pairs begin that rank below `below`, and count them."""
@@ -141,9 +138,14 @@ def _look_up(key: i64, pilots: vec[u16], slots: vec[i64], multiplier: u64, shift
     return (slots[slot] ^ key << ID_BITS) & _EMPTY
 
 
+def _capped(rank: i64) -> i64:
+    excess = rank - NO_RANK
+    return NO_RANK + (excess & excess >> 63)  # `min` would compile to a branch
+
+
 def _bucket(hashed: u64, shift: u64) -> i64:
     return i64(hashed >> (shift & 63) >> _SLOTS_PER_BUCKET_BITS)
 
 
 def _slot(hashed: u64, pilot: u64, shift: u64) -> i64:
-    return i64((hashed ^ pilot) * _SCATTER >> (shift & 63))
+    return i64((hashed ^ pilot) * MIX_TWO >> (shift & 63))
