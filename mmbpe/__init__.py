@@ -10,15 +10,15 @@ from mmbpe.errors import DataWarning, Error, UsageError
 from mmbpe.version import VERSION
 
 if TYPE_CHECKING:
-    from mmbpe.cache.build import encode
-    from mmbpe.cache.dataset import BlockDataset
-    from mmbpe.cache.loader import Loader
-    from mmbpe.cache.token_cache import TokenCache
+    from mmbpe.cache.build.encode import encode
+    from mmbpe.cache.read.token_cache import TokenCache
+    from mmbpe.loader.dataset import BlockDataset
+    from mmbpe.loader.loader import Loader
     from mmbpe.store.ingest import ingest
     from mmbpe.store.store import Store
     from mmbpe.tokenizer.tokenizer import TokenBatch, Tokenizer
+    from mmbpe.training.bpe.trainer import Trainer
     from mmbpe.training.train import train
-    from mmbpe.training.trainer import Trainer
 
 __version__ = VERSION
 __all__ = [
@@ -39,14 +39,14 @@ __all__ = [
 
 # Each name is imported on first use, so that `mmbpe --help` and a worker load only what they need.
 _HOMES = {
-    "BlockDataset": "cache.dataset",
-    "Loader": "cache.loader",
+    "BlockDataset": "loader.dataset",
+    "Loader": "loader.loader",
     "Store": "store.store",
     "TokenBatch": "tokenizer.tokenizer",
-    "TokenCache": "cache.token_cache",
+    "TokenCache": "cache.read.token_cache",
     "Tokenizer": "tokenizer.tokenizer",
-    "Trainer": "training.trainer",
-    "encode": "cache.build",
+    "Trainer": "training.bpe.trainer",
+    "encode": "cache.build.encode",
     "ingest": "store.ingest",
     "train": "training.train",
 }

@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
-from mmbpe.corpus import compression, reading, sizing
 from mmbpe.corpus.batch import documents_of
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.formats import text
-from mmbpe.corpus.options import ReadOptions
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.reading import compression, reading, sizing
+from mmbpe.corpus.statistics import Tally
 
 COMPRESSORS = {
     ".gz": gzip.compress,

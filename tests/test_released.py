@@ -8,7 +8,7 @@ from stores import counts_in, expected_counts, merges_of
 from support import run_cli
 
 import mmbpe
-from mmbpe.training.checkpoint import Learned
+from mmbpe.training.bpe.checkpoint import Learned
 
 TEXTS = ["the cat sat on the mat", "", "der Donaudampfschifffahrtskapitän, 猫"]
 

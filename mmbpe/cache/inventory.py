@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmbpe.cache.describe import is_cache
-from mmbpe.cache.layout import (
+from mmbpe.cache.cache_info import is_cache
+from mmbpe.cache.cache_layout import (
     CACHE_NAME,
     CHECKSUM,
     FAMILY_NAME,

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from mmbpe.cache.layout import FAMILY_NAME, SHARED, Family
+from mmbpe.cache.cache_layout import FAMILY_NAME, SHARED, Family
 from mmbpe.errors import Error
 from mmbpe.runtime.files import locked, scratch_folder
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.cache.layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged, Family
+from mmbpe.cache.cache_layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged, Family
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.errors import Error
 from mmbpe.runtime.arrays import id_dtype

@@ -7,7 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mmbpe.cache.index import delete_index
+from mmbpe.cache.build.index import delete_index
+from mmbpe.cache.build.memos import forget_pruned
+from mmbpe.cache.cache_layout import SHARED, Family
 from mmbpe.cache.inventory import (
     UNREADABLE,
     UNUSED,
@@ -17,10 +19,8 @@ from mmbpe.cache.inventory import (
     total_size,
     users_of_files,
 )
-from mmbpe.cache.layout import SHARED, Family
 from mmbpe.cache.locks import families_being_built, folder_locked
-from mmbpe.cache.memos import forget_pruned
-from mmbpe.cache.segment_reader import close_segments
+from mmbpe.cache.read.segment_reader import close_segments
 from mmbpe.errors import Error
 from mmbpe.runtime.files import explained_os_errors
 

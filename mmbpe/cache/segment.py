@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from mmbpe.cache.layout import FORMAT, SEGMENT_SUFFIX
+from mmbpe.cache.cache_layout import FORMAT, SEGMENT_SUFFIX
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.files import release_pages
 from mmbpe.runtime.integrity import Hasher

@@ -38,8 +38,8 @@ def command() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def list_caches(cache_dir: str | None, as_json: bool) -> None:
     """Show what each cache came from, its size and its last use."""
+    from mmbpe.cache.cache_layout import cache_folder
     from mmbpe.cache.inventory import take_inventory, total_size
-    from mmbpe.cache.layout import cache_folder
 
     root = cache_folder(cache_dir)
     entries = take_inventory(root)[::-1]
@@ -76,7 +76,7 @@ def prune_caches(
     With no choice given, this deletes only what unfinished builds left. It never deletes what a
     running build or another cache uses, nor a file that mmbpe did not write.
     """
-    from mmbpe.cache.layout import cache_folder
+    from mmbpe.cache.cache_layout import cache_folder
     from mmbpe.cache.prune import prune
 
     root = cache_folder(cache_dir)

@@ -43,7 +43,7 @@ def command(inputs: tuple[str, ...], **settings: Any) -> None:
     INPUT is a file, a folder, a glob, or - for standard input. A cache that exists is found
     again, only new files are encoded, and an interrupted run goes on where it stopped.
     """
-    from mmbpe.cache.build import encode
+    from mmbpe.cache.build.encode import encode
 
     click.echo(encode(inputs, **settings).path)
     log.info("Next: give this path to mmbpe.Loader in Python, or to `mmbpe export`.")

@@ -42,7 +42,7 @@ def command(
     **reading: Any,
 ) -> None:
     """Compare how well tokenizers compress each INPUT: a file, a folder, a glob or `-`."""
-    from mmbpe.corpus.options import ReadOptions
+    from mmbpe.corpus.read_options import ReadOptions
     from mmbpe.evaluation.measure import evaluate
     from mmbpe.evaluation.page import page
     from mmbpe.evaluation.scores import Candidate

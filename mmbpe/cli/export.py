@@ -29,11 +29,11 @@ _FORMATS = {
 @options.quiet
 def command(source: str, format: str, output: str, pattern: str | None, progress: bool) -> None:
     """Write a tokenizer, a store's word counts or a token cache in another tool's format."""
-    from mmbpe.cache.export import export_cache
-    from mmbpe.cache.token_cache import TokenCache
+    from mmbpe.cache.read.token_cache import TokenCache
+    from mmbpe.cache.token_files import export_cache
     from mmbpe.store.contents import Contents
-    from mmbpe.store.export import export_store
-    from mmbpe.tokenizer.export import export_tokenizer
+    from mmbpe.store.count_files import export_store
+    from mmbpe.tokenizer.exporting import export_tokenizer
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
     if output == "-":

@@ -18,10 +18,10 @@ _MOST_ITEMS_SHOWN = 5
 @options.tokenizer_pattern
 def command(path: str, as_json: bool, pattern: str | None) -> None:
     """Describe a store, a tokenizer or a token cache."""
-    from mmbpe.cache.describe import describe_cache
-    from mmbpe.store.describe import describe_store
-    from mmbpe.tokenizer.describe import describe_tokenizer
+    from mmbpe.cache.cache_info import describe_cache
+    from mmbpe.store.store_info import describe_store
     from mmbpe.tokenizer.tokenizer import Tokenizer
+    from mmbpe.tokenizer.tokenizer_info import describe_tokenizer
 
     match kind := kind_of(path):
         case "store":

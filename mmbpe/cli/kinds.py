@@ -10,7 +10,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "merges.txt", "meta.json", "*.tiktoken")
 
 def kind_of(source: str) -> Literal["store", "cache", "tokenizer"]:
     """What is no folder is left to the tokenizer loader, which also takes Hub names."""
-    from mmbpe.cache.describe import is_cache
+    from mmbpe.cache.cache_info import is_cache
     from mmbpe.store.contents import is_store
 
     path = user_path(source)

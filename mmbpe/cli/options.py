@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import click
 
 from mmbpe.cli.console import log
-from mmbpe.corpus.options import DEFAULT_SEPARATOR, FORMATS
+from mmbpe.corpus.read_options import DEFAULT_SEPARATOR, FORMATS
 
 Command: TypeAlias = Callable[..., Any]
 Decorator: TypeAlias = Callable[[Command], Command]

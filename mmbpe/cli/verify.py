@@ -13,9 +13,9 @@ from mmbpe.runtime.files import user_path
 @click.pass_context
 def command(context: click.Context, path: str) -> None:
     """Check every file of a store, a token cache or a tokenizer against its checksum."""
-    from mmbpe.cache.describe import verify_cache
-    from mmbpe.store.describe import verify_store
-    from mmbpe.tokenizer.describe import verify_tokenizer
+    from mmbpe.cache.cache_info import verify_cache
+    from mmbpe.store.store_info import verify_store
+    from mmbpe.tokenizer.tokenizer_info import verify_tokenizer
 
     if not user_path(path).is_dir():
         raise Error(f"{path} is not a folder. Name that of a store, a token cache or a tokenizer.")

@@ -7,22 +7,22 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from mmbpe.corpus import planning
-from mmbpe.corpus import reading as layout
 from mmbpe.corpus.batch import Cutter
-from mmbpe.corpus.memory import ARROW_BYTES, ARROW_PRIVATE_BYTES, ORDINARY_BYTES
-from mmbpe.corpus.options import ReadOptions
-from mmbpe.corpus.piece import Piece
-from mmbpe.corpus.planning import Allowance, AnyCharacter, pieces_of
-from mmbpe.corpus.recipe import recipe_for
-from mmbpe.corpus.sources import SourceFile, is_stream, list_files
-from mmbpe.corpus.streams import TEXTS, Spooler
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.listing.walk import SourceFile, is_stream, list_files
+from mmbpe.corpus.planning import planner
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.planning.planner import Allowance, AnyCharacter, pieces_of
+from mmbpe.corpus.planning.streams import TEXTS, Spooler
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.reading import reading as layout
+from mmbpe.corpus.reading.claims import ARROW_BYTES, ARROW_PRIVATE_BYTES, ORDINARY_BYTES
+from mmbpe.corpus.reading.recipe import recipe_for
+from mmbpe.corpus.statistics import Tally
 from mmbpe.errors import UsageError, warn
 from mmbpe.runtime.budget import Needs, alone_in_budget
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Hasher, json_checksum
-from mmbpe.runtime.options import RunOptions
+from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
 _LISTING_BYTES = 8 * MIB
@@ -177,11 +177,11 @@ class Corpus:
             size = last.end if last else file.size
             pieces = pieces_of(file, self._options, cutter)
             if last is not None:
-                pieces = planning.up_to(last, pieces)
+                pieces = planner.up_to(last, pieces)
             if share is None or (size == 0 and share[0] == 0):
-                yield from planning.numbered(pieces)
+                yield from planner.numbered(pieces)
             elif max(low, 0) < min(high, size):
-                yield from planning.numbered(planning.within(pieces, low, high))
+                yield from planner.numbered(planner.within(pieces, low, high))
             low, high = low - size, high - size
 
     def _pieces_with_streams(self, cutter: Cutter | None, scratch: Path) -> Iterator[Piece]:
@@ -198,7 +198,7 @@ class Corpus:
         turn = -1
         for file in self.files():
             if not file.is_stream:
-                pieces = planning.numbered(allowed(pieces_of(file, options, cutter)))
+                pieces = planner.numbered(allowed(pieces_of(file, options, cutter)))
             elif file is TEXTS and self._texts is not None:
                 pieces = allowed(spooler.texts(self._texts))
             else:

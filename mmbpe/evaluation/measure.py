@@ -9,17 +9,17 @@ import numpy as np
 
 from mmbpe.corpus.batch import Batch, documents_of, size_of
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.options import ReadOptions
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.statistics import Tally
 from mmbpe.errors import Error, warn
-from mmbpe.evaluation.compression import compression_curve
+from mmbpe.evaluation.curves import compression_curve
 from mmbpe.evaluation.scores import ALL_INPUTS, Candidate, Evaluation, Score, TextSize
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.normalizers import class_mask, code_points
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
 from mmbpe.runtime.progress import BYTES, show_progress
 from mmbpe.runtime.sizes import MIB, counted
-from mmbpe.tokenizer.encoding import BatchEncoder
+from mmbpe.tokenizer.encoder import BatchEncoder
 
 _WORD_CACHE_BYTES = 64 * MIB
 _SAMPLES = 6

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mmbpe.evaluation.compression import Point
+from mmbpe.evaluation.curves import Point
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.tokenizer import Tokenizer

@@ -7,8 +7,8 @@ import numpy as np
 
 from mmbpe.kernels.seam_search import SeamSearch
 from mmbpe.pretokenize import unicode
-from mmbpe.pretokenize.classes import MOST_CLASSES, Classes
-from mmbpe.pretokenize.pattern import Pattern, compiled
+from mmbpe.pretokenize.regex.classes import MOST_CLASSES, Classes
+from mmbpe.pretokenize.regex.pattern import Pattern, compiled
 from mmbpe.pretokenize.rules import MarkSpaces, Split
 from mmbpe.pretokenize.seams import Seam, SeamProver, steps_allow
 from mmbpe.pretokenize.splitter import Splitter

@@ -72,8 +72,8 @@ def stages_of(name_or_regex: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def _portable(regex: str) -> str:
-    from mmbpe.pretokenize.cursor import BadPattern
-    from mmbpe.pretokenize.parser import parse
+    from mmbpe.pretokenize.regex.cursor import BadPattern
+    from mmbpe.pretokenize.regex.parser import parse
 
     if re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]+(\.[0-9]+)?", regex):
         raise UsageError(

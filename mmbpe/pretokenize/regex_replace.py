@@ -2,10 +2,10 @@
 
 from functools import lru_cache
 
-from mmbpe.pretokenize.backtracking import Backtracker
-from mmbpe.pretokenize.parser import parse
-from mmbpe.pretokenize.pattern import compiled
-from mmbpe.pretokenize.syntax import widths
+from mmbpe.pretokenize.regex.backtracking import Backtracker
+from mmbpe.pretokenize.regex.parser import parse
+from mmbpe.pretokenize.regex.pattern import compiled
+from mmbpe.pretokenize.regex.syntax import widths
 
 
 class RegexReplacer:

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmbpe.pretokenize import unicode
-from mmbpe.pretokenize.automaton import DEAD, Automaton
 from mmbpe.pretokenize.normalizers import normalize_texts
-from mmbpe.pretokenize.pattern import compiled
+from mmbpe.pretokenize.regex.automaton import DEAD, Automaton
+from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import (
     AddedToken,
     MarkSpaces,

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from mmbpe.errors import warn
-from mmbpe.pretokenize.added_tokens import AddedTokenSearch, Runs
 from mmbpe.pretokenize.normalizers import (
     Stretches,
     add_prefix,
@@ -13,8 +12,9 @@ from mmbpe.pretokenize.normalizers import (
     normalize_texts,
     replace_text,
 )
-from mmbpe.pretokenize.pattern import compiled
+from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitRules
+from mmbpe.pretokenize.token_finder import AddedTokenSearch, Runs
 from mmbpe.runtime.arrays import Int32s
 
 _MOST_SEARCHES_KEPT = 16

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmbpe.errors import Error
-from mmbpe.runtime.options import RunOptions
+from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, format_size, parse_size, size_option
 
 # What a process takes before any work: Python, numpy, the kernels and the allocator's slack.

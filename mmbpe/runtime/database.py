@@ -18,8 +18,8 @@ import psutil
 
 from mmbpe.errors import Error
 from mmbpe.runtime.files import DISK_FULL, PARTIAL_SUFFIX, disk_full, explained_os_errors
-from mmbpe.runtime.forks import not_inherited
 from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.pool.forks import not_inherited
 from mmbpe.runtime.sizes import MIB
 
 Value = TypeVar("Value")

@@ -13,7 +13,7 @@ import zstandard
 
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime.arrays import bounds_of, view
-from mmbpe.store.layout import STORE
+from mmbpe.store.store_layout import STORE
 from mmbpe.store.words import WordList
 
 PARTITION_BITS = 8

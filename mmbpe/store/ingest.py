@@ -7,25 +7,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from mmbpe.corpus.corpus import Corpus, Survey
-from mmbpe.corpus.options import ReadKeywords, ReadOptions
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
+from mmbpe.corpus.statistics import Tally
 from mmbpe.errors import Error, UsageError
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import StrPath, scratch_folder, user_path
-from mmbpe.runtime.options import RunOptions
-from mmbpe.runtime.pool import Pool
-from mmbpe.runtime.profiles import profiled
+from mmbpe.runtime.pool.pool import Pool
+from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.profiling.profiles import profiled
 from mmbpe.runtime.progress import BYTES, show_progress
+from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted
-from mmbpe.runtime.workers import start_workers
-from mmbpe.store.counting import CountUnit
-from mmbpe.store.layout import SCRATCH
 from mmbpe.store.resuming import Resumption
 from mmbpe.store.sealing import seal
-from mmbpe.store.settings import rules_and_defaults
 from mmbpe.store.store import Store
+from mmbpe.store.store_layout import SCRATCH
+from mmbpe.store.store_settings import rules_and_defaults
+from mmbpe.store.word_counting import CountUnit
 from mmbpe.store.writer import writing
 
 if TYPE_CHECKING:

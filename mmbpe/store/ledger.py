@@ -12,16 +12,16 @@ from typing import Any
 
 from lmdb import Transaction
 
-from mmbpe.corpus.piece import Piece
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.statistics import Tally
 from mmbpe.errors import Error
 from mmbpe.runtime.database import Database
 from mmbpe.runtime.integrity import Json
 from mmbpe.store import records
 from mmbpe.store.blocks import spilled_blocks
 from mmbpe.store.chunks import Chunk
-from mmbpe.store.layout import DATABASE, MOST_TEXT_BYTES, STORE
 from mmbpe.store.records import FileRecord
+from mmbpe.store.store_layout import DATABASE, MOST_TEXT_BYTES, STORE
 
 DIGEST_MODULUS = 1 << 128
 

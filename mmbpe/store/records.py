@@ -7,10 +7,10 @@ from typing import Any
 
 import xxhash
 
-from mmbpe.corpus.piece import Piece
-from mmbpe.corpus.sources import SourceFile
+from mmbpe.corpus.listing.walk import SourceFile
+from mmbpe.corpus.planning.piece import Piece
 from mmbpe.runtime.integrity import Json, json_checksum
-from mmbpe.store.layout import STORE
+from mmbpe.store.store_layout import STORE
 
 STATE_KEY = b"state"
 FILES = b"f"

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, groupby
 
-from mmbpe.corpus.piece import Piece
-from mmbpe.corpus.units import group_pieces
+from mmbpe.corpus.planning.piece import Piece
 from mmbpe.errors import Error, warn
+from mmbpe.jobs.grouping import group_pieces
 from mmbpe.runtime import progress
 from mmbpe.runtime.integrity import Hasher
 from mmbpe.runtime.sizes import counted

@@ -13,13 +13,13 @@ from mmbpe.runtime import progress
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.database import Database
 from mmbpe.runtime.files import attempt_path
-from mmbpe.runtime.pool import Pool
+from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store import records
 from mmbpe.store.blocks import PARTITION_BITS, unpack
 from mmbpe.store.chunks import Chunk, words_of_chunks, write_chunk
-from mmbpe.store.layout import CHUNKS, DATABASE, STORE
 from mmbpe.store.ledger import Ledger
+from mmbpe.store.store_layout import CHUNKS, DATABASE, STORE
 from mmbpe.store.words import ALL_HASHES, HashRange, WordList, summed
 
 _TEXT_BYTES_IN_ONE_CHUNK = 4 * MIB

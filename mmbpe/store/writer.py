@@ -11,9 +11,9 @@ from mmbpe.errors import Error
 from mmbpe.runtime.files import PARTIAL_SUFFIX, explained_os_errors, locked
 from mmbpe.runtime.integrity import Json, file_checksum
 from mmbpe.store.contents import is_store, read_manifest
-from mmbpe.store.layout import CHUNKS, DATABASE, LOCK, MANIFEST, MOST_FILES_LISTED, STORE
 from mmbpe.store.ledger import DIGEST_MODULUS, Ledger
-from mmbpe.store.settings import first_difference
+from mmbpe.store.store_layout import CHUNKS, DATABASE, LOCK, MANIFEST, MOST_FILES_LISTED, STORE
+from mmbpe.store.store_settings import first_difference
 
 
 class StoreWriter:

@@ -10,7 +10,7 @@ from mmbpe.errors import UsageError, require_at_least, warn
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.sizes import counted
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.names import BYTE_NAMES_IN_GPT2_ORDER, FALLBACK_NAMES
+from mmbpe.tokenizer.token_names import BYTE_NAMES_IN_GPT2_ORDER, FALLBACK_NAMES
 
 _MOVES_SHOWN = 3
 

@@ -12,10 +12,16 @@ from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
-from mmbpe.tokenizer import gpt2_files, hf_config, hf_json, hub, tiktoken_file
-from mmbpe.tokenizer.folder import FORMAT, META_NAME, check_listed_file, meta_of, read_record
+from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, hub, tiktoken_file
+from mmbpe.tokenizer.formats.folder import (
+    FORMAT,
+    META_NAME,
+    check_listed_file,
+    meta_of,
+    read_record,
+)
+from mmbpe.tokenizer.formats.named_vocabulary import Malformed, reading
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.vocabulary import Malformed, reading
 
 _MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME)
 

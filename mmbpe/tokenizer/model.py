@@ -12,7 +12,7 @@ from mmbpe.kernels.alphabet import Alphabet
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
-from mmbpe.tokenizer.names import (
+from mmbpe.tokenizer.token_names import (
     BYTE_NAMES,
     BYTE_NAMES_IN_GPT2_ORDER,
     FALLBACK_NAMES,

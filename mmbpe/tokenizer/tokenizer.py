@@ -13,9 +13,9 @@ from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
-from mmbpe.tokenizer.decoding import Decoder, byte_lengths
-from mmbpe.tokenizer.encoding import AllowSpecial, BatchEncoder, warn_of_dropped
-from mmbpe.tokenizer.folder import save_folder
+from mmbpe.tokenizer.decoder import Decoder, byte_lengths
+from mmbpe.tokenizer.encoder import AllowSpecial, BatchEncoder, warn_of_dropped
+from mmbpe.tokenizer.formats.folder import save_folder
 from mmbpe.tokenizer.loading import load_model
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.texts import batches_of, utf8_of

@@ -1,1 +1,1 @@
-"""Exact BPE training in rounds. docs/algorithm.md says why it is exact."""
+"""`mmbpe.train`: what every learner shares, and a package for each algorithm."""

@@ -11,9 +11,9 @@ from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.store.contents import Contents
-from mmbpe.store.layout import CHUNKS, MOST_FILES_LISTED, MOST_TEXT_BYTES
 from mmbpe.store.store import Store
-from mmbpe.training.sources import Source
+from mmbpe.store.store_layout import CHUNKS, MOST_FILES_LISTED, MOST_TEXT_BYTES
+from mmbpe.training.weighted_chunks import Source
 
 _One: TypeAlias = StrPath | tuple[StrPath, float]
 Stores: TypeAlias = _One | Iterable[_One] | Mapping[Any, float]

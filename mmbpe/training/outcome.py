@@ -9,9 +9,9 @@ from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import counted
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer
-from mmbpe.training.checkpoint import Learned
+from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.mix import Mix
-from mmbpe.training.pruning import Pruned
+from mmbpe.training.rare_words import Pruned
 from mmbpe.training.report import as_number
 from mmbpe.training.settings import Settings
 

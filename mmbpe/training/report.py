@@ -8,8 +8,8 @@ from fractions import Fraction
 from pathlib import Path
 
 from mmbpe.runtime.files import atomic_write
-from mmbpe.runtime.gauge import MemoryGauge
 from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.profiling.gauge import MemoryGauge
 
 _MERGES_IN_A_BUCKET = 500
 

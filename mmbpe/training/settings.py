@@ -9,9 +9,9 @@ from mmbpe.kernels.pairs import MOST_IDS
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.names import Unit
+from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import Tokenizer
-from mmbpe.training.limits import Limits, make_plain
+from mmbpe.training.bpe.limits import Limits, make_plain
 
 
 class TrainKeywords(TypedDict, total=False):

@@ -6,12 +6,12 @@ from mmbpe.errors import warn
 from mmbpe.kernels.alphabet import count_characters
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
 from mmbpe.runtime.arrays import Int64s, view
-from mmbpe.runtime.pool import Pool
+from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.words import WordList
 from mmbpe.tokenizer.extension import base_for_extension
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.settings import Settings
-from mmbpe.training.sources import Source, shared_out
+from mmbpe.training.weighted_chunks import Source, shared_out
 
 _CODE_POINTS = 0x110000
 

@@ -16,26 +16,26 @@ from mmbpe.runtime.files import (
     user_cache_folder,
     user_path,
 )
-from mmbpe.runtime.gauge import MemoryGauge
 from mmbpe.runtime.integrity import json_checksum
-from mmbpe.runtime.options import RunOptions, strings
-from mmbpe.runtime.pool import Pool
-from mmbpe.runtime.profiles import profiled
+from mmbpe.runtime.pool.pool import Pool
+from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.profiling.gauge import MemoryGauge
+from mmbpe.runtime.profiling.profiles import profiled
 from mmbpe.runtime.progress import show_progress
+from mmbpe.runtime.run_options import RunOptions, strings
 from mmbpe.runtime.sizes import counted
-from mmbpe.runtime.workers import start_workers
-from mmbpe.tokenizer.folder import check_can_save
+from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.names import Unit
+from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer
 from mmbpe.training import workspace
-from mmbpe.training.checkpoint import Learned
-from mmbpe.training.limits import Limits
+from mmbpe.training.bpe.checkpoint import Learned
+from mmbpe.training.bpe.limits import Limits
+from mmbpe.training.bpe.rounds import Rounds
 from mmbpe.training.mix import Mix, Stores
 from mmbpe.training.outcome import Outcome
-from mmbpe.training.pruning import prune
+from mmbpe.training.rare_words import prune
 from mmbpe.training.report import Report
-from mmbpe.training.rounds import Rounds
 from mmbpe.training.settings import Settings, TrainKeywords
 from mmbpe.training.start import frequent_characters, starting_model, warn_of_other_splitting
 

@@ -11,8 +11,8 @@ from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import explained_os_errors, locked, require_writable_folder, scratch_folder
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
+from mmbpe.training.bpe.pages import symbol_dtype
 from mmbpe.training.mix import Mix
-from mmbpe.training.pages import symbol_dtype
 
 _BYTES_PER_TOKEN = 200  # of the vocabulary in a process: its spelling, twice over while it is sent
 _DRIVER_BYTES_PER_TOKEN = 500  # also the merges, and at the end the tokenizer and its files

@@ -6,9 +6,9 @@ from cache.caches import BYTES, EOT, byte_level
 from support import real_texts
 
 import mmbpe
-from mmbpe.cache import passes
-from mmbpe.corpus import reading
-from mmbpe.corpus.piece import Piece
+from mmbpe.cache.build import passes
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.reading import reading
 
 
 @pytest.fixture(scope="session")

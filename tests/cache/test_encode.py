@@ -23,8 +23,8 @@ from pyarrow import parquet
 from support import peak_memory, real_texts, run_cli
 
 import mmbpe
-from mmbpe.cache import job
-from mmbpe.cache.describe import describe_cache
+from mmbpe.cache.build import job
+from mmbpe.cache.cache_info import describe_cache
 from mmbpe.corpus.formats import text as text_format
 
 

@@ -8,15 +8,15 @@ from cache.caches import EOT, documents, expected_ids, flat, padded_tokenizer, w
 from support import run_cli
 
 import mmbpe
-from mmbpe.cache import export
-from mmbpe.cache.export import export_cache
+from mmbpe.cache import token_files
+from mmbpe.cache.token_files import export_cache
 
 TEXTS = ["", *documents(21, 20), "", ""]
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, small_units):
-    monkeypatch.setattr(export, "_CHUNK", 7)
+    monkeypatch.setattr(token_files, "_CHUNK", 7)
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_nanogpt_ends_each_document(encode, oracle, data, tmp_path, add_eos):
 
 @pytest.mark.parametrize("add_eos", [False, True])
 def test_llmc_begins_each_document_and_shards(encode, oracle, data, tmp_path, monkeypatch, add_eos):
-    monkeypatch.setattr(export, "_LLMC_SHARD_TOKENS", 1000)
+    monkeypatch.setattr(token_files, "_LLMC_SHARD_TOKENS", 1000)
     ids = flat([oracle.token_to_id(EOT), *ids] for ids in expected_ids(oracle, TEXTS, end=False))
     paths = export_cache(encode(data, add_eos=add_eos), "llmc", tmp_path / "train.bin")
     assert paths[1].name == "train_000001.bin"

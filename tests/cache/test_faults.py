@@ -20,8 +20,8 @@ from faults import files_limited_to, flip_a_byte, forked, killed_at_every_point,
 from support import MMBPE, real_texts
 
 import mmbpe
-from mmbpe.cache.describe import is_cache, verify_cache
-from mmbpe.cache.export import export_cache
+from mmbpe.cache.cache_info import is_cache, verify_cache
+from mmbpe.cache.token_files import export_cache
 
 TEXTS = documents(7, 30)
 

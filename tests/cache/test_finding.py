@@ -9,12 +9,12 @@ import pytest
 from cache.caches import documents, expected_ids, files_in, ids_of, segments_in, write_jsonl
 
 import mmbpe
-from mmbpe.cache import job, stamps
+from mmbpe.cache.build import job, stamps
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.options import ReadOptions
-from mmbpe.corpus.piece import Piece
-from mmbpe.corpus.sources import SourceFile
-from mmbpe.tokenizer.export import export_tokenizer
+from mmbpe.corpus.listing.walk import SourceFile
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.tokenizer.exporting import export_tokenizer
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ from support import real_texts
 
 import mmbpe
 from mmbpe import Loader
-from mmbpe.cache import segment_reader
-from mmbpe.cache.order import deal, shuffled, whole_weights
+from mmbpe.cache.read import segment_reader
+from mmbpe.loader.order import deal, shuffled, whole_weights
 
 
 @pytest.fixture

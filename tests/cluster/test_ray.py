@@ -19,12 +19,13 @@ from stores import files_in
 from support import run_cli
 
 import mmbpe
-from mmbpe.runtime import budget, progress, ray_session
+from mmbpe.runtime import budget, progress
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.options import RunOptions
-from mmbpe.runtime.ray_local import LOOPBACK, offline_environment, offline_node, short_temp_folder
+from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.ray import session
+from mmbpe.runtime.ray.local import LOOPBACK, offline_environment, offline_node, short_temp_folder
+from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
-from mmbpe.runtime.workers import start_workers
 
 NEEDS = Needs(driver=MIB, tables=8 * MIB, reserve=MIB)
 NODE_MEMORY = 1024 * MIB
@@ -87,7 +88,7 @@ def all_three_jobs(text, folder, **options):
 
 
 def test_killed_workers_change_no_byte(cluster, large_text, tmp_path, monkeypatch):
-    from mmbpe.runtime.ray_pool import RayPool
+    from mmbpe.runtime.ray.cluster_pool import RayPool
 
     run, graves = RayPool._run, tmp_path / "graves"
     graves.mkdir()
@@ -132,7 +133,7 @@ def test_killed_workers_change_no_byte(cluster, large_text, tmp_path, monkeypatc
 
 def test_an_attempt_that_was_given_up_spoils_nothing(large_text, tmp_path, monkeypatch):
     """Each task runs once more, as late as can be: after the next tasks of its kind."""
-    from mmbpe.runtime.processes import ProcessPool
+    from mmbpe.runtime.pool.processes import ProcessPool
 
     def trained(folder):
         store = mmbpe.ingest(large_text, folder, max_bytes="1M", workers=1)
@@ -204,7 +205,7 @@ def test_a_shortfall_gets_more_memory_or_names_the_least(cluster):
 
 
 def test_repeated_loss_is_an_error(cluster, monkeypatch):
-    monkeypatch.setattr("mmbpe.runtime.ray_pool._MOST_ATTEMPTS", 2)
+    monkeypatch.setattr("mmbpe.runtime.ray.cluster_pool._MOST_ATTEMPTS", 2)
     with on(cluster) as pool, pytest.raises(mmbpe.Error, match="lost its Ray worker 2 times"):
         list(pool.map(lambda _: os._exit(1), [0]))
 
@@ -222,7 +223,7 @@ def test_stopping_cancels_the_tasks(cluster, tmp_path):
 
 
 def test_another_version_is_refused(cluster, monkeypatch):
-    monkeypatch.setattr("mmbpe.runtime.ray_pool.VERSION", "99.0")
+    monkeypatch.setattr("mmbpe.runtime.ray.cluster_pool.VERSION", "99.0")
     with on(cluster) as pool, pytest.raises(mmbpe.Error, match=r"has mmbpe 0.* this is mmbpe 99"):
         list(pool.map(abs, [1]))
 
@@ -285,9 +286,9 @@ def test_an_address_where_no_ray_answers(tmp_path, monkeypatch):
         address = f"{LOOPBACK}:{held.getsockname()[1]}"
         assert f"No Ray cluster answers at {address}" in run_cli(*command, address, status=1).stderr
         held.listen()  # and never answers
-        monkeypatch.setattr(ray_session, "_SECONDS_TO_ANSWER", 0.2)
+        monkeypatch.setattr(session, "_SECONDS_TO_ANSWER", 0.2)
         with pytest.raises(mmbpe.Error, match="No Ray cluster answers"):
-            ray_session._reach(address)
+            session._reach(address)
     assert "HOST:PORT" in run_cli(*command, "6379", status=2).stderr
     assert not (tmp_path / "store").exists()
 

@@ -10,7 +10,7 @@ import pytest
 from stores import counts_in, expected_counts
 from support import MMBPE
 
-from mmbpe.runtime.ray_local import short_temp_folder
+from mmbpe.runtime.ray.local import short_temp_folder
 
 
 @pytest.fixture

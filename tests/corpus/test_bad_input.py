@@ -5,8 +5,8 @@ import pytest
 from corpus_support import COMPRESSORS, as_jsonl, as_parquet, read, saved, shrink, write_form
 from support import odd_texts
 
-from mmbpe.corpus.options import ReadOptions
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.statistics import Tally
 from mmbpe.errors import DataWarning, Error, UsageError
 from mmbpe.runtime import budget
 

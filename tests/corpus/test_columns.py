@@ -5,7 +5,7 @@ import pytest
 from corpus_support import as_arrow, as_csv, as_jsonl, as_parquet, batches, read, saved
 
 from mmbpe.corpus.batch import documents_of
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.statistics import Tally
 from mmbpe.errors import DataWarning, Error
 
 WRITERS = {"jsonl": as_jsonl, "parquet": as_parquet, "arrow": as_arrow, "csv": as_csv}

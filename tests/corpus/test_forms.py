@@ -9,7 +9,7 @@ import pytest
 from corpus_support import FORMS, as_arrow, as_parquet, pieces, read, saved, shrink, write_form
 from support import odd_texts
 
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.statistics import Tally
 from mmbpe.errors import DataWarning, Error
 from mmbpe.runtime import progress
 

@@ -10,7 +10,7 @@ from corpus_support import read, saved
 from support import odd_text
 
 from mmbpe.corpus.formats import jsonl
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.statistics import Tally
 from mmbpe.kernels.json_field import take_field
 from mmbpe.kernels.json_layout import Abridger
 from mmbpe.kernels.plain_text import find, is_utf8

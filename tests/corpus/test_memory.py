@@ -6,8 +6,8 @@ import pytest
 import zstandard
 from corpus_support import as_arrow, as_parquet, batches, saved, write_form
 
-from mmbpe.corpus import memory
 from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, size_of
+from mmbpe.corpus.reading import claims
 from mmbpe.errors import Error
 from mmbpe.runtime import budget
 from mmbpe.runtime.sizes import MIB
@@ -26,7 +26,7 @@ def read_within(reserve, path, **options):
 
 def need_of(path, **options):
     with pytest.raises(budget.Shortfall) as refusal:
-        read_within(memory.ORDINARY_BYTES, path, **options)
+        read_within(claims.ORDINARY_BYTES, path, **options)
     assert path.name in refusal.value.reason
     return refusal.value.size
 
@@ -35,10 +35,10 @@ def need_of(path, **options):
 def test_one_giant_document_comes_in_small_batches(tmp_path, name):
     text = b"some words " * (4 * MIB)
     path = saved(tmp_path / name, zstandard.compress(text) if name.endswith("zst") else text)
-    total, largest, peak = read_within(memory.ORDINARY_BYTES, path)
+    total, largest, peak = read_within(claims.ORDINARY_BYTES, path)
     assert total == len(text)
     assert largest <= 2 * BATCH_BYTES
-    assert peak < memory.ORDINARY_BYTES / 2
+    assert peak < claims.ORDINARY_BYTES / 2
 
 
 def test_a_million_tiny_documents(tmp_path):
@@ -80,11 +80,11 @@ def test_large_pages_are_claimed_before_they_are_inflated(tmp_path, name):
     write = as_parquet if name == "a.parquet" else as_arrow
     path = saved(tmp_path / name, write(records, compression="zstd"))
     assert path.stat().st_size < MIB
-    assert need_of(path) > memory.ORDINARY_BYTES + 2 * MIB
+    assert need_of(path) > claims.ORDINARY_BYTES + 2 * MIB
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
 def test_past_the_limit_comes_a_refusal(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(memory, "LONGEST_RECORD", 2 * MIB)
+    monkeypatch.setattr(claims, "LONGEST_RECORD", 2 * MIB)
     with pytest.raises(Error, match=f"{name} is longer than the limit of 2.0 MiB"):
-        read_within(memory.ORDINARY_BYTES, write_form(tmp_path, name, ["a", "x" * 3 * MIB]))
+        read_within(claims.ORDINARY_BYTES, write_form(tmp_path, name, ["a", "x" * 3 * MIB]))

@@ -10,9 +10,9 @@ from corpus_support import batches, documents_in, pieces, read, saved, shrink, w
 from support import odd_texts
 
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.options import ReadOptions
-from mmbpe.corpus.tally import Tally
-from mmbpe.corpus.units import group_pieces
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.statistics import Tally
+from mmbpe.jobs.grouping import group_pieces
 
 DOCUMENTS = ["first", *odd_texts(4, 30), "long é " * 500, *odd_texts(5, 60), "last"]
 NAMES = ["a.txt", "a.jsonl", "b.CSV.gz", "mixed.parquet", "stream.arrow"]

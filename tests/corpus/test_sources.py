@@ -4,10 +4,10 @@ import os
 import pytest
 from corpus_support import as_parquet, pieces, read, saved
 
-from mmbpe.corpus import name_set
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.options import ReadOptions
-from mmbpe.corpus.tally import Tally
+from mmbpe.corpus.listing import name_set
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.statistics import Tally
 from mmbpe.errors import Error
 
 SIDE_FILES = ["README.md", "dataset_info.json", "state.json", ".hidden", ".git/config", "a.png"]

@@ -9,7 +9,7 @@ from support import odd_texts, real_texts, run_cli
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from mmbpe import Tokenizer
-from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.evaluation.display import token_lines, visible
 from mmbpe.evaluation.measure import evaluate
 from mmbpe.evaluation.scores import Candidate

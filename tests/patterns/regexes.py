@@ -7,9 +7,9 @@ import tiktoken
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import Split
 
-from mmbpe.pretokenize.parser import parse
-from mmbpe.pretokenize.pattern import compiled
-from mmbpe.pretokenize.syntax import widths
+from mmbpe.pretokenize.regex.parser import parse
+from mmbpe.pretokenize.regex.pattern import compiled
+from mmbpe.pretokenize.regex.syntax import widths
 from mmbpe.runtime.arrays import bounds_of
 
 LETTERS = "aaabbbcAB1 \n-é中😀"

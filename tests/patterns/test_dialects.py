@@ -9,8 +9,8 @@ from patterns.regexes import our_words, random_regex, random_texts, their_words,
 from support import odd_texts
 
 from mmbpe.errors import Error, UsageError
-from mmbpe.pretokenize.pattern import compiled
 from mmbpe.pretokenize.presets import PRESETS, stages_of
+from mmbpe.pretokenize.regex.pattern import compiled
 
 TIKTOKENS_CL100K = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+"

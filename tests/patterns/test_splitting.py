@@ -17,8 +17,8 @@ from patterns.regexes import (
 from support import odd_texts, real_texts
 
 from mmbpe.kernels.scan import OnePassScanner, RetryScanner
-from mmbpe.pretokenize.pattern import compiled
 from mmbpe.pretokenize.presets import PRESETS
+from mmbpe.pretokenize.regex.pattern import compiled
 
 STAGES = {f"{name}-{n}": stage for name in PRESETS for n, stage in enumerate(PRESETS[name])}
 ONE_PASS, RETRY, SLOW = OnePassScanner, RetryScanner, type(None)

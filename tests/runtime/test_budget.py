@@ -10,9 +10,9 @@ import pytest
 import mmbpe
 from mmbpe.runtime import budget
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.options import RunOptions
+from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import GIB, MIB, parse_size
-from mmbpe.runtime.workers import start_workers
 
 NEEDS = Needs(driver=10 * MIB, tables=10 * MIB, reserve=10 * MIB)
 

@@ -15,8 +15,8 @@ from threading import Thread
 import psutil
 from mmbpe.runtime import interpreter
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.options import RunOptions
-from mmbpe.runtime.workers import start_workers
+from mmbpe.runtime.run_options import RunOptions
+from mmbpe.runtime.pool.start import start_workers
 
 def two_workers():
     return start_workers(RunOptions(workers=2), Needs(driver=1, tables=1))
@@ -60,7 +60,7 @@ def test_a_fork_holds_no_lock_and_opens_the_database_anew(tmp_path):
     script = """
         import fcntl
         from mmbpe.runtime.database import Database
-        from mmbpe.store.layout import STORE
+        from mmbpe.store.store_layout import STORE
 
         def look_up(key):
             with Database(Path("db"), STORE) as database:

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from mmbpe.corpus import reading
+from mmbpe.corpus.reading import reading
 from mmbpe.store import resuming
 
 

@@ -12,7 +12,7 @@ from stores import counts_in, expected_counts, files_in, rare_words, store_of
 from support import odd_texts, real_texts, run_cli
 
 import mmbpe
-from mmbpe.store import counting, sealing
+from mmbpe.store import sealing, word_counting
 
 TEXTS = [text[:3000] for text in real_texts(6)]
 
@@ -48,7 +48,7 @@ def test_chunks_depend_on_the_corpus_alone(ingest, tmp_path, monkeypatch):
     expected = files_in(ingest(paths, "two workers", workers=2).path / "chunks")
     assert len(expected) > 1
     # Tables so small that they spill all the time, and that sealing has to halve its ranges.
-    monkeypatch.setattr(counting, "table_memory", lambda: 1 << 20)
+    monkeypatch.setattr(word_counting, "table_memory", lambda: 1 << 20)
     monkeypatch.setattr(sealing, "table_memory", lambda: 1 << 18)
     assert files_in(ingest(paths[::-1], "cramped", workers=1).path / "chunks") == expected
     ingest(paths[:1], "grown", workers=1)

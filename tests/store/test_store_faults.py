@@ -21,12 +21,12 @@ from stores import counts_in, expected_counts, files_in, rare_words
 from support import MMBPE, real_texts, run_cli
 
 import mmbpe
-from mmbpe.corpus.piece import Piece
-from mmbpe.corpus.recipe import Recipe
-from mmbpe.corpus.sources import SourceFile
-from mmbpe.corpus.units import group_pieces
+from mmbpe.corpus.listing.walk import SourceFile
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.reading.recipe import Recipe
+from mmbpe.jobs.grouping import group_pieces
 from mmbpe.runtime.database import Database
-from mmbpe.store.describe import verify_store
+from mmbpe.store.store_info import verify_store
 
 TEXTS = [text[:1500] for text in real_texts(6)]
 EXPECTED = expected_counts(TEXTS)

@@ -12,7 +12,7 @@ from support import odd_texts
 from mmbpe import DataWarning, Error, Tokenizer, UsageError
 from mmbpe.corpus.batch import batch_of
 from mmbpe.pretokenize.rules import SplitRules
-from mmbpe.tokenizer.encoding import BatchEncoder, end_token
+from mmbpe.tokenizer.encoder import BatchEncoder, end_token
 from mmbpe.tokenizer.model import Model
 
 

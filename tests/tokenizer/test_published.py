@@ -14,8 +14,8 @@ from tiktoken.load import load_tiktoken_bpe
 
 from mmbpe import DataWarning, Error, Tokenizer
 from mmbpe.pretokenize.presets import PRESETS
-from mmbpe.tokenizer.describe import describe_tokenizer
-from mmbpe.tokenizer.export import export_tokenizer
+from mmbpe.tokenizer.exporting import export_tokenizer
+from mmbpe.tokenizer.tokenizer_info import describe_tokenizer
 
 GPT2 = "openai-community/gpt2"
 ROBERTA = "FacebookAI/roberta-base"

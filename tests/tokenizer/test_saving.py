@@ -17,10 +17,10 @@ from mmbpe import DataWarning, Error, Tokenizer, UsageError
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Replace, SplitRules, Transform
 from mmbpe.runtime.files import require_writable_folder
-from mmbpe.tokenizer.describe import verify_tokenizer
-from mmbpe.tokenizer.export import export_tokenizer
-from mmbpe.tokenizer.hf_rules_reader import split_before
+from mmbpe.tokenizer.exporting import export_tokenizer
+from mmbpe.tokenizer.formats.hf_rules_reader import split_before
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.tokenizer_info import verify_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*has no merges.txt")
 

@@ -6,7 +6,7 @@ import pytest
 
 from mmbpe import Tokenizer
 from mmbpe.corpus.batch import batch_of
-from mmbpe.tokenizer.encoding import BatchEncoder
+from mmbpe.tokenizer.encoder import BatchEncoder
 
 
 def words_of_many_lengths(count):

@@ -11,8 +11,8 @@ from support import peak_memory, real_texts, run_cli
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import mmbpe
-from mmbpe.corpus import compression, reading
-from mmbpe.training import counting, fragments, ranking
+from mmbpe.corpus.reading import compression, reading
+from mmbpe.training.bpe import cutting, pair_counting, ranking
 
 pytestmark = pytest.mark.filterwarnings("ignore:The pairs ran out")
 
@@ -64,7 +64,7 @@ def test_the_result_is_that_of_hugging_face(tmp_path, ours, theirs):
 def test_cramped_tables_and_wide_ids_change_nothing(tmp_path, monkeypatch):
     """Every table overflows, and the ids outgrow the 16 bits of the scratch files."""
     texts = [rare_words(40_000).decode()]
-    for module, memory in ((counting, 1 << 17), (ranking, 1 << 18), (fragments, 1 << 21)):
+    for module, memory in ((pair_counting, 1 << 17), (ranking, 1 << 18), (cutting, 1 << 21)):
         monkeypatch.setattr(module, "table_memory", lambda memory=memory: memory)
     train_on(texts, tmp_path, 36_000, workers=1)
     assert_same_model(tmp_path / "tokenizer", hugging_face_model(texts, 36_000))

@@ -13,7 +13,7 @@ from stores import files_in, merges_of, store_of
 from support import real_texts, run_cli
 
 import mmbpe
-from mmbpe.training.rounds import Rounds
+from mmbpe.training.bpe.rounds import Rounds
 
 
 @pytest.fixture(scope="module")

@@ -10,14 +10,14 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
-from mmbpe.corpus import reading as layout
 from mmbpe.corpus.batch import Batch, Cutter
-from mmbpe.corpus.compression import BLOCK_BYTES, BlockFile, compression_of
 from mmbpe.corpus.formats.lean_pyarrow import pa
 from mmbpe.corpus.formats.tables import choose_columns, explained_arrow_errors, text_batches
-from mmbpe.corpus.reading import Reading
-from mmbpe.corpus.recipe import Span
-from mmbpe.corpus.records import note_columns
+from mmbpe.corpus.reading import reading as layout
+from mmbpe.corpus.reading.compression import BLOCK_BYTES, BlockFile, compression_of
+from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.reading.recipe import Span
+from mmbpe.corpus.reading.records import note_columns
 from mmbpe.runtime.integrity import file_checksum
 from mmbpe.runtime.sizes import MIB, format_size
 

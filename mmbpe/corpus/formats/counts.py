@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, batch_of
-from mmbpe.corpus.decoding import MARK_INVALID
 from mmbpe.corpus.formats.json import relined
-from mmbpe.corpus.lines import whole_lines
-from mmbpe.corpus.memory import BYTES_PER_UNCUT_BYTE
-from mmbpe.corpus.names import kind_of
-from mmbpe.corpus.reading import Reading, peek
+from mmbpe.corpus.listing.file_names import kind_of
+from mmbpe.corpus.reading.claims import BYTES_PER_UNCUT_BYTE
+from mmbpe.corpus.reading.decoding import MARK_INVALID
+from mmbpe.corpus.reading.lines import whole_lines
+from mmbpe.corpus.reading.reading import Reading, peek
 from mmbpe.errors import Error
 
 _JSON_START = re.compile(rb'\s*\{\s*["}]')

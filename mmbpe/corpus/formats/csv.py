@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 
 from mmbpe.corpus.batch import Batch
-from mmbpe.corpus.columns import ColumnSurvey, Unusable, quoted
-from mmbpe.corpus.compression import damaged
-from mmbpe.corpus.decoding import MARK_INVALID
 from mmbpe.corpus.formats.csv_layout import Layout, find_layout, is_cut_off
-from mmbpe.corpus.lines import LONG_LINE, whole_lines
-from mmbpe.corpus.memory import LONGEST_RECORD, refuse_if_too_long
-from mmbpe.corpus.reading import Reading, peek
-from mmbpe.corpus.records import note_columns, record_batches
+from mmbpe.corpus.reading.claims import LONGEST_RECORD, refuse_if_too_long
+from mmbpe.corpus.reading.columns import ColumnSurvey, Unusable, quoted
+from mmbpe.corpus.reading.compression import damaged
+from mmbpe.corpus.reading.decoding import MARK_INVALID
+from mmbpe.corpus.reading.lines import LONG_LINE, whole_lines
+from mmbpe.corpus.reading.reading import Reading, peek
+from mmbpe.corpus.reading.records import note_columns, record_batches
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import KIB, format_size
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from mmbpe.corpus.columns import SAMPLE_RECORDS, USUAL_NAMES, plain_name
+from mmbpe.corpus.reading.columns import SAMPLE_RECORDS, USUAL_NAMES, plain_name
 
 _DELIMITERS = ",\t;|"
 _MOST_TITLE_ROWS = 20

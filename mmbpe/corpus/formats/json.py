@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mmbpe.corpus.batch import Batch, Cutter
-from mmbpe.corpus.compression import damaged
 from mmbpe.corpus.formats import jsonl
-from mmbpe.corpus.reading import Reading, peek
-from mmbpe.corpus.recipe import Recipe, Span
+from mmbpe.corpus.reading.compression import damaged
+from mmbpe.corpus.reading.reading import Reading, peek
+from mmbpe.corpus.reading.recipe import Recipe, Span
 from mmbpe.kernels.json_layout import Reliner
 from mmbpe.runtime.sizes import KIB
 

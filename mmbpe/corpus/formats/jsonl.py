@@ -9,15 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from mmbpe.corpus.batch import Batch, Cutter
-from mmbpe.corpus.columns import ColumnSurvey, Unusable, steps_of
-from mmbpe.corpus.decoding import MARK_INVALID
 from mmbpe.corpus.formats.text import spans_between
-from mmbpe.corpus.lines import whole_lines
-from mmbpe.corpus.memory import DEEPEST_NESTING
-from mmbpe.corpus.reading import Reading
-from mmbpe.corpus.recipe import Recipe, Span
-from mmbpe.corpus.records import note_columns, record_batches
-from mmbpe.corpus.tally import no_usable_record
+from mmbpe.corpus.reading.claims import DEEPEST_NESTING
+from mmbpe.corpus.reading.columns import ColumnSurvey, Unusable, steps_of
+from mmbpe.corpus.reading.decoding import MARK_INVALID
+from mmbpe.corpus.reading.lines import whole_lines
+from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.reading.recipe import Recipe, Span
+from mmbpe.corpus.reading.records import note_columns, record_batches
+from mmbpe.corpus.statistics import no_usable_record
 from mmbpe.errors import Error
 from mmbpe.kernels.json_field import take_field
 from mmbpe.kernels.json_layout import Abridger, Reliner

@@ -9,9 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from mmbpe.corpus import reading as layout
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, Cutter
-from mmbpe.corpus.compression import compression_of
 from mmbpe.corpus.formats.parquet_pages import Page, extent_of, pages_between
 from mmbpe.corpus.formats.parquet_views import Stopped, Unreadable, WithGap
 from mmbpe.corpus.formats.tables import (
@@ -20,9 +18,11 @@ from mmbpe.corpus.formats.tables import (
     fields_of,
     text_batches,
 )
-from mmbpe.corpus.reading import Reading
-from mmbpe.corpus.recipe import Span
-from mmbpe.corpus.records import note_columns
+from mmbpe.corpus.reading import reading as layout
+from mmbpe.corpus.reading.compression import compression_of
+from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.reading.recipe import Span
+from mmbpe.corpus.reading.records import note_columns
 from mmbpe.runtime.integrity import file_checksum
 from mmbpe.runtime.sizes import KIB, MIB, format_size
 

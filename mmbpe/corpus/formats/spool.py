@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from mmbpe.corpus.batch import Batch, size_of
-from mmbpe.corpus.reading import Reading
+from mmbpe.corpus.reading.reading import Reading
 
 # Bytes, documents, continued, unfinished, and whether counts follow the offsets and the bytes.
 _HEADER = struct.Struct("<II???")

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch, batch_spans
-from mmbpe.corpus.columns import SAMPLE_RECORDS, ColumnSurvey, quoted, steps_of
-from mmbpe.corpus.compression import damaged
 from mmbpe.corpus.formats.lean_pyarrow import pa
-from mmbpe.corpus.lines import LONG_LINE
-from mmbpe.corpus.memory import refuse_if_too_long
-from mmbpe.corpus.reading import Reading
-from mmbpe.corpus.records import record_batches
-from mmbpe.corpus.sizing import parts_of
+from mmbpe.corpus.reading.claims import refuse_if_too_long
+from mmbpe.corpus.reading.columns import SAMPLE_RECORDS, ColumnSurvey, quoted, steps_of
+from mmbpe.corpus.reading.compression import damaged
+from mmbpe.corpus.reading.lines import LONG_LINE
+from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.reading.records import record_batches
+from mmbpe.corpus.reading.sizing import parts_of
 from mmbpe.runtime.sizes import MIB, format_size
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())

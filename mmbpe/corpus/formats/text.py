@@ -6,11 +6,11 @@ from typing import IO
 
 import numpy as np
 
-from mmbpe.corpus import reading as layout
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, Cutter, batch_of
-from mmbpe.corpus.decoding import character_start, encoding_of
-from mmbpe.corpus.reading import Reading, peek
-from mmbpe.corpus.recipe import Span
+from mmbpe.corpus.reading import reading as layout
+from mmbpe.corpus.reading.decoding import character_start, encoding_of
+from mmbpe.corpus.reading.reading import Reading, peek
+from mmbpe.corpus.reading.recipe import Span
 from mmbpe.errors import Error
 from mmbpe.kernels.plain_text import is_utf8, split_documents
 from mmbpe.runtime.arrays import view

@@ -1,0 +1,1 @@
+"""`mmbpe.encode`: finds a cache, or builds it."""

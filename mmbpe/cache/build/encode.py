@@ -1,0 +1,95 @@
+"""`mmbpe.encode`"""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from typing import Unpack
+
+from mmbpe.cache.build.encoding import Encoding
+from mmbpe.cache.build.job import Job
+from mmbpe.cache.cache_layout import Family, cache_folder
+from mmbpe.cache.read.token_cache import TokenCache
+from mmbpe.corpus.corpus import Corpus
+from mmbpe.corpus.listing.walk import is_stream
+from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
+from mmbpe.errors import UsageError
+from mmbpe.runtime.files import StrPath, explained_os_errors
+from mmbpe.runtime.profiling.profiles import profiled
+from mmbpe.runtime.run_options import RunOptions
+from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer
+
+_INPUTS_RECORDED = 8
+
+
+@profiled
+def encode(
+    inputs: StrPath | Iterable[StrPath] | None = None,
+    tokenizer: Tokenizer | StrPath | None = None,
+    *,
+    texts: Iterable[str] | Iterable[Mapping[str, object]] | None = None,
+    cache_dir: StrPath | None = None,
+    pattern: str | None = None,
+    add_eos: bool = True,
+    add_bos: bool = False,
+    eos_token: str | None = None,
+    allow_special: bool | Collection[str] = False,
+    compress: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    progress: bool = False,
+    cpu_profile: StrPath | None = None,
+    memory_profile: StrPath | None = None,
+    **reading: Unpack[ReadKeywords],
+) -> TokenCache:
+    """The token cache of a corpus: found at once if it exists, and else built.
+
+    >>> cache = mmbpe.encode(["data/"], "openai-community/gpt2", cache_dir="cache")
+    >>> cache[0]
+    array([15496,   995, 50256], dtype=uint16)
+
+    `inputs` are files, folders or globs, and `texts` is any iterable of strings. `tokenizer` is a
+    `Tokenizer` or what `Tokenizer.load` takes. The keywords are the options of `mmbpe encode`.
+
+    Only what no earlier cache holds is encoded, and an interrupted call goes on where it stopped.
+    Many processes may make the same call at once: one builds, and the others wait.
+    """
+    if tokenizer is None:
+        raise UsageError("encode needs a tokenizer: a Tokenizer, a path or a model name.")
+    options = ReadOptions(**reading)
+    if options.format == "counts":
+        raise UsageError("Word counts hold no documents to encode. Give the text itself.")
+    running = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
+    root = cache_folder(cache_dir)
+    corpus = Corpus(inputs, texts, options, ignore=[root])
+    loaded = as_tokenizer(tokenizer, pattern)
+    encoding = Encoding.of(
+        loaded,
+        add_eos=add_eos,
+        add_bos=add_bos,
+        eos_token=eos_token,
+        allow_special=allow_special,
+        compress=compress,
+    )
+    names = corpus.inputs
+    recorded = [*map(_recorded_name, names[:_INPUTS_RECORDED])]
+    recorded += [f"and {len(names) - _INPUTS_RECORDED:,} more"] * (len(names) > _INPUTS_RECORDED)
+    job = Job(
+        corpus=corpus,
+        reading=options,
+        tokenizer=loaded,
+        encoding=encoding,
+        running=running,
+        family=Family(root, encoding.family_name),
+        has_pipe=corpus.has_stream and any(map(is_stream, names)),
+        input_names=recorded + ["texts="] * (texts is not None),
+        tokenizer_name=None if isinstance(tokenizer, Tokenizer) else _recorded_name(tokenizer),
+    )
+    with explained_os_errors(root):
+        return job.run()
+
+
+def _recorded_name(name: StrPath) -> str:
+    """A name that still means something in another working folder."""
+    if name == "-":
+        return "standard input"
+    return os.path.abspath(name) if os.path.exists(name) else os.fspath(name)

@@ -1,0 +1,71 @@
+"""All that decides how a document becomes stored ids."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from mmbpe.cache.cache_layout import FORMAT
+from mmbpe.errors import Error, UsageError
+from mmbpe.runtime.integrity import json_checksum
+from mmbpe.tokenizer.encoder import end_token
+from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    model: Model
+    fingerprint: str
+    bos_id: int | None
+    eos_id: int | None
+    add_bos: bool
+    add_eos: bool
+    allow_special: bool | frozenset[str]
+    compress: bool
+
+    @classmethod
+    def of(
+        cls,
+        tokenizer: Tokenizer,
+        *,
+        add_eos: bool,
+        add_bos: bool,
+        eos_token: str | None,
+        allow_special: bool | Collection[str],
+        compress: bool,
+    ) -> "Encoding":
+        try:
+            eos_id = end_token(tokenizer._model, eos_token)
+        except Error:
+            if add_eos or eos_token is not None:
+                raise
+            eos_id = None
+        if add_bos and tokenizer.bos_id is None:
+            raise UsageError(
+                "The tokenizer names no start token. Leave out --add-bos, or set bos_token in its "
+                "tokenizer_config.json."
+            )
+        return cls(
+            model=tokenizer._model,
+            fingerprint=tokenizer.fingerprint,
+            bos_id=tokenizer.bos_id if add_bos else None,
+            eos_id=eos_id,
+            add_bos=bool(add_bos),
+            add_eos=bool(add_eos),
+            allow_special=tokenizer._allowed(allow_special) or False,
+            compress=bool(compress),
+        )
+
+    @property
+    def allowed_json(self) -> bool | list[str]:
+        allowed = self.allow_special
+        return allowed if isinstance(allowed, bool) else sorted(allowed)
+
+    @cached_property
+    def checksum(self) -> str:
+        tokens = [self.bos_id, self.eos_id, self.add_eos, self.allowed_json]
+        return json_checksum([FORMAT.version, self.fingerprint, *tokens, self.compress])
+
+    @property
+    def family_name(self) -> str:
+        return f"{self.fingerprint[:16]}-{self.checksum[:8]}"

@@ -1,0 +1,32 @@
+"""Remembers which cache a set of unchanged files gave, so that a hit reads none of them.
+
+A memo is a tiny file and not a row of the index: reading one takes no lock and no write access.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from mmbpe.cache.cache_layout import CACHE_NAME, CHECKSUM, MANIFEST, Family
+
+
+def recall(family: Family, stamps: str) -> Path | None:
+    try:
+        name = (family.memos / stamps).read_text(encoding="ascii")
+    except (OSError, ValueError):
+        return None
+    return family.root / name if CACHE_NAME.fullmatch(name) else None
+
+
+def memorize(family: Family, stamps: str, cache: Path) -> None:
+    """A memo that is lost or half written costs one more pass over the inputs, and no more."""
+    with suppress(OSError):
+        family.memos.mkdir(parents=True, exist_ok=True)
+        (family.memos / stamps).write_text(cache.name, encoding="ascii")
+
+
+def forget_pruned(family: Family) -> None:
+    for memo in family.memos.glob("*"):
+        if CHECKSUM.fullmatch(memo.name):
+            cache = recall(family, memo.name)
+            if cache is None or not (cache / MANIFEST).exists():
+                memo.unlink()

@@ -1,0 +1,194 @@
+"""Writes a cache as the token files of other training frameworks, a chunk at a time."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from mmbpe.cache.cache_info import verify_cache
+from mmbpe.cache.read.token_cache import TokenCache, as_cache
+from mmbpe.errors import Error, UsageError, warn
+from mmbpe.runtime.arrays import Int64s, Integers
+from mmbpe.runtime.files import (
+    StrPath,
+    atomic_write,
+    explained_os_errors,
+    names_a_folder,
+    user_path,
+)
+
+_CHUNK = 1 << 18  # tokens, or documents
+_NAME_IN_A_FOLDER = "tokens"
+_MEGATRON_UINT16_BELOW = 65_500
+_LLMC_SHARD_TOKENS = 10**8
+_LLMC_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by bytes a token
+
+
+def export_cache(cache: TokenCache | StrPath, format: str, path: StrPath) -> list[Path]:
+    """Check the cache, write it in `format` at `path`, and return the files written."""
+    if format not in CACHE_FORMATS:
+        raise UsageError(f"A cache exports to {', '.join(CACHE_FORMATS)}, not to {format}.")
+    cache, target = as_cache(cache), user_path(path)
+    if names_a_folder(path):
+        if format in ("nanogpt", "llmc"):
+            raise UsageError(
+                f"{target} is a folder. Give a name in it, such as {target / 'train'}."
+            )
+        target /= _NAME_IN_A_FOLDER
+    for damage in verify_cache(cache.path):
+        raise damage
+    with explained_os_errors(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return CACHE_FORMATS[format](cache, target)
+
+
+def _megatron(cache: TokenCache, path: Path) -> list[Path]:
+    prefix = str(path).removesuffix(".bin")
+    data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    code, dtype = (8, "<u2") if cache.vocab_size < _MEGATRON_UINT16_BELOW else (4, "<i4")
+    documents = len(cache)
+    with atomic_write(index) as file:
+        file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, documents, documents + 1))
+        _write(file, map(_megatron_lengths, _document_bounds(cache)), "<i4")
+        id_size = np.dtype(dtype).itemsize
+        _write(file, (bounds[:-1] * id_size for bounds in _document_bounds(cache)), "<i8")
+        _write(file, (np.arange(*span) for span in _spans(0, documents + 1)), "<i8")
+        with atomic_write(data) as ids:
+            _write(ids, _ids(cache), dtype)
+            _remove_old(index)  # an old index must never describe the new ids
+    return [data, index]
+
+
+def _megatron_lengths(bounds: Int64s) -> Int64s:
+    lengths = np.diff(bounds)
+    if lengths.max() >= 1 << 31:
+        raise Error(
+            f"A document has {lengths.max():,} tokens, more than Megatron's index can hold. "
+            "Encode again with --separator or --lines."
+        )
+    return lengths
+
+
+def _nanogpt(cache: TokenCache, path: Path) -> list[Path]:
+    if cache.dtype.itemsize > 2:
+        raise Error(
+            f"nanoGPT's format holds 65,536 ids, and this vocabulary has {cache.vocab_size:,}. "
+            "Export to llmc, megatron or datatrove."
+        )
+    with atomic_write(path) as file:
+        _write(file, _ids_with_end_tokens(cache), "<u2")
+    return [path]
+
+
+def _llmc(cache: TokenCache, path: Path) -> list[Path]:
+    manifest, total = cache._manifest, len(cache.tokens)
+    pending: Integers
+    if manifest.add_bos and manifest.bos_id == cache.eos_id and not manifest.add_eos:
+        pending, chunks = np.empty(0, cache.dtype), _ids(cache)
+    else:
+        # With one end token in front and the last one left off, each stands before a document.
+        pending, chunks = np.array([_end_token(cache)]), _ids_with_end_tokens(cache)
+        total += 0 if manifest.add_eos else len(cache)
+
+    def numbered(shard: int) -> Path:
+        return path.with_name(f"{path.name.removesuffix('.bin')}_{shard:06d}.bin")
+
+    shards = -(-total // _LLMC_SHARD_TOKENS)
+    paths = [path] if shards <= 1 else [*map(numbered, range(shards))]
+    for shard, shard_path in enumerate(paths):
+        left = min(_LLMC_SHARD_TOKENS, total - shard * _LLMC_SHARD_TOKENS)
+        with atomic_write(shard_path) as file:
+            file.write(
+                struct.pack("<3i1012x", *_LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize], left)
+            )
+            while left:
+                pending = pending if len(pending) else next(chunks)
+                taken, pending = pending[:left], pending[left:]
+                _write(file, [taken], cache.dtype.str)
+                left -= len(taken)
+    if (stale := numbered(shards if shards > 1 else 0)).exists():
+        warn(f"{stale} and any later shards are from an earlier export. Delete them.")
+    return paths
+
+
+def _datatrove(cache: TokenCache, path: Path) -> list[Path]:
+    prefix = str(path).removesuffix(".ds")
+    data, index, metadata = (Path(f"{prefix}.ds{end}") for end in ("", ".index", ".metadata"))
+    name = " ".join((cache._manifest.tokenizer or cache.fingerprint).replace("|", " ").split())
+    tokens = len(cache.tokens)
+    # Readers look for the ids, so those come last.
+    with atomic_write(data) as ids:
+        _write(ids, _ids(cache), cache.dtype.str)
+        _remove_old(data)
+        with atomic_write(index) as file:
+            _write(file, (bounds[1:] for bounds in _document_bounds(cache)), "<u8")
+        with atomic_write(metadata) as file:
+            text = f"{name}|{cache.dtype.itemsize}\n{tokens}\n{_metric(tokens)}T"
+            file.write(text.encode(errors="replace"))
+    return [data, index, metadata]
+
+
+def _remove_old(path: Path) -> None:
+    """Links and pipes stay, for `atomic_write` to write through."""
+    if path.is_file():
+        path.resolve().unlink()
+
+
+def _metric(count: int) -> str:
+    """Three digits and a prefix: `12345` gives `12.3 k`."""
+    mantissa, exponent = f"{count:.2e}".split("e")
+    thousands, shift = divmod(int(exponent), 3)
+    return f"{float(mantissa) * 10**shift:.{2 - shift}f} {' kMGTPE'[thousands].strip()}"
+
+
+def _write(file: BinaryIO, chunks: Iterable[Integers], dtype: str) -> None:
+    for chunk in chunks:
+        file.write(chunk.astype(dtype, copy=False).data)
+
+
+def _spans(start: int, stop: int) -> Iterator[tuple[int, int]]:
+    return ((low, min(low + _CHUNK, stop)) for low in range(start, stop, _CHUNK))
+
+
+def _ids(cache: TokenCache) -> Iterator[Integers]:
+    return (cache._runs.ids(*span) for span in _spans(0, len(cache.tokens)))
+
+
+def _document_bounds(cache: TokenCache) -> Iterator[Int64s]:
+    """For each chunk of documents, where the first begins and where each ends."""
+    runs = cache._runs
+    for first, stop in _spans(0, len(cache)):
+        yield np.insert(runs.document_ends(first, stop), 0, runs.document_start(first))
+
+
+def _ids_with_end_tokens(cache: TokenCache) -> Iterator[Integers]:
+    if cache._manifest.add_eos:
+        yield from _ids(cache)
+        return
+    end_token = _end_token(cache)
+    for bounds in _document_bounds(cache):
+        start, ends = int(bounds[0]), bounds[1:]
+        while len(ends):
+            stop = min(start + _CHUNK, int(ends[-1]))
+            ending = ends.searchsorted(stop, "right")
+            yield np.insert(cache._runs.ids(start, stop), ends[:ending] - start, end_token)
+            start, ends = stop, ends[ending:]
+
+
+def _end_token(cache: TokenCache) -> int:
+    if cache.eos_id is None:
+        raise Error(
+            f"This format marks documents with an end token, and {cache.path} has none. "
+            "Encode again with --eos-token."
+        )
+    return cache.eos_id
+
+
+CACHE_FORMATS: dict[str, Callable[[TokenCache, Path], list[Path]]] = {
+    "megatron": _megatron,
+    "nanogpt": _nanogpt,
+    "llmc": _llmc,
+    "datatrove": _datatrove,
+}

@@ -1,0 +1,1 @@
+"""Turns the inputs that a user names into sources, without reading any."""

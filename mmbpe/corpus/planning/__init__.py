@@ -1,0 +1,1 @@
+"""Divides sources into pieces that a worker can read by itself."""

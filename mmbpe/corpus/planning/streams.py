@@ -1,0 +1,201 @@
+"""Spools what can be read only once into small files, each of which is a piece."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain, count
+from pathlib import Path
+from typing import IO
+
+from mmbpe.corpus.batch import BATCH_DOCUMENTS, Batch, Cutter, batch_of, size_of
+from mmbpe.corpus.formats import json, jsonl, spool
+from mmbpe.corpus.listing.walk import SourceFile, source_file
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.reading import reading as layout
+from mmbpe.corpus.reading.claims import refuse_if_too_long
+from mmbpe.corpus.reading.columns import WHOLE_RECORD, ColumnSurvey
+from mmbpe.corpus.reading.pipeline import reader_of
+from mmbpe.corpus.reading.reading import Reading, peek
+from mmbpe.corpus.reading.recipe import Recipe, recipe_for
+from mmbpe.corpus.reading.records import note_columns, record_batches
+from mmbpe.corpus.reading.sizing import divided
+from mmbpe.corpus.statistics import Tally, no_usable_record
+from mmbpe.errors import Error, UsageError
+from mmbpe.kernels.plain_text import is_utf8
+from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.sizes import MIB
+
+TEXTS = SourceFile(Path("texts"), "texts", 0, (), is_stream=True)
+
+
+class Spooler:
+    def __init__(self, folder: Path, options: ReadOptions, cutter: Cutter | None) -> None:
+        self._folder, self._options, self._cutter = folder, options, cutter
+        self._numbers = count()
+        # A part ends early where a limit may have been reached, so that no more is asked for.
+        self._most_bytes = min(options.byte_limit or layout.PIECE_BYTES, layout.PIECE_BYTES)
+        self._most_documents = options.max_docs or layout.PIECE_BYTES
+        if options.sample or options.max_doc_chars:
+            self._most_bytes = max(self._most_bytes, layout.PIECE_BYTES // 8)
+            self._most_documents = max(self._most_documents, 1000)
+
+    def pipe(self, file: SourceFile) -> Iterator[Piece]:
+        reading = Reading(file, 0, None, recipe_for(file, self._options))
+        format = reading.recipe.format
+        if format in ("json", "jsonl"):
+            return self._json_parts(reading)
+        if format == "parquet":  # its index is at its end
+            return self._one_part(reading)
+        return self._parts(reading, reader_of(format).read(reading))
+
+    def texts(self, texts: Iterable[object]) -> Iterator[Piece]:
+        options = self._options
+        if options.format == "counts":
+            raise UsageError("texts= takes documents. For word counts, use a file or Trainer.")
+        recipe = recipe_for(TEXTS, replace(options, format="jsonl"))
+        reading = Reading(TEXTS, 0, None, recipe)
+        columns, items = _columns_of(_drawn(texts), reading)
+        most = min(self._most_documents, BATCH_DOCUMENTS // 4)
+        yield from self._parts(
+            reading, record_batches(reading, enumerate(items, 1), columns, "item", most)
+        )
+
+    def _parts(self, reading: Reading, batches: Iterator[Batch]) -> Iterator[Piece]:
+        recipe = Recipe(
+            "spool",
+            is_whole=False,
+            sample=reading.recipe.sample,
+            seed=reading.recipe.seed,
+            max_doc_chars=reading.recipe.max_doc_chars,
+        )
+        small = (part for batch in batches if size_of(batch) for part in divided(batch))
+        batch: Batch | None = None
+        is_empty = True
+        while (batch := batch or next(small, None)) is not None or reading.tally.skipped:
+            if is_empty and batch is None:
+                raise no_usable_record(reading.file.name, reading.tally.bad_records[0])
+            with self._new_file() as file:
+                continued = batch is not None and batch.continued
+                batch = self._fill(file, chain([batch], small) if batch else small)
+            how = recipe._replace(continued=continued, unfinished=bool(batch and batch.continued))
+            found, reading.tally, is_empty = reading.tally, Tally(), False
+            yield replace(self._piece(file, reading, how), spooling=found)
+
+    def _fill(self, file: IO[bytes], batches: Iterator[Batch]) -> Batch | None:
+        """Write one part. If it ends inside a document, give what was left over."""
+        size = documents = 0
+        for batch in batches:
+            size, documents = size + len(batch.data), documents + size_of(batch)
+            is_full = size >= self._most_bytes or documents >= self._most_documents
+            is_full |= file.tell() >= 2 * layout.PIECE_BYTES
+            if is_full and batch.unfinished and (cut := self._cut(batch, size)):
+                text = batch.data
+                spool.write(
+                    file, batch_of([text[:cut]], continued=batch.continued, unfinished=True)
+                )
+                return batch_of([text[cut:]], continued=True, unfinished=True)
+            spool.write(file, batch)
+            if is_full and not batch.unfinished:
+                break
+        return None
+
+    def _cut(self, part: Batch, size: int) -> int | None:
+        options = self._options
+        takes_all = not options.sample and not options.max_doc_chars
+        if takes_all and options.byte_limit and size > options.byte_limit + 4:
+            return len(part.data)  # past the limit, so the cut is never seen
+        return self._cutter.cut_within(part.data) if self._cutter and is_utf8(part.data) else None
+
+    def _json_parts(self, reading: Reading) -> Iterator[Piece]:
+        """Spooled unparsed, so that a huge record is held only by a worker that has claimed it."""
+        head, blocks = peek(reading.text_blocks(), json.HEAD_BYTES)
+        recipe = reading.recipe._replace(format="jsonl", is_head=False, is_whole=False)
+        if not json.looks_like_lines(head, reading.recipe):
+            blocks, recipe = json.relined(reading, blocks, "["), recipe._replace(line_unit="record")
+        lines = 0
+        rest: bytes | None = b""
+        is_first = True
+        while rest is not None:
+            with self._new_file() as file:
+                rest, written = self._fill_with_lines(file, chain([rest], blocks), reading)
+            piece = self._piece(file, reading, recipe)
+            if is_first:
+                recipe, is_first = jsonl.with_columns(piece.reading()), False
+            yield replace(piece, how=recipe, records_before=lines)
+            lines += written
+
+    def _fill_with_lines(
+        self, file: IO[bytes], blocks: Iterator[bytes], reading: Reading
+    ) -> tuple[bytes | None, int]:
+        """Write one part. Give what was left over, unless the stream has ended, and the lines."""
+        lines = 0
+        for block in blocks:
+            lines += block.count(b"\n")
+            size = file.tell() + len(block)
+            is_full = size >= self._most_bytes or lines >= self._most_documents
+            if is_full and (end := block.rfind(b"\n") + 1):
+                file.write(block[:end])
+                return block[end:], lines
+            what = f"A record of {reading.file.name}"
+            refuse_if_too_long(size - self._most_bytes, what, "Check its format, or divide it.")
+            file.write(block)
+        return None, lines
+
+    def _one_part(self, reading: Reading) -> Iterator[Piece]:
+        with self._new_file() as file:
+            file.writelines(reading.inflated_blocks())
+        yield self._piece(file, reading, reading.recipe._replace(compression=None))
+
+    @contextmanager
+    def _new_file(self) -> Iterator[IO[bytes]]:
+        path = self._folder / f"stream-{next(self._numbers)}.spool"
+        with explained_os_errors(path):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                yield file
+
+    def _piece(self, file: IO[bytes], reading: Reading, recipe: Recipe) -> Piece:
+        spooled = source_file(file.name, os.stat(file.name))
+        return Piece(
+            replace(spooled, name=reading.file.name, is_stream=True), 0, spooled.size, recipe
+        )
+
+
+def _drawn(texts: Iterable[object]) -> Iterator[object]:
+    """Keeps a streaming dataset's network error from being blamed on the spool file."""
+    try:
+        yield from texts
+    except OSError as error:
+        raise Error(f"Reading texts= failed: {error!r}. Call again to go on.") from error
+
+
+def _columns_of(
+    items: Iterator[object], reading: Reading
+) -> tuple[tuple[str, ...], Iterator[object]]:
+    """The columns of rows, or the whole record for strings, and all the items again."""
+    survey = ColumnSurvey(reading.recipe.columns, TEXTS.name)
+    seen: list[object] = []
+    has_rows = False
+    for item in items:
+        seen.append(item)
+        has_rows |= isinstance(item, Mapping)
+        if not has_rows and isinstance(item, str | bytes):
+            break
+        if item is not None:
+            survey.see(item)
+        if survey.has_seen_enough(is_tired=survey.text_length > MIB) or len(seen) >= 1000:
+            break
+        if survey.text_length > 4 * MIB:
+            break
+    if not has_rows and not any(isinstance(item, list | tuple) for item in seen):
+        return (WHOLE_RECORD,), chain(seen, items)
+    if not has_rows and not reading.recipe.columns:
+        raise UsageError(
+            "texts= takes strings or dicts, not lists. Flatten batches with "
+            "itertools.chain.from_iterable."
+        )
+    columns = survey.choice()
+    note_columns(reading, columns)
+    return columns, chain(seen, items)

@@ -1,0 +1,1 @@
+"""Turns a piece's bytes into batches of documents."""

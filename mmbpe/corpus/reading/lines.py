@@ -1,0 +1,43 @@
+"""Regroups blocks into whole lines, for the formats that have a record to a line."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from mmbpe.corpus.reading.claims import refuse_if_too_long
+from mmbpe.corpus.reading.reading import Reading
+from mmbpe.runtime.sizes import MIB, format_size
+
+LONG_LINE = MIB  # from here on, a line is claimed from the budget
+
+
+def whole_lines(reading: Reading, blocks: Iterator[bytes], copies: int) -> Iterator[bytes]:
+    """Blocks that end with a line feed. A long line comes alone, with room for `copies` of it."""
+    held: list[bytes | memoryview] = []
+    size = 0  # of the line so far, which is measured to its end even if it cannot be held
+    name = reading.file.name
+    for block in chain(blocks, [None]):
+        if block is None:
+            if not size:
+                return
+            block = b"\n"
+        first_end = block.find(b"\n") + 1
+        size += first_end or len(block)
+        is_long = size > LONG_LINE
+        if is_long:
+            refuse_if_too_long(size, f"A record of {name}", "Check its format, or divide it.")
+            if first_end:
+                reason = f"for a record of {format_size(size)} in {name}"
+                reading.holdings.claim("record", copies * size, reason)
+            elif not reading.holdings.can_hold("record", copies * size):
+                held.clear()
+        if not first_end:
+            held.append(block)
+            continue
+        last_end = block.rfind(b"\n") + 1
+        held.append(memoryview(block)[: first_end if is_long else last_end])
+        ready = [b"".join(held)]
+        held, size = [block[last_end:]], len(block) - last_end
+        yield ready.pop()
+        if is_long:
+            reading.holdings.release("record")
+            yield block[first_end:last_end]

@@ -1,0 +1,62 @@
+"""The steps from a format's reader to the documents that a recipe takes."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from types import ModuleType
+
+from mmbpe.corpus.batch import Batch, size_of
+from mmbpe.corpus.reading import selection
+from mmbpe.corpus.reading.decoding import repaired
+from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.reading.sizing import divided
+from mmbpe.corpus.statistics import no_usable_record
+
+
+def reader_of(format: str) -> ModuleType:
+    """Imported on first use, since some need pyarrow."""
+    return import_module(f"mmbpe.corpus.formats.{'json' if format == 'jsonl' else format}")
+
+
+def documents(reading: Reading) -> Iterator[Batch]:
+    """Small batches of valid text, in which a long document may be cut at any character."""
+    if reading.recipe.share is None:
+        return _within_limits(reading)
+    return _share(reading, *reading.recipe.share)
+
+
+def _share(reading: Reading, low: int, high: int, whole: int) -> Iterator[Batch]:
+    """One pass counts the documents, and only the first share reports what is wrong with them."""
+    total = 0
+    for first, batch in selection.numbered(_within_limits(reading.aside() if low else reading)):
+        total = first + size_of(batch)
+    first, stop = (-(-total * bound // whole) for bound in (low, high))
+    if first < stop:
+        yield from selection.between(_within_limits(reading.aside()), first, stop)
+
+
+def _within_limits(reading: Reading) -> Iterator[Batch]:
+    recipe = reading.recipe
+    batches = _valid(reading)
+    if recipe.sample:
+        batches = selection.sampled(batches, recipe.sample, recipe.seed)
+    if recipe.max_doc_chars:
+        batches = selection.shortened(batches, recipe.max_doc_chars)
+    if recipe.max_docs or recipe.max_bytes:
+        batches = selection.limited(batches, recipe.max_docs, recipe.max_bytes)
+    return batches
+
+
+def _valid(reading: Reading) -> Iterator[Batch]:
+    recipe, tally = reading.recipe, reading.tally
+    is_empty = True
+    for unchecked in reader_of(recipe.format).read(reading):
+        for batch in divided(unchecked) if size_of(unchecked) else ():
+            is_empty = False
+            batch, replaced = repaired(batch)
+            if replaced:
+                tally.replaced += replaced
+                tally.replaced_in = [reading.file.name]
+            yield batch
+        del unchecked  # a long record must not be held while the next is read
+    if is_empty and recipe.is_whole and recipe.format != "text":
+        raise no_usable_record(reading.file.name, min(tally.bad_records, default=None))

@@ -1,0 +1,1 @@
+"""The engine under `ingest` and `encode`: one journal and one run loop."""

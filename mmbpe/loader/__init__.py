@@ -1,0 +1,1 @@
+"""Feeds a training loop from token caches: `Loader` and `BlockDataset`."""

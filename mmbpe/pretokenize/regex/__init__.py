@@ -1,0 +1,1 @@
+"""Parses a regex, and compiles it to an automaton."""

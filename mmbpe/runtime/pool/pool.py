@@ -1,0 +1,103 @@
+"""The one map that every job runs on, whether in this process, in workers or on a cluster."""
+
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from mmbpe.errors import Error
+from mmbpe.runtime.budget import Needs, Shares, Shortfall, raised_by, within
+from mmbpe.runtime.profiling import profiles
+from mmbpe.runtime.run_options import RunOptions
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class Pool(ABC):
+    def __init__(self, options: RunOptions, needs: Needs) -> None:
+        self._options, self._needs = options, needs
+        self.shares = self._start(needs)
+
+    def map(
+        self, job: Callable[[Task], Result], tasks: Iterable[Task]
+    ) -> Iterator[tuple[Task, Result]]:
+        """Yield `(task, job(task))` for each task, in the order that they finish.
+
+        `tasks` is drawn only as workers fall idle. A worker keeps its copy of `job` between tasks,
+        so a job may hold tables. A task must be safe to run again: that happens when it needs more
+        memory, or when a cluster loses its worker. When a task or `tasks` raises, the tasks under
+        way are still yielded before the error.
+        """
+        feed = _Feed(iter(tasks))
+        while True:
+            guarded = _Guarded(job, self.shares)
+            measured = profiles.measuring(guarded, on_cluster=self._options.ray is not None)
+            for task, reported in self._run(measured, feed):
+                outcome = profiles.collected(reported)
+                if isinstance(outcome, Exception):
+                    feed.setbacks.append(outcome)
+                    feed.again.append(task)
+                else:
+                    yield task, outcome
+            if not feed.setbacks:
+                return
+            while feed.setbacks:
+                setback = feed.setbacks.pop(0)
+                if not isinstance(setback, Shortfall):
+                    raise setback
+                self._needs = raised_by(setback, self._needs)
+            self.shares = self._start(self._needs)
+
+    @abstractmethod
+    def stop(self) -> None:
+        """End the workers, busy or not."""
+
+    @abstractmethod
+    def _start(self, needs: Needs) -> Shares:
+        """Replace any workers with as many as `needs` allows, or refuse the budget."""
+
+    @abstractmethod
+    def _run(
+        self, job: Callable[[Task], Result], tasks: Iterator[Task]
+    ) -> Iterator[tuple[Task, Result | Exception]]:
+        """Run every task that `tasks` gives. A lost worker is an exception among the outcomes."""
+
+
+class _Feed(Iterator[Task]):
+    """The tasks to run again, then the new ones. It runs dry while there is a setback to handle."""
+
+    def __init__(self, fresh: Iterator[Task]) -> None:
+        self._fresh = fresh
+        self.again: list[Task] = []
+        self.setbacks: list[Exception] = []
+
+    def __next__(self) -> Task:
+        if not self.setbacks:
+            try:
+                return self.again.pop(0) if self.again else next(self._fresh)
+            except StopIteration:
+                pass
+            except Exception as error:
+                self.setbacks.append(error)
+        raise StopIteration
+
+
+@dataclass
+class _Guarded(Generic[Task, Result]):
+    """A job as a worker runs it: within its share of memory, with a failure as a value."""
+
+    job: Callable[[Task], Result]
+    shares: Shares
+
+    def __call__(self, task: Task) -> Result | Exception:
+        try:
+            with within(self.shares):
+                return self.job(task)
+        except Shortfall as shortfall:
+            return Shortfall(shortfall.size, shortfall.reason)  # without the frames and their data
+        except (Error, OSError, MemoryError) as error:
+            return error
+        except Exception:  # a bug; as text, since not every exception survives pickling
+            return RuntimeError(f"A task failed:\n{traceback.format_exc()}")

@@ -1,0 +1,137 @@
+"""A pool of worker processes on this machine.
+
+Workers speak pickle over pipes. The command forks them where that is safe. Otherwise they are fresh
+interpreters that import nobody's `__main__`, so the library works from any script or notebook.
+"""
+
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from mmbpe.errors import Error
+from mmbpe.runtime import progress
+from mmbpe.runtime.budget import Needs, Shares, share_machine
+from mmbpe.runtime.pool.forks import Fork, can_fork
+from mmbpe.runtime.pool.pool import Pool, Result, Task
+from mmbpe.runtime.pool.worker import Message, send, serve
+from mmbpe.runtime.profiling import profiles
+from mmbpe.runtime.run_options import RunOptions
+
+# Ctrl-C is the driver's to handle. The arguments are its import path.
+_BOOTSTRAP = (
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[1:];"
+    "from mmbpe.runtime.pool.worker import serve; serve()"
+)
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+def _new_process() -> "Fork | subprocess.Popen[bytes]":
+    if can_fork():
+        return Fork(serve)
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | _ENVIRONMENT,
+    )
+
+
+class _Worker:
+    def __init__(self, inbox: "queue.SimpleQueue[tuple[_Worker, Message, Any]]") -> None:
+        self.process = _new_process()
+        assert self.process.stdin and self.process.stdout
+        self._requests, self._replies = self.process.stdin, self.process.stdout
+        self._inbox = inbox
+
+    def listen(self) -> None:
+        threading.Thread(target=self._forward_replies, daemon=True).start()
+
+    def send(self, kind: Message, body: object) -> None:
+        with suppress(OSError):  # the other thread reports the death
+            send(self._requests, kind, body)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        with suppress(OSError):
+            self._requests.close()
+
+    def _forward_replies(self) -> None:
+        try:
+            with suppress(EOFError, pickle.UnpicklingError), self._replies:
+                while True:
+                    kind, body = pickle.load(self._replies)
+                    self._inbox.put((self, kind, pickle.loads(body)))
+        finally:
+            self._inbox.put((self, Message.OUTCOME, self._death()))
+
+    def _death(self) -> Error:
+        self.process.kill()
+        status = self.process.wait()
+        how = f"was killed by signal {-status}" if status < 0 else f"died with status {status}"
+        return Error(
+            f"A worker process {how}, perhaps for lack of memory. Run the same command again to "
+            "go on from here, with a lower --memory if it recurs."
+        )
+
+
+class ProcessPool(Pool):
+    """Worker processes, or the driver itself where the budget or the job allows only one worker."""
+
+    def __init__(self, options: RunOptions, needs: Needs) -> None:
+        self._inbox: queue.SimpleQueue[tuple[_Worker, Message, Any]] = queue.SimpleQueue()
+        self._started: list[_Worker] = []
+        super().__init__(options, needs)
+
+    def stop(self) -> None:
+        for worker in self._started:
+            worker.process.kill()
+        while self._started:
+            self._started.pop().stop()
+
+    def _start(self, needs: Needs) -> Shares:
+        self.stop()
+        self._inbox = queue.SimpleQueue()
+        shares = share_machine(self._options, needs)
+        while shares.workers > 1 and len(self._started) < shares.workers:
+            self._started.append(_Worker(self._inbox))
+        for worker in self._started:  # only now, since a process with threads is not forked
+            worker.listen()
+        return shares
+
+    def _run(
+        self, job: Callable[[Task], Result], tasks: Iterator[Task]
+    ) -> Iterator[tuple[Task, Result | Exception]]:
+        if not self._started:
+            yield from ((task, job(task)) for task in tasks)
+            return
+        running: dict[_Worker, Task] = {}
+
+        def employ(worker: _Worker) -> None:
+            for task in islice(tasks, 1):
+                running[worker] = task
+                worker.send(Message.TASK, task)
+
+        for worker in self._started:
+            worker.send(Message.JOB, job)
+            employ(worker)
+        while running:
+            worker, kind, body = self._inbox.get()
+            if kind is Message.PROGRESS:
+                progress.advance(body)
+                continue
+            if worker not in running:  # it died while idle
+                raise body
+            task = running.pop(worker)
+            if not profiles.failed(body):
+                employ(worker)  # before the driver turns to the result
+            yield task, body
+        for worker in self._started:
+            worker.send(Message.JOB, None)  # frees what the job holds

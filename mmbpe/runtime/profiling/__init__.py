@@ -1,0 +1,1 @@
+"""`--cpu-profile`, `--memory-profile` and the memory gauge."""

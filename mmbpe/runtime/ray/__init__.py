@@ -1,0 +1,1 @@
+"""The same map on a Ray cluster."""

@@ -1,0 +1,109 @@
+"""From batches of documents to ids."""
+
+import numpy as np
+
+from mmbpe.corpus.batch import Batch
+from mmbpe.errors import Error, UsageError, warn
+from mmbpe.kernels.encode import Encoder
+from mmbpe.kernels.scan import Scanner
+from mmbpe.pretokenize.regex.pattern import compiled
+from mmbpe.pretokenize.rules import Split, SplitRules, Transform
+from mmbpe.pretokenize.splitter import Splitter
+from mmbpe.runtime.arrays import Int32s, view
+from mmbpe.runtime.sizes import MIB, counted
+from mmbpe.tokenizer.model import Model
+
+AllowSpecial = bool | frozenset[str]
+
+_KEEP_ASCII = {Transform("NFC"), Transform("NFD"), Transform("NFKC"), Transform("NFKD")}
+
+
+class BatchEncoder:
+    """For one thread at a time. It remembers the ids of words within `cache_bytes`."""
+
+    def __init__(self, model: Model, cache_bytes: int) -> None:
+        self.splitter = Splitter(model.rules)
+        self._scanner = _lone_scanner(model.rules)
+        self._normalizes = bool(model.rules.normalizers)
+        # Indexed by a run's token, where -1, for none, picks the last.
+        self._run_ids = np.array([*model.added_ids, -1], np.int32)
+        spellings = model.spellings() if model.ignore_merges else []
+        whole_words = {spelling: id_ for id_, spelling in enumerate(spellings) if spelling}
+        self._kernel = Encoder(model.alphabet(), model.merges.ravel(), whole_words, cache_bytes)
+
+    @property
+    def dropped(self) -> int:
+        """The bytes that had no token, so far."""
+        return self._kernel.dropped()
+
+    def encode(
+        self,
+        batch: Batch,
+        *,
+        allow_special: AllowSpecial,
+        bos: int | None = None,
+        eos: int | None = None,
+    ) -> tuple[Int32s, Int32s]:
+        """The ids, and their offsets by document. Only a document's true ends get `bos`, `eos`."""
+        words = self.splitter.split(batch.data, batch.offsets, allow_special)
+        run_ends, run_ids = words.run_ends, self._run_ids[words.run_tokens]
+        document_ends = words.document_ends
+        if eos is not None:  # a document's last run ends in no added token
+            run_ids[document_ends[: len(document_ends) - batch.unfinished] - 1] = eos
+        if bos is not None:  # as a run of no words
+            first_runs = np.r_[0, document_ends][batch.continued : -1]
+            run_ends = np.insert(run_ends, first_runs, np.r_[0, run_ends][first_runs])
+            run_ids = np.insert(run_ids, first_runs, bos)
+            document_ends = document_ends + np.arange(len(document_ends)) + (not batch.continued)
+        ids, id_ends = self._kernel.encode(words.data, words.bounds, run_ends, run_ids)
+        offsets = np.zeros(len(document_ends) + 1, np.int32)
+        offsets[1:] = view(id_ends, np.int32)[document_ends - 1]
+        return view(ids, np.int32), offsets
+
+    def encode_text(self, data: bytes, allow_special: AllowSpecial) -> list[int]:
+        """The ids of one document. A short one spends most of `encode` on setting up arrays."""
+        if (
+            self._scanner is not None
+            and (not self._normalizes or data.isascii())
+            and not self.splitter.may_find_tokens(data, allow_special)
+        ):
+            return self._kernel.encode_text(self._scanner, data)
+        batch = Batch(data, np.array([0, len(data)], np.int32))
+        ids: list[int] = self.encode(batch, allow_special=allow_special)[0].tolist()
+        return ids
+
+
+def encoder_memory(model: Model) -> int:
+    """What a `BatchEncoder` and its model take, besides `cache_bytes` and the batch."""
+    per_token = 320 if model.ignore_merges else 200
+    trie_nodes = sum(len(token.content.encode()) for token in model.rules.added_tokens)
+    return 4 * MIB + per_token * model.vocab_size + 100 * len(model.merges) + 256 * trie_nodes
+
+
+def end_token(model: Model, eos_token: str | None) -> int:
+    """The id that ends each document: of `eos_token`, else the tokenizer's own."""
+    id_ = model.role_id("eos") if eos_token is None else model.find(eos_token)
+    if id_ is not None:
+        return id_
+    if eos_token is not None:
+        raise UsageError(f"--eos-token {eos_token!r} is not a token of this tokenizer.")
+    raise Error(
+        "The tokenizer has no end token. Name one of its tokens with --eos-token, "
+        "or pass --no-add-eos."
+    )
+
+
+def warn_of_dropped(size: int) -> None:
+    if size:
+        warn(
+            f"The tokenizer has no token for some of the text: {counted(size, 'byte')} dropped, "
+            "as in Hugging Face. `mmbpe info` shows its byte coverage."
+        )
+
+
+def _lone_scanner(rules: SplitRules) -> Scanner | None:
+    """The scanner that alone splits ASCII text, and any text if there is no normalizer."""
+    match rules.steps:
+        case [Split(pattern)] if _KEEP_ASCII.issuperset(rules.normalizers):
+            return compiled(pattern).scanner
+    return None

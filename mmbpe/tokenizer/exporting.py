@@ -1,0 +1,123 @@
+"""`mmbpe export` for a tokenizer."""
+
+import logging
+import re
+from pathlib import Path
+
+from mmbpe.errors import Error, UsageError, warn
+from mmbpe.pretokenize.regex.pattern import compiled
+from mmbpe.pretokenize.rules import Split
+from mmbpe.runtime.files import StrPath, atomic_write, explained_os_errors, user_path
+from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_file
+from mmbpe.tokenizer.formats.folder import write_folder
+from mmbpe.tokenizer.formats.hf_rules_reader import GPT2_SPLIT
+from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.tokenizer import Tokenizer
+
+FORMATS = ("hf", "gpt2", "tiktoken")
+
+_TOKENS_SHOWN = 8
+_REFERS_TO_A_GROUP = re.compile(r"\\[1-9k]|\(\?P?<\w")  # then it cannot be written twice
+
+log = logging.getLogger(__name__)
+
+
+def export_tokenizer(tokenizer: Tokenizer, format: str, path: StrPath) -> None:
+    """`hf` writes a folder, or one file if `path` ends in .json; `gpt2` a folder; else a file."""
+    model, path = tokenizer._model, user_path(path)
+    if format == "hf" and path.suffix.lower() == ".json":
+        _write_file(path, hf_json.model_to_json(model))
+    elif format == "hf":
+        tokenizer.save(path)
+    elif format == "gpt2":
+        _export_gpt2(tokenizer, path)
+    elif format == "tiktoken":
+        _export_tiktoken(model, path)
+    else:
+        raise UsageError(f"A tokenizer exports as {', '.join(FORMATS)}, not as {format}.")
+
+
+def _export_gpt2(tokenizer: Tokenizer, folder: Path) -> None:
+    model = tokenizer._model
+    merges = gpt2_files.merges_to_text(model)
+    if merges is None:
+        raise _cannot_hold("gpt2", "merges.txt cannot hold tokens with a space or a line end")
+    _require_bytes_and_patterns("gpt2", model)
+    if model.ignore_merges:
+        raise _cannot_hold("gpt2", "it sets ignore_merges")
+    if (folder / hf_json.FILE_NAME).exists():
+        raise Error(f"{folder} holds a tokenizer.json, which would be lost. Choose another folder.")
+    files = {
+        gpt2_files.MERGES_NAME: merges,
+        gpt2_files.VOCAB_NAME: gpt2_files.vocab_to_json(model),
+        hf_config.FILE_NAME: hf_config.config_to_json(model, "GPT2Tokenizer"),
+    }
+    write_folder(model, folder, files, tokenizer._meta)
+    if model.rules.steps != (GPT2_SPLIT,):
+        warn(
+            "The gpt2 format holds no pattern, and tools that read it assume GPT-2's. For the "
+            f"same ids they must split by {model.rules.describe()}; mmbpe takes it as --pattern."
+        )
+
+
+def _export_tiktoken(model: Model, path: Path) -> None:
+    _require_bytes_and_patterns("tiktoken", model)
+    match model.rules.steps:
+        case [Split(pattern)]:
+            pass
+        case steps:
+            raise _cannot_hold("tiktoken", f"it splits in {len(steps)} stages, and not in one")
+    if model.byte_coverage < 256:
+        raise _cannot_hold("tiktoken", f"only {model.byte_coverage} of the 256 bytes have a token")
+    try:
+        data = tiktoken_file.model_to_tiktoken(model)
+    except tiktoken_file.OtherIds as reason:
+        raise _cannot_hold("tiktoken", str(reason)) from None
+    _write_file(path, data)
+
+    tokens = model.rules.added_tokens
+    shown = {token.content: model.ids[token.content] for token in tokens[:_TOKENS_SHOWN]}
+    more = f" and {len(tokens) - len(shown):,} more" if len(tokens) > len(shown) else ""
+    whole = _matching_gaps_too(pattern)
+    log.info("The file holds no pattern and no special tokens. Give these to tiktoken.Encoding:")
+    log.info("  pat_str: %s\n  special_tokens: %s%s", whole or pattern, shown, more)
+    if whole is None:
+        warn("tiktoken drops the text between this pattern's matches, so its ids can differ.")
+    if odd := [t for t in tokens if not t.special or t.lstrip or t.rstrip or t.single_word]:
+        warn(
+            "tiktoken knows neither tokens that are always kept whole nor lstrip, rstrip and "
+            f"single_word, so its ids can differ for text that holds {odd[0].content!r}."
+        )
+
+
+def _matching_gaps_too(pattern: str) -> str | None:
+    """A regex whose matches are all the pieces of `pattern`, as tiktoken keeps only matches."""
+    if not compiled(pattern).has_gaps:
+        return pattern
+    if compiled(pattern).can_be_empty or _REFERS_TO_A_GROUP.search(pattern):
+        return None
+    return rf"(?:{pattern})|(?:(?!{pattern})[\s\S])+"
+
+
+def _require_bytes_and_patterns(format: str, model: Model) -> None:
+    if model.unit != "byte":
+        raise _cannot_hold(format, "its unit is unicode, and the format is byte-level")
+    if model.rules.normalizers:
+        raise _cannot_hold(format, f"it has a normalizer ({model.rules.describe()})")
+    if not all(isinstance(step, Split) for step in model.rules.steps):
+        raise _cannot_hold(format, "it has add_prefix_space or Metaspace")
+    if model.unknown is not None and model.byte_coverage < 256:
+        raise _cannot_hold(format, "it has an unk_token")
+
+
+def _cannot_hold(format: str, reason: str) -> Error:
+    return Error(
+        f"The {format} format would change this tokenizer's ids: {reason}. Use --format hf."
+    )
+
+
+def _write_file(path: Path, data: bytes) -> None:
+    with explained_os_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(data)

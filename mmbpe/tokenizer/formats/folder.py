@@ -1,0 +1,115 @@
+"""The folder that `Tokenizer.save` writes, and its record, meta.json."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+from mmbpe.errors import Error, warn
+from mmbpe.runtime.files import PARTIAL_SUFFIX, atomic_write, explained_os_errors
+from mmbpe.runtime.integrity import Format, Json, checksum
+from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json
+from mmbpe.tokenizer.model import Model
+from mmbpe.version import VERSION
+
+META_NAME = "meta.json"
+FORMAT = Format("mmbpe tokenizer", 1, "Restore it from a copy, or save the tokenizer again.")
+FILE_NAMES = (hf_json.FILE_NAME, hf_config.FILE_NAME, gpt2_files.VOCAB_NAME, gpt2_files.MERGES_NAME)
+
+_OWN_FIELDS = ("fingerprint", "vocab_size", "role_ids", "files", "mmbpe_version")
+_UNFINISHED = {"unfinished": True}
+
+
+def save_folder(model: Model, folder: Path, meta: Json) -> None:
+    files = {
+        hf_json.FILE_NAME: hf_json.model_to_json(model),
+        hf_config.FILE_NAME: hf_config.config_to_json(model),
+        gpt2_files.VOCAB_NAME: gpt2_files.vocab_to_json(model),
+    }
+    if (merges := gpt2_files.merges_to_text(model)) is not None:
+        files[gpt2_files.MERGES_NAME] = merges
+    write_folder(model, folder, files, meta)
+    if merges is None:
+        warn(
+            f"{folder} has no merges.txt, because that format cannot hold tokens with a space or "
+            "a line end. tokenizer.json holds the whole tokenizer."
+        )
+
+
+def write_folder(model: Model, folder: Path, files: dict[str, bytes], meta: Json) -> None:
+    """Replace the tokenizer in `folder` by `files`, of which the first appears last.
+
+    The old one stays whole until the new files are on the disk. From then until the end, the
+    record says that the folder is unfinished, and old files never stand beside new ones.
+    """
+    check_can_save(folder)
+    with explained_os_errors(folder), ExitStack() as renames:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, data in files.items():
+            # A link may lead to a file that other tokenizers share, as in the Hub's cache.
+            file = renames.enter_context(atomic_write(folder / name, follow=False))
+            file.write(data)
+            file.flush()
+        with atomic_write(folder / META_NAME, follow=False) as file:
+            file.write(FORMAT.dumps(_UNFINISHED))
+        for name in FILE_NAMES:
+            (folder / name).unlink(missing_ok=True)
+            if name not in files:
+                (folder / f".{name}{PARTIAL_SUFFIX}").unlink(missing_ok=True)
+    listing = {
+        name: {"size": len(data), "checksum": checksum(data)} for name, data in files.items()
+    }
+    own = (model.fingerprint, model.vocab_size, model.role_ids(), listing, VERSION)
+    FORMAT.write(folder / META_NAME, {**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
+
+
+def check_can_save(folder: Path) -> None:
+    """Refuse a place where saving would destroy something that is not a tokenizer."""
+    with explained_os_errors(folder):
+        is_file, has_record = folder.exists() and not folder.is_dir(), (folder / META_NAME).exists()
+    if is_file:
+        raise Error(
+            f"{folder} is a file, and a tokenizer is saved as a folder. Choose another path."
+        )
+    if has_record and not _is_ours(folder / META_NAME):
+        raise Error(
+            f"{folder / META_NAME} does not belong to a tokenizer, and saving would replace it. "
+            "Move it away, or choose another folder."
+        )
+
+
+def read_record(folder: Path) -> Json | None:
+    """The folder's meta.json, if mmbpe wrote one."""
+    path = folder / META_NAME
+    if not (path.is_file() and _is_ours(path)):
+        return None
+    record = FORMAT.read(path)
+    if record == _UNFINISHED:
+        raise Error(
+            f"{folder} holds an unfinished tokenizer: saving it was interrupted, or is still going "
+            "on. Run the command that wrote it again."
+        )
+    return record
+
+
+def meta_of(record: Json) -> Json:
+    """What `save_folder` was given as `meta`."""
+    return {key: value for key, value in record.items() if key not in _OWN_FIELDS}
+
+
+def check_listed_file(folder: Path, record: Json, name: str) -> None:
+    entry = record["files"][name]
+    FORMAT.check_file(folder / name, entry["size"], entry["checksum"])
+
+
+def _is_ours(path: Path) -> bool:
+    """Other tools write a meta.json too. One of ours is known even when truncated or damaged."""
+    with explained_os_errors(path):
+        data = path.read_bytes()
+    try:
+        record = json.loads(data)
+    except (ValueError, RecursionError):
+        marks = (FORMAT.name.encode(), b'"role_ids"')
+        return any(mark in data for mark in marks) or FORMAT.dumps({}).startswith(data)
+    return isinstance(record, dict) and (
+        record.get("format") == FORMAT.name or record.keys() >= set(_OWN_FIELDS)
+    )

@@ -1,0 +1,86 @@
+"""GPT-2's pair of files: merges.txt, with or without vocab.json."""
+
+import json
+import re
+from operator import add
+from pathlib import Path
+
+from mmbpe.errors import Error
+from mmbpe.pretokenize.rules import AddedToken, SplitRules
+from mmbpe.tokenizer.formats.named_vocabulary import (
+    Malformed,
+    merge_ids,
+    merge_parts,
+    names_by_id,
+    reading,
+)
+from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.token_names import BYTE_NAMES, BYTE_NAMES_IN_GPT2_ORDER, FALLBACK_NAMES, Unit
+
+VOCAB_NAME = "vocab.json"
+MERGES_NAME = "merges.txt"
+
+_END_OF_TEXT = "<|endoftext|>"
+_LOOKS_SPECIAL = re.compile(r"<.+>|\[.+\]")
+
+
+def read_gpt2_files(
+    merges_path: Path, vocab_path: Path | None, rules: SplitRules, added: dict[int, AddedToken]
+) -> Model:
+    """`added` holds the tokens that a configuration beside the files lists, by id."""
+    with reading(merges_path):
+        text = merges_path.read_text(encoding="utf-8-sig")
+        lines = [line for line in text.split("\n") if line]
+        if not lines:
+            raise Malformed("it is empty")
+        parts = merge_parts(lines[1:] if lines[0].startswith("#version") else lines)
+        merged = list(map(add, parts[::2], parts[1::2]))
+    with reading(vocab_path or merges_path):
+        ids = json.loads(vocab_path.read_bytes()) if vocab_path else _implied_ids(merged, added)
+        ids |= {token.content: id_ for id_, token in added.items()}
+        names = names_by_id(ids)
+    unit = _unit(ids, parts, merges_path)
+    with reading(merges_path):
+        merges = merge_ids(parts, ids, names)
+    unmade = ids.keys() - merged - set(FALLBACK_NAMES)
+    special = sorted(filter(_LOOKS_SPECIAL.fullmatch, unmade), key=ids.__getitem__)
+    tokens = list(added.values()) or [AddedToken(content, True) for content in special]
+    return Model(unit, rules.with_tokens(tokens), names, merges, byte_fallback=unit == "unicode")
+
+
+def vocab_to_json(model: Model) -> bytes:
+    return json.dumps(model.vocabulary(), ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def merges_to_text(model: Model) -> bytes | None:
+    """None if a merge holds a space or a line end, which the format cannot."""
+    names = model.names
+    lines = [f"{names[left]} {names[right]}\n" for left, right in model.merged_pairs()]
+    text = "".join(lines)
+    if text.count(" ") > len(lines) or text.count("\n") > len(lines) or "\r" in text:
+        return None
+    return f"#version: 0.2\n{text}".encode()
+
+
+def _implied_ids(merged: list[str], added: dict[int, AddedToken]) -> dict[str, int]:
+    """GPT-2's numbering: the bytes, the merges, the end token. Listed tokens keep their ids."""
+    names = list(dict.fromkeys([*BYTE_NAMES_IN_GPT2_ORDER, *merged]))
+    for id_, token in sorted(added.items()) or [(len(names), AddedToken(_END_OF_TEXT, True))]:
+        if token.content not in names:
+            names.insert(id_, token.content)
+    return {name: id_ for id_, name in enumerate(names)}
+
+
+def _unit(ids: dict[str, int], parts: list[str], path: Path) -> Unit:
+    """The files do not say. Refuses those that only make sense with rules they cannot hold."""
+    if ids.keys() >= set(FALLBACK_NAMES):
+        if " " in ids or "▁" not in ids:
+            return "unicode"
+    elif set("".join(parts)) <= set(BYTE_NAMES) and not any(
+        part.endswith("</w>") and part not in parts[::2] for part in parts[1:200:2]
+    ):
+        return "byte"
+    raise Error(
+        f"{path} is not byte-level BPE: it uses SentencePiece's ▁, an end-of-word suffix or "
+        "plain characters. Load the tokenizer's tokenizer.json instead."
+    )

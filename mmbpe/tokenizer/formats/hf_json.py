@@ -1,0 +1,187 @@
+"""Hugging Face's tokenizer.json."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmbpe.errors import Error, warn
+from mmbpe.pretokenize.rules import AddedToken
+from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer.formats.hf_rules_reader import read_rules
+from mmbpe.tokenizer.formats.hf_rules_writer import (
+    decoder_json,
+    normalizer_json,
+    pre_tokenizer_json,
+)
+from mmbpe.tokenizer.formats.named_vocabulary import (
+    Malformed,
+    Unsupported,
+    merge_ids,
+    merge_parts,
+    names_by_id,
+)
+from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.token_names import FALLBACK_NAMES
+
+FILE_NAME = "tokenizer.json"
+
+_MODEL_END = b"\n  }\n}\n"
+
+
+def model_from_json(document: Json, config: Json, path: Path) -> Model:
+    """Call it within `vocabulary.reading(path)`."""
+    bpe = document["model"]
+    _refuse_what_changes_ids(document, path)
+    unit, rules = read_rules(document)
+    ids: dict[str, int] = bpe["vocab"]
+    tokens = _add_tokens(document.get("added_tokens") or [], ids, path)
+    names = names_by_id(ids)
+    model = Model(
+        unit,
+        rules.with_tokens(tokens),
+        names,
+        merge_ids(merge_parts(bpe["merges"]), ids, names),
+        byte_fallback=unit == "unicode" and bool(bpe.get("byte_fallback")),
+        unknown=bpe.get("unk_token"),
+        fuse_unknown=bool(bpe.get("fuse_unk")),
+        ignore_merges=bool(bpe.get("ignore_merges")),
+        config=config,
+        post_processor=document.get("post_processor"),
+    )
+    if per_call := [setting for setting in ("truncation", "padding") if document.get(setting)]:
+        warn(
+            f"{path} sets {' and '.join(per_call)}, which mmbpe neither applies nor saves again: "
+            "a text gets all of its ids, and no others."
+        )
+    vars(model)["ids"] = ids  # fills the cache
+    if -1 in model.byte_ids:
+        if (
+            unit == "byte"
+            and bpe.get("byte_fallback")
+            and not ids.keys().isdisjoint(FALLBACK_NAMES)
+        ):
+            raise Unsupported("byte_fallback together with ByteLevel")
+        if model.unknown is not None and model.unknown not in ids:
+            raise Malformed(f"its unk_token {model.unknown!r} is not in the vocabulary")
+    return model if model.unknown is None or model.unknown in ids else replace(model, unknown=None)
+
+
+def with_listed_tokens(model: Model, listed: dict[int, AddedToken], path: Path) -> Model:
+    """`model` with the tokens that only the configuration at `path` lists, as in transformers."""
+    known = {token.content for token in model.rules.added_tokens}
+    entries = [
+        {"id": id_, **vars(token)}
+        for id_, token in sorted(listed.items())
+        if token.content not in known
+    ]
+    if not entries:
+        return model
+    ids = dict(model.ids)
+    tokens = [*model.rules.added_tokens, *_add_tokens(entries, ids, path)]
+    return replace(model, rules=model.rules.with_tokens(tokens), names=names_by_id(ids))
+
+
+def added_token_from_json(entry: Json) -> AddedToken:
+    special = bool(entry.get("special"))
+    flags = {flag: bool(entry.get(flag)) for flag in ("lstrip", "rstrip", "single_word")}
+    normalized = bool(entry.get("normalized", not special))
+    return AddedToken(entry["content"], special, normalized=normalized, **flags)
+
+
+def json_bytes(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, indent=2).encode(errors="backslashreplace") + b"\n"
+
+
+def model_to_json(model: Model) -> bytes:
+    added = sorted(zip(model.added_ids, model.rules.added_tokens, strict=True))
+    settings = json_bytes(
+        {
+            "version": "1.0",
+            "truncation": None,
+            "padding": None,
+            "added_tokens": [{"id": id_, **vars(token)} for id_, token in added],
+            "normalizer": normalizer_json(model),
+            "pre_tokenizer": pre_tokenizer_json(model),
+            "post_processor": _with_current_ids(model.post_processor, model.ids),
+            "decoder": decoder_json(model),
+            "model": {
+                "type": "BPE",
+                "dropout": None,
+                "unk_token": model.unknown,
+                "continuing_subword_prefix": None,
+                "end_of_word_suffix": None,
+                "fuse_unk": model.fuse_unknown,
+                "byte_fallback": model.byte_fallback,
+                "ignore_merges": model.ignore_merges,
+            },
+        }
+    )
+    return settings.removesuffix(_MODEL_END) + _vocab_and_merges(model) + _MODEL_END
+
+
+def _vocab_and_merges(model: Model) -> bytes:
+    """As `json_bytes` would lay them out, which is slow: `json` indents in pure Python."""
+    # With the added tokens, or Hugging Face would number those anew.
+    vocab = json.dumps(model.vocabulary(), ensure_ascii=False, separators=(",\n      ", ": "))
+    names = [json.encoder.encode_basestring(name or "") for name in model.names]
+    pairs = [
+        f"\n      [\n        {names[left]},\n        {names[right]}\n      ]"
+        for left, right in model.merged_pairs()
+    ]
+    merges = f"[{','.join(pairs)}\n    ]" if pairs else "[]"
+    text = f',\n    "vocab": {{\n      {vocab[1:-1]}\n    }},\n    "merges": {merges}'
+    return text.encode(errors="backslashreplace")
+
+
+def _refuse_what_changes_ids(document: Json, path: Path) -> None:
+    bpe = document["model"]
+    kind = bpe.get("type") or _kind_by_fields(bpe)
+    if kind != "BPE":
+        raise Error(f"{path} holds a {kind} model. mmbpe works with BPE tokenizers only.")
+    for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if bpe.get(setting):
+            raise Unsupported(f"{setting} ({bpe[setting]!r})")
+    if document.get("piece_normalizer"):
+        raise Unsupported("piece_normalizer")
+
+
+def _kind_by_fields(model: Json) -> str:
+    """Early files do not say."""
+    if "merges" in model:
+        return "BPE"
+    if isinstance(model["vocab"], list):
+        return "Unigram"
+    return "WordPiece" if "max_input_chars_per_word" in model else "WordLevel"
+
+
+def _add_tokens(entries: list[Json], ids: dict[str, int], path: Path) -> list[AddedToken]:
+    """Enter the tokens into `ids` as Hugging Face does, which pays no heed to the ids stated."""
+    tokens: dict[str, AddedToken] = {}
+    renumbered = []
+    for entry in entries:
+        if entry["content"]:
+            token = tokens[entry["content"]] = added_token_from_json(entry)
+            if ids.setdefault(token.content, len(ids)) != entry["id"]:
+                renumbered.append(entry)
+    if renumbered:
+        content, stated = renumbered[0]["content"], renumbered[0]["id"]
+        warn(
+            f"{path} states ids for added tokens that do not follow on from its vocabulary. As "
+            f"in Hugging Face they get others: {content!r} is {ids[content]}, not {stated}."
+        )
+    return list(tokens.values())
+
+
+def _with_current_ids(part: Any, ids: dict[str, int]) -> Any:
+    """A post-processor names its tokens by id too, and `--keep-merges` may have moved them."""
+    match part:
+        case [str(name), int()] if name in ids:
+            return [name, ids[name]]
+        case {"ids": list(), "tokens": list(names)} if all(str(name) in ids for name in names):
+            return {**part, "ids": [ids[str(name)] for name in names]}
+        case dict():
+            return {key: _with_current_ids(value, ids) for key, value in part.items()}
+        case list():
+            return [_with_current_ids(member, ids) for member in part]
+    return part

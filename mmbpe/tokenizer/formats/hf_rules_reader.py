@@ -1,0 +1,177 @@
+"""Reads the `normalizer` and `pre_tokenizer` of a tokenizer.json as `SplitRules`."""
+
+import re
+from collections.abc import Iterator
+
+from mmbpe.errors import Error
+from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges
+from mmbpe.pretokenize.presets import PRESETS
+from mmbpe.pretokenize.regex.pattern import Pattern, compiled
+from mmbpe.pretokenize.rules import (
+    MarkSpaces,
+    Normalizer,
+    Prepend,
+    Replace,
+    Split,
+    SplitRules,
+    Step,
+    Transform,
+)
+from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer.formats.named_vocabulary import Malformed, Unsupported
+from mmbpe.tokenizer.token_names import Unit
+
+GPT2_SPLIT = Split(PRESETS["gpt2"][0])
+PREFIX_SPACE = MarkSpaces(" ", "always")
+
+_PLAIN_CLASS = re.compile(r"\[(\^?)((?:\\.|[^\\\[\]&])+)\]", re.DOTALL)
+_ONE_ITEM = re.compile(r"\\[pP]\{\w+\}|\\u[0-9A-Fa-f]{4}|\\.|[^.]", re.DOTALL)
+_KEEP_THE_START = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripRight"}
+
+
+def read_rules(document: Json) -> tuple[Unit, SplitRules]:
+    normalizers = [
+        normalizer
+        for part in _flattened(document.get("normalizer"), "normalizers")
+        for normalizer in _normalizers(part)
+    ]
+    unit: Unit = "unicode"
+    steps: list[Step] = []
+    for part in _flattened(document.get("pre_tokenizer"), "pretokenizers"):
+        if unit == "byte":  # it would see the bytes' names, not the text
+            raise Unsupported(f"the pre-tokenizer {part['type']} after ByteLevel")
+        if part["type"] == "ByteLevel":
+            unit = "byte"
+        for step in _steps(part):
+            if isinstance(step, MarkSpaces) and step.prefix == "first":
+                _require_plain_start(normalizers, steps)
+            steps.append(step)
+    return unit, SplitRules(tuple(normalizers), tuple(steps))
+
+
+def split_before(mark: str) -> Split:
+    """Metaspace's split."""
+    return _split(_escaped(mark), "MergedWithNext")
+
+
+def _flattened(part: Json | None, members: str) -> Iterator[Json]:
+    if part is None:
+        return
+    if part["type"] != "Sequence":
+        yield part
+        return
+    for member in part[members]:
+        yield from _flattened(member, members)
+
+
+def _normalizers(part: Json) -> list[Normalizer]:
+    match part["type"]:
+        case "NFC" | "NFD" | "NFKC" | "NFKD" | "Lowercase" | "StripAccents" as name:
+            return [Transform(name)]
+        case "Strip":
+            left: list[Normalizer] = [Transform("StripLeft")] if part["strip_left"] else []
+            return [*left, Transform("StripRight")] if part["strip_right"] else left
+        case "Prepend":
+            return [Prepend(_text(part["prepend"]))] if part["prepend"] else []
+        case "Replace":
+            return [_replace(part["pattern"], _text(part["content"]))]
+    raise Unsupported(f"the normalizer {part['type']}")
+
+
+def _replace(pattern: Json, new: str) -> Replace:
+    if "Regex" in pattern:
+        from mmbpe.pretokenize.regex_replace import replacer
+
+        old = _compiled(_text(pattern["Regex"])).portable
+        if not replacer(old).can_match_nothing:
+            return Replace(old, new, is_regex=True)
+    elif old := _text(pattern["String"]):
+        return Replace(old, new)
+    raise Unsupported(f"a Replace normalizer whose pattern {old!r} can match nothing")
+
+
+def _steps(part: Json) -> list[Step]:
+    match part["type"]:
+        case "ByteLevel":
+            prefix: list[Step] = [PREFIX_SPACE] if part["add_prefix_space"] else []
+            return [*prefix, GPT2_SPLIT] if part.get("use_regex", True) else prefix
+        case "Metaspace":
+            return _metaspace(part)
+        case "Digits":
+            behavior = "Isolated" if part["individual_digits"] else "Contiguous"
+            return [_split(_regex_class("digit"), behavior)]
+        case "Punctuation":
+            return [_split(_regex_class("punctuation"), part.get("behavior", "Isolated"))]
+        case "Split":
+            pattern = part["pattern"]
+            regex = _text(pattern["Regex"]) if "Regex" in pattern else _escaped(pattern["String"])
+            return [_split(regex, part["behavior"], invert=part.get("invert", False))]
+    raise Unsupported(f"the pre-tokenizer {part['type']}")
+
+
+def _metaspace(part: Json) -> list[Step]:
+    mark = _text(part["replacement"])
+    scheme = part.get("prepend_scheme", "always")
+    if part.get("add_prefix_space") is False:  # how older files say it
+        scheme = "never"
+    if len(mark) != 1 or scheme not in ("always", "first", "never"):
+        raise Malformed("its Metaspace has an invalid replacement or prepend_scheme")
+    step = MarkSpaces(mark, scheme)
+    return [step, split_before(mark)] if part.get("split", True) else [step]
+
+
+def _require_plain_start(normalizers: list[Normalizer], earlier: list[Step]) -> None:
+    """Hugging Face finds the first piece by its offset in the raw text, which we do not track."""
+    keep_the_start = all(
+        isinstance(normalizer, Transform) and normalizer.name in _KEEP_THE_START
+        for normalizer in normalizers
+    )
+    if not keep_the_start or (normalizers and earlier):
+        raise Unsupported('Metaspace with prepend_scheme "first" after these normalizers')
+
+
+def _split(regex: str, behavior: str, *, invert: bool = False) -> Split:
+    """The isolated split that makes the same pieces."""
+    pattern = _compiled(regex)
+    one = pattern.portable
+    if behavior == "Isolated" or (behavior == "Removed" and invert and not pattern.has_gaps):
+        return Split(one)
+    if pattern.is_one_character and behavior == "Contiguous":
+        return Split(compiled(f"(?:{one})+").portable)
+    if pattern.is_one_character and behavior == "MergedWithNext" and not invert:
+        return Split(compiled(f"(?:{one}){_any_other(one)}*|{_any_other(one)}+").portable)
+    if pattern.is_one_character and behavior == "MergedWithPrevious" and not invert:
+        return Split(compiled(f"{_any_other(one)}+(?:{one})?|(?:{one})").portable)
+    shown = regex if len(regex) <= 40 else f"{regex[:40]}..."
+    raise Unsupported(f"a split at {shown} with the behavior {behavior}{', inverted' * invert}")
+
+
+def _any_other(one: str) -> str:
+    """A regex for each character that the one-character regex `one` does not match."""
+    if plain := _PLAIN_CLASS.fullmatch(one):
+        return f"[{plain[2]}]" if plain[1] else f"[^{plain[2]}]"
+    return f"[^{one}]" if _ONE_ITEM.fullmatch(one) else rf"(?:(?!{one})[\s\S])"
+
+
+def _compiled(regex: str) -> Pattern:
+    try:
+        return compiled(regex)
+    except Error as problem:
+        raise Unsupported(f"a regex that is refused ({str(problem).splitlines()[0]})") from None
+
+
+def _regex_class(name: ClassName) -> str:
+    runs = (
+        _escaped(chr(first)) + (f"-{_escaped(chr(last))}" if last > first else "")
+        for first, last in class_ranges(name)
+    )
+    return f"[{''.join(runs)}]"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\.^$|?*+()\[\]{}&~-]", r"\\\g<0>", _text(text))
+
+
+def _text(value: str) -> str:
+    """`value`, or an error if it is not valid text."""
+    return value.encode().decode()

@@ -1,0 +1,45 @@
+"""`mmbpe info` and `mmbpe verify` for a tokenizer."""
+
+from mmbpe.errors import Error
+from mmbpe.runtime.files import StrPath, user_path
+from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer.formats.folder import check_listed_file, read_record
+from mmbpe.tokenizer.tokenizer import Tokenizer
+
+
+def describe_tokenizer(tokenizer: Tokenizer) -> Json:
+    model = tokenizer._model
+    return {
+        "vocab_size": model.vocab_size,
+        "fingerprint": model.fingerprint,
+        "unit": model.unit,
+        "merges": len(model.merges),
+        "byte_coverage": model.byte_coverage,
+        "splitting": model.rules.describe(),
+        **model.rules.token_lists(),
+        **dict.fromkeys(["eos_token", "bos_token", "pad_token"]),
+        **model.role_names(),
+    }
+
+
+def verify_tokenizer(folder: StrPath) -> list[Error]:
+    """An error for each file that is not as it was saved.
+
+    Another tool's tokenizer has no checksums, so all that can be checked is that it loads.
+    """
+    path = user_path(folder)
+    try:
+        home = path if path.is_dir() else path.parent
+        record = read_record(home)
+        if record is None or (path != home and path.name not in record["files"]):
+            Tokenizer.load(path)
+            return []
+    except Error as error:
+        return [error]
+    errors = []
+    for name in record["files"]:
+        try:
+            check_listed_file(home, record, name)
+        except Error as error:
+            errors.append(error)
+    return errors

@@ -1,0 +1,1 @@
+"""Exact BPE in rounds. docs/algorithm.md says why it is exact."""

@@ -1,0 +1,155 @@
+"""The first pass of a round: apply the last round's merges, and count every pair exactly.
+
+A table that fills is appended to a spill file as a run, ordered by a hash of the pair, so that
+each range of hashes can then be summed by itself.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmbpe.kernels.learned_merges import LearnedMerges
+from mmbpe.kernels.merge_list import MergeList
+from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
+from mmbpe.kernels.pair_grid import MOST_GRID_IDS, PairGrid
+from mmbpe.runtime import progress
+from mmbpe.runtime.arrays import Int64s, bounds_of, view
+from mmbpe.runtime.budget import table_memory
+from mmbpe.runtime.files import atomic_write, attempt_path, explained_os_errors
+from mmbpe.store.words import WordList
+from mmbpe.tokenizer.model import Model
+from mmbpe.training.bpe.pages import Page, read_pages, writing_pages
+from mmbpe.training.weighted_chunks import Source
+
+PARTITIONS = 256
+
+_MOST_PAIRS_IN_TABLE = 1 << 20  # more would spill less often, but this table sets the peak
+_PAIRS_AT_A_TIME = 1 << 16
+_INDEX_BYTES = 8 * (PARTITIONS + 1)
+
+
+class Portion(NamedTuple):
+    """The sources that one task works on in every round."""
+
+    number: int
+    sources: list[Source]
+
+    def words_path(self, scratch: Path, round_number: int, index: int) -> Path:
+        return scratch / f"{round_number}-{self.number}-{index}.words"
+
+
+class PairSpill(NamedTuple):
+    path: Path
+    pairs: int  # a pair may stand in several runs
+    symbols: int  # in the words that were counted
+
+
+@dataclass
+class CountPairs:
+    scratch: Path
+    round_number: int
+    new_keys: Int64s  # of the learned merges that the words have not seen yet
+    vocab_size: int  # with those merges
+    start: Model | None  # in the first round, which reads the stores
+
+    def __call__(self, portion: Portion) -> PairSpill:
+        path = attempt_path(self.scratch, ".pairs")
+        table: PairCounts | PairGrid
+        if self.vocab_size <= MOST_GRID_IDS:
+            table = PairGrid(self.vocab_size)
+        else:
+            table = PairCounts(min(table_memory() // BYTES_PER_PAIR, _MOST_PAIRS_IN_TABLE))
+        pairs = symbols = 0
+        with atomic_write(path, durable=False) as file:
+            for index in range(len(portion.sources)):
+                for page in self._merged_pages(portion, index):
+                    symbols += len(page.symbols)
+                    position = 0
+                    while (position := table.add_words(*page, position)) < len(page.symbols):
+                        pairs += _spill(table, file)
+                progress.keep_alive()
+            pairs += _spill(table, file)
+        return PairSpill(path, pairs, symbols)
+
+    @cached_property
+    def _merges(self) -> LearnedMerges:
+        return LearnedMerges(self.new_keys, self.vocab_size - len(self.new_keys))
+
+    @cached_property
+    def _speller(self) -> "Speller | None":
+        return Speller(self.start) if self.start else None
+
+    def _merged_pages(self, portion: Portion, index: int) -> Iterator[Page]:
+        """The words of one source, which are rewritten as they are handed out."""
+        old, new = (
+            portion.words_path(self.scratch, number, index)
+            for number in (self.round_number - 1, self.round_number)
+        )
+        if new.exists():  # this task is being run again
+            yield from read_pages(new)
+            return
+        if self._speller is None:
+            pages = read_pages(old)
+        else:
+            pages = map(self._speller, portion.sources[index].read())
+        draft = attempt_path(self.scratch, ".words")
+        with writing_pages(draft, self.vocab_size) as write:
+            for page in pages:
+                if len(self.new_keys):
+                    page = Page.of(*self._merges.merge_words(*page))
+                write(page)
+                yield page
+        draft.replace(new)
+        old.unlink(missing_ok=True)
+
+
+class Speller:
+    """Turns words into the tokens of the model that training starts from."""
+
+    def __init__(self, model: Model) -> None:
+        self._alphabet = model.alphabet()
+        self._merges = MergeList(model.merges.ravel()) if len(model.merges) else None
+
+    def __call__(self, words: WordList) -> Page:
+        symbols = view(self._alphabet.spell_words(words.data, words.bounds), np.int32)
+        if self._merges is None:
+            return Page(symbols, words.counts)
+        return Page.of(*self._merges.merge_words(symbols, words.counts))
+
+
+def pair_hashes(keys: Int64s) -> NDArray[np.uint64]:
+    return keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+
+
+def _spill(table: PairCounts | PairGrid, file: BinaryIO) -> int:
+    """A run is the bounds of its partitions, then its keys, then their counts."""
+    keys, counts = (view(column, np.int64) for column in table.drain())
+    partitions = (pair_hashes(keys) >> 56).astype(np.uint8)
+    order = np.argsort(partitions, kind="stable")
+    file.write(bounds_of(np.bincount(partitions, minlength=PARTITIONS), np.int64).data)
+    file.write(keys[order].data)
+    file.write(counts[order].data)
+    return len(keys)
+
+
+def spilled_pairs(path: Path, partitions: range) -> Iterator[tuple[Int64s, Int64s]]:
+    """The keys and counts of some partitions, from every run of a spill file."""
+    with explained_os_errors(path), path.open("rb") as file:
+
+        def read(offset: int, count: int) -> Int64s:
+            file.seek(offset)
+            return np.frombuffer(file.read(8 * count), np.int64)
+
+        while index := file.read(_INDEX_BYTES):
+            bounds = np.frombuffer(index, np.int64)
+            start, end, size = bounds[[partitions.start, partitions.stop, -1]].tolist()
+            keys_at = file.tell()
+            for first in range(start, end, _PAIRS_AT_A_TIME):
+                count = min(end - first, _PAIRS_AT_A_TIME)
+                yield read(keys_at + 8 * first, count), read(keys_at + 8 * (size + first), count)
+            file.seek(keys_at + 16 * size)
