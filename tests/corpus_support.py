@@ -18,7 +18,7 @@ from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.formats import text
 from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.reading import compression, reading, sizing
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 
 COMPRESSORS = {
     ".gz": gzip.compress,
@@ -51,16 +51,16 @@ def pieces(inputs=None, texts=None, **options):
     return list(Corpus(inputs, texts, ReadOptions(**options)).pieces(BeforeSpaces(), Path()))
 
 
-def batches(inputs=None, texts=None, *, tally=None, cutter=BeforeSpaces, **options):
-    tally = Tally() if tally is None else tally
+def batches(inputs=None, texts=None, *, statistics=None, cutter=BeforeSpaces, **options):
+    statistics = ReadStatistics() if statistics is None else statistics
     corpus = Corpus(inputs, texts, ReadOptions(**options))
     corpus.survey()
     with tempfile.TemporaryDirectory() as scratch:
         for piece in corpus.pieces(cutter(), Path(scratch)):
-            yield from piece.read(cutter(), tally)
+            yield from piece.read(cutter(), statistics)
             piece.discard()
         assert not list(Path(scratch).iterdir())
-    corpus.report(tally)
+    corpus.report(statistics)
 
 
 def documents_in(batches):

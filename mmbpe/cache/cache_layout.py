@@ -1,9 +1,9 @@
 """Where things lie in a cache folder.
 
-    FAMILY-CONTENT/             a cache: manifest.json and token_lengths.bin
-    shared/FAMILY/segments/     the ids, in files named by their checksums
-    shared/FAMILY/index/        what is encoded already; only builds use it
-    shared/FAMILY/memos/        which cache each set of unchanged files gave
+    KEY-CONTENT/             a cache: manifest.json and token_lengths.bin
+    shared/KEY/segments/     the ids, in files named by their checksums
+    shared/KEY/index/        what is encoded already; only builds use it
+    shared/KEY/memos/        which cache each set of unchanged files gave
     shared/builds/              the lock and the scratch folder of each running build
 
 A family is the caches of one tokenizer and one set of encoding options. Only they share segments.
@@ -22,8 +22,8 @@ TOKEN_LENGTHS = "token_lengths.bin"
 SHARED = "shared"
 SEGMENT_SUFFIX = ".segment"
 
-FAMILY_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
-CACHE_NAME = re.compile(rf"({FAMILY_NAME.pattern})-[0-9a-f]{{24}}")
+ENCODING_KEY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
+CACHE_NAME = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{24}}")
 CHECKSUM = re.compile(r"[0-9a-f]{32}")
 
 
@@ -46,7 +46,7 @@ def cache_folder(cache_dir: StrPath | None) -> Path:
 
 
 @dataclass(frozen=True)
-class Family:
+class KeyFolder:
     root: Path
     name: str
 

@@ -8,13 +8,13 @@ from mmbpe.cache.cache_info import is_cache
 from mmbpe.cache.cache_layout import (
     CACHE_NAME,
     CHECKSUM,
-    FAMILY_NAME,
+    ENCODING_KEY,
     MANIFEST,
     SEGMENT_SUFFIX,
     SHARED,
     TOKEN_LENGTHS,
     Damaged,
-    Family,
+    KeyFolder,
 )
 from mmbpe.cache.manifest import Manifest
 from mmbpe.errors import Error
@@ -38,16 +38,16 @@ class Entry:
         return sum(self.files.values())
 
 
-def families_in(root: Path) -> list[Family]:
+def key_folders_in(root: Path) -> list[KeyFolder]:
     folders = sorted((root / SHARED).glob("*"))
-    return [Family(root, path.name) for path in folders if FAMILY_NAME.fullmatch(path.name)]
+    return [KeyFolder(root, path.name) for path in folders if ENCODING_KEY.fullmatch(path.name)]
 
 
 def take_inventory(root: Path) -> list[Entry]:
     """Every entry, the one used longest ago first."""
     entries = [_cache_entry(path) for path in root.glob("*") if _is_own_cache(path)]
     used = users_of_files(entries)
-    for family in families_in(root):
+    for family in key_folders_in(root):
         unused = [
             path
             for path in family.segments.glob(f"*{SEGMENT_SUFFIX}")

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from mmbpe.cache.cache_layout import FAMILY_NAME, SHARED, Family
+from mmbpe.cache.cache_layout import ENCODING_KEY, SHARED, KeyFolder
 from mmbpe.errors import Error
 from mmbpe.runtime.files import locked, scratch_folder
 
-_BUILD_LOCK = re.compile(rf"({FAMILY_NAME.pattern})-[0-9a-f]{{32}}\.lock")
+_BUILD_LOCK = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{32}}\.lock")
 _SECONDS_BETWEEN_TRIES = (0.02, 1.0)  # at first, and at most
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def folder_locked(root: Path) -> AbstractContextManager[None]:
     return locked(root / SHARED / "lock", f"another mmbpe to let go of {root}")
 
 
-def families_being_built(root: Path) -> set[str]:
+def keys_being_built(root: Path) -> set[str]:
     """Hold the folder's lock. This also deletes what killed builds left."""
     families = set()
     for path in (root / SHARED / "builds").glob("*.lock"):
@@ -58,19 +58,19 @@ def _is_held(path: Path) -> bool:
         return True
 
 
-def _lock_path(family: Family, job: str) -> Path:
+def _lock_path(family: KeyFolder, job: str) -> Path:
     return family.root / SHARED / "builds" / f"{family.name}-{job}.lock"
 
 
-def clear_up_after(family: Family, job: str) -> None:
+def clear_up_after(family: KeyFolder, job: str) -> None:
     """A build can be killed after its cache is whole, and before its scratch folder is gone."""
     if _lock_path(family, job).exists():
         with suppress(Error, OSError), folder_locked(family.root):  # it may be read-only
-            families_being_built(family.root)
+            keys_being_built(family.root)
 
 
 @contextmanager
-def building(family: Family, job: str) -> Iterator[Path]:
+def building(family: KeyFolder, job: str) -> Iterator[Path]:
     """Wait until nobody else builds `job`, and give an empty scratch folder."""
     import filelock
 
@@ -81,7 +81,7 @@ def building(family: Family, job: str) -> Iterator[Path]:
     waited = False
     while True:
         with folder_locked(family.root), suppress(filelock.Timeout):
-            families_being_built(family.root)
+            keys_being_built(family.root)
             lock.acquire()
             break
         if not waited:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.cache.cache_layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged, Family
+from mmbpe.cache.cache_layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged, KeyFolder
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.errors import Error
 from mmbpe.runtime.arrays import id_dtype
@@ -35,7 +35,7 @@ class Manifest:
     inputs: list[str]  # the first few, as they were given
     reading: Json
     shard: Json | None  # `index` and `count`, and the `job` that all its shards have in common
-    tally: Json
+    statistics: Json
     dropped_bytes: int
     token_lengths_checksum: str
     runs: list[Run]
@@ -57,10 +57,11 @@ class Manifest:
         return sum(run.documents for run in self.runs)
 
     def segment_folder(self, cache: Path) -> Path:
-        return Family(cache.parent, self.family).segments
+        return KeyFolder(cache.parent, self.family).segments
 
     def write(self, cache: Path) -> None:
         record = {field.name: getattr(self, field.name) for field in fields(self)}
+        record["tally"] = record.pop("statistics")
         numbers = {segment: number for number, segment in enumerate(self.segments)}
         record |= {
             "dtype": self.dtype.name,
@@ -79,6 +80,7 @@ class Manifest:
                 raise FORMAT.damaged(cache / MANIFEST, "the file is missing")
             raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
         record = FORMAT.read(cache / MANIFEST)
+        record["statistics"] = record["tally"]
         segments = [Segment(**segment) for segment in record["segments"]]
         record["runs"] = [Run(segments[number], *bounds) for number, *bounds in record["runs"]]
         return cls(**{field.name: record[field.name] for field in fields(cls)})

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 from mmbpe.cache.build.index import delete_index
 from mmbpe.cache.build.memos import forget_pruned
-from mmbpe.cache.cache_layout import SHARED, Family
+from mmbpe.cache.cache_layout import SHARED, KeyFolder
 from mmbpe.cache.inventory import (
     UNREADABLE,
     UNUSED,
     Entry,
-    families_in,
+    key_folders_in,
     take_inventory,
     total_size,
     users_of_files,
 )
-from mmbpe.cache.locks import families_being_built, folder_locked
+from mmbpe.cache.locks import folder_locked, keys_being_built
 from mmbpe.cache.read.segment_reader import close_segments
 from mmbpe.errors import Error
 from mmbpe.runtime.files import explained_os_errors
@@ -27,7 +27,7 @@ from mmbpe.runtime.files import explained_os_errors
 log = logging.getLogger(__name__)
 
 
-class Pruned(NamedTuple):
+class Freed(NamedTuple):
     entries: list[Entry]
     freed: int
     left: int
@@ -40,18 +40,18 @@ def prune(
     older_than: float | None = None,
     max_size: int | None = None,
     dry_run: bool = False,
-) -> Pruned:
+) -> Freed:
     """Delete the caches in `names`, those not used for `older_than` seconds, and then those used
     longest ago until the rest fit in `max_size`. With none of these, delete unused segments.
     """
     if not (root / SHARED).is_dir():
         _check_names(names, [], root)
-        return Pruned([], 0, 0)
+        return Freed([], 0, 0)
     with explained_os_errors(root), folder_locked(root):
         close_segments()  # an open file keeps its space
         entries = take_inventory(root)
         _check_names(names, entries, root)
-        busy = families_being_built(root)
+        busy = keys_being_built(root)
         # What a cache that cannot be read needs is unknown, so its whole family stays.
         unknown = {entry.family for entry in entries if entry.kind == UNREADABLE}
         users, before = users_of_files(entries), total_size(entries)
@@ -77,10 +77,10 @@ def prune(
                 removed.append(entry)
                 if not dry_run:
                     _delete(unshared, entry.path)
-        for family in families_in(root):
+        for family in key_folders_in(root):
             if not dry_run and family.name not in busy:
                 _tidy(family)
-    return Pruned(removed, before - left, left)
+    return Freed(removed, before - left, left)
 
 
 def _check_names(names: Collection[str], entries: list[Entry], root: Path) -> None:
@@ -95,7 +95,7 @@ def _delete(files: list[Path], folder: Path) -> None:
         folder.rmdir()
 
 
-def _tidy(family: Family) -> None:
+def _tidy(family: KeyFolder) -> None:
     forget_pruned(family)
     if not any(family.segments.glob("*")):
         delete_index(family)

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from mmbpe.cache.cache_info import verify_cache
-from mmbpe.cache.read.token_cache import TokenCache, as_cache
+from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, runs_of
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime.arrays import Int64s, Integers
 from mmbpe.runtime.files import (
@@ -83,7 +83,7 @@ def _nanogpt(cache: TokenCache, path: Path) -> list[Path]:
 
 
 def _llmc(cache: TokenCache, path: Path) -> list[Path]:
-    manifest, total = cache._manifest, len(cache.tokens)
+    manifest, total = manifest_of(cache), len(cache.tokens)
     pending: Integers
     if manifest.add_bos and manifest.bos_id == cache.eos_id and not manifest.add_eos:
         pending, chunks = np.empty(0, cache.dtype), _ids(cache)
@@ -116,7 +116,7 @@ def _llmc(cache: TokenCache, path: Path) -> list[Path]:
 def _datatrove(cache: TokenCache, path: Path) -> list[Path]:
     prefix = str(path).removesuffix(".ds")
     data, index, metadata = (Path(f"{prefix}.ds{end}") for end in ("", ".index", ".metadata"))
-    name = " ".join((cache._manifest.tokenizer or cache.fingerprint).replace("|", " ").split())
+    name = " ".join((manifest_of(cache).tokenizer or cache.fingerprint).replace("|", " ").split())
     tokens = len(cache.tokens)
     # Readers look for the ids, so those come last.
     with atomic_write(data) as ids:
@@ -153,18 +153,18 @@ def _spans(start: int, stop: int) -> Iterator[tuple[int, int]]:
 
 
 def _ids(cache: TokenCache) -> Iterator[Integers]:
-    return (cache._runs.ids(*span) for span in _spans(0, len(cache.tokens)))
+    return (runs_of(cache).ids(*span) for span in _spans(0, len(cache.tokens)))
 
 
 def _document_bounds(cache: TokenCache) -> Iterator[Int64s]:
     """For each chunk of documents, where the first begins and where each ends."""
-    runs = cache._runs
+    runs = runs_of(cache)
     for first, stop in _spans(0, len(cache)):
         yield np.insert(runs.document_ends(first, stop), 0, runs.document_start(first))
 
 
 def _ids_with_end_tokens(cache: TokenCache) -> Iterator[Integers]:
-    if cache._manifest.add_eos:
+    if manifest_of(cache).add_eos:
         yield from _ids(cache)
         return
     end_token = _end_token(cache)
@@ -173,7 +173,7 @@ def _ids_with_end_tokens(cache: TokenCache) -> Iterator[Integers]:
         while len(ends):
             stop = min(start + _CHUNK, int(ends[-1]))
             ending = ends.searchsorted(stop, "right")
-            yield np.insert(cache._runs.ids(start, stop), ends[:ending] - start, end_token)
+            yield np.insert(runs_of(cache).ids(start, stop), ends[:ending] - start, end_token)
             start, ends = stop, ends[ending:]
 
 

@@ -7,6 +7,7 @@ from mmbpe.cli import options
 from mmbpe.cli.console import log
 from mmbpe.errors import warn
 from mmbpe.runtime.sizes import counted
+from mmbpe.tokenizer.tokenizer import decoder_of
 
 
 @click.command()
@@ -35,7 +36,7 @@ def command(text: str | None, source: str, pattern: str | None, allow_special: b
         warn("The text is not valid UTF-8. What could not be read became U+FFFD.")
 
     ids = tokenizer.encode(text, allow_special=allow_special)
-    tokens = list(map(tokenizer._decoder.token, ids))
+    tokens = list(map(decoder_of(tokenizer).token, ids))
     wants_colour = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     colour = not os.environ.get("NO_COLOR") and (
         wants_colour or bool(os.environ.get("FORCE_COLOR"))

@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     counts: Int64s | None = None  # for word counts: each "document" is one word
 
 
-class Cutter(Protocol):
+class CutFinder(Protocol):
     """Finds where a document can be cut in two without changing its words."""
 
     def cut_within(self, window: bytes) -> int | None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from mmbpe.corpus.batch import Cutter
+from mmbpe.corpus.batch import CutFinder
 from mmbpe.corpus.listing.walk import SourceFile, is_stream, list_files
 from mmbpe.corpus.planning import planner
 from mmbpe.corpus.planning.piece import Piece
@@ -17,7 +17,7 @@ from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.claims import ARROW_BYTES, ARROW_PRIVATE_BYTES, ORDINARY_BYTES
 from mmbpe.corpus.reading.recipe import recipe_for
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import UsageError, warn
 from mmbpe.runtime.budget import Needs, alone_in_budget
 from mmbpe.runtime.files import StrPath
@@ -62,12 +62,12 @@ class Corpus:
         if options.format == "counts" and (options.max_doc_chars or options.max_bytes):
             raise UsageError("--max-bytes and --max-doc-chars would cut the words of word counts.")
         self._texts, self._options, self._ignore = texts, options, ignore
-        self._listing = Tally()
+        self._listing = ReadStatistics()
         self.has_stream = texts is not None or any(map(is_stream, self.inputs))
 
     def files(self) -> Iterator[SourceFile]:
         """Every input in order, streams too. Nothing is read."""
-        notes = Tally()
+        notes = ReadStatistics()
         yield from list_files(self.inputs, self._ignore, notes)
         self._listing = notes
         if self._texts is not None:
@@ -111,7 +111,7 @@ class Corpus:
         return Survey(files=files, bytes=high - low, needs=needs, identity=names.hexdigest())
 
     def pieces(
-        self, cutter: Cutter | None, scratch: Path, *, whole_documents: bool = False
+        self, cutter: CutFinder | None, scratch: Path, *, whole_documents: bool = False
     ) -> Iterator[Piece]:
         """The pieces in order. Streams are spooled into `scratch` as their pieces are drawn."""
         options = self._options
@@ -121,11 +121,11 @@ class Corpus:
             return self._pieces_with_streams(cutter, scratch)
         return self._pieces_of_files(cutter)
 
-    def report(self, tally: Tally) -> None:
+    def report(self, statistics: ReadStatistics) -> None:
         """Log the columns chosen and the files passed over, and warn of what was lost."""
-        whole = Tally()
+        whole = ReadStatistics()
         whole.add(self._listing)
-        whole.add(tally)
+        whole.add(statistics)
         whole.report()
 
     def _warn_of_idle_options(self, formats: set[str]) -> None:
@@ -170,7 +170,7 @@ class Corpus:
         index, shares = self._options.share or (0, 1)
         return -(-total * index // shares), -(-total * (index + 1) // shares)
 
-    def _pieces_of_files(self, cutter: Cutter | None) -> Iterator[Piece]:
+    def _pieces_of_files(self, cutter: CutFinder | None) -> Iterator[Piece]:
         share = self._options.share
         low, high = self._share_of(self._total_bytes() if share else 0)
         for file, last in self._files_taken():
@@ -184,7 +184,7 @@ class Corpus:
                 yield from planner.numbered(planner.within(pieces, low, high))
             low, high = low - size, high - size
 
-    def _pieces_with_streams(self, cutter: Cutter | None, scratch: Path) -> Iterator[Piece]:
+    def _pieces_with_streams(self, cutter: CutFinder | None, scratch: Path) -> Iterator[Piece]:
         """With no total to divide, the shards take turns: at a file, or at a part of a stream."""
         options = self._options
         index, shares = options.share or (0, 1)

@@ -17,7 +17,7 @@ class BadRecord(NamedTuple):
     name: str
     start: int  # `number` counts from this byte of the file at `path`
     number: int
-    unit: str  # "line", "row" or "record"
+    noun: str  # "line", "row" or "record"
     path: str
     fault: str
 
@@ -32,7 +32,7 @@ class BadRecord(NamedTuple):
                         left -= len(block)
         except OSError:
             return f"{self.name}, after byte {self.start}: {self.fault}"
-        return f"{self.name}, {self.unit} {number}: {self.fault}"
+        return f"{self.name}, {self.noun} {number}: {self.fault}"
 
 
 def no_usable_record(name: str, first_bad: BadRecord | None) -> Error:
@@ -41,7 +41,7 @@ def no_usable_record(name: str, first_bad: BadRecord | None) -> Error:
 
 
 @dataclass
-class Tally:
+class ReadStatistics:
     documents: int = 0
     bytes: int = 0
     skipped: int = 0
@@ -62,7 +62,7 @@ class Tally:
         self.passed_over += 1
         self.passed_over_names = sorted({*self.passed_over_names, name})[:EXAMPLES]
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ReadStatistics") -> None:
         self.documents += other.documents
         self.bytes += other.bytes
         self.skipped += other.skipped
@@ -78,7 +78,7 @@ class Tally:
         return {**asdict(self), "bad_records": [list(record) for record in self.bad_records]}
 
     @classmethod
-    def from_json(cls, fields: Json) -> "Tally":
+    def from_json(cls, fields: Json) -> "ReadStatistics":
         return cls(**{**fields, "bad_records": [BadRecord(*bad) for bad in fields["bad_records"]]})
 
     def report(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from mmbpe.corpus.batch import Batch, documents_of, size_of
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, warn
 from mmbpe.evaluation.curves import compression_curve
 from mmbpe.evaluation.scores import ALL_INPUTS, Candidate, Evaluation, Score, TextSize
@@ -20,6 +20,7 @@ from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
 from mmbpe.runtime.progress import BYTES, show_progress
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.encoder import BatchEncoder
+from mmbpe.tokenizer.tokenizer import decoder_of, model_of
 
 _WORD_CACHE_BYTES = 64 * MIB
 _SAMPLES = 6
@@ -34,17 +35,17 @@ def evaluate(
     work = None if None in sizes else sum(filter(None, sizes)) * len(candidates)
     meters = [_TokenMeter(candidate) for candidate in candidates]
     evaluation = Evaluation()
-    all_text, tallies = TextSize(), []
+    all_text, all_statistics = TextSize(), []
     with show_progress("Evaluating", work, BYTES, enabled=progress):
         for name, corpus in zip(inputs, corpora, strict=True):
             text = _TextMeter(samples=max(_SAMPLES // len(inputs), 1))
-            tallies.append(_read(corpus, text, meters))
+            all_statistics.append(_read(corpus, text, meters))
             all_text.add(text.size)
             evaluation.by_input.append([meter.finish_input(name, text.size) for meter in meters])
             evaluation.samples += [(name, sample) for sample in text.samples]
     del evaluation.samples[_SAMPLES:]
-    for corpus, tally in zip(corpora, tallies, strict=True):
-        corpus.report(tally)
+    for corpus, statistics in zip(corpora, all_statistics, strict=True):
+        corpus.report(statistics)
     if not all_text.bytes:
         raise Error("The inputs hold no text. Check the paths and the reading options.")
     for meter in meters:
@@ -53,19 +54,19 @@ def evaluate(
     return evaluation
 
 
-def _read(corpus: Corpus, text: "_TextMeter", meters: list["_TokenMeter"]) -> Tally:
+def _read(corpus: Corpus, text: "_TextMeter", meters: list["_TokenMeter"]) -> ReadStatistics:
     """Each tokenizer reads each piece itself: where a long document may be cut differs by rules."""
-    tally = Tally()
+    statistics = ReadStatistics()
     with tempfile.TemporaryDirectory(prefix="mmbpe-eval-") as scratch:
         for piece in corpus.pieces(None, Path(scratch), whole_documents=True):
-            for batch in piece.read(meters[0].cutter, tally):
+            for batch in piece.read(meters[0].cutter, statistics):
                 text.add(batch)
                 meters[0].add(batch)
             for meter in meters[1:]:
-                for batch in piece.read(meter.cutter, Tally()):
+                for batch in piece.read(meter.cutter, ReadStatistics()):
                     meter.add(batch)
             piece.discard()
-    return tally
+    return statistics
 
 
 def _weights(batch: Batch) -> Int64s:
@@ -115,11 +116,11 @@ class _TokenMeter:
     """Counts one tokenizer's tokens, in the input at hand and in all."""
 
     def __init__(self, candidate: Candidate) -> None:
-        model = candidate.tokenizer._model
+        model = model_of(candidate.tokenizer)
         self.total_counts = np.zeros(model.vocab_size, np.int64)
         self._candidate = candidate
         self._encoder = BatchEncoder(model, _WORD_CACHE_BYTES)
-        self._decoder = candidate.tokenizer._decoder
+        self._decoder = decoder_of(candidate.tokenizer)
         self.cutter = Cutter(self._encoder.splitter)
         self._counts = np.zeros_like(self.total_counts)
         self._changed = self._total_changed = 0
@@ -160,6 +161,6 @@ class _TokenMeter:
         ]
 
     def _score(self, name: str, text: TextSize, counts: Int64s, changed: int) -> Score:
-        curve = compression_curve(self._candidate.tokenizer._model, counts)
+        curve = compression_curve(model_of(self._candidate.tokenizer), counts)
         used = int(np.count_nonzero(counts))
         return Score(name, text, self._candidate, int(counts.sum()), used, changed, curve)

@@ -13,7 +13,7 @@ from mmbpe.evaluation.markup import Markup, tag
 from mmbpe.evaluation.scores import HEADINGS, TEXT_COLUMNS, Candidate, Evaluation, Score
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.sizes import counted, format_size
-from mmbpe.tokenizer.tokenizer import Tokenizer
+from mmbpe.tokenizer.tokenizer import Tokenizer, decoder_of
 
 _TITLE = "Tokenizer comparison"
 _HEAD = Markup(
@@ -134,14 +134,14 @@ def _sample(tokenizer: Tokenizer, text: str) -> Markup:
     lines: list[list[Markup]] = [[]]
     for id_ in ids:
         lines[-1].append(_token(tokenizer, id_))
-        if tokenizer._decoder.token(id_).endswith(b"\n"):
+        if decoder_of(tokenizer).token(id_).endswith(b"\n"):
             lines.append([])
     tokens = tag("div", *(tag("div", *line) for line in lines), class_="tokens")
     return tag("div", _note(counted(len(ids), "token")), tokens)
 
 
 def _token(tokenizer: Tokenizer, id_: int) -> Markup:
-    text = visible(tokenizer._decoder.token(id_))
+    text = visible(decoder_of(tokenizer).token(id_))
     shown = text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}…"
     return tag("span", shown, title=f"id {id_}")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mmbpe.evaluation.curves import Point
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.integrity import Json
-from mmbpe.tokenizer.tokenizer import Tokenizer
+from mmbpe.tokenizer.tokenizer import Tokenizer, model_of
 
 ALL_INPUTS = "all inputs"
 HEADINGS = (
@@ -46,7 +46,7 @@ class Score:
     curve: list[Point]
 
     def to_json(self) -> Json:
-        model = self.candidate.tokenizer._model
+        model = model_of(self.candidate.tokenizer)
         return {
             "input": self.input,
             "tokenizer": self.candidate.name,

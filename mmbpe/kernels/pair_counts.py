@@ -29,7 +29,9 @@ class PairCounts:
         self.multiplier = u64(SystemRandom().getrandbits(64) | 1)
         self.fetched: i64 = 0  # keeps the loads that warm the cache from being optimised away
         self.homes = vec[i64]([0] * _BLOCK)
-        self.strays = vec[i64]([0] * _BLOCK)  # the pairs of a block that are not in their home slot
+        self.collisions = vec[i64](
+            [0] * _BLOCK
+        )  # the pairs of a block that are not in their home slot
 
     def __len__(self) -> int:
         return self.pairs
@@ -111,25 +113,25 @@ class PairCounts:
 
     def _add_block(self, keys: vec[i64], weights: vec[i64], first: i64, last: i64) -> None:
         """In stages with no branch, so that the cache misses overlap."""
-        slots, homes, strays = self.slots, self.homes, self.strays
+        slots, homes, collisions = self.slots, self.homes, self.collisions
         count = last - first
         for index in range(count):
             homes[index] = self._home(keys[first + index])
         fetched: i64 = 0
         for index in range(count):
             fetched ^= slots[homes[index]]
-        stray_count: i64 = 0
+        collision_count: i64 = 0
         for index in range(count):
             home = homes[index]
             is_home = i64(slots[home] == keys[first + index])
             slots[home + 1] += weights[first + index] * is_home
-            strays[stray_count] = index
-            stray_count += 1 - is_home
-        for stray in range(stray_count):
-            fetched ^= slots[min(homes[strays[stray]] + 4, len(slots) - 1)]
+            collisions[collision_count] = index
+            collision_count += 1 - is_home
+        for collision in range(collision_count):
+            fetched ^= slots[min(homes[collisions[collision]] + 4, len(slots) - 1)]
         self.fetched = fetched
-        for stray in range(stray_count):
-            self.add(keys[first + strays[stray]], weights[first + strays[stray]])
+        for collision in range(collision_count):
+            self.add(keys[first + collisions[collision]], weights[first + collisions[collision]])
 
     def _slot_of(self, key: i64) -> i64:
         slot = self._home(key)

@@ -55,7 +55,7 @@ class WordSlots:
         self.keys = vec[u64]([0] * (2 * BLOCK))
         self.probes = vec[u64]([0] * BLOCK)  # see `_probe`
         self.found = vec[i32]([0] * BLOCK)
-        self.strays = vec[i32]([0] * BLOCK)
+        self.collisions = vec[i32]([0] * BLOCK)
         self.added = vec[i32]([0] * BLOCK)  # the places in `found` of the words that were new
         self.added_count: i64 = 0
         # For a length up to 15, the bits that its bytes fill in the first and the second integer.
@@ -92,11 +92,11 @@ class WordSlots:
         # many are under way at once.
         self._make_keys(data, bounds, first, chosen, count)
         self._guess_slots(count)
-        stray_count = self._list_strays(count)
-        self._guess_again(stray_count)
+        collision_count = self._list_collisions(count)
+        self._guess_again(collision_count)
         self.added_count = 0
-        for stray in range(stray_count):
-            place = i64(self.strays[stray])
+        for collision in range(collision_count):
+            place = i64(self.collisions[collision])
             word = first + i64(chosen[place])
             slot = self._slot_of(data, i64(bounds[word]), i64(bounds[word + 1]), place)
             self.found[place] = i32(slot)
@@ -135,31 +135,31 @@ class WordSlots:
             row = u64(index[cell]) ^ probes[place] & _CELL_MASK
             found[place] = i32(_ROW_ZERO + _ROW * row * u64(row < cells))
 
-    def _list_strays(self, count: i64) -> i64:
+    def _list_collisions(self, count: i64) -> i64:
         """List the words that were guessed wrongly, or are long."""
-        slots, keys, found, strays = self.slots, self.keys, self.found, self.strays
+        slots, keys, found, collisions = self.slots, self.keys, self.found, self.collisions
         assert len(keys) == 2 * BLOCK
-        assert len(found) == len(strays) == BLOCK
+        assert len(found) == len(collisions) == BLOCK
         assert count <= BLOCK
         fetched: u64 = 0
         for place in range(count):
             fetched ^= slots[i64(found[place])]
         self.fetched = fetched
-        stray_count: i64 = 0
+        collision_count: i64 = 0
         for place in range(count):
             slot, high = i64(found[place]), keys[2 * place + 1]
             assert_within(slot, len(slots))
             differences = slots[slot] ^ keys[2 * place] | slots[slot + 1] ^ high | high & LONG
-            strays[stray_count & IN_BLOCK] = i32(place)
-            stray_count += i64(differences != 0)
-        return stray_count
+            collisions[collision_count & IN_BLOCK] = i32(place)
+            collision_count += i64(differences != 0)
+        return collision_count
 
-    def _guess_again(self, stray_count: i64) -> None:
-        """Move the strays' probes past the cells of other words, and fetch their likely slots."""
-        index, probes, found, strays = self.index, self.probes, self.found, self.strays
+    def _guess_again(self, collision_count: i64) -> None:
+        """Move the collisions' probes past other words' cells, and fetch their likely slots."""
+        index, probes, found, collisions = self.index, self.probes, self.found, self.collisions
         cells = u64(len(index))
-        for stray in range(stray_count):
-            place = i64(strays[stray])
+        for collision in range(collision_count):
+            place = i64(collisions[collision])
             probe = probes[place]
             while (cell := u64(index[i64(probe >> 32)])) != 0:
                 if cell ^ probe & _CELL_MASK < cells:
@@ -168,8 +168,8 @@ class WordSlots:
             probes[place], found[place] = probe, i32(_ROW_ZERO + _ROW * (cell & cells - 1))
         slots = self.slots
         fetched: u64 = 0
-        for stray in range(stray_count):
-            slot = i64(found[i64(strays[stray])])
+        for collision in range(collision_count):
+            slot = i64(found[i64(collisions[collision])])
             fetched ^= slots[slot] ^ slots[slot + _ROW]
         self.fetched = fetched
 

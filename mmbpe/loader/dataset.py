@@ -4,7 +4,7 @@ from typing import SupportsIndex
 
 import numpy as np
 
-from mmbpe.cache.read.token_cache import TokenCache, as_cache
+from mmbpe.cache.read.token_cache import TokenCache, as_cache, runs_of
 from mmbpe.cache.read.tokens import position_in
 from mmbpe.errors import require_at_least
 from mmbpe.runtime.arrays import Int64s
@@ -31,10 +31,10 @@ class BlockDataset:
         self._cache, self._block_size = as_cache(cache), int(block_size)
 
     def __len__(self) -> int:
-        return blocks_in(self._cache._runs.tokens, self._block_size)
+        return blocks_in(runs_of(self._cache).tokens, self._block_size)
 
     def __getitem__(self, index: SupportsIndex) -> tuple[Int64s, Int64s]:
         start = position_in(len(self), index, "block") * self._block_size
-        runs = self._cache._runs
+        runs = runs_of(self._cache)
         ids = np.frombuffer(runs.raw_ids(start, self._block_size + 1), runs.dtype)
         return ids[:-1].astype(np.int64), ids[1:].astype(np.int64)

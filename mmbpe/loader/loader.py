@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mmbpe.cache.read.token_cache import runs_of
 from mmbpe.errors import Error, UsageError, require_at_least
-from mmbpe.loader.mixture import Caches, Mixture, Split, check_shards
+from mmbpe.loader.mixture import Caches, DataSplit, Mixture, check_shards
 from mmbpe.loader.order import ORDER_VERSION
 from mmbpe.runtime.arrays import Int64s, Integers
 from mmbpe.runtime.integrity import Json, json_checksum
@@ -79,8 +80,8 @@ class Loader:
         if not self._planned:
             self._plan()
         samples, caches, width = self._planned[-1], self._mixture.caches, self._block_size + 1
-        data = b"".join([caches[cache]._runs.raw_ids(start, width) for cache, start in samples])
-        rows = np.ndarray((self._batch_size, width), caches[0]._runs.dtype, data)
+        data = b"".join([runs_of(caches[cache]).raw_ids(start, width) for cache, start in samples])
+        rows = np.ndarray((self._batch_size, width), runs_of(caches[0]).dtype, data)
         batch: tuple[Integers, ...] = rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64)
         if self._boundaries:
             batch += self._document_layout(samples)
@@ -145,18 +146,18 @@ class Loader:
         begins = np.zeros((self._batch_size, self._block_size), bool)
         begins[:, 0] = True
         for row, (cache, start) in zip(begins, samples, strict=True):
-            runs = self._mixture.caches[cache]._runs
+            runs = runs_of(self._mixture.caches[cache])
             row[runs.document_starts_within(start, start + self._block_size) - start] = True
         bounds = np.append(np.flatnonzero(begins), begins.size)
         positions = np.arange(begins.size, dtype=np.int64) - bounds[:-1].repeat(np.diff(bounds))
         return positions.reshape(begins.shape), bounds.astype(np.int32)
 
 
-def _checked_split(split: str | None, val_fraction: float | None) -> Split:
+def _checked_split(split: str | None, val_fraction: float | None) -> DataSplit:
     if split not in (None, "train", "val"):
         raise UsageError(f'split must be "train" or "val", not {split!r}.')
     if val_fraction is None:
         val_fraction = 0 if split is None else _DEFAULT_VAL_FRACTION
     if not 0 <= val_fraction < 1 or (split == "val" and not val_fraction):
         raise UsageError(f"val_fraction must lie between 0 and 1, not {val_fraction!r}.")
-    return Split(split or "train", float(val_fraction))
+    return DataSplit(split or "train", float(val_fraction))

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from mmbpe.cache.read.token_cache import TokenCache, as_cache
+from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, runs_of
 from mmbpe.errors import Error, UsageError
 from mmbpe.loader.dataset import blocks_in
 from mmbpe.loader.order import deal, shuffled, whole_weights
@@ -22,14 +22,14 @@ Caches: TypeAlias = TokenCache | StrPath | Iterable[TokenCache | StrPath]
 _MISSING_SHARDS_SHOWN = 10
 
 
-class Split(NamedTuple):
+class DataSplit(NamedTuple):
     name: str  # "train" or "val"
     val_fraction: float
 
     def token_range(self, cache: TokenCache) -> range:
         """Validation takes the last documents of a cache: at least one, and never all."""
         held_out = math.ceil(round(len(cache) * self.val_fraction, 6))
-        boundary = cache._runs.document_start(len(cache) - min(held_out, max(len(cache) - 1, 0)))
+        boundary = runs_of(cache).document_start(len(cache) - min(held_out, max(len(cache) - 1, 0)))
         return range(boundary) if self.name == "train" else range(boundary, len(cache.tokens))
 
 
@@ -41,7 +41,7 @@ class Mixture:
         caches: Caches | Iterable[Caches],
         weights: Iterable[float] | None,
         block_size: int,
-        split: Split,
+        split: DataSplit,
     ) -> None:
         entries = [caches] if isinstance(caches, str | os.PathLike) else caches
         groups = [_opened(entry) for entry in entries]
@@ -51,7 +51,7 @@ class Mixture:
         _check_tokenizers(self.caches)
         if weights is None:
             groups, weights = [self.caches], [1]
-        self.identities = [[cache._manifest.identity for cache in group] for group in groups]
+        self.identities = [[manifest_of(cache).identity for cache in group] for group in groups]
         self.weights = _checked_weights(list(weights), len(groups))
 
         ranges = [split.token_range(cache) for cache in self.caches]
@@ -66,7 +66,7 @@ class Mixture:
             if weight and blocks:
                 self._sources.append(blocks)
                 self._source_weights.append(weight)
-            elif weight and not all(cache._manifest.shard and not len(cache) for cache in group):
+            elif weight and not all(manifest_of(cache).shard and not len(cache) for cache in group):
                 raise _too_short(group[0], block_size, split)
         if not self._sources:
             raise _too_short(self.caches[0], block_size, split)
@@ -101,7 +101,7 @@ def _checked_weights(weights: Sequence[float], sources: int) -> list[int]:
     return whole_weights(weights)
 
 
-def _too_short(cache: TokenCache, block_size: int, split: Split) -> Error:
+def _too_short(cache: TokenCache, block_size: int, split: DataSplit) -> Error:
     part = f"The {split.name} split of " if split.val_fraction else ""
     return Error(
         f"{part}{cache.path} has {counted(len(split.token_range(cache)), 'token')}, and one block "
@@ -122,9 +122,9 @@ def check_shards(caches: Sequence[TokenCache], allow_missing: bool) -> None:
     jobs: defaultdict[tuple[str | None, int], set[int]] = defaultdict(set)
     given: set[tuple[str, int, int]] = set()
     for cache in caches:
-        if shard := cache._manifest.shard:
+        if shard := manifest_of(cache).shard:
             # Streams have no `job` to tell them apart, so only the same ids again are a repeat.
-            key = shard["job"] or cache._manifest.identity, shard["count"], shard["index"]
+            key = shard["job"] or manifest_of(cache).identity, shard["count"], shard["index"]
             if key in given and (shard["job"] or len(cache)):
                 raise Error(
                     f"Shard {shard['index']}/{shard['count']} is given twice ({cache.path}). "

@@ -14,7 +14,7 @@ from mmbpe.pretokenize.normalizers import (
 )
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitRules
-from mmbpe.pretokenize.token_finder import AddedTokenSearch, Runs
+from mmbpe.pretokenize.token_finder import AddedTokenSearch, TextRuns
 from mmbpe.runtime.arrays import Int32s
 
 _MOST_SEARCHES_KEPT = 16
@@ -55,9 +55,11 @@ class Splitter:
         """The words of the documents `data[offsets[i]:offsets[i + 1]]`, which tile `data`."""
         in_raw, in_normalized = self._searches_for(allow_special)
         documents = np.arange(len(offsets), dtype=np.int32)
-        runs = in_raw.cut(Runs(data, offsets, np.full(len(offsets) - 1, -1, np.int32), documents))
+        runs = in_raw.cut(
+            TextRuns(data, offsets, np.full(len(offsets) - 1, -1, np.int32), documents)
+        )
         data, bounds = normalize(self.rules.normalizers, runs.data, runs.bounds)
-        runs = in_normalized.cut(Runs(data, bounds, runs.tokens, runs.document_bounds))
+        runs = in_normalized.cut(TextRuns(data, bounds, runs.tokens, runs.document_bounds))
 
         data, bounds = runs.data, runs.bounds
         run_bounds = np.arange(len(bounds), dtype=np.int32)  # among the pieces

@@ -18,7 +18,7 @@ from mmbpe.runtime.arrays import Int32s, view
 _MOST_CLUES = 4
 
 
-class Runs(NamedTuple):
+class TextRuns(NamedTuple):
     """Stretches of text, each followed by an added token or by the end of its document."""
 
     data: bytes
@@ -50,12 +50,12 @@ class AddedTokenSearch:
                 return True
         return False
 
-    def cut(self, runs: Runs) -> Runs:
+    def cut(self, runs: TextRuns) -> TextRuns:
         if not self.may_find(runs.data):
             return runs
         data, *vecs = self._finder.cut(runs.data, runs.bounds, runs.tokens, self._wanted)
         bounds, tokens, places = (view(items, np.int32) for items in vecs)
-        return Runs(data, bounds, tokens, places[runs.document_bounds])
+        return TextRuns(data, bounds, tokens, places[runs.document_bounds])
 
     @cached_property
     def _finder(self) -> kernel.TokenFinder:

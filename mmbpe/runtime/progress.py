@@ -57,10 +57,10 @@ def gathering(listener: Callable[[int], object]) -> Iterator[None]:
 
 
 @contextmanager
-def show_progress(label: str, total: int | None, unit: str, *, enabled: bool) -> Iterator[None]:
-    """Show what `advance` reports inside the block. `unit` is `BYTES` or a plural noun."""
+def show_progress(label: str, total: int | None, noun: str, *, enabled: bool) -> Iterator[None]:
+    """Show what `advance` reports inside the block. `noun` is `BYTES` or a plural noun."""
     if not enabled or not sys.stderr.isatty():
-        with listening(_LogLines(label, total, unit).update if enabled else None):
+        with listening(_LogLines(label, total, noun).update if enabled else None):
             yield
         return
     from tqdm import tqdm
@@ -69,9 +69,9 @@ def show_progress(label: str, total: int | None, unit: str, *, enabled: bool) ->
         tqdm(
             desc=label,
             total=total,
-            unit=unit if unit == BYTES else f" {unit}",
+            unit=noun if noun == BYTES else f" {noun}",
             unit_scale=True,
-            unit_divisor=1024 if unit == BYTES else 1000,
+            unit_divisor=1024 if noun == BYTES else 1000,
             delay=_SECONDS_BEFORE_BAR,
             miniters=0,
             dynamic_ncols=True,
@@ -85,8 +85,8 @@ def show_progress(label: str, total: int | None, unit: str, *, enabled: bool) ->
 class _LogLines:
     """Prints a line now and then, less often the longer the work takes."""
 
-    def __init__(self, label: str, total: int | None, unit: str) -> None:
-        self._label, self._total, self._unit = label, total, unit
+    def __init__(self, label: str, total: int | None, noun: str) -> None:
+        self._label, self._total, self._noun = label, total, noun
         self._done = 0
         self._started = time.monotonic()
         self._next_line_at = _SECONDS_BETWEEN_LINES / 3
@@ -105,4 +105,4 @@ class _LogLines:
         print(line, file=sys.stderr, flush=True)
 
     def _amount(self, amount: float) -> str:
-        return format_size(amount) if self._unit == BYTES else f"{amount:,.0f} {self._unit}"
+        return format_size(amount) if self._noun == BYTES else f"{amount:,.0f} {self._noun}"

@@ -19,7 +19,7 @@ class Contents:
     rules: SplitRules
     settings: Json
     shard_of: str | None
-    read: Json  # the `Tally` of all its inputs
+    read: Json  # the `ReadStatistics` of all its inputs
     inputs: Json
     database: Json
     chunks: list[Chunk]

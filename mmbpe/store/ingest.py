@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from mmbpe.corpus.corpus import Corpus, Survey
 from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, UsageError
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.splitter import Splitter
@@ -90,11 +90,11 @@ def ingest(
             pieces = files.pieces(Cutter(splitter), scratch)
             resumption.check_files(pieces, all_must_be_given=takes_a_part)
         with show_progress("Counting", survey.bytes, BYTES, enabled=progress):
-            tally = _count(corpus, survey, splitter, resumption, pool, scratch)
-        corpus.report(tally)
+            statistics = _count(corpus, survey, splitter, resumption, pool, scratch)
+        corpus.report(statistics)
         resumption.report()
-        if ledger.generation and tally.bytes:
-            log.info("Added %s to what the store held.", counted(tally.documents, "document"))
+        if ledger.generation and statistics.bytes:
+            log.info("Added %s to what the store held.", counted(statistics.documents, "document"))
         resumption.forget_abandoned()
         if not ledger.text_bytes and not options.shard:
             raise Error(
@@ -114,8 +114,8 @@ def _count(
     resumption: Resumption,
     pool: Pool,
     scratch: Path,
-) -> Tally:
-    tally = Tally()
+) -> ReadStatistics:
+    statistics = ReadStatistics()
     pieces = corpus.pieces(Cutter(splitter), scratch)
     units = resumption.units(pieces, survey.bytes, pool.shares.workers)
     for unit, result in pool.map(CountUnit(splitter, scratch), units):
@@ -125,5 +125,5 @@ def _count(
         result.spill.unlink()
         for piece in unit.pieces:
             piece.discard()
-        tally.add(result.tally)
-    return tally
+        statistics.add(result.statistics)
+    return statistics

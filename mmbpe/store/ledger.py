@@ -13,7 +13,7 @@ from typing import Any
 from lmdb import Transaction
 
 from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.runtime.database import Database
 from mmbpe.runtime.integrity import Json
@@ -43,7 +43,7 @@ class Counted:
 
     spill: Path
     digests: list[str]
-    tally: Tally
+    statistics: ReadStatistics
     text_bytes: float
     failure: Error | None = None
 
@@ -59,7 +59,7 @@ class Ledger:
             "sealed_below": 0,
             "generation": 0,
             "chunks": [],
-            "read": Tally().to_json(),
+            "read": ReadStatistics().to_json(),
         }
         self._state["run"] += 1
         self.text_bytes: float = sum(chunk.word_bytes for chunk in self.chunks) + sum(
@@ -112,10 +112,10 @@ class Ledger:
         """The units that are counted and not yet sealed."""
         return self._records(records.UNITS)
 
-    def tally(self) -> Tally:
-        total = Tally.from_json(self._state["read"])
+    def statistics(self) -> ReadStatistics:
+        total = ReadStatistics.from_json(self._state["read"])
         for unit in self.units():
-            total.add(Tally.from_json(unit["read"]))
+            total.add(ReadStatistics.from_json(unit["read"]))
         return total
 
     def commit(self, unit: Unit, counted: Counted) -> None:
@@ -134,7 +134,7 @@ class Ledger:
         )
         entry = {
             "number": number,
-            "read": counted.tally.to_json(),
+            "read": counted.statistics.to_json(),
             "text_bytes": counted.text_bytes,
             "spill_bytes": counted.spill.stat().st_size,
         }
@@ -181,7 +181,7 @@ class Ledger:
             "generation": self.generation + 1,
             "sealed_below": self._state["next_number"],
             "chunks": [*map(asdict, chunks)],
-            "read": self.tally().to_json(),
+            "read": self.statistics().to_json(),
         }
         with Database(scratch / DATABASE, STORE, writable=True) as copy:
             lasting = map(self._database.items, (records.CONTENTS, records.FILES, records.PIECES))

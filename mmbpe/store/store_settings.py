@@ -27,11 +27,11 @@ def rules_and_defaults(
         special = _DEFAULT_SPECIAL if special is None else special
         chosen = _DEFAULT_PATTERN if pattern is None else pattern
         return SplitRules.from_pattern(chosen, strings(special), strings(added)), {}
-    from mmbpe.tokenizer.tokenizer import as_tokenizer
+    from mmbpe.tokenizer.tokenizer import as_tokenizer, model_of
 
     if pattern is not None and not isinstance(pattern, str):
         raise UsageError("With --template, one --pattern may name the rules of a file without any.")
-    model = as_tokenizer(template, pattern)._model
+    model = model_of(as_tokenizer(template, pattern))
     tokens = [token for token in model.rules.added_tokens if special is None or not token.special]
     tokens += [AddedToken(content, special=True) for content in strings(special or ())]
     tokens += [AddedToken(content, special=False) for content in strings(added)]

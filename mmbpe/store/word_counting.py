@@ -9,7 +9,7 @@ import numpy as np
 
 from mmbpe.corpus.batch import Batch
 from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.pretokenize.cuts import Cutter
@@ -35,13 +35,13 @@ class CountUnit:
     def __call__(self, unit: Unit) -> Counted:
         path = attempt_path(self.scratch, ".spill")
         digests: list[str] = []
-        tally = Tally()
+        statistics = ReadStatistics()
         text_bytes = 0.0
         table = WordCounts(min(table_memory(), _MOST_TABLE_BYTES))
         try:
             with explained_os_errors(path), path.open("wb") as file:
                 for piece in unit.pieces:
-                    for data, bounds, counts in self._words_of(piece, tally):
+                    for data, bounds, counts in self._words_of(piece, statistics):
                         text_bytes += (
                             len(data)
                             if counts is None
@@ -61,7 +61,7 @@ class CountUnit:
             del table  # it holds part of the bad piece, so the good ones are counted anew
             before = self(replace(unit, pieces=unit.pieces[: len(digests)]))
             return replace(before, failure=before.failure or failure)
-        return Counted(path, digests, tally, text_bytes)
+        return Counted(path, digests, statistics, text_bytes)
 
     @cached_property
     def _cutter(self) -> Cutter:
@@ -72,9 +72,9 @@ class CountUnit:
         return Splitter(SplitRules(added_tokens=self.splitter.rules.added_tokens))
 
     def _words_of(
-        self, piece: Piece, tally: Tally
+        self, piece: Piece, statistics: ReadStatistics
     ) -> Iterator[tuple[bytes, Int32s, Int64s | None]]:
-        for batch in piece.read(self._cutter, tally):
+        for batch in piece.read(self._cutter, statistics):
             if batch.counts is None:
                 words = self.splitter.split(batch.data, batch.offsets)
                 data, bounds, counts = words.data, words.bounds, None

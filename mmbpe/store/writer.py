@@ -41,7 +41,7 @@ class StoreWriter:
             "complete": True,
             "settings": self._settings,
             "shard_of": shard_of,
-            "read": self.ledger.tally().to_json(),
+            "read": self.ledger.statistics().to_json(),
             "inputs": self._inputs(),
             "database": {"size": database.stat().st_size, "checksum": file_checksum(database)},
             "chunks": [*map(asdict, chunks)],

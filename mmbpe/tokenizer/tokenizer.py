@@ -124,7 +124,7 @@ class Tokenizer:
         >>> gpt2.encode("hello world"), gpt2.encode("<|endoftext|>", allow_special=True)
         ([31373, 995], [50256])
         """
-        allowed = False if allow_special is False else self._allowed(allow_special)
+        allowed = False if allow_special is False else allowed_tokens(self._model, allow_special)
         data = utf8_of(text)
         encoder = self._take_encoder()
         dropped_before = encoder.dropped
@@ -140,7 +140,7 @@ class Tokenizer:
         >>> [ids.tolist() for ids in gpt2.encode_batch(["hello world", "hello"])]
         [[31373, 995], [31373]]
         """
-        allowed = self._allowed(allow_special)
+        allowed = allowed_tokens(self._model, allow_special)
         batches = batches_of(texts)
         ids = bytearray()  # grows in place, where joining parts would hold them twice
         lengths = [np.zeros(0, np.int32)]
@@ -188,19 +188,6 @@ class Tokenizer:
     def _decoder(self) -> Decoder:
         return Decoder(self._model)
 
-    def _allowed(self, allow_special: bool | Iterable[str]) -> AllowSpecial:
-        if isinstance(allow_special, bool):
-            return allow_special
-        if isinstance(allow_special, str) or not isinstance(allow_special, Iterable):
-            raise UsageError(
-                f"allow_special takes True, False or a set of tokens, not {allow_special!r}."
-            )
-        allowed = frozenset(allow_special)
-        for content in allowed.difference(self._model.special_ids):
-            if all(token.content != content for token in self._model.rules.added_tokens):
-                raise UsageError(f"allow_special names {content!r}, which is not a special token.")
-        return allowed
-
     def _take_encoder(self) -> BatchEncoder:
         try:
             return self._idle_encoders.pop()
@@ -218,3 +205,26 @@ def as_tokenizer(tokenizer: Tokenizer | StrPath, pattern: str | None = None) -> 
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
     return Tokenizer.load(tokenizer, pattern=pattern)
+
+
+def model_of(tokenizer: Tokenizer) -> Model:
+    """For the other packages. It is no method, since every member of `Tokenizer` is public."""
+    return tokenizer._model
+
+
+def decoder_of(tokenizer: Tokenizer) -> Decoder:
+    return tokenizer._decoder
+
+
+def allowed_tokens(model: Model, allow_special: bool | Iterable[str]) -> AllowSpecial:
+    if isinstance(allow_special, bool):
+        return allow_special
+    if isinstance(allow_special, str) or not isinstance(allow_special, Iterable):
+        raise UsageError(
+            f"allow_special takes True, False or a set of tokens, not {allow_special!r}."
+        )
+    allowed = frozenset(allow_special)
+    for content in allowed.difference(model.special_ids):
+        if all(token.content != content for token in model.rules.added_tokens):
+            raise UsageError(f"allow_special names {content!r}, which is not a special token.")
+    return allowed

@@ -13,7 +13,7 @@ from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.store.contents import Contents
 from mmbpe.store.store import Store
 from mmbpe.store.store_layout import CHUNKS, MOST_FILES_LISTED, MOST_TEXT_BYTES
-from mmbpe.training.weighted_chunks import Source
+from mmbpe.training.weighted_chunks import WeightedChunk
 
 _One: TypeAlias = StrPath | tuple[StrPath, float]
 Stores: TypeAlias = _One | Iterable[_One] | Mapping[Any, float]
@@ -41,7 +41,7 @@ class Mix:
         self.defaults: Json = first.settings["defaults"]
         self.scale = math.lcm(*(part.weight.denominator for part in self.parts))
         self.sources = [
-            Source(store.folder / CHUNKS, chunk, int(weight * self.scale))
+            WeightedChunk(store.folder / CHUNKS, chunk, int(weight * self.scale))
             for _, store, weight in self.parts
             for chunk in store.chunks
             if chunk.distinct_words

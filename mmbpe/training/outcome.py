@@ -11,7 +11,7 @@ from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.mix import Mix
-from mmbpe.training.rare_words import Pruned
+from mmbpe.training.rare_words import KeptWords
 from mmbpe.training.report import as_number
 from mmbpe.training.settings import Settings
 
@@ -24,7 +24,7 @@ class Outcome:
     mix: Mix
     base: Model | None
     start: Model
-    pruned: Pruned | None
+    pruned: KeptWords | None
     learned: Learned
 
     def tokenizer(self, vocab_size: int) -> Tokenizer:

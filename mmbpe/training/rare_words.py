@@ -16,16 +16,16 @@ from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.chunks import write_chunk
 from mmbpe.store.words import ALL_HASHES, HashRange, WordList, summed
 from mmbpe.training.mix import Mix
-from mmbpe.training.weighted_chunks import Source
+from mmbpe.training.weighted_chunks import WeightedChunk
 
 
-class Pruned(NamedTuple):
-    sources: list[Source]
+class KeptWords(NamedTuple):
+    sources: list[WeightedChunk]
     dropped_words: int  # distinct
     dropped_share: float  # of the text's bytes
 
 
-def prune(mix: Mix, min_count: int, max_words: int | None, pool: Pool, scratch: Path) -> Pruned:
+def prune(mix: Mix, min_count: int, max_words: int | None, pool: Pool, scratch: Path) -> KeptWords:
     """Among words that tie for the last places, those first in the store's order stay."""
     sources = mix.sources
     if len(mix.parts) > 1:
@@ -52,18 +52,18 @@ def prune(mix: Mix, min_count: int, max_words: int | None, pool: Pool, scratch: 
     kept_words, kept_bytes = map(sum, zip(*sizes, strict=True))
     if not kept_words:
         raise Error(f"No word stands {min_count:,} times in the text. Lower --min-word-count.")
-    return Pruned(pruned, words_by_count.total() - kept_words, 1 - kept_bytes / mix.text_bytes)
+    return KeptWords(pruned, words_by_count.total() - kept_words, 1 - kept_bytes / mix.text_bytes)
 
 
 @dataclass(frozen=True)
 class _SumRange:
-    sources: list[Source]
+    sources: list[WeightedChunk]
     folder: Path
 
-    def __call__(self, hash_range: HashRange) -> Source:
+    def __call__(self, hash_range: HashRange) -> WeightedChunk:
         words = summed(self._words_in, hash_range, WordCounts(table_memory()))
         path = attempt_path(self.folder, ".npy.zst")
-        return Source(self.folder, write_chunk(path, hash_range, words))
+        return WeightedChunk(self.folder, write_chunk(path, hash_range, words))
 
     def _words_in(self, wanted: HashRange) -> Iterator[WordList]:
         for source in self.sources:
@@ -75,11 +75,11 @@ class _SumRange:
 class _WordsCounting:
     count: int
 
-    def __call__(self, source: Source) -> int:
+    def __call__(self, source: WeightedChunk) -> int:
         return _histogram(source)[self.count]
 
 
-def _histogram(source: Source) -> Counter[int]:
+def _histogram(source: WeightedChunk) -> Counter[int]:
     """How many words have each count. The different counts are few: about the root of their sum."""
     histogram: Counter[int] = Counter()
     for page in source.read():
@@ -88,7 +88,7 @@ def _histogram(source: Source) -> Counter[int]:
     return histogram
 
 
-def _words_and_bytes(source: Source) -> tuple[int, int]:
+def _words_and_bytes(source: WeightedChunk) -> tuple[int, int]:
     words = size = 0
     for page in source.read():
         words += len(page.counts)

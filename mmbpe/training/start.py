@@ -11,7 +11,7 @@ from mmbpe.store.words import WordList
 from mmbpe.tokenizer.extension import base_for_extension
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.settings import Settings
-from mmbpe.training.weighted_chunks import Source, shared_out
+from mmbpe.training.weighted_chunks import WeightedChunk, shared_out
 
 _CODE_POINTS = 0x110000
 
@@ -44,7 +44,7 @@ def warn_of_other_splitting(base: Model, rules: SplitRules) -> None:
         )
 
 
-def frequent_characters(sources: list[Source], most: int | None, pool: Pool) -> list[int]:
+def frequent_characters(sources: list[WeightedChunk], most: int | None, pool: Pool) -> list[int]:
     counts = np.zeros(_CODE_POINTS, np.int64)
     for _, (codes, part) in pool.map(_count_characters, shared_out(sources, pool.shares.workers)):
         counts[codes] += part
@@ -62,7 +62,7 @@ def most_frequent(counts: Int64s, most: int | None) -> list[int]:
     return sorted(codes[np.argsort(-counts[codes], kind="stable")][:most].tolist())
 
 
-def _count_characters(sources: list[Source]) -> tuple[Int64s, Int64s]:
+def _count_characters(sources: list[WeightedChunk]) -> tuple[Int64s, Int64s]:
     counts = np.zeros(_CODE_POINTS, np.int64)
     for source in sources:
         for page in source.read():

@@ -27,7 +27,7 @@ from mmbpe.runtime.sizes import counted
 from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit
-from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer
+from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer, model_of
 from mmbpe.training import workspace
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.limits import Limits
@@ -119,7 +119,7 @@ def train(
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     require_at_least(1, "--hot-pairs", hot_pairs)
     mix = Mix(stores)
-    base = None if extend is None else as_tokenizer(extend, pattern)._model
+    base = None if extend is None else model_of(as_tokenizer(extend, pattern))
     if base is None:
         settings = settings.with_defaults(mix.defaults)
         if pattern is not None and not SplitRules.from_pattern(pattern).splits_like(mix.rules):

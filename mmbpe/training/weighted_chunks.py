@@ -11,7 +11,7 @@ from mmbpe.store.words import WordList
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightedChunk:
     """A chunk, with the factor for its counts and what pruning leaves of it."""
 
     folder: Path
@@ -33,7 +33,7 @@ class Source:
             yield page
 
 
-def shared_out(sources: Iterable[Source], workers: int) -> list[list[Source]]:
+def shared_out(sources: Iterable[WeightedChunk], workers: int) -> list[list[WeightedChunk]]:
     """At most one list of sources for each worker, of about equal size."""
     by_size = sorted(sources, key=lambda source: source.chunk.symbols)
     return [by_size[worker::workers] for worker in range(min(workers, len(by_size)))]

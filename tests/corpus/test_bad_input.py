@@ -6,7 +6,7 @@ from corpus_support import COMPRESSORS, as_jsonl, as_parquet, read, saved, shrin
 from support import odd_texts
 
 from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import DataWarning, Error, UsageError
 from mmbpe.runtime import budget
 
@@ -16,11 +16,14 @@ GOOD = b'{"text": "fine"}\n'
 def test_bad_records_are_counted_and_shown_with_their_lines(tmp_path, monkeypatch):
     shrink(monkeypatch)
     bad = b'{"text": null}\n{"other": "x"}\n{"text": 5}\n{"text": "cut\n[1]\n{"text": ""} x\n'
-    path, tally = saved(tmp_path / "a.jsonl", GOOD * 100 + b"\n" + bad + GOOD), Tally()
+    path, statistics = (
+        saved(tmp_path / "a.jsonl", GOOD * 100 + b"\n" + bad + GOOD),
+        ReadStatistics(),
+    )
     shown = r"(?s)6 bad records.*a\.jsonl, line 102: .*null.*line 105: not valid JSON"
     with pytest.warns(DataWarning, match=shown):
-        assert read(path, tally=tally) == ["fine"] * 101
-    assert Tally.from_json(tally.to_json()) == tally
+        assert read(path, statistics=statistics) == ["fine"] * 101
+    assert ReadStatistics.from_json(statistics.to_json()) == statistics
     with pytest.raises(Error, match=r"a\.jsonl, line 102"):
         read(path, on_error="fail")
     assert read(path, on_error="fail", max_docs=100) == ["fine"] * 100

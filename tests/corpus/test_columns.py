@@ -5,7 +5,7 @@ import pytest
 from corpus_support import as_arrow, as_csv, as_jsonl, as_parquet, batches, read, saved
 
 from mmbpe.corpus.batch import documents_of
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import DataWarning, Error
 
 WRITERS = {"jsonl": as_jsonl, "parquet": as_parquet, "arrow": as_arrow, "csv": as_csv}
@@ -124,12 +124,12 @@ def test_an_ambiguous_table_names_the_cause(tmp_path, table, message):
 )
 def test_word_counts(tmp_path, name, data):
     saved(tmp_path / "a.manifest.json", '{"unicode_bigrams": {"cutoff_freq": 17}}')
-    tally = Tally()
+    statistics = ReadStatistics()
     with pytest.warns(DataWarning, match="1 bad record"):
-        (batch,) = batches(saved(tmp_path / name, data), format="counts", tally=tally)
+        (batch,) = batches(saved(tmp_path / name, data), format="counts", statistics=statistics)
     assert list(documents_of(batch)) == [b" the", 'é,"'.encode()]
     assert batch.counts.tolist() == [2**32 + 1, 2]
-    assert tally.cutoff == (17 if name.startswith("a.") else None)
+    assert statistics.cutoff == (17 if name.startswith("a.") else None)
 
 
 def test_an_option_that_applies_to_no_input_draws_one_warning(tmp_path, recwarn):

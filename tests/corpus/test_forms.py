@@ -9,7 +9,7 @@ import pytest
 from corpus_support import FORMS, as_arrow, as_parquet, pieces, read, saved, shrink, write_form
 from support import odd_texts
 
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import DataWarning, Error
 from mmbpe.runtime import progress
 
@@ -21,10 +21,13 @@ DOCUMENTS = ["first", "", "2024-01-02", "a\r\nb\rc", *odd_texts(1, 80), "long é
 def test_every_form_gives_the_same_documents(tmp_path, monkeypatch, name, is_small):
     if is_small:
         shrink(monkeypatch)
-    path, tally, advances = write_form(tmp_path, name, DOCUMENTS), Tally(), []
+    path, statistics, advances = write_form(tmp_path, name, DOCUMENTS), ReadStatistics(), []
     with progress.listening(advances.append):
-        assert read(path, tally=tally) == DOCUMENTS
-    assert (tally.documents, tally.bytes) == (len(DOCUMENTS), len("".join(DOCUMENTS).encode()))
+        assert read(path, statistics=statistics) == DOCUMENTS
+    assert (statistics.documents, statistics.bytes) == (
+        len(DOCUMENTS),
+        len("".join(DOCUMENTS).encode()),
+    )
     assert sum(advances) == path.stat().st_size
 
 

@@ -10,7 +10,7 @@ from corpus_support import read, saved
 from support import odd_text
 
 from mmbpe.corpus.formats import jsonl
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.kernels.json_field import take_field
 from mmbpe.kernels.json_layout import Abridger
 from mmbpe.kernels.plain_text import find, is_utf8
@@ -73,13 +73,13 @@ def test_both_paths_agree_with_json_on_mangled_lines(tmp_path, monkeypatch):
     expected = [text for text in map(text_by_json, lines) if text is not None]
     assert sum(take_field(line, 0, b"text")[3] for line in lines) > len(expected) // 3
     path = saved(tmp_path / "a.jsonl", b"".join(lines))
-    tallies = [Tally(), Tally()]
-    for tally in tallies:
+    all_statistics = [ReadStatistics(), ReadStatistics()]
+    for statistics in all_statistics:
         with warnings.catch_warnings(action="ignore"):
-            assert read(path, tally=tally) == expected
+            assert read(path, statistics=statistics) == expected
         monkeypatch.setattr(jsonl, "_is_top_level", lambda columns: False)
-        assert tally.skipped == len(lines) - len(expected)
-    assert tallies[0].replaced == tallies[1].replaced > 0
+        assert statistics.skipped == len(lines) - len(expected)
+    assert all_statistics[0].replaced == all_statistics[1].replaced > 0
 
 
 def test_an_abridged_line_is_still_json():

@@ -11,7 +11,7 @@ from support import odd_texts
 
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.jobs.grouping import group_pieces
 
 DOCUMENTS = ["first", *odd_texts(4, 30), "long é " * 500, *odd_texts(5, 60), "last"]
@@ -87,9 +87,12 @@ def test_the_shards_together_are_the_whole_in_order(folder, options):
 
 @pytest.mark.filterwarnings("ignore")
 def test_shards_divide_one_small_file_and_count_a_bad_record_once(tmp_path):
-    path, tally = saved(tmp_path / "a.jsonl", '{"text": "a"}\nbad\n{"text": "b"}\n'), Tally()
-    shares = [read(path, shard=(index, 3), tally=tally) for index in range(3)]
-    assert (shares, tally.skipped) == ([["a"], ["b"], []], 1)
+    path, statistics = (
+        saved(tmp_path / "a.jsonl", '{"text": "a"}\nbad\n{"text": "b"}\n'),
+        ReadStatistics(),
+    )
+    shares = [read(path, shard=(index, 3), statistics=statistics) for index in range(3)]
+    assert (shares, statistics.skipped) == ([["a"], ["b"], []], 1)
 
 
 def test_the_shards_of_a_stream_take_turns(monkeypatch):

@@ -6,7 +6,7 @@ from typing import Unpack
 
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.job import Job
-from mmbpe.cache.cache_layout import Family, cache_folder
+from mmbpe.cache.cache_layout import KeyFolder, cache_folder
 from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.listing.walk import is_stream
@@ -79,7 +79,7 @@ def encode(
         tokenizer=loaded,
         encoding=encoding,
         running=running,
-        family=Family(root, encoding.family_name),
+        family=KeyFolder(root, encoding.key),
         has_pipe=corpus.has_stream and any(map(is_stream, names)),
         input_names=recorded + ["texts="] * (texts is not None),
         tokenizer_name=None if isinstance(tokenizer, Tokenizer) else _recorded_name(tokenizer),

@@ -9,7 +9,7 @@ from mmbpe.errors import Error, UsageError
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.tokenizer.encoder import end_token
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.tokenizer import Tokenizer
+from mmbpe.tokenizer.tokenizer import Tokenizer, allowed_tokens, model_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Encoding:
         compress: bool,
     ) -> "Encoding":
         try:
-            eos_id = end_token(tokenizer._model, eos_token)
+            eos_id = end_token(model_of(tokenizer), eos_token)
         except Error:
             if add_eos or eos_token is not None:
                 raise
@@ -46,13 +46,13 @@ class Encoding:
                 "tokenizer_config.json."
             )
         return cls(
-            model=tokenizer._model,
+            model=model_of(tokenizer),
             fingerprint=tokenizer.fingerprint,
             bos_id=tokenizer.bos_id if add_bos else None,
             eos_id=eos_id,
             add_bos=bool(add_bos),
             add_eos=bool(add_eos),
-            allow_special=tokenizer._allowed(allow_special) or False,
+            allow_special=allowed_tokens(model_of(tokenizer), allow_special) or False,
             compress=bool(compress),
         )
 
@@ -67,5 +67,5 @@ class Encoding:
         return json_checksum([FORMAT.version, self.fingerprint, *tokens, self.compress])
 
     @property
-    def family_name(self) -> str:
+    def key(self) -> str:
         return f"{self.fingerprint[:16]}-{self.checksum[:8]}"

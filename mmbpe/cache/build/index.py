@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from mmbpe.cache.cache_layout import FORMAT, Damaged, Family
+from mmbpe.cache.cache_layout import FORMAT, Damaged, KeyFolder
 from mmbpe.cache.segment import Run, Segment
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import warn
 from mmbpe.runtime.files import locked
 from mmbpe.runtime.integrity import checksum
@@ -30,19 +30,21 @@ class Encoded(NamedTuple):
 
     digest: str
     run: Run
-    tally: Tally
+    statistics: ReadStatistics
     dropped_bytes: int
 
     def to_record(self) -> list[Any]:
-        """Without the tally's empty fields, which would double the index of many small files."""
-        tally = {name: value for name, value in vars(self.tally).items() if value}
-        return [self.run, tally, self.dropped_bytes]
+        """Without empty fields, which would double the index of many small files."""
+        statistics = {name: value for name, value in vars(self.statistics).items() if value}
+        return [self.run, statistics, self.dropped_bytes]
 
     @classmethod
     def from_record(cls, digest: str, record: list[Any]) -> "Encoded":
-        (segment, *bounds), tally, dropped_bytes = record
+        (segment, *bounds), statistics, dropped_bytes = record
         run = Run(Segment(*segment), *bounds)
-        return cls(digest, run, Tally.from_json({"bad_records": [], **tally}), dropped_bytes)
+        return cls(
+            digest, run, ReadStatistics.from_json({"bad_records": [], **statistics}), dropped_bytes
+        )
 
 
 class Index:
@@ -52,7 +54,7 @@ class Index:
     place in it. The same digest may have several places, one for each time it was encoded.
     """
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: KeyFolder) -> None:
         self._family = family
 
     def digests(self, origins: Sequence[str]) -> list[str | None]:
@@ -118,11 +120,11 @@ class Index:
                 return action(database)
 
 
-def has_index(family: Family) -> bool:
+def has_index(family: KeyFolder) -> bool:
     return (family.index / _DATABASE).exists()
 
 
-def delete_index(family: Family) -> None:
+def delete_index(family: KeyFolder) -> None:
     """Only while no build of the family runs."""
     for name in (_DATABASE, _LOCK):
         (family.index / name).unlink(missing_ok=True)

@@ -19,14 +19,14 @@ from mmbpe.cache.build.passes import Reuse, encode_corpus, hash_corpus
 from mmbpe.cache.build.stamps import take_stamps
 from mmbpe.cache.build.tasks import EncodeUnit, least_table_memory
 from mmbpe.cache.cache_info import is_cache
-from mmbpe.cache.cache_layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged, Family
+from mmbpe.cache.cache_layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged, KeyFolder
 from mmbpe.cache.locks import building, clear_up_after, folder_locked
 from mmbpe.cache.manifest import LENGTH, Manifest
-from mmbpe.cache.read.token_cache import TokenCache
+from mmbpe.cache.read.token_cache import TokenCache, manifest_of
 from mmbpe.corpus.corpus import Corpus, Survey
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.splitter import Splitter
@@ -55,7 +55,7 @@ class Job:
     tokenizer: Tokenizer
     encoding: Encoding
     running: RunOptions
-    family: Family
+    family: KeyFolder
     has_pipe: bool
     input_names: list[str]
     tokenizer_name: str | None
@@ -114,12 +114,12 @@ class Job:
                 encoded = encode_corpus(
                     pool, job, pieces, to_encode, family=family, ledger=ledger, reuse=reuse
                 )
-            self.corpus.report(ledger.tally)
-            if not ledger.tally.documents and not self.reading.share:
+            self.corpus.report(ledger.statistics)
+            if not ledger.statistics.documents and not self.reading.share:
                 raise self._no_document()
             cache = self._publish(ledger, scratch / "cache")
         warn_of_dropped(ledger.dropped_bytes)
-        reused = ledger.tally.bytes - encoded
+        reused = ledger.statistics.bytes - encoded
         log.info(
             "Encoded %s of text in %.1f s%s: %s.",
             format_size(encoded),
@@ -169,7 +169,7 @@ class Job:
             inputs=self.input_names,
             reading=self.reading.to_json(),
             shard=self._shard,
-            tally=ledger.tally.to_json(),
+            statistics=ledger.statistics.to_json(),
             dropped_bytes=ledger.dropped_bytes,
             token_lengths_checksum=checksum(lengths),
             runs=ledger.runs(),
@@ -192,11 +192,14 @@ class Job:
         """The cache at `path`, with the warnings that building it gave."""
         cache = None if path is None else self._opened(path)
         if cache is not None:
-            tally = Tally.from_json(cache._manifest.tally)
-            if tally.skipped:
-                warn(f"Skipped {counted(tally.skipped, 'bad record')} when this cache was built.")
-            self.corpus.report(Tally(replaced=tally.replaced, replaced_in=tally.replaced_in))
-            warn_of_dropped(cache._manifest.dropped_bytes)
+            statistics = ReadStatistics.from_json(manifest_of(cache).statistics)
+            if statistics.skipped:
+                skipped = counted(statistics.skipped, "bad record")
+                warn(f"Skipped {skipped} when this cache was built.")
+            self.corpus.report(
+                ReadStatistics(replaced=statistics.replaced, replaced_in=statistics.replaced_in)
+            )
+            warn_of_dropped(manifest_of(cache).dropped_bytes)
             log.info("Found the cache: %s.", _contents(cache))
         return cache
 
@@ -260,5 +263,5 @@ def _is_writable(folder: Path) -> bool:
 
 
 def _contents(cache: TokenCache) -> str:
-    size = format_size(sum(segment.size for segment in cache._manifest.segments))
+    size = format_size(sum(segment.size for segment in manifest_of(cache).segments))
     return f"{counted(len(cache), 'document')}, {counted(len(cache.tokens), 'token')}, {size}"

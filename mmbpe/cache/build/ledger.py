@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from mmbpe.cache.build.index import Encoded
 from mmbpe.cache.segment import Run, Segment
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.runtime.integrity import checksum, json_checksum
 
 _SLOT = struct.Struct("<32s7q")  # a run: its segment's four fields, then its four bounds
@@ -28,13 +28,13 @@ class Ledger:
     """Keeps each piece's run in `file`, in a slot of its own."""
 
     def __init__(self, settings: str, file: BinaryIO) -> None:
-        self.content, self.tally, self.dropped_bytes = Content(settings), Tally(), 0
+        self.content, self.statistics, self.dropped_bytes = Content(settings), ReadStatistics(), 0
         self._file = file
         self._next_slot = 0
 
     def add(self, number: int, encoded: Encoded) -> None:
         self.content.add(number, encoded.digest)
-        self.tally.add(encoded.tally)
+        self.statistics.add(encoded.statistics)
         self.dropped_bytes += encoded.dropped_bytes
         if number != self._next_slot:
             self._file.seek(number * _SLOT.size)

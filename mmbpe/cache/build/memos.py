@@ -6,10 +6,10 @@ A memo is a tiny file and not a row of the index: reading one takes no lock and 
 from contextlib import suppress
 from pathlib import Path
 
-from mmbpe.cache.cache_layout import CACHE_NAME, CHECKSUM, MANIFEST, Family
+from mmbpe.cache.cache_layout import CACHE_NAME, CHECKSUM, MANIFEST, KeyFolder
 
 
-def recall(family: Family, stamps: str) -> Path | None:
+def recall(family: KeyFolder, stamps: str) -> Path | None:
     try:
         name = (family.memos / stamps).read_text(encoding="ascii")
     except (OSError, ValueError):
@@ -17,14 +17,14 @@ def recall(family: Family, stamps: str) -> Path | None:
     return family.root / name if CACHE_NAME.fullmatch(name) else None
 
 
-def memorize(family: Family, stamps: str, cache: Path) -> None:
+def memorize(family: KeyFolder, stamps: str, cache: Path) -> None:
     """A memo that is lost or half written costs one more pass over the inputs, and no more."""
     with suppress(OSError):
         family.memos.mkdir(parents=True, exist_ok=True)
         (family.memos / stamps).write_text(cache.name, encoding="ascii")
 
 
-def forget_pruned(family: Family) -> None:
+def forget_pruned(family: KeyFolder) -> None:
     for memo in family.memos.glob("*"):
         if CHECKSUM.fullmatch(memo.name):
             cache = recall(family, memo.name)

@@ -7,7 +7,7 @@ from mmbpe.cache.build.index import Encoded, Index
 from mmbpe.cache.build.ledger import Content, Ledger
 from mmbpe.cache.build.stamps import origin_of, wait_until_settled
 from mmbpe.cache.build.tasks import EncodeUnit, Item, Written, digest_of, hash_items
-from mmbpe.cache.cache_layout import Damaged, Family
+from mmbpe.cache.cache_layout import Damaged, KeyFolder
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.jobs.grouping import group_pieces
@@ -24,7 +24,7 @@ _WORKERS_PLANNED_FOR = 8
 class Reuse:
     """Finds pieces that are encoded already, in segments that are still sound."""
 
-    def __init__(self, family: Family, on_damage: Callable[[Damaged], None]) -> None:
+    def __init__(self, family: KeyFolder, on_damage: Callable[[Damaged], None]) -> None:
         self._family, self.index, self._on_damage = family, Index(family), on_damage
         self._is_there: dict[Segment, bool] = {}  # a damaged one is not
         self._checked: set[Segment] = set()
@@ -96,7 +96,7 @@ def encode_corpus(
     pieces: Iterable[Piece],
     bytes_to_encode: int | None,
     *,
-    family: Family,
+    family: KeyFolder,
     ledger: Ledger,
     reuse: Reuse | None,
 ) -> int:
@@ -111,7 +111,7 @@ def encode_corpus(
         for item, encoded in zip(unit, written.pieces, strict=True):
             ledger.add(item.number, encoded)
             item.piece.discard()
-            encoded_bytes += encoded.tally.bytes
+            encoded_bytes += encoded.statistics.bytes
     return encoded_bytes
 
 
@@ -127,7 +127,7 @@ def _not_encoded_yet(items: Iterable[Item], reuse: Reuse, ledger: Ledger) -> Ite
                 item.piece.discard()
 
 
-def _keep_segment(family: Family, unit: list[Item], written: Written) -> None:
+def _keep_segment(family: KeyFolder, unit: list[Item], written: Written) -> None:
     """The index comes first. It copes with a missing segment, but nothing finds an unlisted one."""
     digests = _by_origin(unit, [encoded.digest for encoded in written.pieces])
     Index(family).add(digests, written.pieces)

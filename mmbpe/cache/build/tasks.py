@@ -8,7 +8,7 @@ from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.index import Encoded
 from mmbpe.cache.segment import Run, Segment, SegmentWriter
 from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.runtime import budget, progress
 from mmbpe.runtime.arrays import id_dtype
@@ -73,8 +73,8 @@ class EncodeUnit:
         encoding, encoder, piece = self._encoding, self._current_encoder(), item.piece
         digest = item.digest or piece.digest()
         tokens, documents, dropped = writer.tokens, writer.documents, encoder.dropped
-        tally = Tally()
-        for batch in piece.read(self._cutter, tally):
+        statistics = ReadStatistics()
+        for batch in piece.read(self._cutter, statistics):
             ids, offsets = encoder.encode(
                 batch,
                 allow_special=encoding.allow_special,
@@ -84,7 +84,7 @@ class EncodeUnit:
             writer.append(ids, offsets[1 : len(offsets) - batch.unfinished])
         piece.file.require_unchanged()
         run = Run(_UNFINISHED, tokens, writer.tokens, documents, writer.documents)
-        return Encoded(digest, run, tally, encoder.dropped - dropped)
+        return Encoded(digest, run, statistics, encoder.dropped - dropped)
 
     def _current_encoder(self) -> BatchEncoder:
         room = budget.table_memory()

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmbpe.cache.cache_layout import TOKEN_LENGTHS
 from mmbpe.cache.manifest import LENGTH, Manifest
-from mmbpe.cache.read.tokens import Runs, Tokens, position_in
+from mmbpe.cache.read.tokens import RunReader, Tokens, position_in
 from mmbpe.runtime.arrays import Int64s, Integers
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 
@@ -29,7 +29,7 @@ class TokenCache:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         """Not for users: call `TokenCache.open` or `mmbpe.encode`."""
         self._path, self._manifest = path, manifest
-        self._runs = Runs(path, manifest)
+        self._runs = RunReader(path, manifest)
 
     @classmethod
     def open(cls, path: StrPath) -> "TokenCache":
@@ -103,3 +103,12 @@ class TokenCache:
 
 def as_cache(cache: TokenCache | StrPath) -> TokenCache:
     return cache if isinstance(cache, TokenCache) else TokenCache.open(cache)
+
+
+def manifest_of(cache: TokenCache) -> Manifest:
+    """For the other packages. It is no method, since every member of `TokenCache` is public."""
+    return cache._manifest
+
+
+def runs_of(cache: TokenCache) -> RunReader:
+    return cache._runs

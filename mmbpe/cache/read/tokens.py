@@ -26,7 +26,7 @@ def position_in(length: int, index: SupportsIndex, noun: str) -> int:
     return position % length
 
 
-class Runs:
+class RunReader:
     """Turns positions in a cache into positions in its segments, and reads there."""
 
     def __init__(self, cache: Path, manifest: Manifest) -> None:
@@ -105,7 +105,7 @@ class Tokens:
     array([50256, 31373,   995], dtype=uint16)
     """
 
-    def __init__(self, runs: Runs) -> None:
+    def __init__(self, runs: RunReader) -> None:
         self._runs = runs
 
     @property

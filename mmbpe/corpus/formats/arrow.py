@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
-from mmbpe.corpus.batch import Batch, Cutter
+from mmbpe.corpus.batch import Batch, CutFinder
 from mmbpe.corpus.formats.lean_pyarrow import pa
 from mmbpe.corpus.formats.tables import choose_columns, explained_arrow_errors, text_batches
 from mmbpe.corpus.reading import reading as layout
@@ -53,7 +53,7 @@ def read(reading: Reading) -> Iterator[Batch]:
             del rows  # before the next is read
 
 
-def plan(reading: Reading, _cutter: Cutter | None) -> Iterator[Span]:
+def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
     size = reading.file.size
     with explained_arrow_errors(reading), reading.open() as file:
         messages = _messages(file)
@@ -118,7 +118,7 @@ def _claimed(reading: Reading, file: IO[bytes]) -> Iterator[bytes]:
     dictionaries = 0
     for message in _messages(file):
         need = message.body_size
-        fits = reading.holdings.can_hold("message", dictionaries + need - _ORDINARY_MESSAGE)
+        fits = reading.claims.can_hold("message", dictionaries + need - _ORDINARY_MESSAGE)
         if fits:
             yield message.header
         position = 0
@@ -132,12 +132,12 @@ def _claimed(reading: Reading, file: IO[bytes]) -> Iterator[bytes]:
                 size = _take(file, 8)
                 position += 8
                 need += max(int.from_bytes(size, "little", signed=True), 0)
-                fits = reading.holdings.can_hold("message", dictionaries + need - _ORDINARY_MESSAGE)
+                fits = reading.claims.can_hold("message", dictionaries + need - _ORDINARY_MESSAGE)
                 if fits:
                     yield size
         if not fits:
             reason = f"for a record batch of {format_size(need)} in {reading.file.name}"
-            reading.holdings.claim("message", dictionaries + need - _ORDINARY_MESSAGE, reason)
+            reading.claims.claim("message", dictionaries + need - _ORDINARY_MESSAGE, reason)
         dictionaries += need * (message.kind == _DICTIONARY)
     while file.read(BLOCK_BYTES):  # to the end, where a compressed file has its checksum
         pass

@@ -26,7 +26,7 @@ _WORDS_AT_ONCE = 1 << 14
 
 
 def read(reading: Reading) -> Iterator[Batch]:
-    reading.tally.cutoff = _cutoff(reading)
+    reading.statistics.cutoff = _cutoff(reading)
     head, blocks = peek(reading.text_blocks())
     extension = reading.recipe.extension
     looks_like_json = _JSON_START.match(head) and not _TSV_START.match(head)
@@ -43,7 +43,7 @@ def _batches(
     reading: Reading,
     blocks: Iterator[bytes],
     parse: Callable[[bytes], tuple[bytes, int] | None],
-    unit: str,
+    noun: str,
 ) -> Iterator[Batch]:
     lines = (
         match[0]
@@ -64,7 +64,7 @@ def _batches(
             yield batch_of(words)._replace(counts=np.array(counts, np.int64))
             words, counts, size = [], [], 0
         if is_bad:
-            reading.skip(unit, number, "not a word with a whole count from 0 to 2^63 - 1")
+            reading.skip(noun, number, "not a word with a whole count from 0 to 2^63 - 1")
     yield batch_of(words)._replace(counts=np.array(counts, np.int64))
 
 

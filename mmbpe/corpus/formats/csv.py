@@ -88,7 +88,7 @@ class _Lines:
         self.row_size = 0
 
     def __iter__(self) -> Iterator[str]:
-        holdings = self._reading.holdings
+        claims = self._reading.claims
         lines = (
             line
             for block in whole_lines(self._reading, self._blocks, _ROW_COPIES)
@@ -99,7 +99,7 @@ class _Lines:
             self.row_size += len(line)
             if is_inside_quotes and self.row_size > LONG_LINE:
                 self._check_size()
-                if not holdings.can_hold("row", self.row_size * _ROW_COPIES):
+                if not claims.can_hold("row", self.row_size * _ROW_COPIES):
                     self._measure_and_claim(line, lines)
             yield line
 
@@ -112,7 +112,7 @@ class _Lines:
             self.row_size += len(line)
             self._check_size()
         reason = f"for a row of {format_size(self.row_size)} in {self._reading.file.name}"
-        self._reading.holdings.claim("row", self.row_size * _ROW_COPIES, reason)
+        self._reading.claims.claim("row", self.row_size * _ROW_COPIES, reason)
 
     def _check_size(self) -> None:
         what = f"A row of {self._reading.file.name}"

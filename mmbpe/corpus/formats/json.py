@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mmbpe.corpus.batch import Batch, Cutter
+from mmbpe.corpus.batch import Batch, CutFinder
 from mmbpe.corpus.formats import jsonl
 from mmbpe.corpus.reading.compression import damaged
 from mmbpe.corpus.reading.reading import Reading, peek
@@ -25,7 +25,7 @@ def read(reading: Reading) -> Iterator[Batch]:
     return jsonl.read(reading, lambda each: relined(each, each.text_blocks(), "["))
 
 
-def plan(reading: Reading, cutter: Cutter | None) -> Iterator[Span]:
+def plan(reading: Reading, cutter: CutFinder | None) -> Iterator[Span]:
     if reading.is_plain_utf8() and _has_lines(reading):
         return jsonl.plan(reading, cutter)
     return iter([Span(0, reading.file.size, reading.recipe)])

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmbpe.corpus.batch import Batch, Cutter
+from mmbpe.corpus.batch import Batch, CutFinder
 from mmbpe.corpus.formats.text import spans_between
 from mmbpe.corpus.reading.claims import DEEPEST_NESTING
 from mmbpe.corpus.reading.columns import ColumnSurvey, Unusable, steps_of
@@ -63,7 +63,7 @@ def _is_top_level(columns: tuple[str, ...]) -> bool:
     return len(columns) == 1 and steps_of(columns[0]) == columns != ("[]",)
 
 
-def plan(reading: Reading, _cutter: Cutter | None) -> Iterator[Span]:
+def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
     if not reading.is_plain_utf8():
         return iter([Span(0, reading.file.size, reading.recipe)])
     return spans_between(replace(reading, recipe=with_columns(reading)), b"\n", None)
@@ -139,7 +139,7 @@ def _records(reading: Reading, lines: bytes, first: int) -> Iterator[tuple[int, 
         if not line.isspace():
             yield number, _parse(reading, line, number)
         start, number = end, number + 1
-    reading.holdings.release("objects")
+    reading.claims.release("objects")
 
 
 def _parse(reading: Reading, line: bytes, number: int) -> object:
@@ -147,7 +147,7 @@ def _parse(reading: Reading, line: bytes, number: int) -> object:
         _refuse_deep_nesting(reading, line, number)
     if len(line) > _LONGEST_SAMPLE:
         reason = f"for a record of {format_size(len(line))} in {reading.file.name}"
-        reading.holdings.claim("objects", _parsed_size(line), reason)
+        reading.claims.claim("objects", _parsed_size(line), reason)
     try:
         # Files that were joined end to end have a BOM before some lines.
         return _decode(line.decode(errors=MARK_INVALID).removeprefix("\ufeff"))

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from mmbpe.corpus.batch import BATCH_BYTES, Batch, Cutter
-from mmbpe.corpus.formats.parquet_pages import Page, extent_of, pages_between
+from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder
+from mmbpe.corpus.formats.parquet_pages import PageHeader, extent_of, pages_between
 from mmbpe.corpus.formats.parquet_views import Stopped, Unreadable, WithGap
 from mmbpe.corpus.formats.tables import (
     choose_columns,
@@ -47,7 +47,7 @@ def read(reading: Reading) -> Iterator[Batch]:
                 reading.advance((reading.file.size - reading.start) // (table.groups - first))
 
 
-def plan(reading: Reading, _cutter: Cutter | None) -> Iterator[Span]:
+def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
     size = reading.file.size
     if compression_of(reading.head()):
         yield Span(0, size, reading.recipe)
@@ -117,7 +117,7 @@ class _Table:
     def __init__(self, reading: Reading, file: IO[bytes]) -> None:
         self._reading, self._file = reading, file
         need = max(_footer_size(file) * _FOOTER_COPIES - MIB, 0)
-        reading.holdings.claim("footer", need, f"for the footer of {reading.file.name}")
+        reading.claims.claim("footer", need, f"for the footer of {reading.file.name}")
         self._parquet = _parquet_file(file)
         self._metadata = self._parquet.metadata
         self._unreadable = _parquet_file(Unreadable(file, 0, 0, 0), self._metadata)
@@ -225,20 +225,20 @@ class _Table:
     ) -> int:
         """Claim what reading these stretches of each column takes. Gives the rows to a batch."""
         need, row_bytes = self._measure(rows, columns)
-        holdings = self._reading.holdings
-        if not holdings.can_hold("pages", need):
+        claims = self._reading.claims
+        if not claims.can_hold("pages", need):
             for other in range(group, self.groups):  # so that the budget named does for them all
                 extents = [[extent_of(chunk)] for chunk in self._chunks(other, names)]
                 need = max(need, self._measure(self.rows_in(other), extents)[0])
             reason = f"for the pages of {self._reading.file.name}, which take {format_size(need)}"
-            holdings.claim("pages", need, reason)
+            claims.claim("pages", need, reason)
         return max(min(int(BATCH_BYTES / row_bytes), _MOST_ROWS), 1)
 
     def _measure(self, rows: int, columns: list[list[tuple[int, int]]]) -> tuple[int, float]:
         """The memory that the pages need, and the bytes of a row where they are densest."""
         need, row_bytes = 0, 1.0
         for extents in columns:
-            dictionary = Page(0, 0, 0, 0, True, False)
+            dictionary = PageHeader(0, 0, 0, 0, True, False)
             stored = inflated = values = 0
             densest = 0.0
             for extent in extents:

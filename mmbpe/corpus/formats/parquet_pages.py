@@ -7,7 +7,7 @@ _DICTIONARY_PAGE = 2
 _DICTIONARY_ENCODINGS = (2, 8)
 
 
-class Page(NamedTuple):
+class PageHeader(NamedTuple):
     start: int  # of its header
     end: int
     inflated: int
@@ -23,7 +23,7 @@ def extent_of(chunk: Any) -> tuple[int, int]:
     return start, start + chunk.total_compressed_size
 
 
-def pages_between(file: IO[bytes], start: int, end: int) -> Iterator[Page]:
+def pages_between(file: IO[bytes], start: int, end: int) -> Iterator[PageHeader]:
     while start < end:
         file.seek(start)
         header = _struct(file, 0)
@@ -32,7 +32,7 @@ def pages_between(file: IO[bytes], start: int, end: int) -> Iterator[Page]:
             encoding = details.get(4 if 8 in header else 2)
             is_dictionary = header[1] == _DICTIONARY_PAGE
             uses_dictionary = not is_dictionary and encoding in _DICTIONARY_ENCODINGS
-            page = Page(
+            page = PageHeader(
                 start,
                 file.tell() + header[3],
                 header[2],

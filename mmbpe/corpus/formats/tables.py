@@ -155,4 +155,4 @@ def _claim_row(reading: Reading, size: int) -> None:
         name = reading.file.name
         refuse_if_too_long(size, f"A row of {name}", "Divide it.")
         reason = f"for a row of {format_size(size)} in {name}"
-        reading.holdings.claim("row", _COPIES_AS_OBJECTS * size, reason)
+        reading.claims.claim("row", _COPIES_AS_OBJECTS * size, reason)

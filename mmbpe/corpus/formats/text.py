@@ -6,7 +6,7 @@ from typing import IO
 
 import numpy as np
 
-from mmbpe.corpus.batch import BATCH_BYTES, Batch, Cutter, batch_of
+from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder, batch_of
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.decoding import character_start, encoding_of
 from mmbpe.corpus.reading.reading import Reading, peek
@@ -57,7 +57,7 @@ def _is_passed_over(reading: Reading, head: bytes) -> bool:
         if head.startswith(magic) and not recipe.is_optional:
             raise Error(f"{name} is not text. Pass --format {format}.")
     if recipe.is_optional:
-        reading.tally.pass_over(f"{name} (not text)")
+        reading.statistics.pass_over(f"{name} (not text)")
     return recipe.is_optional
 
 
@@ -66,14 +66,14 @@ def _may_be_binary(reading: Reading, head: bytes) -> bool:
     return reading.recipe.is_guess and is_utf8_file and b"\0" in head[:KIB]
 
 
-def plan(reading: Reading, cutter: Cutter | None) -> Iterator[Span]:
+def plan(reading: Reading, cutter: CutFinder | None) -> Iterator[Span]:
     recipe = reading.recipe
     if reading.is_plain_utf8() and not _may_be_binary(reading, reading.head()):
         return spans_between(reading, recipe.separator.encode(), cutter)
     return iter([Span(0, reading.file.size, recipe)])
 
 
-def spans_between(reading: Reading, separator: bytes, cutter: Cutter | None) -> Iterator[Span]:
+def spans_between(reading: Reading, separator: bytes, cutter: CutFinder | None) -> Iterator[Span]:
     """Pieces that end after a separator or, with a cutter, inside a long document."""
     size = reading.file.size
     start, continued = 0, False
@@ -86,7 +86,7 @@ def spans_between(reading: Reading, separator: bytes, cutter: Cutter | None) -> 
 
 
 def _boundary(
-    file: IO[bytes], position: int, size: int, separator: bytes, cutter: Cutter | None
+    file: IO[bytes], position: int, size: int, separator: bytes, cutter: CutFinder | None
 ) -> tuple[int, bool]:
     """A place after `position` where a piece can end, and whether that is inside a document."""
     margin = len(separator) + 4

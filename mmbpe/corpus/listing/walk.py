@@ -11,7 +11,7 @@ from pathlib import Path
 from mmbpe.corpus.listing.file_names import is_side_file, kind_of
 from mmbpe.corpus.listing.name_set import NameSet, name_set
 from mmbpe.corpus.listing.outputs import is_output, output_entries
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.runtime.files import explained_os_errors, user_path
 
@@ -65,7 +65,9 @@ def is_stream(name: str) -> bool:
     return os.path.exists(name) and not os.path.isfile(name) and not os.path.isdir(name)
 
 
-def list_files(inputs: Sequence[str], ignore: Sequence[Path], notes: Tally) -> Iterator[SourceFile]:
+def list_files(
+    inputs: Sequence[str], ignore: Sequence[Path], notes: ReadStatistics
+) -> Iterator[SourceFile]:
     """Each file once, however often it is named. `notes` gets what is passed over."""
     with name_set() as seen:
         walk = _Walk(seen, {os.path.realpath(folder) for folder in ignore}, notes)
@@ -78,7 +80,7 @@ def list_files(inputs: Sequence[str], ignore: Sequence[Path], notes: Tally) -> I
 class _Walk:
     seen: NameSet  # real paths, of folders too, which ends a loop of links
     ignore: set[str]
-    notes: Tally
+    notes: ReadStatistics
 
     def input(self, name: str) -> Iterator[SourceFile]:
         if is_stream(name):

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mmbpe.corpus.batch import Batch, Cutter, size_of
+from mmbpe.corpus.batch import Batch, CutFinder, size_of
 from mmbpe.corpus.listing.walk import SourceFile
 from mmbpe.corpus.reading.pipeline import documents, reader_of
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Recipe
 from mmbpe.corpus.reading.sizing import evened
-from mmbpe.corpus.statistics import Tally
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.runtime import progress
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import Json, file_checksum, json_checksum
@@ -27,7 +27,7 @@ class Piece:
     is_last: bool = True
     # For a part of a stream: how many records came before, and what spooling it found.
     records_before: int = 0
-    spooling: Tally | None = None
+    spooling: ReadStatistics | None = None
 
     @property
     def size(self) -> int:
@@ -51,8 +51,8 @@ class Piece:
                 checksums += reader_of(self.how.format).other_checksums(self.reading())
         return json_checksum([self.recipe, checksums])
 
-    def read(self, cutter: Cutter | None, tally: Tally) -> Iterator[Batch]:
-        """The documents, with long ones cut. `tally` is added to when the last has been taken."""
+    def read(self, cutter: CutFinder | None, statistics: ReadStatistics) -> Iterator[Batch]:
+        """The documents, with long ones cut. `statistics` is added to after the last."""
         reported = 0
 
         def advance(amount: int) -> None:
@@ -65,12 +65,12 @@ class Piece:
         reading.advance = advance
         with explained_os_errors(self.file.name):
             for batch in evened(documents(reading), cutter, reading):
-                _count(batch, reading.tally)
+                _count(batch, reading.statistics)
                 yield batch
         advance(self.size)
-        tally.add(reading.tally)
+        statistics.add(reading.statistics)
         if self.spooling:
-            tally.add(self.spooling)
+            statistics.add(self.spooling)
 
     def reading(self) -> Reading:
         return Reading(
@@ -83,10 +83,10 @@ class Piece:
             self.file.path.unlink(missing_ok=True)
 
 
-def _count(batch: Batch, tally: Tally) -> None:
+def _count(batch: Batch, statistics: ReadStatistics) -> None:
     if batch.counts is None:
-        tally.documents += size_of(batch) - batch.continued
-        tally.bytes += len(batch.data)
+        statistics.documents += size_of(batch) - batch.continued
+        statistics.bytes += len(batch.data)
     else:
         lengths = batch.offsets[1:] - batch.offsets[:-1]
-        tally.bytes += sum(map(int.__mul__, lengths.tolist(), batch.counts.tolist()))
+        statistics.bytes += sum(map(int.__mul__, lengths.tolist(), batch.counts.tolist()))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from mmbpe.corpus.batch import Cutter, size_of
+from mmbpe.corpus.batch import CutFinder, size_of
 from mmbpe.corpus.listing.walk import SourceFile
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.read_options import ReadOptions
@@ -14,7 +14,7 @@ from mmbpe.corpus.reading.recipe import recipe_for
 from mmbpe.runtime.files import explained_os_errors
 
 
-def pieces_of(file: SourceFile, options: ReadOptions, cutter: Cutter | None) -> Iterator[Piece]:
+def pieces_of(file: SourceFile, options: ReadOptions, cutter: CutFinder | None) -> Iterator[Piece]:
     """A small file is not even opened: its worker finds its encoding and its columns."""
     recipe = recipe_for(file, options)
     if file.size <= layout.PIECE_BYTES or not hasattr(reader_of(recipe.format), "plan"):

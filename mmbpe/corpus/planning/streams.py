@@ -8,7 +8,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import IO
 
-from mmbpe.corpus.batch import BATCH_DOCUMENTS, Batch, Cutter, batch_of, size_of
+from mmbpe.corpus.batch import BATCH_DOCUMENTS, Batch, CutFinder, batch_of, size_of
 from mmbpe.corpus.formats import json, jsonl, spool
 from mmbpe.corpus.listing.walk import SourceFile, source_file
 from mmbpe.corpus.planning.piece import Piece
@@ -21,7 +21,7 @@ from mmbpe.corpus.reading.reading import Reading, peek
 from mmbpe.corpus.reading.recipe import Recipe, recipe_for
 from mmbpe.corpus.reading.records import note_columns, record_batches
 from mmbpe.corpus.reading.sizing import divided
-from mmbpe.corpus.statistics import Tally, no_usable_record
+from mmbpe.corpus.statistics import ReadStatistics, no_usable_record
 from mmbpe.errors import Error, UsageError
 from mmbpe.kernels.plain_text import is_utf8
 from mmbpe.runtime.files import explained_os_errors
@@ -31,7 +31,7 @@ TEXTS = SourceFile(Path("texts"), "texts", 0, (), is_stream=True)
 
 
 class Spooler:
-    def __init__(self, folder: Path, options: ReadOptions, cutter: Cutter | None) -> None:
+    def __init__(self, folder: Path, options: ReadOptions, cutter: CutFinder | None) -> None:
         self._folder, self._options, self._cutter = folder, options, cutter
         self._numbers = count()
         # A part ends early where a limit may have been reached, so that no more is asked for.
@@ -73,14 +73,14 @@ class Spooler:
         small = (part for batch in batches if size_of(batch) for part in divided(batch))
         batch: Batch | None = None
         is_empty = True
-        while (batch := batch or next(small, None)) is not None or reading.tally.skipped:
+        while (batch := batch or next(small, None)) is not None or reading.statistics.skipped:
             if is_empty and batch is None:
-                raise no_usable_record(reading.file.name, reading.tally.bad_records[0])
+                raise no_usable_record(reading.file.name, reading.statistics.bad_records[0])
             with self._new_file() as file:
                 continued = batch is not None and batch.continued
                 batch = self._fill(file, chain([batch], small) if batch else small)
             how = recipe._replace(continued=continued, unfinished=bool(batch and batch.continued))
-            found, reading.tally, is_empty = reading.tally, Tally(), False
+            found, reading.statistics, is_empty = reading.statistics, ReadStatistics(), False
             yield replace(self._piece(file, reading, how), spooling=found)
 
     def _fill(self, file: IO[bytes], batches: Iterator[Batch]) -> Batch | None:

@@ -12,7 +12,7 @@ DEEPEST_NESTING = 500
 BYTES_PER_UNCUT_BYTE = 22  # two copies here, and 20 for the arrays of whoever splits the text
 
 
-class Holdings:
+class MemoryClaims:
     """What the layers of one read hold beyond the ordinary. The budget is asked for the sum."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from mmbpe.corpus.reading.claims import Holdings
+from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import KIB, MIB, format_size
 
@@ -53,11 +53,11 @@ def damaged(name: str, how: object) -> Error:
 
 
 def inflate(
-    blocks: Iterator[bytes], compression: str, name: str, holdings: Holdings
+    blocks: Iterator[bytes], compression: str, name: str, claims: MemoryClaims
 ) -> Iterator[bytes]:
     def claim_window(size: int) -> None:
         reason = f"for the {format_size(size)} {compression} window of {name}"
-        holdings.claim("window", max(size - _ORDINARY_WINDOW, 0), reason)
+        claims.claim("window", max(size - _ORDINARY_WINDOW, 0), reason)
 
     file = io.BufferedReader(BlockFile(blocks), 64 * KIB)
     try:

@@ -27,8 +27,8 @@ def whole_lines(reading: Reading, blocks: Iterator[bytes], copies: int) -> Itera
             refuse_if_too_long(size, f"A record of {name}", "Check its format, or divide it.")
             if first_end:
                 reason = f"for a record of {format_size(size)} in {name}"
-                reading.holdings.claim("record", copies * size, reason)
-            elif not reading.holdings.can_hold("record", copies * size):
+                reading.claims.claim("record", copies * size, reason)
+            elif not reading.claims.can_hold("record", copies * size):
                 held.clear()
         if not first_end:
             held.append(block)
@@ -39,5 +39,5 @@ def whole_lines(reading: Reading, blocks: Iterator[bytes], copies: int) -> Itera
         held, size = [block[last_end:]], len(block) - last_end
         yield ready.pop()
         if is_long:
-            reading.holdings.release("record")
+            reading.claims.release("record")
             yield block[first_end:last_end]

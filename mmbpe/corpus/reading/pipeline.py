@@ -47,16 +47,16 @@ def _within_limits(reading: Reading) -> Iterator[Batch]:
 
 
 def _valid(reading: Reading) -> Iterator[Batch]:
-    recipe, tally = reading.recipe, reading.tally
+    recipe, statistics = reading.recipe, reading.statistics
     is_empty = True
     for unchecked in reader_of(recipe.format).read(reading):
         for batch in divided(unchecked) if size_of(unchecked) else ():
             is_empty = False
             batch, replaced = repaired(batch)
             if replaced:
-                tally.replaced += replaced
-                tally.replaced_in = [reading.file.name]
+                statistics.replaced += replaced
+                statistics.replaced_in = [reading.file.name]
             yield batch
         del unchecked  # a long record must not be held while the next is read
     if is_empty and recipe.is_whole and recipe.format != "text":
-        raise no_usable_record(reading.file.name, min(tally.bad_records, default=None))
+        raise no_usable_record(reading.file.name, min(statistics.bad_records, default=None))

@@ -9,10 +9,10 @@ from typing import IO
 
 from mmbpe.corpus.listing.walk import STANDARD_INPUT, SourceFile
 from mmbpe.corpus.reading import compression
-from mmbpe.corpus.reading.claims import Holdings
+from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.corpus.reading.decoding import as_utf8, encoding_of
 from mmbpe.corpus.reading.recipe import Recipe, Span
-from mmbpe.corpus.statistics import BadRecord, Tally
+from mmbpe.corpus.statistics import BadRecord, ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.sizes import MIB
@@ -27,15 +27,15 @@ class Reading:
     start: int
     end: int | None  # None for a stream itself, as opposed to a spooled part of it
     recipe: Recipe
-    tally: Tally = field(default_factory=Tally)
-    holdings: Holdings = field(default_factory=Holdings)
+    statistics: ReadStatistics = field(default_factory=ReadStatistics)
+    claims: MemoryClaims = field(default_factory=MemoryClaims)
     advance: Callable[[int], object] | None = None  # hears of the raw bytes as they are read
     records_before: int = 0  # in the earlier parts of a stream
     small_file: list[bytes] = field(default_factory=list)  # its bytes, kept for each further look
 
     def aside(self) -> "Reading":
         """The same stretch, for a look that is not reported."""
-        return replace(self, tally=Tally(), advance=None)
+        return replace(self, statistics=ReadStatistics(), advance=None)
 
     def span(self, start: int, end: int, recipe: Recipe) -> Span:
         is_whole = start == 0 and end == self.file.size
@@ -73,7 +73,7 @@ class Reading:
             return blocks
         head, blocks = peek(blocks)
         if found := compression.compression_of(head):
-            return _full(compression.inflate(blocks, found, self.file.name, self.holdings))
+            return _full(compression.inflate(blocks, found, self.file.name, self.claims))
         if self.recipe.compression:
             raise compression.damaged(self.file.name, f"it is not {self.recipe.compression} data")
         return blocks
@@ -97,17 +97,17 @@ class Reading:
         is_compressed = self.recipe.compression or compression.compression_of(head)
         return not is_compressed and encoding_of(head, self.recipe.encoding)[0] is None
 
-    def place(self, unit: str, number: int, fault: str) -> BadRecord:
-        start = self.start if unit == "line" else 0
+    def place(self, noun: str, number: int, fault: str) -> BadRecord:
+        start = self.start if noun == "line" else 0
         number += self.records_before
-        return BadRecord(self.file.name, start, number, unit, str(self.file.path), fault)
+        return BadRecord(self.file.name, start, number, noun, str(self.file.path), fault)
 
-    def skip(self, unit: str, number: int, fault: str) -> None:
+    def skip(self, noun: str, number: int, fault: str) -> None:
         """Count a bad record, or stop. Lines count from the piece's start, all else the file's."""
-        record = self.place(unit, number, fault)
+        record = self.place(noun, number, fault)
         if self.recipe.on_error == "fail":
             raise Error(f"{record.describe()}. Mend it, or pass --on-error skip.")
-        self.tally.skip(record)
+        self.statistics.skip(record)
 
 
 def peek(blocks: Iterator[bytes], least: int = _HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:

@@ -10,14 +10,14 @@ from mmbpe.corpus.reading.reading import Reading
 def note_columns(reading: Reading, columns: Sequence[str]) -> None:
     """Have the summary name columns that the user did not."""
     if reading.recipe.columns_chosen or not reading.recipe.columns:
-        reading.tally.columns = [quoted(columns)]
+        reading.statistics.columns = [quoted(columns)]
 
 
 def record_batches(
     reading: Reading,
     records: Iterable[tuple[int, object]],
     columns: Sequence[str],
-    unit: str,
+    noun: str,
     most: int = BATCH_DOCUMENTS // 4,
 ) -> Iterator[Batch]:
     """The text of numbered records. An `Unusable` stands for one that could not be parsed."""
@@ -36,6 +36,6 @@ def record_batches(
             yield batch_of(documents)
             documents, size = [], 0
         if fault:
-            reading.skip(unit, number, fault)
+            reading.skip(noun, number, fault)
     if documents:
         yield batch_of(documents)

@@ -8,7 +8,7 @@ from mmbpe.corpus.batch import (
     BATCH_BYTES,
     BATCH_DOCUMENTS,
     Batch,
-    Cutter,
+    CutFinder,
     batch_of,
     joined,
     size_of,
@@ -22,7 +22,7 @@ from mmbpe.runtime.sizes import format_size
 _ORDINARY_BATCH = 2 * BATCH_BYTES
 
 
-def evened(batches: Iterable[Batch], cutter: Cutter | None, reading: Reading) -> Iterator[Batch]:
+def evened(batches: Iterable[Batch], cutter: CutFinder | None, reading: Reading) -> Iterator[Batch]:
     """`batches` have been `divided`. Without a cutter, every document comes whole."""
     stretch = _Stretch(cutter, reading)
     for batch in _gathered(batches):
@@ -87,7 +87,7 @@ def _gathered(batches: Iterable[Batch]) -> Iterator[Batch]:
 class _Stretch:
     """The text of one long document since the last safe cut."""
 
-    def __init__(self, cutter: Cutter | None, reading: Reading) -> None:
+    def __init__(self, cutter: CutFinder | None, reading: Reading) -> None:
         self._cutter, self._reading = cutter, reading
         self._parts: list[bytes] = []
         self._size = 0  # goes on growing when the parts no longer fit, to name the true need
@@ -126,11 +126,11 @@ class _Stretch:
         if self._size > _ORDINARY_BATCH:
             name = self._reading.file.name
             reason = f"for {format_size(self._size)} of text in {name} that cannot be cut"
-            self._reading.holdings.claim("stretch", self._size * BYTES_PER_UNCUT_BYTE, reason)
+            self._reading.claims.claim("stretch", self._size * BYTES_PER_UNCUT_BYTE, reason)
         batch = batch_of([b"".join(self._parts)], continued=self._continued, unfinished=unfinished)
         self._parts, self._size, self._next_try, self._continued = [], 0, 0, True
         yield batch
-        self._reading.holdings.release("stretch")
+        self._reading.claims.release("stretch")
 
     def _hold(self, text: bytes) -> None:
         self._size += len(text)
@@ -139,6 +139,6 @@ class _Stretch:
             what = f"A word, or other text that cannot be cut, in {self._reading.file.name}"
             refuse_if_too_long(self._size, what, "Divide it, or pass --max-doc-chars.")
             need = self._size * BYTES_PER_UNCUT_BYTE
-            self._fits = self._reading.holdings.can_hold("stretch", need)
+            self._fits = self._reading.claims.can_hold("stretch", need)
             if not self._fits:
                 self._parts.clear()

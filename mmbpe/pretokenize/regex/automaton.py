@@ -1,6 +1,6 @@
 """Turns a regex's tree into the deterministic automaton of one attempt to match it.
 
-A state is the list of places in the regex that a backtracking engine would still try, in its
+A state is the list of the NFA's states that a backtracking engine would still try, in its
 order. When one of them reaches the end of the regex, those after it are dropped, so the last
 position at which the attempt accepts is the end of the match that such an engine finds.
 
@@ -11,14 +11,14 @@ remembering the character before, is what lookarounds of one character need.
 from typing import NamedTuple
 
 from mmbpe.pretokenize.regex.classes import MOST_CLASSES, Classes
-from mmbpe.pretokenize.regex.nfa import Places, TooComplex
+from mmbpe.pretokenize.regex.nfa import Nfa, TooComplex
 from mmbpe.pretokenize.regex.syntax import Node
 
 DEAD = 0
 
 _MOST_STATES = 4_000
 _MOST_REFINEMENTS = 32
-_MOST_WORK = 1_000_000  # places visited while building: a fraction of a second
+_MOST_WORK = 1_000_000  # NFA states visited while building: a fraction of a second
 
 
 class Automaton(NamedTuple):
@@ -72,11 +72,11 @@ def determinized(tree: Node, classes: Classes) -> Automaton:
     if classes.count > MOST_CLASSES:
         raise TooComplex("tells too many characters apart")
     try:
-        places = Places(tree, classes)
+        nfa = Nfa(tree, classes)
     except RecursionError:
         raise TooComplex("is too large for an automaton") from None
-    as_before = _stand_ins(places.tested_before, classes)
-    as_after = _stand_ins(places.tested_after, classes)
+    as_before = _stand_ins(nfa.tested_before, classes)
+    as_after = _stand_ins(nfa.tested_after, classes)
     work = 0
     states: list[tuple[tuple[int, ...], int]] = [((), 0)]
     numbers = {states[DEAD]: DEAD}
@@ -88,10 +88,10 @@ def determinized(tree: Node, classes: Classes) -> Automaton:
             states.append(state)
         return numbers[state]
 
-    starts = [number_of((places.entry,), before) for before in range(len(as_before))]
+    starts = [number_of((nfa.entry,), before) for before in range(len(as_before))]
     automaton = Automaton(starts, [], [])
     for threads, before in states:  # grows as it goes
-        reached = {after: places.reach(threads, before, after) for after in set(as_after)}
+        reached = {after: nfa.reach(threads, before, after) for after in set(as_after)}
         moves = []
         for column, after in enumerate(as_after):
             takers = reached[after][0]

@@ -19,7 +19,7 @@ from mmbpe.pretokenize.regex.syntax import (
     widths,
 )
 
-_MOST_PLACES = 5_000
+_MOST_STATES = 5_000
 
 # Whether a lookaround holds between a character of one class and a character of another.
 _Condition: TypeAlias = Callable[[int, int], bool]
@@ -29,7 +29,7 @@ class TooComplex(Exception):
     """No automaton of a reasonable size matches as the regex does. The message says why."""
 
 
-class Place(NamedTuple):
+class NfaState(NamedTuple):
     """Takes a character of `takes` and goes on, or takes none and tries each of `onward`."""
 
     onward: list[int]
@@ -40,32 +40,32 @@ class Place(NamedTuple):
 _MATCHED = 0
 
 
-class Places:
+class Nfa:
     def __init__(self, tree: Node, classes: Classes) -> None:
         self.classes = classes
-        self.places = [Place([])]
+        self.states = [NfaState([])]
         # The sets of classes that a lookaround tests the character before, or the one after, for.
         self.tested_before: set[frozenset[int]] = set()
         self.tested_after: set[frozenset[int]] = set()
         self.entry = self._add(tree, _MATCHED)
 
-    def _new(self, place: Place) -> int:
-        if len(self.places) > _MOST_PLACES:
+    def _new(self, state: NfaState) -> int:
+        if len(self.states) > _MOST_STATES:
             raise TooComplex("is too large for an automaton")
-        self.places.append(place)
-        return len(self.places) - 1
+        self.states.append(state)
+        return len(self.states) - 1
 
     def _add(self, node: Node, then: int) -> int:
-        """Add places that match `node` and go on to `then`, and return the first."""
+        """Add states that match `node` and go on to `then`, and return the first."""
         match node:
             case OneOf(characters):
-                return self._new(Place([then], takes=self.classes.members[characters]))
+                return self._new(NfaState([then], takes=self.classes.members[characters]))
             case Chain(parts):
                 for part in reversed(parts):
                     then = self._add(part, then)
                 return then
             case Choice(parts):
-                return self._new(Place([self._add(part, then) for part in parts]))
+                return self._new(NfaState([self._add(part, then) for part in parts]))
             case Repeat():
                 return self._add_repeat(node, then)
             case Capture(body):
@@ -73,18 +73,18 @@ class Places:
             case Atomic(body):
                 return self._add(body if then == _MATCHED else _without_choices(body), then)
             case Look():
-                return self._new(Place([then], condition=self._condition(node, behind=False)))
+                return self._new(NfaState([then], condition=self._condition(node, behind=False)))
         raise TooComplex("has a backreference")
 
     def _add_repeat(self, node: Repeat, then: int) -> int:
         order = -1 if node.lazy else 1
         if node.most is None:
-            first = self._new(Place([]))
-            self.places[first].onward.extend([self._add_round(node, first, then), then][::order])
+            first = self._new(NfaState([]))
+            self.states[first].onward.extend([self._add_round(node, first, then), then][::order])
         else:
             first = then
             for _ in range(node.most - node.least):
-                first = self._new(Place([self._add_round(node, first, then), then][::order]))
+                first = self._new(NfaState([self._add_round(node, first, then), then][::order]))
         for _ in range(node.least):
             first = self._add_round(node, first, then)
         return first
@@ -99,10 +99,10 @@ class Places:
 
         def copy(number: int) -> int:
             if number not in copies:
-                onward, takes, condition = self.places[number]
+                onward, takes, condition = self.states[number]
                 if takes is not None:
                     return number
-                copies[number] = self._new(Place(list(map(copy, onward)), None, condition))
+                copies[number] = self._new(NfaState(list(map(copy, onward)), None, condition))
             return copies[number]
 
         return copy(first)
@@ -131,9 +131,11 @@ class Places:
                 return self._condition(body, behind=behind)
         raise TooComplex("looks further than one character ahead or behind")
 
-    def reach(self, threads: tuple[int, ...], before: int, after: int) -> tuple[list[Place], bool]:
-        """The places that could take the next character, in order, and whether a match ends."""
-        takers: list[Place] = []
+    def reach(
+        self, threads: tuple[int, ...], before: int, after: int
+    ) -> tuple[list[NfaState], bool]:
+        """The states that could take the next character, in order, and whether a match ends."""
+        takers: list[NfaState] = []
         seen, pending = set(), list(threads[::-1])
         while pending:
             number = pending.pop()
@@ -141,11 +143,11 @@ class Places:
                 return takers, True
             if number not in seen:
                 seen.add(number)
-                place = self.places[number]
-                if place.takes is not None:
-                    takers.append(place)
-                elif place.condition is None or place.condition(before, after):
-                    pending += place.onward[::-1]
+                state = self.states[number]
+                if state.takes is not None:
+                    takers.append(state)
+                elif state.condition is None or state.condition(before, after):
+                    pending += state.onward[::-1]
         return takers, False
 
 

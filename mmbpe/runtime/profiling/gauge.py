@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 _SECONDS_BETWEEN_SAMPLES = 0.02
 
 
-class Reading(NamedTuple):
+class ProcessMemory(NamedTuple):
     pid: int
     rss: int
     pss: int  # the RSS again, where the system has no PSS or it was not asked for
@@ -17,7 +17,7 @@ class Reading(NamedTuple):
 class MemoryGauge:
     def __init__(
         self,
-        on_sample: Callable[[list[Reading]], None] | None = None,
+        on_sample: Callable[[list[ProcessMemory]], None] | None = None,
         *,
         interval: float = _SECONDS_BETWEEN_SAMPLES,
     ) -> None:
@@ -55,7 +55,7 @@ class MemoryGauge:
             with suppress(psutil.Error):
                 memory = process.memory_full_info() if self._on_sample else process.memory_info()
                 readings.append(
-                    Reading(process.pid, memory.rss, getattr(memory, "pss", memory.rss))
+                    ProcessMemory(process.pid, memory.rss, getattr(memory, "pss", memory.rss))
                 )
         self._peak_rss = max(self._peak_rss, sum(reading.rss for reading in readings))
         if self._on_sample:

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
-from mmbpe.runtime.profiling.gauge import MemoryGauge, Reading
+from mmbpe.runtime.profiling.gauge import MemoryGauge, ProcessMemory
 from mmbpe.runtime.sizes import MIB
 
 _SECONDS_IN_A_TICK = 0.05
@@ -42,7 +42,7 @@ def own_history() -> Iterator[History]:
     """Sample this process during the block. A long history is thinned, and keeps its peaks."""
     samples: list[Sample] = []
 
-    def note(readings: list[Reading]) -> None:
+    def note(readings: list[ProcessMemory]) -> None:
         if len(samples) == _MOST_SAMPLES_OF_A_TASK:
             pairs = zip(samples[::2], samples[1::2], strict=True)
             samples[:] = [max(pair, key=lambda sample: sample.rss) for pair in pairs]
@@ -82,7 +82,7 @@ class MemoryTrace:
         self._failure: OSError | None = None
         self._lock = threading.Lock()
 
-    def add_machine(self, readings: list[Reading]) -> None:
+    def add_machine(self, readings: list[ProcessMemory]) -> None:
         """The driver's reading, then those of its descendants."""
         now = time.time()
         driver, *children = readings

@@ -34,7 +34,7 @@ _SECONDS_TO_CANCEL = 10.0
 log = logging.getLogger(__name__)
 
 
-class _Attempt(NamedTuple):
+class _Submission(NamedTuple):
     task: Any
     request: bytes
     number: int = 1
@@ -44,7 +44,7 @@ class RayPool(Pool):
     """Ray must be initialised. Its own retries are off: this pool counts and reports them."""
 
     def __init__(self, options: RunOptions, needs: Needs) -> None:
-        self._running: dict[ray.ObjectRef[Any], _Attempt] = {}
+        self._running: dict[ray.ObjectRef[Any], _Submission] = {}
         self._task_memory = 0
         self._entry = ray.remote(max_retries=0, num_cpus=1)(_entry_point(VERSION))
         super().__init__(options, needs)
@@ -68,12 +68,12 @@ class RayPool(Pool):
         stored = ray.put(_pickled(job))
         entry = self._entry.options(memory=self._task_memory)
 
-        def submit(attempt: _Attempt) -> None:
+        def submit(attempt: _Submission) -> None:
             self._running[entry.remote(attempt.request, [stored])] = attempt
 
         def fill() -> None:
             for task in islice(tasks, self.shares.workers - len(self._running)):
-                submit(_Attempt(task, pickle.dumps(_pickled(task))))
+                submit(_Submission(task, pickle.dumps(_pickled(task))))
 
         fill()
         while self._running:

@@ -24,7 +24,7 @@ from mmbpe.runtime.files import atomic_write, attempt_path, explained_os_errors
 from mmbpe.store.words import WordList
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.pages import Page, read_pages, writing_pages
-from mmbpe.training.weighted_chunks import Source
+from mmbpe.training.weighted_chunks import WeightedChunk
 
 PARTITIONS = 256
 
@@ -37,7 +37,7 @@ class Portion(NamedTuple):
     """The sources that one task works on in every round."""
 
     number: int
-    sources: list[Source]
+    sources: list[WeightedChunk]
 
     def words_path(self, scratch: Path, round_number: int, index: int) -> Path:
         return scratch / f"{round_number}-{self.number}-{index}.words"

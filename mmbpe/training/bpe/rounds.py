@@ -16,7 +16,7 @@ from mmbpe.training.bpe.pages import Page
 from mmbpe.training.bpe.pair_counting import CountPairs, PairSpill, Portion
 from mmbpe.training.bpe.ranking import Pairs, rank_pairs
 from mmbpe.training.report import Report
-from mmbpe.training.weighted_chunks import Source, shared_out
+from mmbpe.training.weighted_chunks import WeightedChunk, shared_out
 
 LAST_KEY = (1 << 63) - 1  # loses every tie, so a floor with this key admits its own count
 
@@ -30,7 +30,7 @@ class Rounds:
     model: Model  # before any of `learned`
     vocabulary: Vocabulary  # with all of `learned`
     learned: Learned
-    sources: list[Source]
+    sources: list[WeightedChunk]
     vocab_size: int
     least_count: int
     most_hot_pairs: int | None

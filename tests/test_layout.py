@@ -1,0 +1,64 @@
+"""The rules of docs/contributing.md that keep the tree readable."""
+
+import ast
+import re
+from collections import Counter
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+MODULES = {
+    path.relative_to(ROOT / "mmbpe"): ast.parse(path.read_text(encoding="utf-8"))
+    for path in (ROOT / "mmbpe").glob("*/**/*.py")
+}
+
+
+def nodes(kind):
+    return [
+        (path, node)
+        for path, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, kind)
+    ]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_replace"  # a tuple's
+
+
+def test_imports_run_down_the_table_of_packages():
+    manual = (ROOT / "docs/contributing.md").read_text(encoding="utf-8")
+    order = re.findall(r"^\| `(\w+)/` \|", manual, re.MULTILINE)
+    assert {path.parts[0] for path in MODULES} == set(order)
+    upwards = [
+        (str(path), node.module)
+        for path, node in nodes(ast.ImportFrom)
+        for package in re.findall(r"^mmbpe\.(\w+)", node.module)
+        if package in order[: order.index(path.parts[0])]
+    ]
+    assert not upwards
+
+
+def test_no_package_uses_a_private_member_of_another():
+    owners = {}
+    for path, node in nodes(ast.FunctionDef | ast.Name | ast.Attribute):
+        if isinstance(node, ast.FunctionDef) or isinstance(node.ctx, ast.Store):
+            name = getattr(node, "name", None) or getattr(node, "id", None) or node.attr
+            owners.setdefault(name, set()).add(path.parts[0])
+    uses = [(path, node.attr) for path, node in nodes(ast.Attribute)]
+    foreign = [
+        (str(path), name)
+        for path, name in uses
+        if is_private(name) and name in owners and path.parts[0] not in owners[name]
+    ]
+    imported = [
+        (str(path), alias.name)
+        for path, node in nodes(ast.ImportFrom)
+        for alias in node.names
+        if node.module.startswith("mmbpe") and is_private(alias.name)
+    ]
+    assert not foreign + imported
+
+
+def test_a_name_stands_for_one_class():
+    names = Counter(node.name for _, node in nodes(ast.ClassDef) if not is_private(node.name))
+    assert [name for name, classes in names.items() if classes > 1] == []
