@@ -125,6 +125,16 @@ def atomic_write(path: Path, *, durable: bool = True, follow: bool = True) -> It
             raise
 
 
+def sync_folder(folder: Path) -> None:
+    """Force a folder's entries to the disk, so that a new name outlasts a power cut."""
+    if sys.platform != "win32":  # which cannot open a folder, and journals its renames
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def release_pages(file: BinaryIO) -> None:
     """Start writing a file to the disk, and let the system reuse the pages that are there already.
 
