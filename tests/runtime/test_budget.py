@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import mmbpe
-from mmbpe.runtime import budget
+from mmbpe.runtime import budget, machine
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.pool.start import start_workers
 from mmbpe.runtime.run_options import RunOptions
@@ -53,10 +53,10 @@ def test_a_container_limits_memory_and_cores(tmp_path, monkeypatch, own, files):
     for name, content in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(budget, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(budget, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
-    assert (budget.available_memory(), budget.usable_cores()) == (524 * MIB, 1)
+    assert (machine.available_memory(), machine.usable_cores()) == (524 * MIB, 1)
 
 
 @pytest.mark.parametrize(("memory", "workers"), [("100M", 1), ("200M", 2), ("1G", 8)])

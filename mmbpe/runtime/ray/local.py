@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from mmbpe.errors import Error
-from mmbpe.runtime.budget import usable_cores
+from mmbpe.runtime.machine import usable_cores
 from mmbpe.runtime.sizes import MIB
 
 LOOPBACK = "127.0.0.1"
