@@ -1,7 +1,6 @@
 """Files that are whole or absent, whenever the process dies."""
 
 import errno
-import logging
 import os
 import shutil
 import sys
@@ -16,8 +15,6 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-log = logging.getLogger(__name__)
 
 
 def user_path(path: StrPath) -> Path:
@@ -159,21 +156,3 @@ def scratch_folder(path: Path) -> Iterator[Path]:
         yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)
-
-
-@contextmanager
-def locked(path: Path, waiting_for: str) -> Iterator[None]:
-    """Hold the lock file `path`, waiting for whoever has it. A lock dies with its process."""
-    import filelock
-
-    lock = filelock.FileLock(path)
-    with explained_os_errors(path):
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            log.info("Waiting for %s.", waiting_for)
-            lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

@@ -8,8 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from mmbpe.errors import Error
-from mmbpe.runtime.files import PARTIAL_SUFFIX, explained_os_errors, locked
+from mmbpe.runtime.files import PARTIAL_SUFFIX, explained_os_errors
 from mmbpe.runtime.integrity import Json, file_checksum
+from mmbpe.runtime.locks import locked
 from mmbpe.store.contents import is_store, read_manifest
 from mmbpe.store.ledger import DIGEST_MODULUS, Ledger
 from mmbpe.store.store_layout import CHUNKS, DATABASE, LOCK, MANIFEST, MOST_FILES_LISTED, STORE

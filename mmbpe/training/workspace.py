@@ -2,13 +2,14 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from mmbpe.errors import Error
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import explained_os_errors, locked, require_writable_folder, scratch_folder
+from mmbpe.runtime.files import explained_os_errors, require_writable_folder
+from mmbpe.runtime.locks import locked_scratch
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
 from mmbpe.training.bpe.pages import symbol_dtype
@@ -60,17 +61,18 @@ def entered(work_dir: Path, run_name: str, disk_bytes: int) -> Iterator[Workspac
         require_writable_folder(work_dir)
     except Error as error:
         raise Error(f"{error} --work-dir says where the scratch files go.") from None
-    with explained_os_errors(work_dir), locked(lock, f"the same training run in {folder}"):
+    rival = f"the same training run in {folder}"
+    with (
+        explained_os_errors(work_dir),
+        locked_scratch(folder / "scratch", lock, rival, keep_file=False) as scratch,
+    ):
         try:
-            with scratch_folder(folder / "scratch") as scratch:
-                _require_room(work_dir, disk_bytes)
-                yield Workspace(checkpoint, scratch)
+            _require_room(work_dir, disk_bytes)
+            yield Workspace(checkpoint, scratch)
             checkpoint.unlink(missing_ok=True)
         finally:
             if not checkpoint.exists():
                 shutil.rmtree(folder, ignore_errors=True)
-            with suppress(OSError):  # on Windows, releasing the lock deletes it
-                lock.unlink()
 
 
 def _require_room(work_dir: Path, disk_bytes: int) -> None:

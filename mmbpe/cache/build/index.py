@@ -12,8 +12,8 @@ from mmbpe.cache.cache_layout import FORMAT, Damaged, KeyFolder
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import warn
-from mmbpe.runtime.files import locked
 from mmbpe.runtime.integrity import checksum
+from mmbpe.runtime.locks import locked
 
 if TYPE_CHECKING:
     from mmbpe.runtime.database import Database
