@@ -13,24 +13,23 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.jobs.spill import append_run, read_blocks
 from mmbpe.kernels.learned_merges import LearnedMerges
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
 from mmbpe.kernels.pair_grid import MOST_GRID_IDS, PairGrid
 from mmbpe.runtime import progress
-from mmbpe.runtime.arrays import Int64s, bounds_of, view
+from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.files import atomic_write, attempt_path, explained_os_errors
+from mmbpe.runtime.files import atomic_write, attempt_path
+from mmbpe.runtime.integrity import Format
 from mmbpe.store.words import WordList
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.pages import Page, read_pages, writing_pages
 from mmbpe.training.weighted_chunks import WeightedChunk
 
-PARTITIONS = 256
-
 _MOST_PAIRS_IN_TABLE = 1 << 20  # more would spill less often, but this table sets the peak
-_PAIRS_AT_A_TIME = 1 << 16
-_INDEX_BYTES = 8 * (PARTITIONS + 1)
+_PAIRS = Format("mmbpe pair counts", 1, "Run the same command again; the merges so far are kept.")
 
 
 class Portion(NamedTuple):
@@ -45,6 +44,7 @@ class Portion(NamedTuple):
 
 class PairSpill(NamedTuple):
     path: Path
+    size: int
     pairs: int  # a pair may stand in several runs
     symbols: int  # in the words that were counted
 
@@ -74,7 +74,8 @@ class CountPairs:
                         pairs += _spill(table, file)
                 progress.keep_alive()
             pairs += _spill(table, file)
-        return PairSpill(path, pairs, symbols)
+            size = file.tell()
+        return PairSpill(path, size, pairs, symbols)
 
     @cached_property
     def _merges(self) -> LearnedMerges:
@@ -127,29 +128,15 @@ def pair_hashes(keys: Int64s) -> NDArray[np.uint64]:
 
 
 def _spill(table: PairCounts | PairGrid, file: BinaryIO) -> int:
-    """A run is the bounds of its partitions, then its keys, then their counts."""
+    """A block is some keys, then their counts."""
     keys, counts = (view(column, np.int64) for column in table.drain())
-    partitions = (pair_hashes(keys) >> 56).astype(np.uint8)
-    order = np.argsort(partitions, kind="stable")
-    file.write(bounds_of(np.bincount(partitions, minlength=PARTITIONS), np.int64).data)
-    file.write(keys[order].data)
-    file.write(counts[order].data)
+    append_run(file, pair_hashes(keys), lambda rows: keys[rows].tobytes() + counts[rows].tobytes())
     return len(keys)
 
 
-def spilled_pairs(path: Path, partitions: range) -> Iterator[tuple[Int64s, Int64s]]:
+def spilled_pairs(spill: PairSpill, partitions: range) -> Iterator[tuple[Int64s, Int64s]]:
     """The keys and counts of some partitions, from every run of a spill file."""
-    with explained_os_errors(path), path.open("rb") as file:
-
-        def read(offset: int, count: int) -> Int64s:
-            file.seek(offset)
-            return np.frombuffer(file.read(8 * count), np.int64)
-
-        while index := file.read(_INDEX_BYTES):
-            bounds = np.frombuffer(index, np.int64)
-            start, end, size = bounds[[partitions.start, partitions.stop, -1]].tolist()
-            keys_at = file.tell()
-            for first in range(start, end, _PAIRS_AT_A_TIME):
-                count = min(end - first, _PAIRS_AT_A_TIME)
-                yield read(keys_at + 8 * first, count), read(keys_at + 8 * (size + first), count)
-            file.seek(keys_at + 16 * size)
+    _PAIRS.check_file(spill.path, spill.size)
+    for data, first, last in read_blocks(spill.path, partitions, _PAIRS):
+        columns = view(data, np.int64).reshape(2, -1)
+        yield columns[0, first:last], columns[1, first:last]

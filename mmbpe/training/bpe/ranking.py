@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from mmbpe.jobs.spill import PARTITIONS
 from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.pool.pool import Pool
-from mmbpe.training.bpe.pair_counting import PARTITIONS, PairSpill, pair_hashes, spilled_pairs
+from mmbpe.training.bpe.pair_counting import PairSpill, pair_hashes, spilled_pairs
 
 _PAIRS_IN_ONE_SUM = 1 << 17  # few enough that their table stays in the processor's cache
 
@@ -36,14 +36,14 @@ def rank_pairs(
     step = max(PARTITIONS * _PAIRS_IN_ONE_SUM // max(pairs, _PAIRS_IN_ONE_SUM), 1)
     sums = [range(start, min(start + step, PARTITIONS)) for start in range(0, PARTITIONS, step)]
     workers = min(pool.shares.workers, len(sums))
-    job = _RankPartitions([spill.path for spill in spills], vocabulary, wanted, least_count)
+    job = _RankPartitions(spills, vocabulary, wanted, least_count)
     ranked = pool.map(job, [sums[worker::workers] for worker in range(workers)])
     return job.best_of(best for _, best in ranked)
 
 
 @dataclass(frozen=True)
 class _RankPartitions:
-    spills: list[Path]
+    spills: list[PairSpill]
     vocabulary: Vocabulary
     wanted: int
     least_count: int
@@ -84,8 +84,8 @@ class _RankPartitions:
         self, table: PairCounts, partitions: range, modulus: int, remainder: int
     ) -> Iterator[Pairs]:
         """The exact counts of the pairs whose hash leaves `remainder`, in halves if need be."""
-        for path in self.spills:
-            for keys, counts in spilled_pairs(path, partitions):
+        for spill in self.spills:
+            for keys, counts in spilled_pairs(spill, partitions):
                 if modulus > 1:
                     keep = (pair_hashes(keys) >> 24) % modulus == remainder
                     keys, counts = keys[keep], counts[keep]
