@@ -44,9 +44,9 @@ def compete(lab: Lab, contenders: list[Contender], inputs: list[Path]) -> list[R
     """A row for each contender. A peer may fail; if we or the oracle do, so does the case."""
     for path in inputs:
         _read_into_page_cache(path)
-    identities = [lab.data.identity(path) for path in inputs]
 
     def memo_key(peer: Contender) -> object:
+        identities = [lab.data.identity(path) for path in inputs]
         return [peer.steps, peer_version(peer.name), identities, hardware()]
 
     rows = []

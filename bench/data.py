@@ -24,7 +24,7 @@ class Data:
         """With `megabytes`, each corpus is cut short, and kept in a folder of its own."""
         self.root = root
         self.folder = root / f"first-{megabytes:g}-MB" if megabytes else root
-        self._megabytes = megabytes
+        self.megabytes = megabytes
         (self.folder / "remembered").mkdir(parents=True, exist_ok=True)
 
     def file(self, name: str) -> Path:
@@ -64,10 +64,10 @@ class Data:
 
     def _source(self, corpus: str) -> Iterable[str]:
         millions = int(corpus.removeprefix("tail")) if corpus.startswith("tail") else None
-        if self._megabytes:
+        if self.megabytes:
             whole = Data(self.root).file(f"tail{_SLICED_TAIL}.txt" if millions else f"{corpus}.txt")
             share = millions / _SLICED_TAIL if millions else 1
-            return next(batches(documents(whole), int(self._megabytes * share * 1e6)))
+            return next(batches(documents(whole), int(self.megabytes * share * 1e6)))
         if millions:
             return corpora.tail(self.file("prose.txt").read_bytes().decode(), millions * 10**6)
         return corpora.prose(self.root) if corpus == "prose" else corpora.code(self.root)

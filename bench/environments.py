@@ -13,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 OURS = "mmbpe"
 ORACLE = "tokenizers 0.23"
+RELEASE = "e001091"  # the commit of the last release
 _NUMPY = "numpy==2.4.6"
 PEERS = {
     "gigabpe": ["gigabpe==0.1.0"],
@@ -32,6 +33,8 @@ def peer_version(peer: str) -> str:
 
 def install_peer(data: Path, peer: str) -> Path:
     """The Python of an environment that holds `peer`."""
+    if peer == RELEASE:
+        return _install(data, peer, [str(_export(data, peer))], peer)
     return _install(data, peer, PEERS[peer], " ".join(PEERS[peer]))
 
 
@@ -53,6 +56,18 @@ def install_checkout(data: Path) -> Path:
 
 def git(*arguments: str) -> str:
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
+
+
+def _export(data: Path, commit: str) -> Path:
+    """A folder with the source of a commit."""
+    folder = data / "sources" / commit
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            git("archive", f"--prefix={commit}/", "-o", f"{scratch}/source.zip", commit)
+            shutil.unpack_archive(f"{scratch}/source.zip", scratch)
+            Path(scratch, commit).rename(folder)
+    return folder
 
 
 @contextmanager

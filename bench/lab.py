@@ -36,8 +36,14 @@ class Lab:
         """The command that calls `name`, a "module.function" of bench.jobs, in a tool's Python."""
         module, function = name.split(".")
         program = _RUN_A_JOB.format(root=str(ROOT), module=module, function=function)
-        python = [sys.executable] if tool == OURS else [install_peer(self.data.root, tool), "-I"]
-        return [*map(str, python), "-c", program, json.dumps(arguments, default=str)]
+        return [*self._python(tool), "-c", program, json.dumps(arguments, default=str)]
+
+    def cli(self, tool: str, *arguments: object) -> Command:
+        """The command line of this checkout, or of the release."""
+        return [*self._python(tool), *cli(*arguments)[1:]]
+
+    def _python(self, tool: str) -> Command:
+        return [sys.executable] if tool == OURS else [str(install_peer(self.data.root, tool)), "-I"]
 
     def run(self, command: Command, folder: Path | None = None) -> Measurement:
         environment = {

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 import mmbpe
-from bench.environments import OURS, PACKAGE_SOURCES, git, peer_version
+from bench.environments import OURS, PACKAGE_SOURCES, RELEASE, git, peer_version
 from mmbpe.runtime.integrity import Json
 
 _OUR_DEPENDENCIES = ("librt", "lmdb", "numpy", "pyarrow", "zstandard")
@@ -43,7 +43,7 @@ def setting(peers: tuple[str, ...], inputs: Json) -> Json:
             OURS: mmbpe.__version__,
             "Python": platform.python_version(),
             **{name: version(name) for name in _OUR_DEPENDENCIES},
-            **{peer: peer_version(peer) for peer in peers},
+            **{peer: peer_version(peer) for peer in peers if peer != RELEASE},
         },
         "inputs": inputs,
     }

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from bench.cases import budget, encoding, training, variants
+from bench.cases import budget, encoding, release, training, variants
 from bench.cases.case import Case
-from bench.environments import ORACLE
+from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
 
 _PROSE, _CODE = ("prose.txt",), ("code.txt",)
@@ -24,6 +24,11 @@ def _encode(corpus: str) -> Case:
 def _workers(corpus: str) -> Case:
     title = f"Two workers on {corpus}"
     return Case(title, variants.workers, (f"{corpus}.txt",), (ORACLE,), Lab.expected_ids)
+
+
+def _against_release(corpus: str) -> Case:
+    title = f"Ingest, train and encode {corpus}, against {RELEASE}"
+    return Case(title, release.three_commands, (f"{corpus}.txt",), (RELEASE,))
 
 
 CASES = {
@@ -52,4 +57,14 @@ CASES = {
     "superbpe": Case("SuperBPE on prose in 512M", budget.superbpe, _PROSE),
     "tail-growth": Case("Ten times the tail in 512M", budget.growth, ("tail5.txt", "tail50.txt")),
     "workers-code": _workers("code"),
+    "release-prose": _against_release("prose"),
+    "release-code": _against_release("code"),
+    "release-reads": Case("Bytes that `ingest` reads", release.bytes_read, _PROSE, (RELEASE,)),
+    "release-files": Case(
+        "100,000 files of 150 bytes",
+        release.small_files,
+        _PROSE,
+        (RELEASE, ORACLE),
+        release.write_small_files,
+    ),
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.contest import PRINTED, Check
 from bench.environments import ORACLE, OURS
-from bench.lab import Lab, cli
+from bench.lab import Lab
 from bench.measure import Failure
 from bench.results import Row
 from mmbpe.runtime.integrity import Json
@@ -76,6 +76,6 @@ def same_stores(lab: Lab) -> Check:
     return check
 
 
-def store_figures(lab: Lab, folder: Path) -> Json:
-    facts = lab.ask(cli("info", "store", "--json"), folder)
+def store_figures(lab: Lab, folder: Path, tool: str = OURS) -> Json:
+    facts = lab.ask(lab.cli(tool, "info", "store", "--json"), folder)
     return {name: facts[name] for name in _STORE_FIGURES}
