@@ -71,7 +71,7 @@ def _apply(normalizer: Normalizer, data: bytes, bounds: Int32s) -> Stretches:
         case Replace(old, new):
             from mmbpe.pretokenize.regex_replace import replacer
 
-            return _each(partial(replacer(old).replace, new), data, bounds)
+            return _each(replacer(old).for_batch(new), data, bounds)
         case Transform("StripLeft"):
             return _each(lambda text: text.lstrip(_whitespace()), data, bounds)
         case Transform("StripRight"):

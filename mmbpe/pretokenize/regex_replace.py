@@ -1,7 +1,9 @@
 """The Replace normalizer with a regex, on the same Unicode table as every pattern."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 
+from mmbpe.pretokenize.regex.allowance import WorkAllowance
 from mmbpe.pretokenize.regex.backtracking import Backtracker
 from mmbpe.pretokenize.regex.parser import parse
 from mmbpe.pretokenize.regex.pattern import compiled
@@ -13,11 +15,16 @@ class RegexReplacer:
 
     def __init__(self, source: str) -> None:
         tree, _ = parse(source, oniguruma=True)
-        self._backtracker = Backtracker(tree, compiled(source).classes)
+        self._backtracker = Backtracker(source, tree, compiled(source).classes)
         self.can_match_nothing = widths(tree)[0] == 0
 
-    def replace(self, new: str, text: str) -> str:
-        edges = [0, *(edge for span in self._backtracker.match_spans(text) for edge in span)]
+    def for_batch(self, new: str) -> Callable[[str], str]:
+        """Replaces each match in a text by `new`. The texts share one allowance of work."""
+        return partial(self._replace, new, WorkAllowance())
+
+    def _replace(self, new: str, allowance: WorkAllowance, text: str) -> str:
+        spans = self._backtracker.match_spans(text, allowance)
+        edges = [0, *(edge for span in spans for edge in span)]
         gaps = zip(edges[::2], [*edges[1::2], len(text)], strict=True)
         return new.join(text[start:end] for start, end in gaps)
 

@@ -133,7 +133,7 @@ def test_what_is_no_pattern_is_refused(pattern):
 def test_a_preset_needs_neither_regex_nor_unicodedata():
     script = (
         "import sys; sys.modules['regex'] = sys.modules['unicodedata'] = None\n"
-        "from mmbpe.pretokenize import pattern, presets\n"
+        "from mmbpe.pretokenize import presets; from mmbpe.pretokenize.regex import pattern\n"
         "print(pattern.compiled(*presets.stages_of('o200k')).scanner.split_one(b'fooBar'))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2\n"

@@ -5,6 +5,7 @@ class one range at a time, so the text is first recoded to make each of our clas
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import count, pairwise
 
 import numpy as np
@@ -12,12 +13,21 @@ import regex
 
 from mmbpe.pretokenize import unicode
 from mmbpe.pretokenize.regex import syntax
+from mmbpe.pretokenize.regex.allowance import WorkAllowance
 from mmbpe.pretokenize.regex.classes import Classes
+from mmbpe.pretokenize.regex.cursor import BadPattern
 from mmbpe.runtime.arrays import Int32s, bounds_of
+
+# A timeout only interrupts. Its clock counts other threads too, and on Windows even sleep.
+_SECONDS_A_TURN = 0.25
+_WINDOW = 256
+_SHOWN = 60
 
 
 class Backtracker:
-    def __init__(self, tree: syntax.Node, classes: Classes) -> None:
+    def __init__(self, source: str, tree: syntax.Node, classes: Classes) -> None:
+        self._source = source
+        self._nodes = sum(1 for _ in syntax.walk(tree))
         self._classes = classes
         order = np.argsort(classes.run_classes, kind="stable")
         if any(isinstance(n, syntax.Backreference) and n.ignore_case for n in syntax.walk(tree)):
@@ -72,32 +82,87 @@ class Backtracker:
         recoded = codes.astype("<i4").tobytes().decode("utf-32-le", "surrogatepass")
         return recoded, bounds_of(sizes, np.int32)
 
-    def _word_ends(self, text: str) -> Iterator[int]:
-        done = at = 0
-        while at < len(text) and (found := self._regex.search(text, at)):
-            start, end = found.span()
+    def _original(self, recoded: str) -> str:
+        codes = np.array([*map(ord, recoded)], np.int32)
+        order = np.argsort(self._new_starts)
+        runs = order[np.searchsorted(self._new_starts[order], codes, "right") - 1]
+        return "".join(map(chr, codes - self._new_starts[runs] + self._classes.run_bounds[runs]))
+
+    def _matches(self, text: str, allowance: WorkAllowance) -> Iterator[tuple[int, int]]:
+        """The engine is stopped now and then, to see whether it gets on."""
+        at = 0
+        while at < len(text):
+            before = at
+            try:
+                for found in self._regex.finditer(text, at, timeout=_SECONDS_A_TURN):
+                    start, at = span = found.span()
+                    yield span
+                    if at == start:  # Oniguruma moves on, where Python would try for a longer one
+                        at += 1
+                        break
+                else:
+                    at = len(text)
+            except TimeoutError:
+                if at == before:
+                    if late := self._next_match(text, at, allowance):
+                        yield late
+                    at = before = max(late[1], late[0] + 1) if late else len(text)
+            self._account(allowance, at - before, text, at if at < len(text) else before)
+
+    def _next_match(
+        self, text: str, start: int, allowance: WorkAllowance
+    ) -> tuple[int, int] | None:
+        """Searches a window at a time, which tells a long gap from an attempt that never ends."""
+        at, seconds = start, _SECONDS_A_TURN
+        while at < len(text):
+            try:
+                found = self._in_window.match(text, at, timeout=seconds)
+            except TimeoutError:
+                self._account(allowance, 0, text, at)
+                seconds *= 2
+                continue
+            self._account(allowance, found.end() - at if found else _WINDOW, text, at)
+            if found:
+                return found.start(1), found.end(1)
+            at += _WINDOW
+        return None
+
+    @cached_property
+    def _in_window(self) -> "regex.Pattern[str]":
+        return regex.compile(f"(?s:.){{0,{_WINDOW - 1}}}?({self._regex.pattern})", regex.V0)
+
+    def _account(self, allowance: WorkAllowance, passed: int, text: str, at: int) -> None:
+        allowance.earn(passed, self._nodes)
+        if allowance.is_spent(len(text) - at):
+            raise BadPattern(
+                f"The regex {self._source[:_SHOWN]!r} backtracks too much on the text from "
+                f"{self._original(text[at : at + _SHOWN])!r} on. Rewrite it so that a text can "
+                "match in only one way, or make its repeats possessive (++) or bounded."
+            )
+
+    def _word_ends(self, text: str, allowance: WorkAllowance) -> Iterator[int]:
+        done = 0
+        for start, end in self._matches(text, allowance):
             if start > done:
                 yield start
             if end > start:
                 yield end
             done = end
-            # After an empty match Oniguruma moves on, where Python would try for a longer one.
-            at = max(end, start + 1)
         if done < len(text):
             yield len(text)
 
-    def match_spans(self, text: str) -> Iterator[tuple[int, int]]:
+    def match_spans(self, text: str, allowance: WorkAllowance) -> Iterator[tuple[int, int]]:
         """Where each match starts and ends, in characters. `split` does not tell them from gaps."""
-        recoded, _ = self._recode(text.encode())
-        return (match.span() for match in self._regex.finditer(recoded))
+        return self._matches(self._recode(text.encode())[0], allowance)
 
     def split(self, data: bytes, bounds: Int32s) -> tuple[Int32s, Int32s]:
         text, positions = self._recode(data)
         text_bounds = np.searchsorted(positions, bounds).tolist()
+        allowance = WorkAllowance()
         ends = [
             start + end
             for start, stop in pairwise(text_bounds)
-            for end in self._word_ends(text[start:stop])
+            for end in self._word_ends(text[start:stop], allowance)
         ]
         is_bound = np.zeros(len(data) + 1, np.bool_)
         is_bound[positions[ends]] = True

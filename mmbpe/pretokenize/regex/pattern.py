@@ -44,7 +44,7 @@ class Pattern:
 
             self.slow_reason = str(reason)
             try:
-                self._backtracker = Backtracker(tree, self.classes)
+                self._backtracker = Backtracker(source, tree, self.classes)
             except RecursionError:
                 raise BadPattern(f"The regex {source[:60]!r} is too large to compile.") from None
         else:
