@@ -2,12 +2,37 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+class _MemoryFiles(NamedTuple):
+    limits: tuple[str, ...]
+    usage: str
+    cache: tuple[str, ...]  # these and the next are lines of memory.stat
+    unwritten: tuple[str, ...]
+
+
+_MEMORY_FILES = (
+    _MemoryFiles(  # version 2, which throttles a group above `memory.high` almost to a stop
+        ("memory.max", "memory.high"),
+        "memory.current",
+        ("active_file", "inactive_file"),
+        ("file_dirty", "file_writeback"),
+    ),
+    _MemoryFiles(  # version 1, whose soft limit holds nothing back while the machine has room
+        ("memory.limit_in_bytes",),
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+        ("total_dirty", "total_writeback"),
+    ),
+)
 
 
 def available_memory() -> int:
@@ -16,15 +41,26 @@ def available_memory() -> int:
 
     available = [psutil.virtual_memory().available]
     for folder in _cgroup_folders("memory"):
-        for limit, usage, reclaimable in (
-            ("memory.max", "memory.current", "inactive_file"),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-        ):
-            with suppress(OSError, ValueError):  # no such file, or "max"
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                available.append(room + int(stat.get(reclaimable, 0)))
+        for files in _MEMORY_FILES:
+            available += _room_under_limits(folder, files)
     return max(min(available), 0)
+
+
+def _room_under_limits(folder: Path, files: _MemoryFiles) -> Iterator[int]:
+    """Page cache counts as free where the system can drop it at once.
+
+    Shared memory and tmpfs cannot be dropped. They are part of `file` and `cache`, but not of the
+    two lists that are read here.
+    """
+    stat: Counter[str] = Counter()
+    with suppress(OSError, ValueError):
+        for name, size in map(str.split, (folder / "memory.stat").read_text().splitlines()):
+            stat[name] = int(size)
+    clean = sum(stat[name] for name in files.cache) - sum(stat[name] for name in files.unwritten)
+    for limit in files.limits:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            room = int((folder / limit).read_text()) - int((folder / files.usage).read_text())
+            yield room + max(clean, 0)
 
 
 def usable_cores() -> int:

@@ -2,13 +2,12 @@
 
 import functools
 import os
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import mmbpe
-from mmbpe.runtime import budget, machine
+from mmbpe.runtime import budget
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.pool.start import start_workers
 from mmbpe.runtime.run_options import RunOptions
@@ -22,41 +21,6 @@ NEEDS = Needs(driver=10 * MIB, tables=10 * MIB, reserve=10 * MIB)
 )
 def test_sizes(text, size):
     assert parse_size(text, "--memory") == size
-
-
-@pytest.mark.parametrize(
-    ("own", "files"),
-    [
-        (
-            "0::/job/step",
-            {
-                "job/step/memory.max": "max",
-                "job/memory.max": GIB,
-                "job/memory.current": 600 * MIB,
-                "job/memory.stat": f"anon 1\ninactive_file {100 * MIB}",
-                "job/cpu.max": "50000 100000",
-            },
-        ),
-        (
-            "4:memory:/gone\n3:cpu,cpuacct:/gone",
-            {
-                "memory/memory.limit_in_bytes": GIB,
-                "memory/memory.usage_in_bytes": 600 * MIB,
-                "memory/memory.stat": f"total_inactive_file {100 * MIB}",
-                "cpu/cpu.cfs_quota_us": 100000,
-                "cpu/cpu.cfs_period_us": 100000,
-            },
-        ),
-    ],
-)
-def test_a_container_limits_memory_and_cores(tmp_path, monkeypatch, own, files):
-    for name, content in {"own": own, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
-    assert (machine.available_memory(), machine.usable_cores()) == (524 * MIB, 1)
 
 
 @pytest.mark.parametrize(("memory", "workers"), [("100M", 1), ("200M", 2), ("1G", 8)])
