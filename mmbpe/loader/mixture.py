@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import NamedTuple, TypeAlias
@@ -11,6 +10,7 @@ import numpy as np
 
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, runs_of
 from mmbpe.errors import Error, UsageError
+from mmbpe.jobs.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.loader.dataset import blocks_in
 from mmbpe.loader.order import deal, shuffled, whole_weights
 from mmbpe.runtime.arrays import Int64s, bounds_of
@@ -18,8 +18,6 @@ from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.sizes import counted
 
 Caches: TypeAlias = TokenCache | StrPath | Iterable[TokenCache | StrPath]
-
-_MISSING_SHARDS_SHOWN = 10
 
 
 class DataSplit(NamedTuple):
@@ -119,26 +117,14 @@ def _check_tokenizers(caches: Sequence[TokenCache]) -> None:
 
 
 def check_shards(caches: Sequence[TokenCache], allow_missing: bool) -> None:
-    jobs: defaultdict[tuple[str | None, int], set[int]] = defaultdict(set)
-    given: set[tuple[str, int, int]] = set()
-    for cache in caches:
-        if shard := manifest_of(cache).shard:
+    shards = []
+    for place, cache in enumerate(caches):
+        if share := manifest_of(cache).shard:
             # Streams have no `job` to tell them apart, so only the same ids again are a repeat.
-            key = shard["job"] or manifest_of(cache).identity, shard["count"], shard["index"]
-            if key in given and (shard["job"] or len(cache)):
-                raise Error(
-                    f"Shard {shard['index']}/{shard['count']} is given twice ({cache.path}). "
-                    "Give each shard once."
-                )
-            given.add(key)
-            jobs[shard["job"], shard["count"]].add(shard["index"])
-    if allow_missing:
-        return
-    for (_, count), seen in jobs.items():
-        if missing := [f"{index}/{count}" for index in range(count) if index not in seen]:
-            more = ", ..." if len(missing) > _MISSING_SHARDS_SHOWN else ""
-            raise Error(
-                f"The caches are missing {counted(len(missing), 'shard')} of one corpus: "
-                f"{', '.join(missing[:_MISSING_SHARDS_SHOWN])}{more}. Give them all, or pass "
-                "allow_missing_shards=True."
-            )
+            content = share["job"] or (manifest_of(cache).identity if len(cache) else place)
+            name = str(cache.path)
+            shards.append(Shard(name, share["job"], share["index"], share["count"], content))
+    refuse_repeated_shards(shards)
+    if not allow_missing:
+        remedy = "Give the caches of all shards, or pass allow_missing_shards=True."
+        refuse_missing_shards(shards, remedy, equally_often=False)

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
 from mmbpe.errors import Error, UsageError, warn
+from mmbpe.jobs.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.store.contents import Contents
@@ -103,26 +103,15 @@ def _check_rules(parts: list[Part]) -> None:
 
 
 def _check_shards(parts: list[Part]) -> None:
-    jobs: dict[tuple[str | None, int], list[tuple[int, Part]]] = defaultdict(list)
-    for part in parts:
-        if shard := part.store.settings["reading"]["shard"]:
-            jobs[part.store.shard_of, shard[1]].append((shard[0], part))
-    for (_, count), shards in jobs.items():
-        seen = set()
-        for index, (name, store, _) in shards:
-            content = [chunk.checksum for chunk in store.chunks if chunk.words]
-            if (mark := (index, *(content or [str(store.folder.resolve())]))) in seen:
-                raise Error(f"Shard {index}/{count} is repeated ({name}). Give each shard once.")
-            seen.add(mark)
-        # The shards of two streams look like one job, in which every shard comes twice.
-        times = Counter(index for index, _ in shards)
-        most = max(times.values())
-        if missing := [f"{index}/{count}" for index in range(count) if times[index] < most]:
-            raise Error(
-                f"Shards are missing beside {shards[0][1].name}: {', '.join(missing[:10])}"
-                f"{' and more' if missing[10:] else ''}. Give the stores of all {count} "
-                "shards, made from the same inputs and options."
-            )
+    shards = []
+    for name, store, _ in parts:
+        if share := store.settings["reading"]["shard"]:
+            words = tuple(chunk.checksum for chunk in store.chunks if chunk.words)
+            content = words or store.folder.resolve()  # empty stores are all alike
+            shards.append(Shard(name, store.shard_of, share[0], share[1], content))
+    refuse_repeated_shards(shards)
+    remedy = "Give the stores of all shards, made from the same inputs and options."
+    refuse_missing_shards(shards, remedy, equally_often=True)
 
 
 def _listed(stores: Any) -> list[_One]:

@@ -173,7 +173,7 @@ def test_shards_are_checked(encode, tmp_path):
     with pytest.raises(mmbpe.Error, match="missing 1 shard of one corpus: 3/4"):
         Loader(shards[:3], **sizes)
     assert rows(Loader(shards[:3], allow_missing_shards=True, **sizes), 1)
-    with pytest.raises(mmbpe.Error, match="1/4 is given twice"):
+    with pytest.raises(mmbpe.Error, match="1/4 is repeated"):
         Loader([*shards, shards[1]], **sizes)
 
 
