@@ -25,12 +25,13 @@ def command(text: str | None, source: str, pattern: str | None, allow_special: b
     import shutil
 
     from mmbpe.evaluation.display import token_lines
+    from mmbpe.runtime.interrupts import interruptible
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
     tokenizer = Tokenizer.load(source, pattern=pattern)
     if text is None and sys.stdin.isatty():
         log.info("Type the text, and end it with Ctrl-D (Ctrl-Z on Windows).")
-    data = sys.stdin.buffer.read() if text is None else os.fsencode(text)
+    data = interruptible(sys.stdin.buffer).read() if text is None else os.fsencode(text)
     text = data.decode(errors="replace")
     if text.encode() != data:
         warn("The text is not valid UTF-8. What could not be read became U+FFFD.")

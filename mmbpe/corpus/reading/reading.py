@@ -15,6 +15,7 @@ from mmbpe.corpus.reading.recipe import Recipe, Span
 from mmbpe.corpus.statistics import BadRecord, ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.interrupts import interruptible, open_interruptibly
 from mmbpe.runtime.sizes import MIB
 
 PIECE_BYTES = 8 * MIB
@@ -45,9 +46,9 @@ class Reading:
         if self.end is None and str(self.file.path) == STANDARD_INPUT:
             if getattr(sys.stdin, "buffer", None) is None:
                 raise Error("There is no standard input to read. Name a file instead of -.")
-            return nullcontext(sys.stdin.buffer)
+            return nullcontext(interruptible(sys.stdin.buffer))
         self.file.require_unchanged()
-        return open(self.file.path, "rb")
+        return open_interruptibly(self.file.path)
 
     def raw_blocks(self) -> Iterator[bytes]:
         if self.start or self.end != self.file.size or self.end > compression.BLOCK_BYTES:

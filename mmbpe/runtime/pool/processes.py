@@ -18,6 +18,7 @@ from typing import Any
 from mmbpe.errors import Error
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import Needs, Shares, share_machine
+from mmbpe.runtime.interrupts import next_from
 from mmbpe.runtime.pool.forks import Fork, can_fork
 from mmbpe.runtime.pool.pool import Pool, Result, Task
 from mmbpe.runtime.pool.worker import Message, send, serve
@@ -123,7 +124,7 @@ class ProcessPool(Pool):
             worker.send(Message.JOB, job)
             employ(worker)
         while running:
-            worker, kind, body = self._inbox.get()
+            worker, kind, body = next_from(self._inbox)
             if kind is Message.PROGRESS:
                 progress.advance(body)
                 continue

@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from mmbpe.errors import Error
+from mmbpe.runtime.interrupts import wait_for_input
 from mmbpe.runtime.machine import usable_cores
 from mmbpe.runtime.sizes import MIB
 
@@ -44,6 +45,7 @@ def local_ray() -> Iterator[str]:
     ) as keeper:
         assert keeper.stdin and keeper.stdout
         try:
+            wait_for_input(keeper.stdout)
             answer = keeper.stdout.readline().strip()
             if not answer.startswith(f"{LOOPBACK}:"):
                 raise Error(
