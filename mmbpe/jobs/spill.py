@@ -26,7 +26,6 @@ PARTITIONS = 1 << PARTITION_BITS
 _HEADER = struct.Struct("<QI")  # the checksum of the index, and the number of blocks
 _BLOCK_HEADER = struct.Struct("<Q")  # its checksum
 _MOST_ROWS_IN_BLOCK = 1 << 14
-_LEAST_ROWS_IN_BLOCK = 1 << 9  # small partitions share a block, as each block has a fixed cost
 
 
 class SpilledBlock(NamedTuple):
@@ -36,15 +35,18 @@ class SpilledBlock(NamedTuple):
 
 
 def append_run(
-    file: BinaryIO, hashes: NDArray[np.uint64], pack: Callable[[Integers], bytes]
+    file: BinaryIO, hashes: NDArray[np.uint64], pack: Callable[[Integers], bytes], least_rows: int
 ) -> None:
-    """Append a row for each hash. `pack` makes a block of the rows with the given numbers."""
+    """Append a row for each hash. `pack` makes a block of the rows with the given numbers.
+
+    A block has a fixed cost, so small partitions share one until it has `least_rows`.
+    """
     if not len(hashes):
         return
     partitions = (hashes >> 64 - PARTITION_BITS).astype(np.uint8)
     order = np.argsort(partitions, kind="stable")
     partition_rows = bounds_of(np.bincount(partitions, minlength=PARTITIONS), np.int64).tolist()
-    block_rows = _block_bounds(partition_rows)
+    block_rows = _block_bounds(partition_rows, least_rows)
     # Each block is written as it is packed, so the index, which has their places, comes last.
     start = file.tell()
     file.write(bytes(_HEADER.size + _index_size(len(block_rows) - 1)))
@@ -109,11 +111,11 @@ def _index_size(blocks: int) -> int:
     return 8 * (PARTITIONS + 1 + 2 * (blocks + 1))
 
 
-def _block_bounds(partition_rows: list[int]) -> list[int]:
+def _block_bounds(partition_rows: list[int], least_rows: int) -> list[int]:
     """Blocks end where partitions do, but for a partition that fills several."""
     bounds = [0]
     for end in partition_rows:
         bounds += range(bounds[-1] + _MOST_ROWS_IN_BLOCK, end, _MOST_ROWS_IN_BLOCK)
-        if end - bounds[-1] >= _LEAST_ROWS_IN_BLOCK or bounds[-1] < end == partition_rows[-1]:
+        if end - bounds[-1] >= least_rows or bounds[-1] < end == partition_rows[-1]:
             bounds.append(end)
     return bounds

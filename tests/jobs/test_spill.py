@@ -13,7 +13,7 @@ KIND = Format("test spill", 1, "Make it again.")
 def write(path, *runs):
     with path.open("wb") as file:
         for hashes in runs:
-            append_run(file, hashes, lambda rows, hashes=hashes: hashes[rows].tobytes())
+            append_run(file, hashes, lambda rows, hashes=hashes: hashes[rows].tobytes(), 512)
 
 
 def read(path, partitions=range(PARTITIONS)):

@@ -19,7 +19,7 @@ from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
 from mmbpe.kernels.pair_grid import MOST_GRID_IDS, PairGrid
 from mmbpe.runtime import progress
-from mmbpe.runtime.arrays import Int64s, view
+from mmbpe.runtime.arrays import Int64s, Integers, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import atomic_write, attempt_path
 from mmbpe.runtime.integrity import Format
@@ -29,6 +29,7 @@ from mmbpe.training.bpe.pages import Page, read_pages, writing_pages
 from mmbpe.training.weighted_chunks import WeightedChunk
 
 _MOST_PAIRS_IN_TABLE = 1 << 20  # more would spill less often, but this table sets the peak
+_LEAST_PAIRS_IN_BLOCK = 1 << 12
 _PAIRS = Format("mmbpe pair counts", 1, "Run the same command again; the merges so far are kept.")
 
 
@@ -130,7 +131,11 @@ def pair_hashes(keys: Int64s) -> NDArray[np.uint64]:
 def _spill(table: PairCounts | PairGrid, file: BinaryIO) -> int:
     """A block is some keys, then their counts."""
     keys, counts = (view(column, np.int64) for column in table.drain())
-    append_run(file, pair_hashes(keys), lambda rows: keys[rows].tobytes() + counts[rows].tobytes())
+
+    def pack(rows: Integers) -> bytes:
+        return b"".join((keys.take(rows).data, counts.take(rows).data))
+
+    append_run(file, pair_hashes(keys), pack, _LEAST_PAIRS_IN_BLOCK)
     return len(keys)
 
 
