@@ -7,7 +7,6 @@ from mmbpe.cli import options
 from mmbpe.cli.console import log
 from mmbpe.errors import warn
 from mmbpe.runtime.sizes import counted
-from mmbpe.tokenizer.tokenizer import decoder_of
 
 
 @click.command()
@@ -26,7 +25,7 @@ def command(text: str | None, source: str, pattern: str | None, allow_special: b
 
     from mmbpe.evaluation.display import token_lines
     from mmbpe.runtime.interrupts import interruptible
-    from mmbpe.tokenizer.tokenizer import Tokenizer
+    from mmbpe.tokenizer.tokenizer import Tokenizer, decoder_of
 
     tokenizer = Tokenizer.load(source, pattern=pattern)
     if text is None and sys.stdin.isatty():
