@@ -6,6 +6,9 @@ import warnings
 class Error(Exception):
     """Something a user can cause and mend. The message names the cause and the remedy."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class UsageError(Error, ValueError):
     """A wrong call: an option's value, or a combination of options, makes no sense."""
@@ -15,8 +18,16 @@ class DataWarning(UserWarning):
     """Data was skipped or changed, or the result is not quite what was asked for."""
 
 
+def printable(text: str) -> str:
+    """`text` with whatever could steer a terminal written as an escape. Line feeds stay."""
+    return "".join(
+        char if char.isprintable() or char == "\n" else char.encode("unicode_escape").decode()
+        for char in text
+    )
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=3)
+    warnings.warn(printable(message), DataWarning, stacklevel=3)
 
 
 def require_at_least(least: int, option: str, value: int | None) -> None:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mmbpe.cli import options
-from mmbpe.cli.console import log, printable
-from mmbpe.errors import UsageError
+from mmbpe.cli.console import log, print_path
+from mmbpe.errors import UsageError, printable
 from mmbpe.runtime.sizes import counted, format_size, parse_size
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def prune_caches(
         dry_run=dry_run,
     )
     for entry in pruned.entries:
-        click.echo(printable(str(entry.path)))
+        print_path(entry.path)
     verb = "Would free" if dry_run else "Freed"
     log.info("%s %s, leaving %s.", verb, format_size(pruned.freed), format_size(pruned.left))
     if not (caches or older_than or max_size or everything):

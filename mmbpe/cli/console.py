@@ -1,13 +1,18 @@
 """What the commands print besides results: notes, warnings and errors, all on standard error."""
 
 import logging
+import os
+import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
 
-from mmbpe.errors import DataWarning, Error, UsageError
+from mmbpe.errors import DataWarning, Error, UsageError, printable
 
 # In the order of use. Each is the `command` of the module of its name.
 _COMMANDS = ("ingest", "train", "encode", "export", "info", "verify", "cache", "show", "eval")
@@ -17,16 +22,23 @@ _INTERRUPTED = 130
 log = logging.getLogger("mmbpe")
 
 
-def printable(text: str) -> str:
-    """`text` with whatever could steer a terminal written as an escape. Line feeds stay."""
-    return "".join(
-        char if char.isprintable() or char == "\n" else char.encode("unicode_escape").decode()
-        for char in text
-    )
-
-
 def say(message: str) -> None:
     click.echo(printable(message), err=True)
+
+
+def print_path(path: Path) -> None:
+    """A result: as text on a terminal, and byte for byte for a script that will open it."""
+    click.echo(printable(str(path)) if sys.stdout.isatty() else os.fsencode(path))
+
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    """click prints these itself, and quotes some arguments as they were typed."""
+    try:
+        yield
+    except click.ClickException as error:
+        vars(error).update(message=printable(error.message))
+        raise
 
 
 class _Notes(logging.Handler):
@@ -46,12 +58,16 @@ class Commands(click.Group):
         command: click.Command = import_module(f"mmbpe.cli.{cmd_name}").command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _printable_usage_errors():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         notes = _Notes()
         log.addHandler(notes)
         log.setLevel(logging.INFO)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _printable_usage_errors():
                 warnings.simplefilter("always", DataWarning)
                 warnings.showwarning = lambda message, *_: say(f"Warning: {message}")
                 return super().invoke(ctx)

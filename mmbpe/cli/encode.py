@@ -6,7 +6,7 @@ import click
 
 from mmbpe.cli import options
 from mmbpe.cli.cache import cache_dir
-from mmbpe.cli.console import log
+from mmbpe.cli.console import log, print_path
 
 
 @click.command("encode")
@@ -45,5 +45,5 @@ def command(inputs: tuple[str, ...], **settings: Any) -> None:
     """
     from mmbpe.cache.build.encode import encode
 
-    click.echo(encode(inputs, **settings).path)
+    print_path(encode(inputs, **settings).path)
     log.info("Next: give this path to mmbpe.Loader in Python, or to `mmbpe export`.")

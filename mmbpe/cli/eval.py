@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from mmbpe.cli import options
-from mmbpe.cli.console import log, printable
+from mmbpe.cli.console import log
+from mmbpe.errors import printable
 
 
 @click.command()

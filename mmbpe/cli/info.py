@@ -5,8 +5,8 @@ import json
 import click
 
 from mmbpe.cli import options
-from mmbpe.cli.console import printable
 from mmbpe.cli.kinds import kind_of
+from mmbpe.errors import printable
 from mmbpe.runtime.files import user_path
 
 _MOST_ITEMS_SHOWN = 5

@@ -2,9 +2,9 @@
 
 import click
 
-from mmbpe.cli.console import printable, say
+from mmbpe.cli.console import say
 from mmbpe.cli.kinds import kind_of
-from mmbpe.errors import Error
+from mmbpe.errors import Error, printable
 from mmbpe.runtime.files import user_path
 
 

@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+from mmbpe.errors import printable
+
 _WHITESPACE = {" ": "·", "\t": "→", "\n": "↵", "\r": "␍"}
 _BACKGROUNDS = (153, 223, 157, 218, 183)  # light ones of the 256 colours
 
@@ -53,7 +55,7 @@ def _visible_character(character: str) -> str:
         return _WHITESPACE[character]
     if "\udc80" <= character <= "\udcff":
         return f"<{ord(character) - 0xDC00:02X}>"
-    return character if character.isprintable() else character.encode("unicode_escape").decode()
+    return printable(character)
 
 
 def _is_mark(character: str) -> bool:

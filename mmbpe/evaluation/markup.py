@@ -2,6 +2,8 @@
 
 from html import escape
 
+from mmbpe.errors import printable
+
 
 class Markup(str):
     """A string that is HTML already."""
@@ -10,10 +12,12 @@ class Markup(str):
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
     """`tag("b", "a<b", class_="x")` gives `<b class="x">a&lt;b</b>`."""
     written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{_text(value)}"'
         for key, value in attributes.items()
     )
-    inner = "".join(
-        child if isinstance(child, Markup) else escape(str(child)) for child in children
-    )
+    inner = "".join(child if isinstance(child, Markup) else _text(child) for child in children)
     return Markup(f"<{name}{written}>{inner}</{name}>")
+
+
+def _text(value: object) -> str:
+    return escape(printable(str(value)))
