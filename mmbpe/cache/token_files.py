@@ -14,7 +14,9 @@ from mmbpe.runtime.arrays import Int64s, Integers
 from mmbpe.runtime.files import (
     StrPath,
     atomic_write,
+    drafting,
     explained_os_errors,
+    make_folder,
     names_a_folder,
     user_path,
 )
@@ -40,7 +42,7 @@ def export_cache(cache: TokenCache | StrPath, format: str, path: StrPath) -> lis
     for damage in verify_cache(cache.path):
         raise damage
     with explained_os_errors(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(target.parent)
         return CACHE_FORMATS[format](cache, target)
 
 
@@ -49,15 +51,18 @@ def _megatron(cache: TokenCache, path: Path) -> list[Path]:
     data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     code, dtype = (8, "<u2") if cache.vocab_size < _MEGATRON_UINT16_BELOW else (4, "<i4")
     documents = len(cache)
-    with atomic_write(index) as file:
-        file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, documents, documents + 1))
-        _write(file, map(_megatron_lengths, _document_bounds(cache)), "<i4")
-        id_size = np.dtype(dtype).itemsize
-        _write(file, (bounds[:-1] * id_size for bounds in _document_bounds(cache)), "<i8")
-        _write(file, (np.arange(*span) for span in _spans(0, documents + 1)), "<i8")
-        with atomic_write(data) as ids:
-            _write(ids, _ids(cache), dtype)
-            _remove_old(index)  # an old index must never describe the new ids
+    id_size = np.dtype(dtype).itemsize
+    with drafting(data) as drafts:
+        with drafts.open(index) as file:
+            file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, documents, documents + 1))
+            _write(file, map(_megatron_lengths, _document_bounds(cache)), "<i4")
+            _write(file, (bounds[:-1] * id_size for bounds in _document_bounds(cache)), "<i8")
+            _write(file, (np.arange(*span) for span in _spans(0, documents + 1)), "<i8")
+        with drafts.open(data) as file:
+            _write(file, _ids(cache), dtype)
+        drafts.remove_old(index)  # an old index must never describe the new ids
+        drafts.publish(data)
+        drafts.publish(index)
     return [data, index]
 
 
@@ -92,22 +97,28 @@ def _llmc(cache: TokenCache, path: Path) -> list[Path]:
         pending, chunks = np.array([_end_token(cache)]), _ids_with_end_tokens(cache)
         total += 0 if manifest.add_eos else len(cache)
 
+    prefix = path.name.removesuffix(".bin")
+
     def numbered(shard: int) -> Path:
-        return path.with_name(f"{path.name.removesuffix('.bin')}_{shard:06d}.bin")
+        return path.with_name(f"{prefix}_{shard:06d}.bin")
 
     shards = -(-total // _LLMC_SHARD_TOKENS)
     paths = [path] if shards <= 1 else [*map(numbered, range(shards))]
-    for shard, shard_path in enumerate(paths):
-        left = min(_LLMC_SHARD_TOKENS, total - shard * _LLMC_SHARD_TOKENS)
-        with atomic_write(shard_path) as file:
-            file.write(
-                struct.pack("<3i1012x", *_LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize], left)
-            )
-            while left:
-                pending = pending if len(pending) else next(chunks)
-                taken, pending = pending[:left], pending[left:]
-                _write(file, [taken], cache.dtype.str)
-                left -= len(taken)
+    magic_and_version = _LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize]
+    with drafting(paths[0]) as drafts:
+        for shard, shard_path in enumerate(paths):
+            left = min(_LLMC_SHARD_TOKENS, total - shard * _LLMC_SHARD_TOKENS)
+            with drafts.open(shard_path) as file:
+                file.write(struct.pack("<3i1012x", *magic_and_version, left))
+                while left:
+                    pending = pending if len(pending) else next(chunks)
+                    taken, pending = pending[:left], pending[left:]
+                    _write(file, [taken], cache.dtype.str)
+                    left -= len(taken)
+        if shards > 1:
+            drafts.remove_old(*paths)
+            drafts.publish(*paths[1:])
+        drafts.publish(paths[0])  # so a set that has its first shard is whole
     if (stale := numbered(shards if shards > 1 else 0)).exists():
         warn(f"{stale} and any later shards are from an earlier export. Delete them.")
     return paths
@@ -118,22 +129,17 @@ def _datatrove(cache: TokenCache, path: Path) -> list[Path]:
     data, index, metadata = (Path(f"{prefix}.ds{end}") for end in ("", ".index", ".metadata"))
     name = " ".join((manifest_of(cache).tokenizer or cache.fingerprint).replace("|", " ").split())
     tokens = len(cache.tokens)
-    # Readers look for the ids, so those come last.
-    with atomic_write(data) as ids:
-        _write(ids, _ids(cache), cache.dtype.str)
-        _remove_old(data)
-        with atomic_write(index) as file:
+    text = f"{name}|{cache.dtype.itemsize}\n{tokens}\n{_metric(tokens)}T"
+    with drafting(data) as drafts:
+        with drafts.open(data) as file:
+            _write(file, _ids(cache), cache.dtype.str)
+        with drafts.open(index) as file:
             _write(file, (bounds[1:] for bounds in _document_bounds(cache)), "<u8")
-        with atomic_write(metadata) as file:
-            text = f"{name}|{cache.dtype.itemsize}\n{tokens}\n{_metric(tokens)}T"
-            file.write(text.encode(errors="replace"))
+        drafts.write(metadata, text.encode(errors="replace"))
+        drafts.remove_old(data)  # readers look for the ids, so those go first and come last
+        drafts.publish(index, metadata)
+        drafts.publish(data)
     return [data, index, metadata]
-
-
-def _remove_old(path: Path) -> None:
-    """Links and pipes stay, for `atomic_write` to write through."""
-    if path.is_file():
-        path.resolve().unlink()
 
 
 def _metric(count: int) -> str:

@@ -1,11 +1,13 @@
-"""Files that are whole or absent, whenever the process dies."""
+"""Files that are whole or absent, whenever the process dies and whoever else writes them."""
 
 import errno
 import os
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -15,6 +17,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_CANNOT_SYNC_A_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES)
 
 
 def user_path(path: StrPath) -> Path:
@@ -92,44 +95,144 @@ def disk_full(place: StrPath) -> Error:
     )
 
 
-@contextmanager
-def atomic_write(path: Path, *, durable: bool = True, follow: bool = True) -> Iterator[BinaryIO]:
-    """Write a file that appears under its name only when it is complete.
+class Drafts:
+    """Files that are written under hidden names, and then given their own. See `drafting`."""
 
-    The unfinished file has a fixed name, so that a rerun replaces what a killed run left. A
-    `durable` file is whole or absent after a power cut too. With `follow`, a link is followed and
-    a pipe or a device is written through; without, they are replaced.
-    """
-    with explained_os_errors(path):
-        target = _replaced_file(path) if follow else path
-        if target is None:
-            with path.open("ab") as file:
+    def __init__(self, main: Path, *, durable: bool, follow: bool) -> None:
+        self._durable, self._follow = durable, follow
+        self._unpublished: dict[Path, tuple[Path, Path]] = {}  # the draft, and what it replaces
+        self.main = self._target(main)
+        # Only the holder of one lock uses a draft's name, so it can be fixed, and cannot pile up.
+        owner = zlib.crc32(os.fsencode((self.main or main).name)).to_bytes(4)
+        self._suffix = f".{(owner if durable else os.urandom(8)).hex()}{PARTIAL_SUFFIX}"
+
+    @contextmanager
+    def open(self, path: Path) -> Iterator[BinaryIO]:
+        with explained_os_errors(path):
+            if (target := self._target(path)) is None:
+                with path.open("ab") as file:
+                    yield file
+                return
+            suffix = PARTIAL_SUFFIX if self._durable and target == self.main else self._suffix
+            draft = target.with_name(f".{target.name}{suffix}")
+            self._unpublished[path] = draft, target
+            with _reported_as(path, draft), draft.open("wb") as file:
                 yield file
-            return
-        partial = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
-        try:
-            with partial.open("wb") as file:
-                yield file
-                if durable:
+                if self._durable:
                     file.flush()
                     os.fsync(file.fileno())
-            partial.replace(target)
-        except BaseException as error:
+
+    def write(self, path: Path, data: bytes) -> None:
+        with self.open(path) as file:
+            file.write(data)
+
+    def publish(self, *paths: Path) -> None:
+        """Give drafts their names, in this order. All are on the disk before any later step."""
+        targets = []
+        for path in filter(self._unpublished.__contains__, paths):  # a pipe has no draft
+            draft, target = self._unpublished[path]
+            with _reported_as(path, draft):
+                targets.append(draft.replace(target))
+            del self._unpublished[path]
+        self._sync_folders_of(targets)
+
+    def remove_old(self, *paths: Path) -> None:
+        """Delete files that must never stand beside the new ones."""
+        old = [target for target in map(self._target, paths) if target and os.path.lexists(target)]
+        for target in old:
+            target.unlink()
+        self._sync_folders_of(old)
+
+    def discard(self, *, of_killed_writers: bool) -> None:
+        drafts = [draft for draft, _ in self._unpublished.values()]
+        if of_killed_writers and self.main:
+            drafts += self.main.parent.glob(f".*{self._suffix}")
+        for draft in drafts:
             with suppress(OSError):
-                partial.unlink()
-            if isinstance(error, OSError) and error.filename == os.fspath(partial):
-                error.filename = os.fspath(path)
-            raise
+                draft.unlink()
+
+    def _target(self, path: Path) -> Path | None:
+        return _replaced_file(path) if self._follow else path
+
+    def _sync_folders_of(self, files: list[Path]) -> None:
+        if self._durable:
+            for folder in {file.parent for file in files}:
+                sync_folder(folder)
+
+
+@contextmanager
+def drafting(
+    main: Path,
+    *,
+    durable: bool = True,
+    follow: bool = True,
+    alone: bool = False,
+    several: bool = True,
+) -> Iterator[Drafts]:
+    """Write the files of one output. Writers whose `main` file is the same take turns.
+
+    A writer that is `alone`, under a lock of its own or with a name of its own, takes no lock.
+    What is `durable` outlasts a power cut once it is published. What is not belongs in a scratch
+    folder: it takes no lock, and a killed writer's draft stays until that folder goes. With
+    `follow`, a link is followed and a pipe or a device is written through; else they are replaced.
+    """
+    from mmbpe.runtime.locks import writing_alone  # which is built on this module
+
+    with explained_os_errors(main):
+        drafts = Drafts(main, durable=durable, follow=follow)
+        lock = None
+        if drafts.main and durable and not alone:
+            lock = drafts.main.with_name(f".{drafts.main.name}.lock")
+        with _reported_as(main, lock), writing_alone(lock, main) if lock else nullcontext():
+            try:
+                yield drafts
+            finally:
+                drafts.discard(of_killed_writers=several)
+
+
+@contextmanager
+def atomic_write(
+    path: Path, *, durable: bool = True, follow: bool = True, alone: bool = False
+) -> Iterator[BinaryIO]:
+    """Write a file that appears under its name only when it is complete. See `drafting`."""
+    with drafting(path, durable=durable, follow=follow, alone=alone, several=False) as drafts:
+        with drafts.open(path) as file:
+            yield file
+        drafts.publish(path)
+
+
+@contextmanager
+def _reported_as(path: Path, hidden: Path | None) -> Iterator[None]:
+    """An error names the user's `path`, unless it is the `hidden` file that is in the way."""
+    try:
+        yield
+    except OSError as error:
+        if hidden and Path(str(error.filename)).name == hidden.name and not os.path.lexists(hidden):
+            error.filename = os.fspath(path)
+        raise
 
 
 def sync_folder(folder: Path) -> None:
     """Force a folder's entries to the disk, so that a new name outlasts a power cut."""
     if sys.platform != "win32":  # which cannot open a folder, and journals its renames
-        descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno not in _CANNOT_SYNC_A_FOLDER:  # some mounts, or a write-only folder
+                raise
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and its parents, if need be, so that they outlast a power cut."""
+    with explained_os_errors(folder):
+        missing = list(takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
+        folder.mkdir(parents=True, exist_ok=True)
+        for made in reversed(missing):
+            sync_folder(made.parent)
 
 
 def release_pages(file: BinaryIO) -> None:
@@ -150,8 +253,9 @@ def attempt_path(scratch: Path, suffix: str) -> Path:
 def scratch_folder(path: Path) -> Iterator[Path]:
     """An empty folder that is gone afterwards. Hold a lock: what a killed run left is removed."""
     shutil.rmtree(path, ignore_errors=True)
+    make_folder(path.parent)  # it may get files that stay, such as a checkpoint
     with explained_os_errors(path):
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(exist_ok=True)
     try:
         yield path
     finally:

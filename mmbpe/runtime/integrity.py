@@ -88,7 +88,8 @@ class Format:
         return record
 
     def write(self, path: Path, fields: Json) -> None:
-        with atomic_write(path) as file:
+        """Hold the lock of the folder that this describes."""
+        with atomic_write(path, alone=True) as file:
             file.write(self.dumps(fields))
 
     def read(self, path: Path) -> Json:

@@ -5,19 +5,27 @@ the lock, and writes its owner there. It clears a dead owner's on the same machi
 tell whether one on another machine lives, so a long wait tells the user how to end it.
 """
 
+import errno
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmbpe.runtime.files import explained_os_errors, scratch_folder
+from mmbpe.errors import Error, printable
+from mmbpe.runtime.files import explained_os_errors, make_folder, scratch_folder
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 _SECONDS_BEFORE_WARNING = 10.0
+_LOCKS_REFUSED = (
+    errno.ENOLCK,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+)  # filelock falls back on ENOSYS only
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +35,34 @@ def locked(path: Path, waiting_for: str, *, keep_file: bool = True) -> Iterator[
     """Hold the lock file `path`, waiting for whoever has it, as in "another ingest into x"."""
     import filelock
 
+    make_folder(path.parent)
     lock = filelock.FileLock(path)
     try:
         with explained_os_errors(path):
-            _wait_for(lock, waiting_for)
+            if not _acquire(lock, waiting_for):
+                raise Error(
+                    f"{path}: this file system refuses locks. Choose a folder on another one, or "
+                    "mount it with locking on."
+                )
         yield
     finally:
         _release(lock, keep_file=keep_file)
+
+
+@contextmanager
+def writing_alone(path: Path, output: Path) -> Iterator[None]:
+    """Hold the lock file `path` of an output, which is written even where locks are refused."""
+    import filelock
+
+    if not path.parent.exists():  # filelock would make it
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(output))
+    lock = filelock.FileLock(path)
+    try:
+        if not _acquire(lock, f"another process that writes {output}"):
+            path.unlink(missing_ok=True)
+        yield
+    finally:
+        _release(lock, keep_file=False)
 
 
 @contextmanager
@@ -61,12 +90,26 @@ def remove_abandoned_scratch(scratch: Path, lock: Path) -> bool:
     return True
 
 
+def _acquire(lock: "BaseFileLock", waiting_for: str) -> bool:
+    """False if the file system refuses locks."""
+    import filelock
+
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        pass
+    except OSError as error:
+        if error.errno not in _LOCKS_REFUSED:
+            raise
+        return False
+    if not lock.is_locked:
+        _wait_for(lock, printable(waiting_for))
+    return True
+
+
 def _wait_for(lock: "BaseFileLock", waiting_for: str) -> None:
     import filelock
 
-    with suppress(filelock.Timeout):
-        lock.acquire(blocking=False)
-        return
     log.info("Waiting for %s.", waiting_for)
     try:
         lock.acquire(timeout=_SECONDS_BEFORE_WARNING)
@@ -76,7 +119,7 @@ def _wait_for(lock: "BaseFileLock", waiting_for: str) -> None:
             "Still waiting for %s. %s On a file system without flock, a job killed on another "
             "machine leaves its lock behind: if no such job is running, delete that file.",
             waiting_for,
-            timeout,
+            printable(str(timeout)),
         )
     lock.acquire()
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from mmbpe.errors import warn
-from mmbpe.runtime.files import atomic_write
+from mmbpe.runtime.files import atomic_write, make_folder
 from mmbpe.runtime.sizes import counted
 from mmbpe.store.contents import Contents
 
@@ -13,7 +13,7 @@ _BREAKS_A_LINE = re.compile(rb"[\t\n\r\0]")
 
 
 def export_store(store: Contents, format: str, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     {"json": _export_json, "tsv": _export_tsv}[format](store, path)
 
 

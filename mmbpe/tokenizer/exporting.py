@@ -7,7 +7,7 @@ from pathlib import Path
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import Split
-from mmbpe.runtime.files import StrPath, atomic_write, explained_os_errors, user_path
+from mmbpe.runtime.files import StrPath, atomic_write, make_folder, user_path
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_file
 from mmbpe.tokenizer.formats.folder import write_folder
 from mmbpe.tokenizer.formats.hf_rules_reader import GPT2_SPLIT
@@ -117,7 +117,6 @@ def _cannot_hold(format: str, reason: str) -> Error:
 
 
 def _write_file(path: Path, data: bytes) -> None:
-    with explained_os_errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with atomic_write(path) as file:
         file.write(data)

@@ -1,11 +1,11 @@
 """The folder that `Tokenizer.save` writes, and its record, meta.json."""
 
 import json
-from contextlib import ExitStack
+import os
 from pathlib import Path
 
 from mmbpe.errors import Error, warn
-from mmbpe.runtime.files import PARTIAL_SUFFIX, atomic_write, explained_os_errors
+from mmbpe.runtime.files import drafting, explained_os_errors, make_folder, sync_folder
 from mmbpe.runtime.integrity import Format, Json, checksum
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json
 from mmbpe.tokenizer.model import Model
@@ -42,24 +42,38 @@ def write_folder(model: Model, folder: Path, files: dict[str, bytes], meta: Json
     record says that the folder is unfinished, and old files never stand beside new ones.
     """
     check_can_save(folder)
-    with explained_os_errors(folder), ExitStack() as renames:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            # A link may lead to a file that other tokenizers share, as in the Hub's cache.
-            file = renames.enter_context(atomic_write(folder / name, follow=False))
-            file.write(data)
-            file.flush()
-        with atomic_write(folder / META_NAME, follow=False) as file:
-            file.write(FORMAT.dumps(_UNFINISHED))
-        for name in FILE_NAMES:
-            (folder / name).unlink(missing_ok=True)
-            if name not in files:
-                (folder / f".{name}{PARTIAL_SUFFIX}").unlink(missing_ok=True)
     listing = {
         name: {"size": len(data), "checksum": checksum(data)} for name, data in files.items()
     }
     own = (model.fingerprint, model.vocab_size, model.role_ids(), listing, VERSION)
-    FORMAT.write(folder / META_NAME, {**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
+    record = FORMAT.dumps({**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
+    record_path = folder / META_NAME
+    make_folder(folder)
+    # A link may lead to a file that other tokenizers share, as in the Hub's cache.
+    with drafting(record_path, follow=False) as drafts:
+        # Every rank of a job may save and then load, so an equal save must disturb no reader.
+        if _holds(folder, {META_NAME: record, **files}):
+            sync_folder(folder)
+            return
+        for name, data in files.items():
+            drafts.write(folder / name, data)
+        drafts.write(record_path, FORMAT.dumps(_UNFINISHED))
+        drafts.publish(record_path)
+        drafts.remove_old(*(folder / name for name in FILE_NAMES))
+        drafts.publish(*(folder / name for name in reversed(files)))
+        drafts.write(record_path, record)
+        drafts.publish(record_path)
+
+
+def _holds(folder: Path, files: dict[str, bytes]) -> bool:
+    """Whether the tokenizer in `folder` is these files and no others."""
+    paths = [folder / name for name in (META_NAME, *FILE_NAMES)]
+    return all(
+        path.is_file() and not path.is_symlink() and path.read_bytes() == files[path.name]
+        if path.name in files
+        else not os.path.lexists(path)
+        for path in paths
+    )
 
 
 def check_can_save(folder: Path) -> None:
