@@ -20,6 +20,7 @@ import psutil
 from mmbpe.errors import Error
 from mmbpe.runtime.interrupts import wait_for_input
 from mmbpe.runtime.machine import usable_cores
+from mmbpe.runtime.ray.private import accelerator_names
 from mmbpe.runtime.sizes import MIB
 
 LOOPBACK = "127.0.0.1"
@@ -67,7 +68,8 @@ def offline_environment(folder: Path) -> dict[str, str]:
         "HOME": str(folder),
         "USERPROFILE": str(folder),
         "RAY_TMPDIR": str(folder),
-        # On every system, this stops Ray from finding its address by way of a public DNS server.
+        # On every system, this makes Ray's address loopback. It would else find its address by
+        # way of a public DNS server, even if it were given one.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",  # where Ray would report that reporting is off
@@ -82,12 +84,10 @@ def offline_environment(folder: Path) -> dict[str, str]:
 
 def offline_node() -> dict[str, Any]:
     """Arguments for a Ray node. Told that it has no accelerators, it asks no one about them."""
-    from ray._private.accelerators import get_all_accelerator_resource_names
-
     return {
         "include_dashboard": False,
         "num_gpus": 0,
-        "resources": dict.fromkeys(get_all_accelerator_resource_names() - {"GPU"}, 0),
+        "resources": dict.fromkeys(accelerator_names() - {"GPU"}, 0),
         "object_store_memory": _OBJECT_STORE_BYTES,
     }
 
@@ -120,9 +120,7 @@ def _start(folder: Path) -> str:
     os.environ.pop("RAY_REDIS_ADDRESS", None)
     import ray
 
-    started = ray.init(
-        "local", _node_ip_address=LOOPBACK, num_cpus=usable_cores(), **offline_node()
-    )
+    started = ray.init("local", num_cpus=usable_cores(), **offline_node())
     return str(started["gcs_address"])
 
 

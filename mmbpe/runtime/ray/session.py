@@ -11,10 +11,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from mmbpe.errors import Error, UsageError
+from mmbpe.runtime.ray import private
 from mmbpe.runtime.ray.local import local_ray
 
 _SECONDS_TO_ANSWER = 5
@@ -22,7 +22,10 @@ _SECONDS_TO_ANSWER = 5
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HTTP2_SETTINGS = b"\x04"
 # Unless the user has set them. Ray's defaults try a wrong address for minutes.
-_DRIVER_SETTINGS = {"RAY_py_gcs_connect_timeout_s": str(_SECONDS_TO_ANSWER)}
+_DRIVER_SETTINGS = {
+    "RAY_py_gcs_connect_timeout_s": str(_SECONDS_TO_ANSWER),
+    "RAY_gcs_server_port_wait_time_s": "1",  # to a driver, the number of attempts
+}
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +40,14 @@ def connected(address: str) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        unset = {name: value for name, value in _DRIVER_SETTINGS.items() if name not in os.environ}
-        stack.enter_context(_environment(unset))
         if address == "local":
             # Other users of this machine can reach loopback too.
             secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
             stack.enter_context(_environment(secret))
             address = stack.enter_context(local_ray())
+        # Only now, since a Ray that is starting needs longer.
+        unset = {name: value for name, value in _DRIVER_SETTINGS.items() if name not in os.environ}
+        stack.enter_context(_environment(unset))
         is_loopback = address != "auto" and _reach(address)
         stack.enter_context(_as_driver(address, is_loopback=is_loopback))
         yield
@@ -74,23 +78,17 @@ def _reach(address: str) -> bool:
 @contextmanager
 def _as_driver(address: str, *, is_loopback: bool) -> Iterator[None]:
     import ray
-    from ray._private import ray_constants, worker
 
-    # Ray reads these from the environment when it is first imported, which may be long ago.
-    constants: dict[str, object] = {"NUM_REDIS_GET_RETRIES": 1}
-    if is_loopback:  # see `offline_environment`
-        constants |= {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
     with ExitStack() as stack:
-        for name, value in constants.items():
-            stack.enter_context(patch.object(ray_constants, name, value, create=True))
-        # No option keeps Ray from printing the cluster's notices, such as a worker's death.
-        stack.enter_context(patch.object(worker, "print_to_stdstream", lambda *_, **__: None))
+        if is_loopback:
+            stack.enter_context(private.driver_on_loopback())
+        stack.enter_context(private.no_cluster_notices())
         logger = logging.getLogger("ray")
         stack.callback(logger.setLevel, logger.level)
         if threading.current_thread() is threading.main_thread():
             handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
             stack.callback(signal.signal, signal.SIGTERM, handler)
-        _reload_settings()
+        private.reload_settings()
         stack.callback(ray.shutdown)
         try:
             ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
@@ -117,12 +115,4 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        _reload_settings()
-
-
-def _reload_settings() -> None:
-    """Make Ray read its settings and its token again, if it is a version that has tokens."""
-    core = sys.modules.get("ray._raylet")
-    if core and hasattr(core, "AuthenticationTokenLoader"):
-        core.Config.initialize("")
-        core.AuthenticationTokenLoader.instance().reset_cache()
+        private.reload_settings()
