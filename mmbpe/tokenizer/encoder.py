@@ -75,9 +75,16 @@ class BatchEncoder:
 
 def encoder_memory(model: Model) -> int:
     """What a `BatchEncoder` and its model take, besides `cache_bytes` and the batch."""
-    per_token = 320 if model.ignore_merges else 200
     trie_nodes = sum(len(token.content.encode()) for token in model.rules.added_tokens)
-    return 4 * MIB + per_token * model.vocab_size + 100 * len(model.merges) + 256 * trie_nodes
+    characters = int(model.name_lengths().sum())
+    own = vocabulary_memory(model.vocab_size, characters, len(model.merges))
+    whole_words = 120 * model.vocab_size + 2 * characters if model.ignore_merges else 0
+    return 4 * MIB + own + whole_words + 256 * trie_nodes
+
+
+def vocabulary_memory(tokens: int, characters: int, merges: int) -> int:
+    """The names, their index and the merges, also while they are loaded or sent to a worker."""
+    return 160 * tokens + 6 * characters + 60 * merges
 
 
 def end_token(model: Model, eos_token: str | None) -> int:

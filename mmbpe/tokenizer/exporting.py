@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
@@ -47,10 +48,10 @@ def _export_gpt2(tokenizer: Tokenizer, folder: Path) -> None:
         raise _cannot_hold("gpt2", "it sets ignore_merges")
     if (folder / hf_json.FILE_NAME).exists():
         raise Error(f"{folder} holds a tokenizer.json, which would be lost. Choose another folder.")
-    files = {
+    files: dict[str, Iterable[bytes]] = {
         gpt2_files.MERGES_NAME: merges,
         gpt2_files.VOCAB_NAME: gpt2_files.vocab_to_json(model),
-        hf_config.FILE_NAME: hf_config.config_to_json(model, "GPT2Tokenizer"),
+        hf_config.FILE_NAME: [hf_config.config_to_json(model, "GPT2Tokenizer")],
     }
     write_folder(model, folder, files, tokenizer._meta)
     if model.rules.steps != (GPT2_SPLIT,):
@@ -73,7 +74,7 @@ def _export_tiktoken(model: Model, path: Path) -> None:
         data = tiktoken_file.model_to_tiktoken(model)
     except tiktoken_file.OtherIds as reason:
         raise _cannot_hold("tiktoken", str(reason)) from None
-    _write_file(path, data)
+    _write_file(path, [data])
 
     tokens = model.rules.added_tokens
     shown = {token.content: model.ids[token.content] for token in tokens[:_TOKENS_SHOWN]}
@@ -116,7 +117,7 @@ def _cannot_hold(format: str, reason: str) -> Error:
     )
 
 
-def _write_file(path: Path, data: bytes) -> None:
+def _write_file(path: Path, parts: Iterable[bytes]) -> None:
     make_folder(path.parent)
     with atomic_write(path) as file:
-        file.write(data)
+        file.writelines(parts)

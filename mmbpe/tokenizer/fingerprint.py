@@ -3,27 +3,27 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from mmbpe.pretokenize.normalizer_table import TABLE_VERSION
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.unicode import UNICODE_VERSION
-from mmbpe.runtime.integrity import checksum, json_checksum
+from mmbpe.runtime.integrity import Hasher, checksum, json_checksum
 
 if TYPE_CHECKING:
     from mmbpe.tokenizer.model import Model
 
 
 def fingerprint_of(model: "Model") -> str:
-    names = [name or "" for name in model.names]
+    names = Hasher()
+    for ids in model.vocabulary_slices():
+        names.update("".join(ids).encode())
     can_be_unknown = model.unknown is not None and -1 in model.byte_ids
     return json_checksum(
         {
             "unit": model.unit,
             "tables": [UNICODE_VERSION, TABLE_VERSION],
             "rules": _canonical(model.rules).to_json(),
-            "names": checksum("".join(names).encode()),
-            "name_lengths": checksum(np.fromiter(map(len, names), "<u4", len(names)).tobytes()),
+            "names": names.hexdigest(),
+            "name_lengths": checksum(model.name_lengths().astype("<u4").tobytes()),
             "merges": checksum(model.merges.astype("<i4").tobytes()),
             "byte_ids": model.byte_ids,
             "unknown": [model.unknown_id, model.fuse_unknown] if can_be_unknown else None,

@@ -1,7 +1,6 @@
 """Works out what a TOKENIZER argument names, and loads it."""
 
 import gc
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,23 +20,28 @@ from mmbpe.tokenizer.formats.folder import (
     read_record,
 )
 from mmbpe.tokenizer.formats.named_vocabulary import Malformed, reading
+from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 
 _MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME)
 
 
-def load_model(source: StrPath, pattern: str | None) -> tuple[Model, Json]:
+def load_model(
+    source: StrPath, pattern: str | None, budget: LoadingBudget | None = None
+) -> tuple[Model, Json]:
     """The model, and what its folder records of how it was trained."""
     path = locate(source)
     with explained_os_errors(path):
-        return _load(path, pattern)
+        return _load(path, pattern, budget)
 
 
-def _load(path: Path, pattern: str | None) -> tuple[Model, Json]:
+def _load(path: Path, pattern: str | None, budget: LoadingBudget | None) -> tuple[Model, Json]:
     folder = path if path.is_dir() else path.parent
     record = read_record(folder)
     if path.is_dir():
         path = _main_file(folder, record)
+    if budget is not None:
+        budget.check(path)
     if path.suffix.lower() == tiktoken_file.SUFFIX:
         if pattern is None:
             raise UsageError(
@@ -98,7 +102,7 @@ def _read(path: Path, pattern: str | None) -> tuple[Model, list[Path]]:
         with reading(path):
             if path.suffix.lower() == ".model":
                 raise Error(f"{path}: SentencePiece's own format is not read. Use tokenizer.json.")
-            document = json.loads(path.read_bytes())
+            document = hf_json.read_document(path)
             if not isinstance(document, dict):
                 raise Malformed("it holds no JSON object")
             if isinstance(document.get("model"), dict):

@@ -24,6 +24,9 @@ from mmbpe.tokenizer.token_names import (
 # The special tokens that play a role when the configuration names none.
 _CUSTOMARY = {"eos": ("<|endoftext|>", "</s>"), "bos": ("<s>",), "pad": ("<pad>",)}
 
+_CHARACTERS_IN_A_SLICE = 1 << 18
+_CHARACTERS_AROUND_A_NAME = 32
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
@@ -115,9 +118,22 @@ class Model:
 
         return fingerprint_of(self)
 
-    def merged_pairs(self) -> Iterator[tuple[int, int]]:
-        """The left and right id of each merge. A list for each would keep the collector busy."""
-        return zip(self.merges[:, 0].tolist(), self.merges[:, 1].tolist(), strict=True)
+    def name_lengths(self) -> Int32s:
+        """By id, in characters."""
+        return np.fromiter((len(name or "") for name in self.names), np.int32, self.vocab_size)
+
+    def vocabulary_slices(self) -> Iterator[dict[str, int]]:
+        """`vocabulary()` a little at a time, so that no copy of all the names is made."""
+        for part in _slices(self.name_lengths()):
+            named = enumerate(self.names[part], part.start)
+            if ids := {name: id_ for id_, name in named if name is not None}:
+                yield ids
+
+    def merge_slices(self) -> Iterator[list[str]]:
+        """The merges by name, a little at a time: left, right, left, right..."""
+        names: Any = self.names
+        for part in _slices(self.name_lengths()[self.merges[:, 2]]):
+            yield list(map(names.__getitem__, self.merges[part, :2].ravel().tolist()))
 
     def alphabet(self) -> Alphabet:
         codes = list(map(ord, self.character_ids))
@@ -191,11 +207,22 @@ class Model:
             config[f"{role}_token"] = content
         return replace(self, config=config)
 
-    def with_merges(self, pairs: Sequence[tuple[int, int]]) -> "Model":
+    def with_merges(self, pairs: Sequence[tuple[int, int]] | Int32s) -> "Model":
         """This model with more merges, of which number k makes the id `vocab_size + k`."""
+        added = np.empty((len(pairs), 3), np.int32)
+        added[:, :2] = np.reshape(pairs, (-1, 2))
+        added[:, 2] = np.arange(self.vocab_size, self.vocab_size + len(added))
         names = list(self.names)
-        for left, right in pairs:
+        for left, right in zip(added[:, 0].data, added[:, 1].data, strict=True):
             names.append(f"{names[left]}{names[right]}")
-        added = np.column_stack([np.reshape(pairs, (-1, 2)), range(self.vocab_size, len(names))])
-        merges = np.concatenate([self.merges, added.astype(np.int32)])
-        return replace(self, names=tuple(names), merges=merges)
+        return replace(self, names=tuple(names), merges=np.concatenate([self.merges, added]))
+
+
+def _slices(lengths: Int32s) -> Iterator[slice]:
+    """Stretches of a list of texts with these lengths, each short in all or a single text."""
+    ends = np.cumsum(lengths + _CHARACTERS_AROUND_A_NAME, dtype=np.int64)
+    start = 0
+    while start < len(ends):
+        stop = int(np.searchsorted(ends, ends[start] + _CHARACTERS_IN_A_SLICE))
+        yield slice(start, stop)
+        start = stop

@@ -17,6 +17,7 @@ from mmbpe.tokenizer.decoder import Decoder, byte_lengths
 from mmbpe.tokenizer.encoder import AllowSpecial, BatchEncoder, warn_of_dropped
 from mmbpe.tokenizer.formats.folder import save_folder
 from mmbpe.tokenizer.loading import load_model
+from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.texts import batches_of, utf8_of
 
@@ -201,10 +202,13 @@ class Tokenizer:
             warn_of_dropped(dropped)
 
 
-def as_tokenizer(tokenizer: Tokenizer | StrPath, pattern: str | None = None) -> Tokenizer:
+def as_tokenizer(
+    tokenizer: Tokenizer | StrPath, pattern: str | None = None, budget: LoadingBudget | None = None
+) -> Tokenizer:
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
-    return Tokenizer.load(tokenizer, pattern=pattern)
+    model, meta = load_model(tokenizer, pattern, budget)
+    return Tokenizer(model, meta=meta)
 
 
 def model_of(tokenizer: Tokenizer) -> Model:

@@ -15,6 +15,7 @@ from mmbpe.errors import UsageError
 from mmbpe.runtime.files import StrPath, explained_os_errors
 from mmbpe.runtime.profiling.profiles import profiled
 from mmbpe.runtime.run_options import RunOptions
+from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer
 
 _INPUTS_RECORDED = 8
@@ -61,7 +62,7 @@ def encode(
     running = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     root = cache_folder(cache_dir)
     corpus = Corpus(inputs, texts, options, ignore=[root])
-    loaded = as_tokenizer(tokenizer, pattern)
+    loaded = as_tokenizer(tokenizer, pattern, LoadingBudget(running))
     encoding = Encoding.of(
         loaded,
         add_eos=add_eos,

@@ -2,11 +2,12 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from mmbpe.errors import Error, warn
-from mmbpe.runtime.files import drafting, explained_os_errors, make_folder, sync_folder
-from mmbpe.runtime.integrity import Format, Json, checksum
+from mmbpe.runtime.files import Drafts, drafting, explained_os_errors, make_folder, sync_folder
+from mmbpe.runtime.integrity import Format, Hasher, Json, checksum, file_checksum
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json
 from mmbpe.tokenizer.model import Model
 from mmbpe.version import VERSION
@@ -20,9 +21,9 @@ _UNFINISHED = {"unfinished": True}
 
 
 def save_folder(model: Model, folder: Path, meta: Json) -> None:
-    files = {
+    files: dict[str, Iterable[bytes]] = {
         hf_json.FILE_NAME: hf_json.model_to_json(model),
-        hf_config.FILE_NAME: hf_config.config_to_json(model),
+        hf_config.FILE_NAME: [hf_config.config_to_json(model)],
         gpt2_files.VOCAB_NAME: gpt2_files.vocab_to_json(model),
     }
     if (merges := gpt2_files.merges_to_text(model)) is not None:
@@ -35,28 +36,24 @@ def save_folder(model: Model, folder: Path, meta: Json) -> None:
         )
 
 
-def write_folder(model: Model, folder: Path, files: dict[str, bytes], meta: Json) -> None:
+def write_folder(model: Model, folder: Path, files: dict[str, Iterable[bytes]], meta: Json) -> None:
     """Replace the tokenizer in `folder` by `files`, of which the first appears last.
 
     The old one stays whole until the new files are on the disk. From then until the end, the
     record says that the folder is unfinished, and old files never stand beside new ones.
     """
     check_can_save(folder)
-    listing = {
-        name: {"size": len(data), "checksum": checksum(data)} for name, data in files.items()
-    }
-    own = (model.fingerprint, model.vocab_size, model.role_ids(), listing, VERSION)
-    record = FORMAT.dumps({**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
     record_path = folder / META_NAME
     make_folder(folder)
     # A link may lead to a file that other tokenizers share, as in the Hub's cache.
     with drafting(record_path, follow=False) as drafts:
+        listing = {name: _draft(drafts, folder / name, parts) for name, parts in files.items()}
+        own = (model.fingerprint, model.vocab_size, model.role_ids(), listing, VERSION)
+        record = FORMAT.dumps({**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
         # Every rank of a job may save and then load, so an equal save must disturb no reader.
-        if _holds(folder, {META_NAME: record, **files}):
+        if _holds(folder, {META_NAME: {"checksum": checksum(record)}, **listing}):
             sync_folder(folder)
             return
-        for name, data in files.items():
-            drafts.write(folder / name, data)
         drafts.write(record_path, FORMAT.dumps(_UNFINISHED))
         drafts.publish(record_path)
         drafts.remove_old(*(folder / name for name in FILE_NAMES))
@@ -65,11 +62,23 @@ def write_folder(model: Model, folder: Path, files: dict[str, bytes], meta: Json
         drafts.publish(record_path)
 
 
-def _holds(folder: Path, files: dict[str, bytes]) -> bool:
+def _draft(drafts: Drafts, path: Path, parts: Iterable[bytes]) -> Json:
+    """Write a file, and give its entry in the record."""
+    size, hasher = 0, Hasher()
+    with drafts.open(path) as file:
+        for part in parts:
+            size += file.write(part)
+            hasher.update(part)
+    return {"size": size, "checksum": hasher.hexdigest()}
+
+
+def _holds(folder: Path, files: Json) -> bool:
     """Whether the tokenizer in `folder` is these files and no others."""
     paths = [folder / name for name in (META_NAME, *FILE_NAMES)]
     return all(
-        path.is_file() and not path.is_symlink() and path.read_bytes() == files[path.name]
+        path.is_file()
+        and not path.is_symlink()
+        and file_checksum(path) == files[path.name]["checksum"]
         if path.name in files
         else not os.path.lexists(path)
         for path in paths

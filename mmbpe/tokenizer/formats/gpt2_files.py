@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from itertools import chain
 from operator import add
 from pathlib import Path
 
@@ -9,8 +11,9 @@ from mmbpe.errors import Error
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
 from mmbpe.tokenizer.formats.named_vocabulary import (
     Malformed,
-    merge_ids,
+    joined_merges,
     merge_parts,
+    merge_rows,
     names_by_id,
     reading,
 )
@@ -41,25 +44,27 @@ def read_gpt2_files(
         names = names_by_id(ids)
     unit = _unit(ids, parts, merges_path)
     with reading(merges_path):
-        merges = merge_ids(parts, ids, names)
+        merges = joined_merges([merge_rows(parts, ids)])
     unmade = ids.keys() - merged - set(FALLBACK_NAMES)
     special = sorted(filter(_LOOKS_SPECIAL.fullmatch, unmade), key=ids.__getitem__)
     tokens = list(added.values()) or [AddedToken(content, True) for content in special]
     return Model(unit, rules.with_tokens(tokens), names, merges, byte_fallback=unit == "unicode")
 
 
-def vocab_to_json(model: Model) -> bytes:
-    return json.dumps(model.vocabulary(), ensure_ascii=False, separators=(",", ":")).encode()
+def vocab_to_json(model: Model) -> Iterator[bytes]:
+    for number, ids in enumerate(model.vocabulary_slices()):
+        members = json.dumps(ids, ensure_ascii=False, separators=(",", ":"))[1:-1]
+        yield f"{',' if number else '{'}{members}".encode()
+    yield b"}"
 
 
-def merges_to_text(model: Model) -> bytes | None:
+def merges_to_text(model: Model) -> Iterator[bytes] | None:
     """None if a merge holds a space or a line end, which the format cannot."""
-    names = model.names
-    lines = [f"{names[left]} {names[right]}\n" for left, right in model.merged_pairs()]
-    text = "".join(lines)
-    if text.count(" ") > len(lines) or text.count("\n") > len(lines) or "\r" in text:
-        return None
-    return f"#version: 0.2\n{text}".encode()
+    for text in map("".join, model.merge_slices()):
+        if " " in text or "\n" in text or "\r" in text:
+            return None
+    lines = (("%s %s\n" * (len(parts) // 2) % (*parts,)).encode() for parts in model.merge_slices())
+    return chain([b"#version: 0.2\n"], lines)
 
 
 def _implied_ids(merged: list[str], added: dict[int, AddedToken]) -> dict[str, int]:

@@ -1,12 +1,17 @@
 """Hugging Face's tokenizer.json."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.rules import AddedToken
+from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.formats.hf_rules_reader import read_rules
 from mmbpe.tokenizer.formats.hf_rules_writer import (
@@ -14,11 +19,13 @@ from mmbpe.tokenizer.formats.hf_rules_writer import (
     normalizer_json,
     pre_tokenizer_json,
 )
+from mmbpe.tokenizer.formats.json_stream import JsonStream, json_stream
 from mmbpe.tokenizer.formats.named_vocabulary import (
     Malformed,
     Unsupported,
-    merge_ids,
+    joined_merges,
     merge_parts,
+    merge_rows,
     names_by_id,
 )
 from mmbpe.tokenizer.model import Model
@@ -29,8 +36,45 @@ FILE_NAME = "tokenizer.json"
 _MODEL_END = b"\n  }\n}\n"
 
 
+def read_document(path: Path) -> Any:
+    """What a JSON file holds, but with a model's merges as `_read_merges` gives them."""
+    with json_stream(path) as stream:
+        if stream.peek() != "{":
+            return stream.value()
+        keys = stream.keys()
+        return {key: _read_model(stream) if key == "model" else stream.value() for key in keys}
+
+
+def _read_model(stream: JsonStream) -> Any:
+    if stream.peek() != "{":
+        return stream.value()
+    model: Json = {}
+    for key in stream.keys():  # noqa: SIM118
+        if key == "vocab" and stream.peek() == "{":
+            model[key] = {}
+            for ids in stream.slices():
+                model[key].update(ids)
+        elif key == "merges":
+            model[key] = list(_read_merges(stream, model.get("vocab", {})))
+        else:
+            model[key] = stream.value()
+    return model
+
+
+def _read_merges(stream: JsonStream, ids: dict[str, int]) -> Iterator[Int32s | list[str]]:
+    """Slices of the merges: rows of ids, or their parts where a token is not known yet."""
+    number = 1
+    for merges in stream.slices() if stream.peek() == "[" else [stream.value() or []]:
+        parts = merge_parts(merges, number)
+        number += len(merges)
+        rows = None
+        with suppress(Malformed, AttributeError, TypeError, ValueError, OverflowError):
+            rows = merge_rows(parts, ids)  # a fault is named later, after graver ones
+        yield parts if rows is None else rows
+
+
 def model_from_json(document: Json, config: Json, path: Path) -> Model:
-    """Call it within `vocabulary.reading(path)`."""
+    """`document` is from `read_document`. Call it within `vocabulary.reading(path)`."""
     bpe = document["model"]
     _refuse_what_changes_ids(document, path)
     unit, rules = read_rules(document)
@@ -41,7 +85,10 @@ def model_from_json(document: Json, config: Json, path: Path) -> Model:
         unit,
         rules.with_tokens(tokens),
         names,
-        merge_ids(merge_parts(bpe["merges"]), ids, names),
+        joined_merges(
+            part if isinstance(part, np.ndarray) else merge_rows(part, ids)
+            for part in bpe["merges"]
+        ),
         byte_fallback=unit == "unicode" and bool(bpe.get("byte_fallback")),
         unknown=bpe.get("unk_token"),
         fuse_unknown=bool(bpe.get("fuse_unk")),
@@ -93,7 +140,7 @@ def json_bytes(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False, indent=2).encode(errors="backslashreplace") + b"\n"
 
 
-def model_to_json(model: Model) -> bytes:
+def model_to_json(model: Model) -> Iterator[bytes]:
     added = sorted(zip(model.added_ids, model.rules.added_tokens, strict=True))
     settings = json_bytes(
         {
@@ -117,21 +164,23 @@ def model_to_json(model: Model) -> bytes:
             },
         }
     )
-    return settings.removesuffix(_MODEL_END) + _vocab_and_merges(model) + _MODEL_END
+    yield settings.removesuffix(_MODEL_END)
+    yield from (text.encode(errors="backslashreplace") for text in _vocab_and_merges(model))
+    yield _MODEL_END
 
 
-def _vocab_and_merges(model: Model) -> bytes:
+def _vocab_and_merges(model: Model) -> Iterator[str]:
     """As `json_bytes` would lay them out, which is slow: `json` indents in pure Python."""
+    yield ',\n    "vocab": {'
     # With the added tokens, or Hugging Face would number those anew.
-    vocab = json.dumps(model.vocabulary(), ensure_ascii=False, separators=(",\n      ", ": "))
-    names = [json.encoder.encode_basestring(name or "") for name in model.names]
-    pairs = [
-        f"\n      [\n        {names[left]},\n        {names[right]}\n      ]"
-        for left, right in model.merged_pairs()
-    ]
-    merges = f"[{','.join(pairs)}\n    ]" if pairs else "[]"
-    text = f',\n    "vocab": {{\n      {vocab[1:-1]}\n    }},\n    "merges": {merges}'
-    return text.encode(errors="backslashreplace")
+    for number, ids in enumerate(model.vocabulary_slices()):
+        yield ",\n      " if number else "\n      "
+        yield json.dumps(ids, ensure_ascii=False, separators=(",\n      ", ": "))[1:-1]
+    yield '\n    },\n    "merges": ['
+    for number, parts in enumerate(model.merge_slices()):
+        layout = ",\n      [\n        %s,\n        %s\n      ]" * (len(parts) // 2)
+        yield layout[not number :] % (*map(json.encoder.encode_basestring, parts),)
+    yield "\n    ]" if len(model.merges) else "]"
 
 
 def _refuse_what_changes_ids(document: Json, path: Path) -> None:

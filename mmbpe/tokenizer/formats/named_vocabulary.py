@@ -1,9 +1,10 @@
 """Builds a `Model` from the vocabulary and merges that a file names by strings."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import add
+from itertools import chain, count
+from operator import add, eq
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +53,12 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def names_by_id(ids: dict[str, int]) -> tuple[str | None, ...]:
-    "".join(ids).encode()  # JSON can hold lone surrogates
-    if not ids or set(map(type, ids.values())) != {int}:
+    for name in ids:
+        name.encode()  # JSON can hold lone surrogates
+    numbers = ids.values()
+    if set(map(type, numbers)) != {int}:
         raise Malformed("its vocabulary does not map tokens to whole numbers")
-    numbers = list(ids.values())
-    if numbers == list(range(len(ids))):
+    if all(map(eq, numbers, count())):
         return tuple(ids)
     if min(numbers) < 0 or max(numbers) > len(ids) + _MOST_UNUSED_IDS:
         raise Malformed(f"its {len(ids):,} tokens have ids from {min(numbers)} to {max(numbers)}")
@@ -68,37 +70,38 @@ def names_by_id(ids: dict[str, int]) -> tuple[str | None, ...]:
     return tuple(names)
 
 
-def merge_parts(merges: Sequence[Any]) -> list[str]:
+def merge_parts(merges: Sequence[Any], first: int = 1) -> list[str]:
     """Left, right, left, right... from merges written as `"a b"` or as `["a", "b"]`."""
     if not merges:
         return []
     if isinstance(merges[0], str):
         parts = " ".join(merges).split(" ")
     else:
-        parts = [part for merge in merges for part in merge]
+        parts = list(chain.from_iterable(merges))
     if len(parts) != 2 * len(merges):
         split = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
-        number = next(number for number, merge in enumerate(split, 1) if len(merge) != 2)
+        number = next(number for number, merge in enumerate(split, first) if len(merge) != 2)
         raise Malformed(f"merge {number:,} is not a pair of tokens")
     return parts
 
 
-def merge_ids(parts: list[str], ids: dict[str, int], names: tuple[str | None, ...]) -> Int32s:
-    """The rows of `Model.merges`. Of a pair that is listed twice the later counts."""
-    count = len(parts) // 2
-    merges = np.empty((count, 3), np.int32)
+def merge_rows(parts: list[str], ids: dict[str, int]) -> Int32s:
+    """The left, right and merged id of each merge."""
+    rows = np.empty((len(parts) // 2, 3), np.int32)
+    merged = map(add, parts[::2], parts[1::2])
     try:
-        merges[:, :2] = np.fromiter(map(ids.__getitem__, parts), np.int32).reshape(count, 2)
-        merged = tuple(map(add, parts[::2], parts[1::2]))
-        first = ids[merged[0]] if merged else 0
-        if merged == names[first : first + count]:  # as in most files, and quicker to see
-            merges[:, 2] = np.arange(first, first + count)
-        else:
-            merges[:, 2] = np.fromiter(map(ids.__getitem__, merged), np.int32, count)
+        rows[:, :2] = np.fromiter(map(ids.__getitem__, parts), np.int32).reshape(-1, 2)
+        rows[:, 2] = np.fromiter(map(ids.__getitem__, merged), np.int32)
     except KeyError as name:
         raise Malformed(f"a merge needs the token {name}, which the vocabulary lacks") from None
+    return rows
+
+
+def joined_merges(rows: Iterable[Int32s]) -> Int32s:
+    """`Model.merges`. Of a pair that is listed twice the later counts."""
+    merges = np.concatenate([np.zeros((0, 3), np.int32), *rows])
     pairs = merges[:, 0].astype(np.int64) << 32 | merges[:, 1]
     if np.diff(np.sort(pairs)).all():
         return merges
     _, from_end = np.unique(pairs[::-1], return_index=True)
-    return merges[np.sort(count - 1 - from_end)]
+    return merges[np.sort(len(merges) - 1 - from_end)]
