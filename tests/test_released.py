@@ -39,7 +39,7 @@ def test_a_tokenizer_and_its_checkpoint_open(first):
     loaded = mmbpe.Tokenizer.load(first / "tokenizer")
     assert loaded.fingerprint == mmbpe.train(first / "store", vocab_size=270).fingerprint
     assert loaded.fingerprint in (first / "tokenizer/meta.json").read_text()
-    pairs = Learned.load(first / "checkpoint.json").pairs()
+    pairs = Learned.load(first / "checkpoint.json").pairs().tolist()
     assert [tuple(loaded.decode_bytes([id_]) for id_ in pair) for pair in pairs] == merges_of(
         loaded
     )

@@ -46,7 +46,8 @@ def warn_of_other_splitting(base: Model, rules: SplitRules) -> None:
 
 def frequent_characters(sources: list[WeightedChunk], most: int | None, pool: Pool) -> list[int]:
     counts = np.zeros(_CODE_POINTS, np.int64)
-    for _, (codes, part) in pool.map(_count_characters, shared_out(sources, pool.shares.workers)):
+    shares = shared_out(sources, pool.shares.workers, lambda source: source)
+    for _, (codes, part) in pool.map(_count_characters, shares):
         counts[codes] += part
     return most_frequent(counts, most)
 

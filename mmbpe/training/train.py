@@ -25,6 +25,7 @@ from mmbpe.runtime.progress import show_progress
 from mmbpe.runtime.run_options import RunOptions, strings
 from mmbpe.runtime.sizes import counted
 from mmbpe.tokenizer.formats.folder import check_can_save
+from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer, model_of
@@ -32,6 +33,7 @@ from mmbpe.training import workspace
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.limits import Limits
 from mmbpe.training.bpe.rounds import Rounds
+from mmbpe.training.bpe.token_room import TokenRoom
 from mmbpe.training.mix import Mix, Stores
 from mmbpe.training.outcome import Outcome
 from mmbpe.training.rare_words import prune
@@ -119,7 +121,8 @@ def train(
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     require_at_least(1, "--hot-pairs", hot_pairs)
     mix = Mix(stores)
-    base = None if extend is None else model_of(as_tokenizer(extend, pattern))
+    budget = LoadingBudget(run, workspace.memory_needs(mix, settings.vocab_sizes, None).total)
+    base = None if extend is None else model_of(as_tokenizer(extend, pattern, budget))
     if base is None:
         settings = settings.with_defaults(mix.defaults)
         if pattern is not None and not SplitRules.from_pattern(pattern).splits_like(mix.rules):
@@ -158,7 +161,8 @@ class _Training:
         first_size = self.base.vocab_size if self.base else 0
         disk_bytes = workspace.disk_needs(self.mix, first_size, prunes=self.settings.prunes)
         with workspace.entered(work_dir, self._name(output), disk_bytes) as place:
-            with start_workers(self.options, workspace.memory_needs(self.mix, max(sizes))) as pool:
+            needs = workspace.memory_needs(self.mix, sizes, self.base)
+            with start_workers(self.options, needs) as pool:
                 outcome = self._learn(pool, place)
             with self.report.phase("save"):
                 tokenizers = [outcome.tokenizer(size) for size in sizes]
@@ -192,28 +196,27 @@ class _Training:
             start = starting_model(settings, self.base, mix.rules, characters)
             _require_room(start, min(settings.vocab_sizes), extends=self.base is not None)
             learned = Learned.load(place.checkpoint)
-            vocabulary = settings.limits.vocabulary(start)
-            for key in learned.keys:
-                vocabulary.add(key)
-        if learned:
-            log.info("Resuming after %s.", counted(len(learned), "merge"))
-
-        rounds = Rounds(
-            model=start,
-            vocabulary=vocabulary,
-            learned=learned,
-            sources=sources,
-            vocab_size=vocab_size,
-            least_count=max(settings.min_frequency * mix.scale, 1),
-            most_hot_pairs=self.hot_pairs,
-            memory=pool.shares.driver - workspace.standing_memory(mix, vocab_size),
-            pool=pool,
-            scratch=place.scratch,
-            report=self.report,
-        )
-        left = max(vocab_size - len(vocabulary), 0)
+            if learned:
+                log.info("Resuming after %s.", counted(len(learned), "merge"))
+            standing = workspace.standing_memory(mix, settings.vocab_sizes, self.base)
+            rounds = Rounds(
+                model=start,
+                vocabulary=settings.limits.vocabulary(start),
+                learned=learned,
+                sources=sources,
+                vocab_size=vocab_size,
+                least_count=max(settings.min_frequency * mix.scale, 1),
+                most_hot_pairs=self.hot_pairs,
+                room=TokenRoom(
+                    pool.shares.driver - standing, vocab_size, len(settings.vocab_sizes)
+                ),
+                pool=pool,
+                place=place,
+                report=self.report,
+            )
+        left = max(vocab_size - len(rounds.vocabulary), 0)
         with show_progress("Training", left, "merges", enabled=self.options.progress):
-            rounds.run(place.checkpoint)
+            rounds.run()
         self.report.close_bucket()
         return Outcome(settings, mix, self.base, start, pruned, learned)
 

@@ -1,13 +1,16 @@
 """The chunks of the stores, as training reads them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from mmbpe.store.chunks import Chunk
 from mmbpe.store.words import WordList
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,9 @@ class WeightedChunk:
             yield page
 
 
-def shared_out(sources: Iterable[WeightedChunk], workers: int) -> list[list[WeightedChunk]]:
-    """At most one list of sources for each worker, of about equal size."""
-    by_size = sorted(sources, key=lambda source: source.chunk.symbols)
+def shared_out(
+    items: Iterable[Item], workers: int, source_of: Callable[[Item], WeightedChunk]
+) -> list[list[Item]]:
+    """At most one list of items for each worker, with sources of about equal size."""
+    by_size = sorted(items, key=lambda item: source_of(item).chunk.symbols)
     return [by_size[worker::workers] for worker in range(min(workers, len(by_size)))]

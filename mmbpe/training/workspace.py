@@ -1,7 +1,7 @@
 """What a training run needs: memory, and a folder for its checkpoint and scratch files."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +12,17 @@ from mmbpe.runtime.files import explained_os_errors, require_writable_folder
 from mmbpe.runtime.locks import locked_scratch
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
+from mmbpe.tokenizer.encoder import encoder_memory
+from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.pages import symbol_dtype
 from mmbpe.training.mix import Mix
 
-_BYTES_PER_TOKEN = 200  # of the vocabulary in a process: its spelling, twice over while it is sent
-_DRIVER_BYTES_PER_TOKEN = 500  # also the merges, and at the end the tokenizer and its files
+# For each token:
+_ROUNDS_BYTES = 340  # its spelling, merge and place in the learner, and its part of a checkpoint
+_TOKENIZER_BYTES = 230  # its name and merge in a tokenizer that is being saved
+_COPY_BYTES = 150  # in a worker's copy of the vocabulary, also while that is sent
+_APPLYING_BYTES = 60  # in a worker that applies the merges
+_MOST_TOKENS_ALWAYS_COPIED = 1 << 16
 _BYTES_PER_SOURCE = 1000
 _BYTES_PER_PAGE_SYMBOL = 32  # a page with the copies that the passes make of it
 _SYMBOLS_WORTH_A_WORKER = 2 << 20
@@ -27,22 +33,37 @@ class Workspace(NamedTuple):
     checkpoint: Path
     scratch: Path
 
+    @property
+    def words(self) -> Path:
+        return self.checkpoint.with_name("words")
 
-def memory_needs(mix: Mix, vocab_size: int) -> Needs:
+
+def memory_needs(mix: Mix, vocab_sizes: Sequence[int], base: Model | None) -> Needs:
     longest = max(source.chunk.longest_word for source in mix.sources)
     page_bytes = _BYTES_PER_PAGE_SYMBOL * (PAGE_SYMBOLS + longest)
+    copied = min(max(vocab_sizes), _MOST_TOKENS_ALWAYS_COPIED)
+    vocabulary = vocabulary_copy_memory(copied, 0) + _APPLYING_BYTES * max(vocab_sizes)
     return Needs(
-        driver=32 * MIB + standing_memory(mix, vocab_size),
+        driver=32 * MIB + standing_memory(mix, vocab_sizes, base),
         tables=24 * MIB,
-        reserve=page_bytes + _BYTES_PER_TOKEN * vocab_size + _BYTES_PER_SOURCE * len(mix.sources),
+        reserve=page_bytes + vocabulary + _input_memory(mix, base),
         most_workers=min(len(mix.sources), _symbols(mix) // _SYMBOLS_WORTH_A_WORKER + 1),
         reason=f"for a word of {format_size(longest)}" if longest > MIB else "",
     )
 
 
-def standing_memory(mix: Mix, vocab_size: int) -> int:
+def standing_memory(mix: Mix, vocab_sizes: Sequence[int], base: Model | None) -> int:
     """The part of the driver's memory that the rounds cannot use."""
-    return _DRIVER_BYTES_PER_TOKEN * vocab_size + _BYTES_PER_SOURCE * len(mix.sources)
+    vocabulary = max(_ROUNDS_BYTES * max(vocab_sizes), _TOKENIZER_BYTES * sum(vocab_sizes))
+    return vocabulary + _input_memory(mix, base)
+
+
+def vocabulary_copy_memory(tokens: int, token_bytes: int) -> int:
+    return _COPY_BYTES * tokens + 3 * token_bytes
+
+
+def _input_memory(mix: Mix, base: Model | None) -> int:
+    return _BYTES_PER_SOURCE * len(mix.sources) + (encoder_memory(base) if base else 0)
 
 
 def disk_needs(mix: Mix, first_vocab_size: int, *, prunes: bool) -> int:
@@ -54,7 +75,7 @@ def disk_needs(mix: Mix, first_vocab_size: int, *, prunes: bool) -> int:
 
 @contextmanager
 def entered(work_dir: Path, run_name: str, disk_bytes: int) -> Iterator[Workspace]:
-    """A run's own folder in `work_dir`. Only its checkpoint stays, and only if the run fails."""
+    """A run's own folder in `work_dir`. Its checkpoint and words stay if the run fails."""
     folder = work_dir.absolute() / f".mmbpe-train-{run_name}"
     checkpoint, lock = folder / "checkpoint.json", folder.with_suffix(".lock")
     try:
@@ -67,8 +88,10 @@ def entered(work_dir: Path, run_name: str, disk_bytes: int) -> Iterator[Workspac
         locked_scratch(folder / "scratch", lock, rival, keep_file=False) as scratch,
     ):
         try:
-            _require_room(work_dir, disk_bytes)
-            yield Workspace(checkpoint, scratch)
+            place = Workspace(checkpoint, scratch)
+            kept = sum(path.stat().st_size for path in place.words.glob("*"))
+            _require_room(work_dir, disk_bytes - kept)
+            yield place
             checkpoint.unlink(missing_ok=True)
         finally:
             if not checkpoint.exists():

@@ -15,7 +15,7 @@ from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import attempt_path
 from mmbpe.training.bpe.pages import Page, read_pages, symbol_dtype, writing_pages
-from mmbpe.training.bpe.pair_counting import Portion
+from mmbpe.training.bpe.word_files import Portion
 
 _FRAGMENTS_IN_A_PAGE = 1 << 14
 # While the table is cut anew, its old content is held beside it.
@@ -86,14 +86,13 @@ class Fragments(NamedTuple):
 @dataclass(frozen=True)
 class CollectFragments:
     scratch: Path
-    round_number: int
     cutting: Cutting
     hot: int
 
     def __call__(self, portion: Portion) -> Fragments:
         table = FragmentTable(self.cutting, self.hot, table_memory())
-        for index in range(len(portion.sources)):
-            for page in read_pages(portion.words_path(self.scratch, self.round_number, index)):
+        for words in portion:
+            for page in read_pages(words.path):
                 table.add(page)
             progress.keep_alive()
         path = attempt_path(self.scratch, ".fragments")

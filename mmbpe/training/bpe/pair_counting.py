@@ -5,7 +5,7 @@ each range of hashes can then be summed by itself.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -26,21 +26,11 @@ from mmbpe.runtime.integrity import Format
 from mmbpe.store.words import WordList
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.pages import Page, read_pages, writing_pages
-from mmbpe.training.weighted_chunks import WeightedChunk
+from mmbpe.training.bpe.word_files import Portion, WordFile
 
 _MOST_PAIRS_IN_TABLE = 1 << 20  # more would spill less often, but this table sets the peak
 _LEAST_PAIRS_IN_BLOCK = 1 << 12
 _PAIRS = Format("mmbpe pair counts", 1, "Run the same command again; the merges so far are kept.")
-
-
-class Portion(NamedTuple):
-    """The sources that one task works on in every round."""
-
-    number: int
-    sources: list[WeightedChunk]
-
-    def words_path(self, scratch: Path, round_number: int, index: int) -> Path:
-        return scratch / f"{round_number}-{self.number}-{index}.words"
 
 
 class PairSpill(NamedTuple):
@@ -53,10 +43,11 @@ class PairSpill(NamedTuple):
 @dataclass
 class CountPairs:
     scratch: Path
-    round_number: int
-    new_keys: Int64s  # of the learned merges that the words have not seen yet
+    merges: int  # learned so far
+    new_keys: Int64s  # of the last of them: all that some file has not seen yet
     vocab_size: int  # with those merges
-    start: Model | None  # in the first round, which reads the stores
+    start: Model | None  # if a source has no file yet
+    _appliers: dict[int, LearnedMerges] = field(default_factory=dict)
 
     def __call__(self, portion: Portion) -> PairSpill:
         path = attempt_path(self.scratch, ".pairs")
@@ -67,8 +58,8 @@ class CountPairs:
             table = PairCounts(min(table_memory() // BYTES_PER_PAIR, _MOST_PAIRS_IN_TABLE))
         pairs = symbols = 0
         with atomic_write(path, durable=False) as file:
-            for index in range(len(portion.sources)):
-                for page in self._merged_pages(portion, index):
+            for words in portion:
+                for page in self._merged_pages(words):
                     symbols += len(page.symbols)
                     position = 0
                     while (position := table.add_words(*page, position)) < len(page.symbols):
@@ -78,36 +69,39 @@ class CountPairs:
             size = file.tell()
         return PairSpill(path, size, pairs, symbols)
 
-    @cached_property
-    def _merges(self) -> LearnedMerges:
-        return LearnedMerges(self.new_keys, self.vocab_size - len(self.new_keys))
+    def _applier(self, unseen: int) -> LearnedMerges:
+        """For the last `unseen` merges. Only after a restart do files differ in that."""
+        if unseen not in self._appliers:
+            self._appliers.clear()
+            self._appliers[unseen] = LearnedMerges(
+                self.new_keys[-unseen:], self.vocab_size - unseen
+            )
+        return self._appliers[unseen]
 
     @cached_property
-    def _speller(self) -> "Speller | None":
-        return Speller(self.start) if self.start else None
+    def _speller(self) -> "Speller":
+        assert self.start is not None
+        return Speller(self.start)
 
-    def _merged_pages(self, portion: Portion, index: int) -> Iterator[Page]:
+    def _merged_pages(self, words: WordFile) -> Iterator[Page]:
         """The words of one source, which are rewritten as they are handed out."""
-        old, new = (
-            portion.words_path(self.scratch, number, index)
-            for number in (self.round_number - 1, self.round_number)
-        )
-        if new.exists():  # this task is being run again
+        new = words.after(self.merges).path
+        if new.exists():  # this task, or the whole run, is being run again
             yield from read_pages(new)
             return
-        if self._speller is None:
-            pages = read_pages(old)
+        if words.merges is None:
+            pages: Iterator[Page] = map(self._speller, words.source.read())
         else:
-            pages = map(self._speller, portion.sources[index].read())
+            pages = read_pages(words.path)
         draft = attempt_path(self.scratch, ".words")
         with writing_pages(draft, self.vocab_size) as write:
             for page in pages:
-                if len(self.new_keys):
-                    page = Page.of(*self._merges.merge_words(*page))
+                if unseen := self.merges - (words.merges or 0):
+                    page = Page.of(*self._applier(unseen).merge_words(*page))
                 write(page)
                 yield page
         draft.replace(new)
-        old.unlink(missing_ok=True)
+        words.path.unlink(missing_ok=True)
 
 
 class Speller:

@@ -26,17 +26,24 @@ class Pairs(NamedTuple):
 
 
 def rank_pairs(
-    spills: list[PairSpill], vocabulary: Vocabulary, wanted: int, least_count: int, pool: Pool
+    spills: list[PairSpill],
+    vocabulary: Vocabulary,
+    wanted: int,
+    least_count: int,
+    pool: Pool | None,
 ) -> Pairs:
     """The best pairs within the limits, best first, up to the `wanted`-th that is a new token.
 
     Pairs that would spell an existing token are listed too: longer tokens may reach across them.
+    Without a pool, this process does the work.
     """
     pairs = sum(spill.pairs for spill in spills)
     step = max(PARTITIONS * _PAIRS_IN_ONE_SUM // max(pairs, _PAIRS_IN_ONE_SUM), 1)
     sums = [range(start, min(start + step, PARTITIONS)) for start in range(0, PARTITIONS, step)]
-    workers = min(pool.shares.workers, len(sums))
     job = _RankPartitions(spills, vocabulary, wanted, least_count)
+    if pool is None:
+        return job(sums)
+    workers = min(pool.shares.workers, len(sums))
     ranked = pool.map(job, [sums[worker::workers] for worker in range(workers)])
     return job.best_of(best for _, best in ranked)
 
