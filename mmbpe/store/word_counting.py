@@ -12,16 +12,15 @@ from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.kernels.word_counts import WordCounts
-from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s, Int64s
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import attempt_path, explained_os_errors
-from mmbpe.runtime.sizes import MIB, format_size
+from mmbpe.runtime.sizes import MIB
 from mmbpe.store.blocks import spill
 from mmbpe.store.ledger import Counted, Unit
-from mmbpe.store.store_layout import MOST_WORD_BYTES
+from mmbpe.store.long_words import WordLimitCutter
 from mmbpe.store.words import WordList
 
 _MOST_TABLE_BYTES = 128 * MIB  # a larger table saves little, and misses the processor's caches
@@ -64,8 +63,8 @@ class CountUnit:
         return Counted(path, digests, statistics, text_bytes)
 
     @cached_property
-    def _cutter(self) -> Cutter:
-        return Cutter(self.splitter)
+    def _cutter(self) -> WordLimitCutter:
+        return WordLimitCutter(self.splitter)
 
     @cached_property
     def _token_splitter(self) -> Splitter:
@@ -80,8 +79,7 @@ class CountUnit:
                 data, bounds, counts = words.data, words.bounds, None
             else:
                 data, bounds, counts = self._listed_words(batch, batch.counts)
-            if len(data) > MOST_WORD_BYTES:
-                _refuse_long_word(piece, data, bounds)
+            self._cutter.check_words(piece.file.name, data, bounds)
             yield data, bounds, counts
 
     def _listed_words(self, batch: Batch, counts: Int64s) -> WordList:
@@ -90,14 +88,3 @@ class CountUnit:
         parts = np.diff(words.run_ends[words.document_ends - 1], prepend=0)
         listed = WordList(words.data, words.bounds, np.repeat(counts, parts))
         return listed.where(listed.counts > 0)
-
-
-def _refuse_long_word(piece: Piece, data: bytes, bounds: Int32s) -> None:
-    longest = int(np.diff(bounds).argmax())
-    start, end = bounds[longest : longest + 2].tolist()
-    if end - start > MOST_WORD_BYTES:
-        raise Error(
-            f"{piece.file.name} has a word of {format_size(end - start)} that begins "
-            f"{data[start : start + 20].decode(errors='ignore')!r}; the limit is "
-            f"{format_size(MOST_WORD_BYTES)}. Use a --pattern that splits it, or --max-doc-chars."
-        )

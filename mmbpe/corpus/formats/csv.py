@@ -14,6 +14,7 @@ from mmbpe.corpus.reading.decoding import MARK_INVALID
 from mmbpe.corpus.reading.lines import LONG_LINE, whole_lines
 from mmbpe.corpus.reading.reading import Reading, peek
 from mmbpe.corpus.reading.records import note_columns, record_batches
+from mmbpe.corpus.reading.unheld import UnheldText
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import KIB, format_size
 
@@ -101,18 +102,20 @@ class _Lines:
                 self._check_size()
                 if not claims.can_hold("row", self.row_size * _ROW_COPIES):
                     self._measure_and_claim(line, lines)
+                    line = '"\n'  # the row is passed over
             yield line
 
     def _measure_and_claim(self, line: str, lines: Iterator[str]) -> None:
-        quotes = line.count('"')
+        quotes, unheld = line.count('"'), UnheldText(self._reading, self.row_size)
         while quotes % 2 == 0:
             if not (line := next(lines, "")):
                 raise damaged(self._reading.file.name, "a quote is never closed")
             quotes += line.count('"')
+            unheld.add(line.encode(errors="ignore"))
             self.row_size += len(line)
             self._check_size()
         reason = f"for a row of {format_size(self.row_size)} in {self._reading.file.name}"
-        self._reading.claims.claim("row", self.row_size * _ROW_COPIES, reason)
+        self._reading.claims.admit("row", self.row_size * _ROW_COPIES, reason, unheld.finish())
 
     def _check_size(self) -> None:
         what = f"A row of {self._reading.file.name}"

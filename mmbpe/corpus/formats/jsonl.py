@@ -17,6 +17,7 @@ from mmbpe.corpus.reading.lines import whole_lines
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Recipe, Span
 from mmbpe.corpus.reading.records import note_columns, record_batches
+from mmbpe.corpus.reading.unheld import UnheldText
 from mmbpe.corpus.statistics import no_usable_record
 from mmbpe.errors import Error
 from mmbpe.kernels.json_field import take_field
@@ -42,7 +43,7 @@ def read(reading: Reading, blocks_of: LineSource = Reading.text_blocks) -> Itera
     is_top_level = _is_top_level(columns)
     key = columns[0].encode(errors=MARK_INVALID)
     number = 0
-    for block in whole_lines(reading, blocks_of(reading), _KERNEL_COPIES):
+    for block in whole_lines(reading, blocks_of(reading), _KERNEL_COPIES, _parsed_size_of_part):
         at = 0
         while at < len(block):
             end = len(block)
@@ -147,12 +148,19 @@ def _parse(reading: Reading, line: bytes, number: int) -> object:
         _refuse_deep_nesting(reading, line, number)
     if len(line) > _LONGEST_SAMPLE:
         reason = f"for a record of {format_size(len(line))} in {reading.file.name}"
-        reading.claims.claim("objects", _parsed_size(line), reason)
+        if not reading.claims.can_hold("objects", need := _parsed_size(line)):
+            (unheld := UnheldText(reading)).add(line)
+            reading.claims.admit("objects", need, reason, unheld.finish())
+            return Unusable("too large")
     try:
         # Files that were joined end to end have a BOM before some lines.
         return _decode(line.decode(errors=MARK_INVALID).removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         return Unusable(f"not valid JSON ({error.msg.removesuffix(' at').lower()})")
+
+
+def _parsed_size_of_part(part: bytes) -> int:
+    return _parsed_size(part + b"\\u")  # one wide character anywhere widens the whole line
 
 
 def _parsed_size(line: bytes) -> int:

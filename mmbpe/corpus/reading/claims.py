@@ -1,6 +1,6 @@
 """What reading may hold in memory, and the limits past which it refuses."""
 
-from mmbpe.errors import Error
+from mmbpe.corpus.batch import CutFinder
 from mmbpe.runtime import budget
 from mmbpe.runtime.sizes import GIB, MIB, format_size
 
@@ -16,12 +16,22 @@ class MemoryClaims:
     """What the layers of one read hold beyond the ordinary. The budget is asked for the sum."""
 
     def __init__(self) -> None:
+        self.cutter: CutFinder | None = None  # what is read and cannot be cut is held whole
         self._sizes: dict[str, int] = {}
+        # What the others held when a holder was refused. It has let go of its data, so it must not
+        # be granted more when they come to hold less.
+        self._beside_refused: dict[str, int] = {}
 
     def claim(self, holder: str, size: int, reason: str) -> None:
         """Declare that `holder` is about to hold `size` bytes, instead of what it held before."""
+        self._sizes.pop(holder, None)
+        others = max(sum(self._sizes.values()), self._beside_refused.get(holder, 0))
+        try:
+            budget.claim(ORDINARY_BYTES + others + max(size, 0), reason)
+        except budget.Shortfall:
+            self._beside_refused[holder] = others
+            raise
         self._sizes[holder] = max(size, 0)
-        budget.claim(ORDINARY_BYTES + sum(self._sizes.values()), reason)
 
     def can_hold(self, holder: str, size: int) -> bool:
         """As `claim`, for a holder that would go on to measure its true need before it gives up."""
@@ -31,10 +41,27 @@ class MemoryClaims:
             return False
         return True
 
+    def admit(self, holder: str, size: int, reason: str, later: int = 0) -> bool:
+        """As `claim`, for a holder that can pass over the thing, which False tells it to do.
+
+        That happens only under `budget.measuring`. `later` is what the later layers would claim.
+        """
+        try:
+            self.claim(holder, size, reason)
+        except budget.Shortfall as shortfall:
+            if (unmet := budget.unmet_needs()) is None:
+                raise
+            unmet.add(shortfall.size + later, reason)
+            self.release(holder)
+            return False
+        return True
+
     def release(self, holder: str) -> None:
         self._sizes.pop(holder, None)
+        self._beside_refused.pop(holder, None)
 
 
 def refuse_if_too_long(size: int, what: str, remedy: str) -> None:
     if size > LONGEST_RECORD:
-        raise Error(f"{what} is longer than the limit of {format_size(LONGEST_RECORD)}. {remedy}")
+        limit = format_size(LONGEST_RECORD)
+        raise budget.PastLimit(f"{what} is longer than the limit of {limit}. {remedy}")

@@ -17,6 +17,8 @@ from mmbpe.corpus.batch import (
 from mmbpe.corpus.reading.claims import BYTES_PER_UNCUT_BYTE, refuse_if_too_long
 from mmbpe.corpus.reading.decoding import character_start
 from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.reading.unheld import UnheldText
+from mmbpe.runtime import budget
 from mmbpe.runtime.sizes import format_size
 
 _ORDINARY_BATCH = 2 * BATCH_BYTES
@@ -24,13 +26,19 @@ _ORDINARY_BATCH = 2 * BATCH_BYTES
 
 def evened(batches: Iterable[Batch], cutter: CutFinder | None, reading: Reading) -> Iterator[Batch]:
     """`batches` have been `divided`. Without a cutter, every document comes whole."""
+    reading.claims.cutter = cutter
     stretch = _Stretch(cutter, reading)
-    for batch in _gathered(batches):
-        if batch.continued or batch.unfinished:
-            yield from stretch.add(batch)
-        else:
-            yield batch
-    yield from stretch.flush(unfinished=True)  # the piece ends at a cut that the planner found
+    try:
+        for batch in _gathered(batches):
+            if batch.continued or batch.unfinished:
+                yield from stretch.add(batch)
+            else:
+                yield batch
+        yield from stretch.flush(unfinished=True)  # the piece ends at a cut that the planner found
+    except budget.Shortfall as shortfall:
+        if (unmet := budget.unmet_needs()) is None:
+            raise
+        unmet.add(shortfall.size, shortfall.reason, unread=True)  # and on to the next piece
 
 
 def divided(batch: Batch) -> Iterator[Batch]:
@@ -91,7 +99,7 @@ class _Stretch:
         self._cutter, self._reading = cutter, reading
         self._parts: list[bytes] = []
         self._size = 0  # goes on growing when the parts no longer fit, to name the true need
-        self._fits = True
+        self._unheld: UnheldText | None = None
         self._continued = False
         self._next_try = 0
 
@@ -109,7 +117,7 @@ class _Stretch:
         self._hold(part.data)
         if not part.unfinished:
             yield from self.flush(unfinished=False)
-        elif self._cutter and self._fits and self._size > self._next_try:
+        elif self._cutter and not self._unheld and self._size > self._next_try:
             # This looks at the whole stretch, so it is tried ever more rarely.
             self._next_try = self._size + self._size // 2
             text = b"".join(self._parts)
@@ -123,10 +131,12 @@ class _Stretch:
         if not self._size and (unfinished or not self._parts):
             self._parts = []
             return
-        if self._size > _ORDINARY_BATCH:
+        if self._unheld:
+            self._unheld.finish()
+            self._unheld = None
             name = self._reading.file.name
             reason = f"for {format_size(self._size)} of text in {name} that cannot be cut"
-            self._reading.claims.claim("stretch", self._size * BYTES_PER_UNCUT_BYTE, reason)
+            self._reading.claims.admit("stretch", self._size * BYTES_PER_UNCUT_BYTE, reason)
         batch = batch_of([b"".join(self._parts)], continued=self._continued, unfinished=unfinished)
         self._parts, self._size, self._next_try, self._continued = [], 0, 0, True
         yield batch
@@ -139,6 +149,8 @@ class _Stretch:
             what = f"A word, or other text that cannot be cut, in {self._reading.file.name}"
             refuse_if_too_long(self._size, what, "Divide it, or pass --max-doc-chars.")
             need = self._size * BYTES_PER_UNCUT_BYTE
-            self._fits = self._reading.claims.can_hold("stretch", need)
-            if not self._fits:
+            if self._unheld or not self._reading.claims.can_hold("stretch", need):
+                self._unheld = self._unheld or UnheldText(self._reading)
+                for part in self._parts:
+                    self._unheld.add(part)
                 self._parts.clear()

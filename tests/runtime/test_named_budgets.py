@@ -1,0 +1,89 @@
+"""The budget, or the option, that a refusal names does for the whole job."""
+
+import json
+import re
+
+import pytest
+import zstandard
+from support import peak_memory, run_cli
+
+import mmbpe
+from mmbpe.runtime.sizes import MIB
+
+
+def named_by(*arguments, option="--memory"):
+    return re.search(rf"{option} (\d+)", run_cli(*arguments, status=1).stderr)[1]
+
+
+def words(size):
+    return "some words " * (size * MIB // 11)
+
+
+def records(*texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in ["short", *texts]).encode()
+
+
+def with_window(log):
+    parameters = zstandard.ZstdCompressionParameters(window_log=log, compression_level=1)
+    frame = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return frame.compress(b"some text") + frame.flush()
+
+
+LINE = b"ab cd " * 170 + b"\n"
+CORPORA = {
+    "words in one file": lambda: {"a.txt": f"{'a' * 3 * MIB} b {'c' * 5 * MIB} d".encode()},
+    "words in two files": lambda: {"a.txt": b"a" * 3 * MIB, "b.txt": b"b" * 5 * MIB},
+    "a word in a record": lambda: {"a.jsonl": records(words(12), words(9) + "a" * 9 * MIB)},
+    "rows": lambda: {"a.csv": b'id,text\n1,a\n2,%b\n3,"%b"\n' % (b"a " * 2 * MIB, LINE * 6000)},
+    "windows": lambda: {"a.txt.zst": with_window(26), "b.txt.zst": with_window(27)},
+}
+
+
+@pytest.mark.parametrize("corpus", CORPORA)
+@pytest.mark.parametrize("command", ["ingest", "encode"])
+def test_several_large_things_in_a_corpus(tmp_path, command, corpus):
+    (tmp_path / "in").mkdir()
+    for name, data in CORPORA[corpus]().items():
+        (tmp_path / "in" / name).write_bytes(data)
+    job = ["ingest", tmp_path / "in", "-o", tmp_path / "store"]
+    if command == "encode":
+        mmbpe.Trainer().tokenizer().save(tmp_path / "tok")
+        job = ["encode", tmp_path / "in", "-t", tmp_path / "tok", "--cache-dir", tmp_path / "cache"]
+    named = named_by(*job, "--workers", 8, "--memory", "125M")
+    assert peak_memory(*job, "--workers", 8, "--memory", f"{named}M") < int(named) * MIB
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_a_word_past_the_limit_is_named_at_any_budget(tmp_path, name):
+    text = "b" * 3 * MIB + " and " + "a" * (16 * MIB + 100) + " more"
+    (tmp_path / name).write_bytes(text.encode() if name == "a.txt" else records(text))
+    with pytest.raises(mmbpe.Error, match=r"a word of 16\.0 MiB that begins ' aaa.*limit is 16"):
+        mmbpe.ingest([tmp_path / name], tmp_path / "store", memory="110M")
+
+
+def test_two_words_under_the_limit_are_not_taken_for_one(tmp_path):
+    (tmp_path / "a.txt").write_text("a" * 9 * MIB + "." * 9 * MIB)
+    with pytest.raises(mmbpe.Error, match="least that would do"):
+        mmbpe.ingest([tmp_path / "a.txt"], tmp_path / "store", memory="110M")
+
+
+def test_very_long_tokens_are_refused_with_a_limit_that_works(tmp_path):
+    mmbpe.ingest(
+        texts=[chr(0x4E00 + 65 * n) * 2**14 for n in range(150)], output=tmp_path / "store"
+    )
+    job = ["train", tmp_path / "store", "-o", tmp_path / "tok", "--vocab-size", 3000]
+    job += ["--memory", named_by(*job, "--memory", "1M") + "M"]
+    most = named_by(*job, option="--max-token-bytes")
+    assert peak_memory(*job, "--max-token-bytes", most) < int(job[-1][:-1]) * MIB
+
+
+def test_a_large_tokenizer_is_refused_before_it_is_loaded(tmp_path):
+    start = mmbpe.Trainer().tokenizer()._model
+    pairs = [(left, right) for left in range(1, 257) for right in range(1, 257)]
+    pairs += [(left, right) for left in range(257, 1024) for right in range(1, 257)]
+    mmbpe.Tokenizer(start.with_merges(pairs[: 2**18 - 257])).save(tmp_path / "tok")
+    (tmp_path / "a.txt").write_text(words(1))
+    job = ["encode", tmp_path / "a.txt", "-t", tmp_path / "tok", "--cache-dir"]
+    assert peak_memory(*job, tmp_path / "a", "--memory", "64M", status=1) < 64 * MIB
+    for size in (256, int(named_by(*job, tmp_path / "a", "--memory", "64M"))):
+        assert peak_memory(*job, tmp_path / str(size), "--memory", f"{size}M") < size * MIB
