@@ -1,21 +1,19 @@
 """A hash of all that decides a tokenizer's ids, and of nothing else."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from mmbpe.pretokenize.normalizer_table import TABLE_VERSION
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.unicode import UNICODE_VERSION
 from mmbpe.runtime.integrity import Hasher, checksum, json_checksum
-
-if TYPE_CHECKING:
-    from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.model import Model, short_slices
 
 
-def fingerprint_of(model: "Model") -> str:
+def fingerprint_of(model: Model) -> str:
     names = Hasher()
-    for ids in model.vocabulary_slices():
-        names.update("".join(ids).encode())
+    lengths = model.name_lengths()
+    for part in short_slices(lengths):
+        names.update("".join(filter(None, model.names[part])).encode())
     can_be_unknown = model.unknown is not None and -1 in model.byte_ids
     return json_checksum(
         {
@@ -23,7 +21,7 @@ def fingerprint_of(model: "Model") -> str:
             "tables": [UNICODE_VERSION, TABLE_VERSION],
             "rules": _canonical(model.rules).to_json(),
             "names": names.hexdigest(),
-            "name_lengths": checksum(model.name_lengths().astype("<u4").tobytes()),
+            "name_lengths": checksum(lengths.astype("<u4").tobytes()),
             "merges": checksum(model.merges.astype("<i4").tobytes()),
             "byte_ids": model.byte_ids,
             "unknown": [model.unknown_id, model.fuse_unknown] if can_be_unknown else None,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -120,11 +121,11 @@ class Model:
 
     def name_lengths(self) -> Int32s:
         """By id, in characters."""
-        return np.fromiter((len(name or "") for name in self.names), np.int32, self.vocab_size)
+        return np.fromiter(map(length_hint, self.names), np.int32, self.vocab_size)  # 0 for None
 
     def vocabulary_slices(self) -> Iterator[dict[str, int]]:
         """`vocabulary()` a little at a time, so that no copy of all the names is made."""
-        for part in _slices(self.name_lengths()):
+        for part in short_slices(self.name_lengths()):
             named = enumerate(self.names[part], part.start)
             if ids := {name: id_ for id_, name in named if name is not None}:
                 yield ids
@@ -132,7 +133,7 @@ class Model:
     def merge_slices(self) -> Iterator[list[str]]:
         """The merges by name, a little at a time: left, right, left, right..."""
         names: Any = self.names
-        for part in _slices(self.name_lengths()[self.merges[:, 2]]):
+        for part in short_slices(self.name_lengths()[self.merges[:, 2]]):
             yield list(map(names.__getitem__, self.merges[part, :2].ravel().tolist()))
 
     def alphabet(self) -> Alphabet:
@@ -218,7 +219,7 @@ class Model:
         return replace(self, names=tuple(names), merges=np.concatenate([self.merges, added]))
 
 
-def _slices(lengths: Int32s) -> Iterator[slice]:
+def short_slices(lengths: Int32s) -> Iterator[slice]:
     """Stretches of a list of texts with these lengths, each short in all or a single text."""
     ends = np.cumsum(lengths + _CHARACTERS_AROUND_A_NAME, dtype=np.int64)
     start = 0

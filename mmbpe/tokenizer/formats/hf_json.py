@@ -23,6 +23,7 @@ from mmbpe.tokenizer.formats.json_stream import JsonStream, json_stream
 from mmbpe.tokenizer.formats.named_vocabulary import (
     Malformed,
     Unsupported,
+    is_in_order,
     joined_merges,
     merge_parts,
     merge_rows,
@@ -63,13 +64,13 @@ def _read_model(stream: JsonStream) -> Any:
 
 def _read_merges(stream: JsonStream, ids: dict[str, int]) -> Iterator[Int32s | list[str]]:
     """Slices of the merges: rows of ids, or their parts where a token is not known yet."""
-    number = 1
+    number, names = 1, list(ids) if isinstance(ids, dict) and is_in_order(ids) else []
     for merges in stream.slices() if stream.peek() == "[" else [stream.value() or []]:
         parts = merge_parts(merges, number)
         number += len(merges)
         rows = None
         with suppress(Malformed, AttributeError, TypeError, ValueError, OverflowError):
-            rows = merge_rows(parts, ids)  # a fault is named later, after graver ones
+            rows = merge_rows(parts, ids, names)  # a fault is named later, after graver ones
         yield parts if rows is None else rows
 
 

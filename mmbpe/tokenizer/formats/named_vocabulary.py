@@ -52,13 +52,16 @@ def reading(path: Path) -> Iterator[None]:
         raise Error(f"{damaged}: {str(error).rstrip('.')}. {remedy}") from error
 
 
+def is_in_order(ids: dict[str, int]) -> bool:
+    return all(map(eq, ids.values(), count()))
+
+
 def names_by_id(ids: dict[str, int]) -> tuple[str | None, ...]:
-    for name in ids:
-        name.encode()  # JSON can hold lone surrogates
+    sum(map(len, map(str.encode, ids)))  # fails on a lone surrogate, which JSON can hold
     numbers = ids.values()
     if set(map(type, numbers)) != {int}:
         raise Malformed("its vocabulary does not map tokens to whole numbers")
-    if all(map(eq, numbers, count())):
+    if is_in_order(ids):
         return tuple(ids)
     if min(numbers) < 0 or max(numbers) > len(ids) + _MOST_UNUSED_IDS:
         raise Malformed(f"its {len(ids):,} tokens have ids from {min(numbers)} to {max(numbers)}")
@@ -85,13 +88,17 @@ def merge_parts(merges: Sequence[Any], first: int = 1) -> list[str]:
     return parts
 
 
-def merge_rows(parts: list[str], ids: dict[str, int]) -> Int32s:
-    """The left, right and merged id of each merge."""
+def merge_rows(parts: list[str], ids: dict[str, int], names: Sequence[str] = ()) -> Int32s:
+    """The left, right and merged id of each merge. `names`, if given, are by id."""
     rows = np.empty((len(parts) // 2, 3), np.int32)
-    merged = map(add, parts[::2], parts[1::2])
+    merged = list(map(add, parts[::2], parts[1::2]))
     try:
         rows[:, :2] = np.fromiter(map(ids.__getitem__, parts), np.int32).reshape(-1, 2)
-        rows[:, 2] = np.fromiter(map(ids.__getitem__, merged), np.int32)
+        first = ids[merged[0]] if merged else 0
+        if merged == names[first : first + len(rows)]:  # as in most files, and quicker to see
+            rows[:, 2] = np.arange(first, first + len(rows))
+        else:
+            rows[:, 2] = np.fromiter(map(ids.__getitem__, merged), np.int32)
     except KeyError as name:
         raise Malformed(f"a merge needs the token {name}, which the vocabulary lacks") from None
     return rows
