@@ -22,12 +22,14 @@ class Needs:
     driver: int
     tables: int  # in each worker, for what is faster when larger
     reserve: int = 0  # in each worker, for what the input dictates: see `claim`
+    copied: int = 0  # the part of `driver` that `tables` counts again, and a lone worker shares
     most_workers: int | None = None  # as many as the job can keep busy
     reason: str = ""  # what makes the need unusual, as in "for the pages of a.parquet"
 
     @property
     def total(self) -> int:
-        return self.driver + self.tables + self.reserve
+        """With a lone worker."""
+        return self.driver - self.copied + self.tables + self.reserve
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def alone_in_budget(options: RunOptions, needs: Needs) -> Iterator[None]:
 
 def largest_reserve(options: RunOptions, needs: Needs) -> int:
     """That of a lone worker with the least tables."""
-    return budget_of(options) - PROCESS_BYTES - needs.driver - needs.tables
+    return budget_of(options) - PROCESS_BYTES - (needs.total - needs.reserve)
 
 
 def raised_by(shortfall: Shortfall | Unmet, needs: Needs) -> Needs:
@@ -149,9 +151,10 @@ def share_machine(options: RunOptions, needs: Needs) -> Shares:
     wanted = options.workers or usable_cores()
     for workers in range(min(wanted, max(needs.most_workers or wanted, 1)), 0, -1):
         room = budget - PROCESS_BYTES * (1 if workers == 1 else workers + 1)
-        least = needs.driver + workers * (needs.tables + needs.reserve)
+        driver = needs.driver - needs.copied * (workers == 1)
+        least = driver + workers * (needs.tables + needs.reserve)
         if least <= room:
-            parts = (needs.driver, needs.tables, needs.reserve)
+            parts = (driver, needs.tables, needs.reserve)
             return Shares(workers, *(part * room // least for part in parts))
     raise too_small(options, needs)
 

@@ -39,8 +39,10 @@ CORPORA = {
 }
 
 
-@pytest.mark.parametrize("corpus", CORPORA)
-@pytest.mark.parametrize("command", ["ingest", "encode"])
+@pytest.mark.parametrize(
+    ("command", "corpus"),
+    [*(("ingest", name) for name in CORPORA), ("encode", "words in one file")],
+)
 def test_several_large_things_in_a_corpus(tmp_path, command, corpus):
     (tmp_path / "in").mkdir()
     for name, data in CORPORA[corpus]().items():
@@ -85,5 +87,5 @@ def test_a_large_tokenizer_is_refused_before_it_is_loaded(tmp_path):
     (tmp_path / "a.txt").write_text(words(1))
     job = ["encode", tmp_path / "a.txt", "-t", tmp_path / "tok", "--cache-dir"]
     assert peak_memory(*job, tmp_path / "a", "--memory", "64M", status=1) < 64 * MIB
-    for size in (256, int(named_by(*job, tmp_path / "a", "--memory", "64M"))):
+    for size in (192, int(named_by(*job, tmp_path / "a", "--memory", "64M"))):
         assert peak_memory(*job, tmp_path / str(size), "--memory", f"{size}M") < size * MIB

@@ -252,10 +252,9 @@ class Job:
     @cached_property
     def _survey(self) -> Survey:
         model = self.encoding.model
-        driver = _DRIVER_MEMORY + encoder_memory(model)
-        return self.corpus.survey(
-            self.running, Needs(driver=driver, tables=least_table_memory(model))
-        )
+        copied, tables = encoder_memory(model), least_table_memory(model)
+        needs = Needs(driver=_DRIVER_MEMORY + copied, tables=tables, copied=copied)
+        return self.corpus.survey(self.running, needs)
 
 
 def _is_writable(folder: Path) -> bool:
