@@ -9,3 +9,10 @@ def own_settings(monkeypatch, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("MMBPE_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("MMBPE_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture
+def small_tasks(monkeypatch):
+    """Pieces of about 2 KB, and a task for each, so that a small corpus has many."""
+    monkeypatch.setattr("mmbpe.corpus.reading.reading.PIECE_BYTES", 2048)
+    monkeypatch.setattr("mmbpe.jobs.grouping.MOST_PIECES", 1)

@@ -58,7 +58,7 @@ def batches(inputs=None, texts=None, *, statistics=None, cutter=BeforeSpaces, **
     with tempfile.TemporaryDirectory() as scratch:
         for piece in corpus.pieces(cutter(), Path(scratch)):
             yield from piece.read(cutter(), statistics)
-            piece.discard()
+            piece.source.discard()
         assert not list(Path(scratch).iterdir())
     corpus.report(statistics)
 

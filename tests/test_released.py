@@ -1,10 +1,11 @@
 """What a release wrote still opens. The files in released/ are never made again."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
-from stores import counts_in, expected_counts, merges_of
+from stores import counts_in, expected_counts, files_in, merges_of
 from support import run_cli
 
 import mmbpe
@@ -53,3 +54,44 @@ def test_plain_and_compressed_caches_open(first):
         run_cli("verify", path)
         cache = mmbpe.TokenCache.open(path)
         assert [ids.tolist() for ids in cache] == [[*tokenizer.encode(t), 0] for t in TEXTS]
+
+
+def texts_in(corpus):
+    lines = (corpus / "d.jsonl").read_text(encoding="utf-8").splitlines()
+    files = [path.read_text(encoding="utf-8") for path in sorted(corpus.glob("*.txt"))]
+    return files + [json.loads(line)["text"] for line in lines]
+
+
+def test_a_store_is_read_without_a_write(first):
+    before, expected = files_in(first / "store"), expected_counts(TEXTS)
+    store = mmbpe.Store.open(first / "store")
+    assert (store.count(" the"), dict(store.most_common(100))) == (expected[" the"], expected)
+    mmbpe.train(store, vocab_size=270)
+    assert files_in(first / "store") == before
+
+
+def test_a_stopped_ingest_goes_on(first, small_tasks, caplog):
+    """It had sealed a.txt, and counted b.txt, c.txt and 67 lines of d.jsonl, which have moved."""
+    corpus = first / "from-files/corpus"
+    with caplog.at_level("INFO"):
+        store = mmbpe.ingest(corpus, first / "from-files/stopped.store", pattern="gpt2")
+    assert "Skipped 3 files" in caplog.text
+    assert "Added 33 documents" in caplog.text
+    assert (counts_in(store), store.documents) == (expected_counts(texts_in(corpus)), 103)
+    run_cli("verify", store.path)
+
+
+def test_the_same_encode_finds_its_cache_and_a_loader_goes_on(first, tmp_path):
+    folder = first / "from-files"
+    (old,) = (folder / "caches").glob("*-*")
+    before, saved = files_in(old), json.loads((folder / "loader.json").read_text())
+    found, fresh = (
+        mmbpe.encode(folder / "corpus", first / "tokenizer", cache_dir=root)
+        for root in (old.parent, tmp_path / "fresh")
+    )
+    assert (found.path, files_in(old), fresh.path.name) == (old, before, old.name)
+    assert len(list(old.parent.rglob("*.segment"))) == 1
+    for cache in (found, fresh):
+        loader = mmbpe.Loader([cache], batch_size=2, block_size=8, seed=3)
+        loader.load_state_dict(saved["state"])
+        assert [next(loader)[0].tolist() for _ in range(3)] == saved["inputs"]

@@ -1,13 +1,12 @@
 """What `mmbpe info` and `mmbpe verify` say of a cache."""
 
-from collections.abc import Callable
 from functools import partial
 
-from mmbpe.cache.cache_layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged
+from mmbpe.cache.cache_layout import FORMAT, MANIFEST, TOKEN_LENGTHS
 from mmbpe.cache.manifest import Manifest
 from mmbpe.errors import Error
 from mmbpe.runtime.files import StrPath, user_path
-from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.integrity import Damaged, Json, faults_of
 
 
 def is_cache(path: StrPath) -> bool:
@@ -56,12 +55,8 @@ def verify_cache(path: StrPath) -> list[Error]:
     except Damaged as damage:
         return [damage]
     folder = manifest.segment_folder(cache)
-    checks: list[Callable[[], None]] = [partial(manifest.verify_token_lengths, cache)]
-    checks += [partial(segment.verify, folder) for segment in manifest.segments]
-    problems = []
-    for check in checks:
-        try:
-            check()
-        except Error as problem:
-            problems.append(problem)
-    return problems
+    checks = [
+        partial(manifest.verify_token_lengths, cache),
+        partial(manifest.verify_sources, cache),
+    ]
+    return faults_of(checks + [partial(segment.verify, folder) for segment in manifest.segments])

@@ -1,24 +1,25 @@
 """Where things lie in a cache folder.
 
-    KEY-CONTENT/             a cache: manifest.json and token_lengths.bin
-    shared/KEY/segments/     the ids, in files named by their checksums
-    shared/KEY/index/        what is encoded already; only builds use it
-    shared/KEY/memos/        which cache each set of unchanged files gave
-    shared/builds/              the lock and the scratch folder of each running build
+    KEY-CONTENT/           a cache: manifest.json, token_lengths.bin and sources.bin
+    shared/KEY/segments/   the ids, in files named by their checksums
+    shared/KEY/index/      the journal of what is encoded already; only builds use it
+    shared/KEY/memos/      which cache each set of unchanged files gave
+    shared/builds/         the lock and the scratch folder of each running build
 
-A family is the caches of one tokenizer and one set of encoding options. Only they share segments.
+An encoding key stands for a tokenizer and its options. Only caches of one key share segments.
 """
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmbpe.errors import Error
 from mmbpe.runtime.files import StrPath, user_cache_folder, user_path
 from mmbpe.runtime.integrity import Format
 
 MANIFEST = "manifest.json"
 TOKEN_LENGTHS = "token_lengths.bin"
+SOURCES = "sources.bin"
+OWN_FILES = (MANIFEST, TOKEN_LENGTHS, SOURCES)
 SHARED = "shared"
 SEGMENT_SUFFIX = ".segment"
 
@@ -27,17 +28,8 @@ CACHE_NAME = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{24}}")
 CHECKSUM = re.compile(r"[0-9a-f]{32}")
 
 
-class Damaged(Error):
-    """A file of a cache is not as it was written. Encoding again mends that."""
-
-
-class _MendableFormat(Format):
-    def damaged(self, path: Path, how: str = "its checksum does not match") -> Error:
-        return Damaged(*super().damaged(path, how).args)
-
-
-FORMAT = _MendableFormat(
-    "mmbpe token cache", 1, "Delete it, if it is there, and run the same `mmbpe encode` again."
+FORMAT = Format(
+    "mmbpe token cache", 2, "Delete it, if it is there, and run the same `mmbpe encode` again."
 )
 
 
@@ -47,6 +39,8 @@ def cache_folder(cache_dir: StrPath | None) -> Path:
 
 @dataclass(frozen=True)
 class KeyFolder:
+    """What the caches of one encoding key share."""
+
     root: Path
     name: str
 

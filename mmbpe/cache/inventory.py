@@ -9,26 +9,25 @@ from mmbpe.cache.cache_layout import (
     CACHE_NAME,
     CHECKSUM,
     ENCODING_KEY,
-    MANIFEST,
+    OWN_FILES,
     SEGMENT_SUFFIX,
     SHARED,
-    TOKEN_LENGTHS,
-    Damaged,
     KeyFolder,
 )
 from mmbpe.cache.manifest import Manifest
 from mmbpe.errors import Error
+from mmbpe.runtime.integrity import Damaged
 
 CACHE, DAMAGED, UNREADABLE, UNUSED = "cache", "damaged", "unreadable", "unused"
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A cache, or as `UNUSED` the segments of one family that an unfinished build left."""
+class InventoryEntry:
+    """A cache, or as `UNUSED` the segments of one key that an unfinished build left."""
 
     kind: str
     path: Path
-    family: str | None  # None if it could be any
+    encoding_key: str | None  # None if it could be any
     last_used: float
     files: dict[Path, int]  # with their sizes, in an order that is safe to delete in
     manifest: Manifest | None = None
@@ -43,26 +42,28 @@ def key_folders_in(root: Path) -> list[KeyFolder]:
     return [KeyFolder(root, path.name) for path in folders if ENCODING_KEY.fullmatch(path.name)]
 
 
-def take_inventory(root: Path) -> list[Entry]:
+def take_inventory(root: Path) -> list[InventoryEntry]:
     """Every entry, the one used longest ago first."""
     entries = [_cache_entry(path) for path in root.glob("*") if _is_own_cache(path)]
     used = users_of_files(entries)
-    for family in key_folders_in(root):
+    for key_folder in key_folders_in(root):
         unused = [
             path
-            for path in family.segments.glob(f"*{SEGMENT_SUFFIX}")
+            for path in key_folder.segments.glob(f"*{SEGMENT_SUFFIX}")
             if CHECKSUM.fullmatch(path.stem) and path not in used
         ]
         if files := _sizes(unused):
-            entries.append(Entry(UNUSED, family.segments, family.name, _newest(unused), files))
+            entries.append(
+                InventoryEntry(UNUSED, key_folder.segments, key_folder.name, _newest(unused), files)
+            )
     return sorted(entries, key=lambda entry: (entry.last_used, entry.path))
 
 
-def users_of_files(entries: list[Entry]) -> Counter[Path]:
+def users_of_files(entries: list[InventoryEntry]) -> Counter[Path]:
     return Counter(path for entry in entries for path in entry.files)
 
 
-def total_size(entries: list[Entry]) -> int:
+def total_size(entries: list[InventoryEntry]) -> int:
     """What the entries take together. A shared segment counts once."""
     return sum({path: size for entry in entries for path, size in entry.files.items()}.values())
 
@@ -71,17 +72,17 @@ def _is_own_cache(path: Path) -> bool:
     return not path.is_symlink() and is_cache(path)
 
 
-def _cache_entry(path: Path) -> Entry:
-    own = [path / MANIFEST, path / TOKEN_LENGTHS]
+def _cache_entry(path: Path) -> InventoryEntry:
+    own = [path / name for name in OWN_FILES]
     try:
         manifest = Manifest.read(path)
     except Error as error:
         name = CACHE_NAME.fullmatch(path.name)
         kind = DAMAGED if name and isinstance(error, Damaged) else UNREADABLE
-        return Entry(kind, path, name[1] if name else None, _newest(own), _sizes(own))
+        return InventoryEntry(kind, path, name[1] if name else None, _newest(own), _sizes(own))
     folder = manifest.segment_folder(path)
     files = _sizes([*own, *(segment.path_in(folder) for segment in manifest.segments)])
-    return Entry(CACHE, path, manifest.family, _newest(own[:1]), files, manifest)
+    return InventoryEntry(CACHE, path, manifest.encoding_key, _newest(own[:1]), files, manifest)
 
 
 def _sizes(paths: list[Path]) -> dict[Path, int]:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from mmbpe.cache.cache_layout import ENCODING_KEY, SHARED, KeyFolder
+from mmbpe.cache.cache_layout import ENCODING_KEY, FORMAT, SHARED, KeyFolder
 from mmbpe.errors import Error
+from mmbpe.jobs.journal import Journal
 from mmbpe.runtime.locks import locked, locked_scratch, remove_abandoned_scratch
 
 _BUILD_LOCK = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{32}}\.lock")
@@ -19,6 +20,21 @@ _BUILD_LOCK = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{32}}\.lock")
 def folder_locked(root: Path) -> AbstractContextManager[None]:
     """While this is held, no build starts or ends."""
     return locked(root / SHARED / "lock", f"another mmbpe to let go of {root}")
+
+
+def shared_journal(key_folder: KeyFolder) -> Journal:
+    """Builds of one key take turns at it. No cache depends on it."""
+    index = key_folder.index
+    index.mkdir(parents=True, exist_ok=True)
+    return Journal(
+        index, FORMAT, lambda: locked(index / "lock", f"another build to let go of {index}")
+    )
+
+
+def index_files(key_folder: KeyFolder) -> list[Path]:
+    """The journal's, and the index that format version 1 had in its place."""
+    index = key_folder.index
+    return [*Journal(index, FORMAT).files, index / "pieces.mdb", index / "lock"]
 
 
 def keys_being_built(root: Path) -> set[str]:

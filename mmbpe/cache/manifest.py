@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.cache.cache_layout import FORMAT, MANIFEST, TOKEN_LENGTHS, Damaged, KeyFolder
+from mmbpe.cache.cache_layout import FORMAT, MANIFEST, SOURCES, TOKEN_LENGTHS, KeyFolder
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.errors import Error
 from mmbpe.runtime.arrays import id_dtype
-from mmbpe.runtime.files import atomic_write
-from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.integrity import Damaged, Json
 
 LENGTH = np.dtype("<u4")
 
@@ -22,7 +21,7 @@ LENGTH = np.dtype("<u4")
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     identity: str  # a checksum of all that decides the ids; the cache's name holds its start
-    family: str
+    encoding_key: str
     fingerprint: str
     tokenizer: str | None  # where it was loaded from, for people to read
     vocab_size: int
@@ -38,6 +37,7 @@ class Manifest:
     statistics: Json
     dropped_bytes: int
     token_lengths_checksum: str
+    sources: Json | None  # the size and checksum of sources.bin, which version 1 has not
     runs: list[Run]
 
     @property
@@ -57,11 +57,11 @@ class Manifest:
         return sum(run.documents for run in self.runs)
 
     def segment_folder(self, cache: Path) -> Path:
-        return KeyFolder(cache.parent, self.family).segments
+        return KeyFolder(cache.parent, self.encoding_key).segments
 
     def write(self, cache: Path) -> None:
-        record = {field.name: getattr(self, field.name) for field in fields(self)}
-        record["tally"] = record.pop("statistics")
+        """Into a folder that is yet to be given its name."""
+        record = {_key_of(field.name): getattr(self, field.name) for field in fields(self)}
         numbers = {segment: number for number, segment in enumerate(self.segments)}
         record |= {
             "dtype": self.dtype.name,
@@ -70,8 +70,7 @@ class Manifest:
             "runs": [[numbers[run.segment], *run[1:]] for run in self.runs],
             "segments": [segment._asdict() for segment in self.segments],
         }
-        with atomic_write(cache / MANIFEST, durable=False) as file:
-            file.write(FORMAT.dumps(record))
+        (cache / MANIFEST).write_bytes(FORMAT.dumps(record))
 
     @classmethod
     def read(cls, cache: Path) -> "Manifest":
@@ -79,15 +78,19 @@ class Manifest:
             if (cache / TOKEN_LENGTHS).is_file():
                 raise FORMAT.damaged(cache / MANIFEST, "the file is missing")
             raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
-        record = FORMAT.read(cache / MANIFEST)
-        record["statistics"] = record["tally"]
+        record: Json = {"sources": None} | FORMAT.read(cache / MANIFEST)
         segments = [Segment(**segment) for segment in record["segments"]]
         record["runs"] = [Run(segments[number], *bounds) for number, *bounds in record["runs"]]
-        return cls(**{field.name: record[field.name] for field in fields(cls)})
+        return cls(**{field.name: record[_key_of(field.name)] for field in fields(cls)})
 
     def verify_token_lengths(self, cache: Path) -> None:
         size = self.vocab_size * LENGTH.itemsize
         FORMAT.check_file(cache / TOKEN_LENGTHS, size, self.token_lengths_checksum)
+
+    def verify_sources(self, cache: Path, *, only_size: bool = False) -> None:
+        if self.sources:
+            checksum = None if only_size else self.sources["checksum"]
+            FORMAT.check_file(cache / SOURCES, self.sources["size"], checksum)
 
     def check_for_use(self, cache: Path, *, even_if_read_only: bool) -> None:
         """Refuse a damaged cache at the cost of a `stat` a segment, and note the use.
@@ -104,6 +107,9 @@ class Manifest:
             )
         checked = (cache / MANIFEST).stat().st_mtime_ns
         read_changed = even_if_read_only or os.access(cache / MANIFEST, os.W_OK)
+        self.verify_sources(cache, only_size=True)
+        if self.sources and read_changed and (cache / SOURCES).stat().st_mtime_ns >= checked:
+            self.verify_sources(cache)
         for segment in self.segments:
             path = segment.path_in(folder)
             FORMAT.check_file(path, segment.size)
@@ -111,3 +117,7 @@ class Manifest:
                 segment.verify(folder)
         with suppress(OSError):
             os.utime(cache / MANIFEST)
+
+
+def _key_of(field: str) -> str:
+    return {"encoding_key": "family", "statistics": "tally"}.get(field, field)

@@ -7,19 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mmbpe.cache.build.index import delete_index
 from mmbpe.cache.build.memos import forget_pruned
 from mmbpe.cache.cache_layout import SHARED, KeyFolder
 from mmbpe.cache.inventory import (
     UNREADABLE,
     UNUSED,
-    Entry,
+    InventoryEntry,
     key_folders_in,
     take_inventory,
     total_size,
     users_of_files,
 )
-from mmbpe.cache.locks import folder_locked, keys_being_built
+from mmbpe.cache.locks import folder_locked, index_files, keys_being_built
 from mmbpe.cache.read.segment_reader import close_segments
 from mmbpe.errors import Error
 from mmbpe.runtime.files import explained_os_errors
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Freed(NamedTuple):
-    entries: list[Entry]
+    entries: list[InventoryEntry]
     freed: int
     left: int
 
@@ -52,12 +51,12 @@ def prune(
         entries = take_inventory(root)
         _check_names(names, entries, root)
         busy = keys_being_built(root)
-        # What a cache that cannot be read needs is unknown, so its whole family stays.
-        unknown = {entry.family for entry in entries if entry.kind == UNREADABLE}
+        # What a cache that cannot be read needs is unknown, so its key's files all stay.
+        unknown = {entry.encoding_key for entry in entries if entry.kind == UNREADABLE}
         users, before = users_of_files(entries), total_size(entries)
         left, removed = before, []
 
-        def is_selected(entry: Entry) -> bool:
+        def is_selected(entry: InventoryEntry) -> bool:
             if not names and older_than is None and max_size is None:
                 return entry.kind == UNUSED
             is_old = older_than is not None and time.time() - entry.last_used >= older_than
@@ -66,9 +65,9 @@ def prune(
         for entry in sorted(entries, key=lambda entry: not is_selected(entry)):
             if not is_selected(entry) and (max_size is None or left <= max_size):
                 break
-            if entry.family in busy:
+            if entry.encoding_key in busy:
                 log.info("Kept %s: a running build may use its segments.", entry.path)
-            elif entry.family in unknown or None in unknown:
+            elif entry.encoding_key in unknown or None in unknown:
                 log.info("Kept %s: it or a related cache cannot be read.", entry.path)
             else:
                 users.subtract(entry.files.keys())
@@ -77,13 +76,13 @@ def prune(
                 removed.append(entry)
                 if not dry_run:
                     _delete(unshared, entry.path)
-        for family in key_folders_in(root):
-            if not dry_run and family.name not in busy:
-                _tidy(family)
+        for key_folder in key_folders_in(root):
+            if not dry_run and key_folder.name not in busy:
+                _tidy(key_folder)
     return Freed(removed, before - left, left)
 
 
-def _check_names(names: Collection[str], entries: list[Entry], root: Path) -> None:
+def _check_names(names: Collection[str], entries: list[InventoryEntry], root: Path) -> None:
     for name in set(names) - {entry.path.name for entry in entries if entry.kind != UNUSED}:
         raise Error(f"There is no cache {name} in {root}. See `mmbpe cache list`.")
 
@@ -95,9 +94,9 @@ def _delete(files: list[Path], folder: Path) -> None:
         folder.rmdir()
 
 
-def _tidy(family: KeyFolder) -> None:
-    forget_pruned(family)
-    if not any(family.segments.glob("*")):
-        delete_index(family)
-        for folder in (family.segments, family.index, family.memos, family.folder):
+def _tidy(key_folder: KeyFolder) -> None:
+    forget_pruned(key_folder)
+    if not any(key_folder.segments.glob("*")):
+        _delete(index_files(key_folder), key_folder.index)
+        for folder in (key_folder.segments, key_folder.memos, key_folder.folder):
             _delete([], folder)

@@ -1,22 +1,25 @@
 """Segments: the immutable files that hold ids, and how one is written.
 
-A segment is its ids, zeros up to a multiple of 8 bytes, then for each document that ends in it the
-int64 position just past its last token. In a compressed segment the ids are zstd frames of
-`BLOCK_TOKENS` each, and the frames' int64 byte bounds stand before the document ends.
+A segment is its ids, zeros up to a multiple of 8 bytes, and then its tables: if it is compressed,
+the frames' bounds; if it has them, the loss mask and the gaps; and last the document ends.
+docs/caches.md describes each.
 """
 
 import struct
 import tempfile
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mmbpe.cache.cache_layout import FORMAT, SEGMENT_SUFFIX
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.files import release_pages
-from mmbpe.runtime.integrity import Hasher
 from mmbpe.runtime.sizes import MIB
+
+if TYPE_CHECKING:
+    from mmbpe.jobs.work import OutputFile
 
 BLOCK_TOKENS = 1 << 14
 OFFSET = np.dtype("<i8")
@@ -29,9 +32,23 @@ class Segment(NamedTuple):
     size: int
     tokens: int
     documents: int
+    has_mask: bool = False
+    has_gaps: bool = False
 
     def path_in(self, folder: Path) -> Path:
         return folder / (self.checksum + SEGMENT_SUFFIX)
+
+    @property
+    def ends_at(self) -> int:
+        return self.size - self.documents * OFFSET.itemsize
+
+    @property
+    def gaps_at(self) -> int:
+        return self.ends_at - self.documents * OFFSET.itemsize * self.has_gaps
+
+    @property
+    def mask_at(self) -> int:
+        return self.gaps_at - -(-self.tokens // 64) * 8 * self.has_mask
 
     def verify(self, folder: Path) -> None:
         FORMAT.check_file(self.path_in(folder), self.size, self.checksum)
@@ -68,17 +85,21 @@ class Run(NamedTuple):
 
 
 class SegmentWriter:
-    """Streams a segment into `file`, hashing it on the way. Its tables wait in `scratch`."""
+    """Streams a segment into `file`. Its tables wait in `scratch`."""
 
-    def __init__(self, file: BinaryIO, scratch: Path, dtype: np.dtype[Any], compress: bool) -> None:
+    def __init__(
+        self, file: "OutputFile", scratch: Path, dtype: np.dtype[Any], compress: bool
+    ) -> None:
         self.tokens = self.documents = 0
         self._file, self._dtype = file, dtype
-        self._hasher, self._size = Hasher(), 0
         self._released = 0
-        self._frame_bounds, self._ends = (
+        self._tables = [
             tempfile.SpooledTemporaryFile(MIB // 2, dir=str(scratch))  # noqa: SIM115
-            for _ in range(2)
-        )
+            for _ in range(4)
+        ]
+        self._frame_bounds, self._mask, self._gaps, self._ends = self._tables
+        self._has_mask = self._has_gaps = False
+        self._open_bits = np.zeros(0, bool)
         self._open_block = b""
         self._compressor = None
         if compress:
@@ -87,8 +108,21 @@ class SegmentWriter:
             self._compressor = zstandard.ZstdCompressor(_ZSTD_LEVEL, write_checksum=True)
             self._mark_frame_bound()
 
-    def append(self, ids: Integers, ends: Integers) -> None:
-        """Add ids, and the positions among them at which documents end."""
+    def append(
+        self, ids: Integers, ends: Integers, gaps: Integers, mask: NDArray[np.bool_] | None = None
+    ) -> None:
+        """Add ids, and the positions among them at which documents end.
+
+        For each of those documents, `gaps` has how many records of its piece were left out before
+        it. A `mask` says which ids are learned; it comes with every call or with none.
+        """
+        self._gaps.write(gaps.astype(OFFSET).data)
+        self._has_gaps |= bool(gaps.any())
+        if mask is not None:
+            bits = np.concatenate([self._open_bits, mask])
+            whole = len(bits) - len(bits) % 64
+            self._mask.write(np.packbits(bits[:whole], bitorder="little").data)
+            self._open_bits, self._has_mask = bits[whole:], True
         self._ends.write((ends.astype(OFFSET) + self.tokens).data)
         self.tokens += len(ids)
         self.documents += len(ends)
@@ -103,16 +137,21 @@ class SegmentWriter:
 
     def finish(self) -> Segment:
         self._write_frames(memoryview(self._open_block))
-        self._write(bytes(-self._size % OFFSET.itemsize))
-        for table in (self._frame_bounds, self._ends):
+        self._write(bytes(-self._file.size % OFFSET.itemsize))
+        last_bits = np.packbits(self._open_bits, bitorder="little").tobytes()
+        self._mask.write(last_bits + bytes(-len(last_bits) % 8))
+        if not self._has_gaps:
+            self._gaps.truncate(0)
+        for table in self._tables:
             table.seek(0)
             while data := table.read(MIB):
                 self._write(data)
-        return Segment(self._hasher.hexdigest(), self._size, self.tokens, self.documents)
+        counts = (self._file.size, self.tokens, self.documents)
+        return Segment(self._file.checksum(), *counts, self._has_mask, self._has_gaps)
 
     def close(self) -> None:
-        self._frame_bounds.close()
-        self._ends.close()
+        for table in self._tables:
+            table.close()
 
     def _write_frames(self, data: memoryview) -> None:
         block = BLOCK_TOKENS * self._dtype.itemsize
@@ -122,12 +161,10 @@ class SegmentWriter:
             self._mark_frame_bound()
 
     def _mark_frame_bound(self) -> None:
-        self._frame_bounds.write(struct.pack("<q", self._size))
+        self._frame_bounds.write(struct.pack("<q", self._file.size))
 
     def _write(self, data: bytes | memoryview) -> None:
-        self._hasher.update(data)
         self._file.write(data)
-        self._size += len(data)
-        if self._size >= self._released + _BYTES_BETWEEN_RELEASES:
-            self._released = self._size
-            release_pages(self._file)
+        if self._file.size >= self._released + _BYTES_BETWEEN_RELEASES:
+            self._released = self._file.size
+            release_pages(self._file.file)

@@ -14,7 +14,7 @@ from mmbpe.errors import UsageError, printable
 from mmbpe.runtime.sizes import counted, format_size, parse_size
 
 if TYPE_CHECKING:
-    from mmbpe.cache.inventory import Entry
+    from mmbpe.cache.inventory import InventoryEntry
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
 _EXPLANATIONS = {
@@ -109,7 +109,7 @@ def _seconds(age: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
-def _facts(entry: "Entry") -> dict[str, Any]:
+def _facts(entry: "InventoryEntry") -> dict[str, Any]:
     last_used = datetime.fromtimestamp(entry.last_used).astimezone()
     facts = {
         "path": str(entry.path),

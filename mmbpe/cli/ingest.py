@@ -39,6 +39,7 @@ from mmbpe.runtime.sizes import counted, format_size
     multiple=True,
     help="The same, but encoding always keeps it whole. Repeatable.",
 )
+@click.option("--overwrite", is_flag=True, help="Replace the store instead of adding to it.")
 @options.reading
 @options.running
 def command(pattern: tuple[str, ...], special: tuple[str, ...], **keywords: Any) -> None:

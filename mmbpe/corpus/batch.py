@@ -1,7 +1,7 @@
 """Documents as they travel from a reader to the kernels: one buffer, with offsets."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     continued: bool = False  # the first document began in an earlier batch or piece
     unfinished: bool = False  # the last document goes on in a later batch or piece
     counts: Int64s | None = None  # for word counts: each "document" is one word
+    records: Int64s | None = None  # each document's number among the records of its piece
 
 
 class CutFinder(Protocol):
@@ -35,7 +36,7 @@ class CutFinder(Protocol):
 def batch_of(
     documents: Sequence[bytes], *, continued: bool = False, unfinished: bool = False
 ) -> Batch:
-    offsets = bounds_of(list(map(len, documents)), np.int32)
+    offsets = np.array([0, *accumulate(map(len, documents))], np.int32)
     return Batch(b"".join(documents), offsets, continued, unfinished)
 
 
@@ -59,9 +60,8 @@ def documents_of(batch: Batch) -> Iterator[bytes]:
 
 def with_documents(batch: Batch, documents: Sequence[bytes]) -> Batch:
     """`batch` with other text for each of its documents."""
-    return batch_of(documents)._replace(
-        continued=batch.continued, unfinished=batch.unfinished, counts=batch.counts
-    )
+    data, offsets, *_ = batch_of(documents)
+    return batch._replace(data=data, offsets=offsets)
 
 
 def slice_of(batch: Batch, first: int, stop: int) -> Batch:
@@ -73,6 +73,7 @@ def slice_of(batch: Batch, first: int, stop: int) -> Batch:
         batch.continued and first == 0,
         batch.unfinished and stop == size_of(batch),
         None if batch.counts is None else batch.counts[first:stop],
+        None if batch.records is None else batch.records[first:stop],
     )
 
 
@@ -85,6 +86,7 @@ def chosen_from(batch: Batch, chosen: NDArray[np.bool_]) -> Batch:
         batch.continued and bool(chosen[0]),
         batch.unfinished and bool(chosen[-1]),
         None if batch.counts is None else batch.counts[chosen],
+        None if batch.records is None else batch.records[chosen],
     )
 
 
@@ -93,10 +95,32 @@ def joined(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     counts = [batch.counts for batch in batches if batch.counts is not None]
+    records = [batch.records for batch in batches if batch.records is not None]
     return Batch(
         b"".join(batch.data for batch in batches),
-        bounds_of(np.concatenate([np.diff(batch.offsets) for batch in batches]), np.int32),
+        bounds_of(
+            np.concatenate([each.offsets[1:] - each.offsets[:-1] for each in batches]), np.int32
+        ),
         batches[0].continued,
         batches[-1].unfinished,
         np.concatenate(counts) if counts else None,
+        np.concatenate(records) if records else None,
     )
+
+
+def in_groups(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
+    """Consecutive batches that are worth joining. One that holds part of a document is alone."""
+    waiting: list[Batch] = []
+    size = count = 0
+    for batch in batches:
+        is_partial = batch.continued or batch.unfinished
+        size, count = size + len(batch.data), count + size_of(batch)
+        if waiting and (is_partial or size > BATCH_BYTES or count > BATCH_DOCUMENTS):
+            yield waiting
+            waiting, size, count = [], len(batch.data), size_of(batch)
+        waiting.append(batch)
+        if is_partial or size > BATCH_BYTES // 2 or len(waiting) > 1000:
+            yield waiting
+            waiting, size, count = [], 0, 0
+    if waiting:
+        yield waiting

@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from mmbpe.corpus.batch import CutFinder
-from mmbpe.corpus.listing.walk import SourceFile, is_stream, list_files
+from mmbpe.corpus.listing.walk import is_stream, list_sources
 from mmbpe.corpus.planning import planner
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.planning.planner import Allowance, AnyCharacter, pieces_of
@@ -17,11 +18,13 @@ from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.claims import ARROW_BYTES, ARROW_PRIVATE_BYTES, ORDINARY_BYTES
 from mmbpe.corpus.reading.recipe import recipe_for
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.source import Source
+from mmbpe.corpus.statistics import ReadStatistics, counted_from_start
 from mmbpe.errors import UsageError, warn
 from mmbpe.runtime.budget import Needs, alone_in_budget
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Hasher, json_checksum
+from mmbpe.runtime.replay import Replay
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
@@ -37,6 +40,11 @@ class Survey:
     bytes: int | None  # the sum of `Piece.size` to come, unknown for a stream
     needs: Needs  # the job's own, with what planning and reading take
     identity: str  # equal for the shards of one job, wherever mounted; blind to what streams hold
+
+
+class Stamps(NamedTuple):
+    of_versions: str  # equal only for the same sources, unchanged
+    of_sizes: str  # equal for copies of them too
 
 
 class Corpus:
@@ -61,22 +69,21 @@ class Corpus:
             raise UsageError("There is no input. Name a file, a folder or a glob, or pass texts=.")
         if options.format == "counts" and (options.max_doc_chars or options.max_bytes):
             raise UsageError("--max-bytes and --max-doc-chars would cut the words of word counts.")
-        self._texts, self._options, self._ignore = texts, options, ignore
-        self._listing = ReadStatistics()
-        self.has_stream = texts is not None or any(map(is_stream, self.inputs))
+        self._texts, self._options = texts, options
+        self._passed_over = ReadStatistics()
+        self.has_pipe = any(map(is_stream, self.inputs))
+        self.has_stream = self.has_pipe or texts is not None
+        listing = list_sources(self.inputs, ignore, self._passed_over)
+        # Every input in order, streams too. They are listed once, and nothing is read.
+        self.sources = Replay(chain(listing, [TEXTS] * (texts is not None)))
 
-    def files(self) -> Iterator[SourceFile]:
-        """Every input in order, streams too. Nothing is read."""
-        notes = ReadStatistics()
-        yield from list_files(self.inputs, self._ignore, notes)
-        self._listing = notes
-        if self._texts is not None:
-            yield TEXTS
-
-    def without_streams(self) -> "Corpus | None":
-        """The inputs that can be read twice, if there are any."""
-        names = [name for name in self.inputs if not is_stream(name)]
-        return Corpus(names, None, self._options, ignore=self._ignore) if names else None
+    @cached_property
+    def stamps(self) -> Stamps:
+        versions, sizes = Hasher(), Hasher()
+        for source in self.sources:
+            versions.update(ascii((source.location, source.version, source.is_named)).encode())
+            sizes.update(b"%d " % source.size)
+        return Stamps(versions.hexdigest(), sizes.hexdigest())
 
     def survey(self, run: RunOptions = _DEFAULT_RUN, own_needs: Needs = _NO_NEEDS) -> Survey:
         """Refuses a budget that is too small. With a limit, this reads as far as that reaches."""
@@ -87,16 +94,18 @@ class Corpus:
         planning_memory = _LISTING_BYTES + ORDINARY_BYTES * driver_reads
         needs_arrow = plans_with_arrow = False
         formats: set[str] = set()
-        for file in self.files():
-            files, size = files + 1, size + file.size
-            names.update(b"%b\0%d\0" % (os.fsencode(file.path.name), file.size))
+        for source in self.sources:
+            files, size = files + 1, size + source.size
+            names.update(
+                b"%b\0%d\0" % (os.fsencode(os.path.basename(source.location)), source.size)
+            )
             if options.shard and (files <= _FILES_SAMPLED or files.bit_count() == 1):
-                names.update(file.sample())
-            format = "texts" if file is TEXTS else recipe_for(file, options).format
+                names.update(source.sample())
+            format = "texts" if source == TEXTS else recipe_for(source, options).format
             formats.add(format)
             if format in ("parquet", "arrow"):
                 needs_arrow = True
-                plans_with_arrow |= driver_reads or file.size > layout.PIECE_BYTES
+                plans_with_arrow |= driver_reads or source.size > layout.PIECE_BYTES
         self._warn_of_idle_options(formats)
         needs = replace(
             own_needs,
@@ -110,22 +119,29 @@ class Corpus:
             low, high = self._share_of(self._total_bytes() if self._is_limited else size)
         return Survey(files=files, bytes=high - low, needs=needs, identity=names.hexdigest())
 
-    def pieces(
-        self, cutter: CutFinder | None, scratch: Path, *, whole_documents: bool = False
-    ) -> Iterator[Piece]:
-        """The pieces in order. Streams are spooled into `scratch` as their pieces are drawn."""
+    def pieces(self, cutter: CutFinder | None, scratch: Path | None) -> Iterator[Piece]:
+        """The pieces in order. Streams are spooled into `scratch` as their pieces are drawn.
+
+        With no `scratch`, they are left out.
+        """
         options = self._options
-        if whole_documents or options.sample or options.max_doc_chars:
+        if options.sample or options.max_doc_chars:
             cutter = None
-        if self.has_stream:
+        if self.has_stream and scratch is not None:
             return self._pieces_with_streams(cutter, scratch)
         return self._pieces_of_files(cutter)
 
     def report(self, statistics: ReadStatistics) -> None:
         """Log the columns chosen and the files passed over, and warn of what was lost."""
         whole = ReadStatistics()
-        whole.add(self._listing)
+        whole.add(self._passed_over)
         whole.add(statistics)
+        inside = {record.location for record in whole.bad_records if record.start}
+        for source in self.sources if inside else ():
+            if source.location in inside:
+                own = [bad for bad in whole.bad_records if bad.location == source.location]
+                others = {*whole.bad_records} - {*own}
+                whole.bad_records = sorted([*others, *counted_from_start(own, source)])
         whole.report()
 
     def _warn_of_idle_options(self, formats: set[str]) -> None:
@@ -148,23 +164,26 @@ class Corpus:
         options = self._options
         allowance = Allowance(options.max_docs, options.byte_limit)
         cutter = None if options.sample or options.max_doc_chars else AnyCharacter()
-        for index, file in enumerate(self.files() if self._is_limited else ()):
-            for piece in pieces_of(file, options, cutter):
+        for index, source in enumerate(self._files() if self._is_limited else ()):
+            for piece in pieces_of(source, options, cutter):
                 piece = allowance.spend(piece)
                 if allowance.is_spent:
                     return index, piece
         return None
 
-    def _files_taken(self) -> Iterator[tuple[SourceFile, Piece | None]]:
+    def _files(self) -> Iterator[Source]:
+        return (source for source in self.sources if not source.is_stream)
+
+    def _files_taken(self) -> Iterator[tuple[Source, Piece | None]]:
         """The files within the limits, the last of them with the piece that reaches one."""
         whole_files, last = self._end or (None, None)
-        for file in islice(self.files(), whole_files):
-            yield file, None
+        for source in islice(self._files(), whole_files):
+            yield source, None
         if last is not None:
-            yield last.file, last
+            yield last.source, last
 
     def _total_bytes(self) -> int:
-        return sum(last.end if last else file.size for file, last in self._files_taken())
+        return sum(last.end if last else source.size for source, last in self._files_taken())
 
     def _share_of(self, total: int) -> tuple[int, int]:
         index, shares = self._options.share or (0, 1)
@@ -173,9 +192,9 @@ class Corpus:
     def _pieces_of_files(self, cutter: CutFinder | None) -> Iterator[Piece]:
         share = self._options.share
         low, high = self._share_of(self._total_bytes() if share else 0)
-        for file, last in self._files_taken():
-            size = last.end if last else file.size
-            pieces = pieces_of(file, self._options, cutter)
+        for source, last in self._files_taken():
+            size = last.end if last else source.size
+            pieces = pieces_of(source, self._options, cutter)
             if last is not None:
                 pieces = planner.up_to(last, pieces)
             if share is None or (size == 0 and share[0] == 0):
@@ -196,19 +215,19 @@ class Corpus:
                 yield allowance.spend(piece) if self._is_limited else piece
 
         turn = -1
-        for file in self.files():
-            if not file.is_stream:
-                pieces = planner.numbered(allowed(pieces_of(file, options, cutter)))
-            elif file is TEXTS and self._texts is not None:
+        for source in self.sources:
+            if not source.is_stream:
+                pieces = planner.numbered(allowed(pieces_of(source, options, cutter)))
+            elif source == TEXTS and self._texts is not None:
                 pieces = allowed(spooler.texts(self._texts))
             else:
-                pieces = allowed(spooler.pipe(file))
+                pieces = allowed(spooler.pipe(source))
             for piece in pieces:
-                turn += piece.index == 0 and not piece.how.continued
+                turn += piece.index == 0 and not piece.recipe.continued
                 if turn % shares == index:
                     yield piece
                 else:
-                    piece.discard()
+                    piece.source.discard()
             if allowance.is_spent:
                 return
 

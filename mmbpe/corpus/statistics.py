@@ -1,12 +1,14 @@
 """What reading took, and what it skipped or changed. It stays small whatever the corpus."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
+from mmbpe.corpus.source import Source
 from mmbpe.errors import Error, warn
 from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.sizes import MIB, counted
+from mmbpe.runtime.sizes import counted
 
 EXAMPLES = 5
 
@@ -15,24 +17,25 @@ log = logging.getLogger(__name__)
 
 class BadRecord(NamedTuple):
     name: str
-    start: int  # `number` counts from this byte of the file at `path`
+    start: int  # `number` counts from this byte of the source at `location`
     number: int
     noun: str  # "line", "row" or "record"
-    path: str
+    location: str
     fault: str
 
     def describe(self) -> str:
-        """A piece does not know its first line, so the lines are counted only for a message."""
-        number, left = self.number, self.start
-        try:
-            if left:
-                with open(self.path, "rb") as file:
-                    while block := file.read(min(left, MIB)):
-                        number += block.count(b"\n")
-                        left -= len(block)
-        except OSError:
-            return f"{self.name}, after byte {self.start}: {self.fault}"
-        return f"{self.name}, {self.noun} {number}: {self.fault}"
+        after = f" after byte {self.start}" if self.start else ""
+        return f"{self.name}, {self.noun} {self.number}{after}: {self.fault}"
+
+
+def counted_from_start(records: Iterable[BadRecord], source: Source) -> Iterator[BadRecord]:
+    """A piece does not know its first line, so the lines are counted only for a message."""
+    position = lines = 0
+    for record in sorted(records):
+        if record.start > position:
+            lines += sum(block.count(b"\n") for block in source.blocks(position, record.start))
+            position = record.start
+        yield record._replace(start=0, number=record.number + lines)
 
 
 def no_usable_record(name: str, first_bad: BadRecord | None) -> Error:
@@ -44,6 +47,7 @@ def no_usable_record(name: str, first_bad: BadRecord | None) -> Error:
 class ReadStatistics:
     documents: int = 0
     bytes: int = 0
+    records: int = 0  # that could be read, whether or not they were taken
     skipped: int = 0
     replaced: int = 0  # how many U+FFFD stand for invalid input
     passed_over: int = 0  # files
@@ -65,6 +69,7 @@ class ReadStatistics:
     def add(self, other: "ReadStatistics") -> None:
         self.documents += other.documents
         self.bytes += other.bytes
+        self.records += other.records
         self.skipped += other.skipped
         self.replaced += other.replaced
         self.passed_over += other.passed_over
@@ -77,9 +82,14 @@ class ReadStatistics:
     def to_json(self) -> Json:
         return {**asdict(self), "bad_records": [list(record) for record in self.bad_records]}
 
+    def to_brief_json(self) -> Json:
+        """Without the empty fields, which would double the journal of many small files."""
+        return {name: value for name, value in vars(self).items() if value != _NOTHING[name]}
+
     @classmethod
     def from_json(cls, fields: Json) -> "ReadStatistics":
-        return cls(**{**fields, "bad_records": [BadRecord(*bad) for bad in fields["bad_records"]]})
+        bad_records = [BadRecord(*bad) for bad in fields.get("bad_records", ())]
+        return cls(**{**fields, "bad_records": bad_records})
 
     def report(self) -> None:
         if self.columns:
@@ -100,6 +110,9 @@ class ReadStatistics:
                 f"{', '.join(self.replaced_in)}{more}. If the text is in another encoding, "
                 "name it with --encoding."
             )
+
+
+_NOTHING = vars(ReadStatistics())
 
 
 def _some(names: list[str], total: int) -> str:

@@ -58,14 +58,14 @@ def _read(corpus: Corpus, text: "_TextMeter", meters: list["_TokenMeter"]) -> Re
     """Each tokenizer reads each piece itself: where a long document may be cut differs by rules."""
     statistics = ReadStatistics()
     with tempfile.TemporaryDirectory(prefix="mmbpe-eval-") as scratch:
-        for piece in corpus.pieces(None, Path(scratch), whole_documents=True):
+        for piece in corpus.pieces(None, Path(scratch)):
             for batch in piece.read(meters[0].cutter, statistics):
                 text.add(batch)
                 meters[0].add(batch)
             for meter in meters[1:]:
                 for batch in piece.read(meter.cutter, ReadStatistics()):
                     meter.add(batch)
-            piece.discard()
+            piece.source.discard()
     return statistics
 
 

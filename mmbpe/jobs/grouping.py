@@ -1,55 +1,55 @@
-"""Groups pieces into the units of work that a worker takes and a restart skips."""
+"""Groups pieces into tasks: what a worker takes, and a restart skips."""
 
 from collections.abc import Iterable, Iterator
 
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.runtime.sizes import KIB, MIB
 
+BYTES_TO_OPEN = 4 * KIB  # opening a file takes about as long as working on this much text
+MOST_PIECES = 1024
+
 _LEAST_BYTES = 4 * MIB
 _MOST_BYTES = 256 * MIB
-_STREAM_BYTES = 32 * MIB
-_BYTES_TO_OPEN = 16 * KIB  # opening a file takes about as long as working on this much text
+_BYTES_WITH_NO_TOTAL = 32 * MIB
 
 
 def group_pieces(
-    pieces: Iterable[Piece],
-    total_bytes: int | None,
-    workers: int,
-    *,
-    share: float = 0.5,
-    most_pieces: int = 1024,
+    pieces: Iterable[Piece], total_bytes: int | None, workers: int, share: float = 0.5
 ) -> Iterator[list[Piece]]:
-    """Consecutive pieces: whole small files, or pieces of one large file, or parts of streams.
+    """Consecutive pieces: whole small files, or pieces of one large file, or a part of a stream.
 
-    They come in waves of one for each worker, and a wave takes `share` of what is left. So units
-    shrink towards the end, and the workers finish together. With no total they stay small, since
-    the parts of a stream wait on the disk.
+    They come in waves of one for each worker, and a wave takes `share` of what is left. So tasks
+    shrink towards the end, and the workers finish together.
     """
-    unit: list[Piece] = []
+    task: list[Piece] = []
     weight = done = begun = 0
-    target = _STREAM_BYTES
-    for piece in pieces:
-        if unit and not _go_together(unit[-1], piece):
-            yield unit
-            unit = []
-        if not unit:
-            if total_bytes is not None and begun % workers == 0:
-                fair = int((total_bytes - done) * share) // workers
-                target = min(max(fair, _LEAST_BYTES), _MOST_BYTES)
-            weight, begun = 0, begun + 1
-        unit.append(piece)
-        weight += piece.size + _BYTES_TO_OPEN
-        done += piece.size
-        if weight >= target or len(unit) >= most_pieces:
-            yield unit
-            unit = []
-    if unit:
-        yield unit
+    target = _BYTES_WITH_NO_TOTAL
+    try:
+        for piece in pieces:
+            if task and not _go_together(task[-1], piece):
+                yield task
+                task = []
+            if not task:
+                if total_bytes is not None and begun % workers == 0:
+                    fair = int((total_bytes - done) * share) // workers
+                    target = min(max(fair, _LEAST_BYTES), _MOST_BYTES)
+                weight, begun = 0, begun + 1
+            task.append(piece)
+            weight += piece.size + BYTES_TO_OPEN
+            done += piece.size
+            if weight >= target or len(task) >= MOST_PIECES or piece.source.is_stream:
+                yield task
+                task = []
+    except Exception:
+        if task:  # the work before an input that cannot be planned is kept too
+            yield task
+        raise
+    if task:
+        yield task
 
 
 def _go_together(before: Piece, after: Piece) -> bool:
-    """A large file shares no unit, even when some of its pieces are done and left out."""
-    if before.file == after.file:
-        return True
-    are_whole = all(piece.index == 0 and piece.is_last for piece in (before, after))
-    return are_whole and before.file.is_stream == after.file.is_stream
+    """A large file shares no task, even when some of its pieces are done and left out."""
+    if after.source.is_stream:
+        return False
+    return (before.is_alone and after.is_alone) or before.source == after.source

@@ -1,7 +1,8 @@
 """Spills: rows that outgrew a table, filed by hash so that each range can be summed by itself.
 
 A spill is a series of runs. A run holds one table's rows in the order of their partitions, which
-are the top bits of their hashes. It is a header, an index, and blocks that the caller packs.
+are the top bits of their hashes. It is blocks that the caller packs, their index, and a trailer, so
+that it is written in one pass and found from the file's end.
 """
 
 import os
@@ -10,20 +11,20 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from mmbpe.runtime.arrays import Integers, bounds_of
-from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.files import Sink, explained_os_errors
 from mmbpe.runtime.integrity import Format
 
 PARTITION_BITS = 8
 PARTITIONS = 1 << PARTITION_BITS
 
-_HEADER = struct.Struct("<QI")  # the checksum of the index, and the number of blocks
+_TRAILER = struct.Struct("<QI")  # the checksum of the index, and the number of blocks
 _BLOCK_HEADER = struct.Struct("<Q")  # its checksum
 _MOST_ROWS_IN_BLOCK = 1 << 14
 
@@ -35,7 +36,7 @@ class SpilledBlock(NamedTuple):
 
 
 def append_run(
-    file: BinaryIO, hashes: NDArray[np.uint64], pack: Callable[[Integers], bytes], least_rows: int
+    file: Sink, hashes: NDArray[np.uint64], pack: Callable[[Integers], bytes], least_rows: int
 ) -> None:
     """Append a row for each hash. `pack` makes a block of the rows with the given numbers.
 
@@ -47,9 +48,6 @@ def append_run(
     order = np.argsort(partitions, kind="stable")
     partition_rows = bounds_of(np.bincount(partitions, minlength=PARTITIONS), np.int64).tolist()
     block_rows = _block_bounds(partition_rows, least_rows)
-    # Each block is written as it is packed, so the index, which has their places, comes last.
-    start = file.tell()
-    file.write(bytes(_HEADER.size + _index_size(len(block_rows) - 1)))
     offsets = [0]
     for first, last in pairwise(block_rows):
         data = pack(order[first:last])
@@ -57,10 +55,7 @@ def append_run(
         file.write(data)
         offsets.append(offsets[-1] + _BLOCK_HEADER.size + len(data))
     index = np.array(partition_rows + block_rows + offsets, "<i8").tobytes()
-    end = file.tell()
-    file.seek(start)
-    file.write(_HEADER.pack(xxh3_64_intdigest(index), len(block_rows) - 1) + index)
-    file.seek(end)
+    file.write(index + _TRAILER.pack(xxh3_64_intdigest(index), len(block_rows) - 1))
 
 
 def read_blocks(path: Path, partitions: range, kind: Format) -> Iterator[SpilledBlock]:
@@ -75,31 +70,30 @@ def read_blocks(path: Path, partitions: range, kind: Format) -> Iterator[Spilled
         except FileNotFoundError:
             raise kind.damaged(path, "the file is missing") from None
         with file:
-            size = os.fstat(file.fileno()).st_size
 
-            def read(count: int) -> bytes:
-                if count > size or len(data := file.read(count)) < count:
+            def read(position: int, count: int) -> bytes:
+                if position < 0:
                     raise kind.damaged(path, "it is cut short")
-                return data
+                file.seek(position)
+                return file.read(count)
 
-            end = 0
-            while end < size:
-                file.seek(end)
-                checksum, blocks = _HEADER.unpack(read(_HEADER.size))
-                if xxh3_64_intdigest(index := read(_index_size(blocks))) != checksum:
+            start = os.fstat(file.fileno()).st_size
+            while start:
+                checksum, blocks = _TRAILER.unpack(read(start - _TRAILER.size, _TRAILER.size))
+                start -= _TRAILER.size + _index_size(blocks)
+                if xxh3_64_intdigest(index := read(start, _index_size(blocks))) != checksum:
                     raise kind.damaged(path)
                 numbers = np.frombuffer(index, "<i8")
                 first, last = int(numbers[partitions.start]), int(numbers[partitions.stop])
                 rows, offsets = numbers[PARTITIONS + 1 :].reshape(2, -1).tolist()
-                start = end + _HEADER.size + len(index)
-                if (end := start + offsets[-1]) > size:
-                    raise kind.damaged(path, "it is cut short")
+                start -= offsets[-1]
                 if first == last:
                     continue
                 for block in range(bisect_right(rows, first) - 1, bisect_left(rows, last)):
-                    file.seek(start + offsets[block])
-                    (checksum,) = _BLOCK_HEADER.unpack(read(_BLOCK_HEADER.size))
-                    data = read(offsets[block + 1] - offsets[block] - _BLOCK_HEADER.size)
+                    (checksum,) = _BLOCK_HEADER.unpack(
+                        read(start + offsets[block], _BLOCK_HEADER.size)
+                    )
+                    data = file.read(offsets[block + 1] - offsets[block] - _BLOCK_HEADER.size)
                     row = rows[block]
                     if xxh3_64_intdigest(data, seed=row) != checksum:
                         raise kind.damaged(path)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, Protocol, TypeAlias
 
 from mmbpe.errors import Error
 
@@ -18,6 +18,12 @@ StrPath: TypeAlias = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CANNOT_SYNC_A_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES)
+
+
+class Sink(Protocol):
+    """A file that is only appended to."""
+
+    def write(self, data: Any, /) -> object: ...
 
 
 def user_path(path: StrPath) -> Path:
@@ -210,6 +216,12 @@ def _reported_as(path: Path, hidden: Path | None) -> Iterator[None]:
         if hidden and Path(str(error.filename)).name == hidden.name and not os.path.lexists(hidden):
             error.filename = os.fspath(path)
         raise
+
+
+def sync_file(path: Path) -> None:
+    """Force a closed file to the disk."""
+    with path.open("rb+" if sys.platform == "win32" else "rb") as file:
+        os.fsync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,13 +1,14 @@
 """Checksums and format versions, the same for everything that mmbpe stores."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import xxhash
 
-from mmbpe.errors import Error
+from mmbpe.errors import Error, printable
 from mmbpe.runtime.files import atomic_write, explained_os_errors
 from mmbpe.runtime.sizes import MIB
 
@@ -24,16 +25,25 @@ def json_checksum(value: object) -> str:
     return checksum(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
-def file_checksum(path: Path, start: int = 0, end: int | None = None) -> str:
-    """The checksum of a file, or of its bytes from `start` up to `end`."""
+def file_checksum(path: Path) -> str:
     hasher = Hasher()
     with explained_os_errors(path), path.open("rb", buffering=0) as file:
         block = memoryview(bytearray(MIB // 4))
-        position = file.seek(start)
-        while size := file.readinto(block if end is None else block[: end - position]):
+        while size := file.readinto(block):
             hasher.update(block[:size])
-            position += size
     return hasher.hexdigest()
+
+
+class Damaged(Error):
+    """A stored file is not as it was written."""
+
+    @property
+    def fault(self) -> str:
+        """The message without its remedy, for where the job mends the file by itself."""
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return printable(" ".join(self.args))
 
 
 @dataclass(frozen=True)
@@ -44,8 +54,8 @@ class Format:
     version: int
     remedy: str  # what to do about a damaged one, as a sentence
 
-    def damaged(self, path: Path, how: str = "its checksum does not match") -> Error:
-        return Error(f"{path} is damaged: {how}. {self.remedy}")
+    def damaged(self, path: Path, how: str = "its checksum does not match") -> Damaged:
+        return Damaged(f"{path} is damaged: {how}.", self.remedy)
 
     def check_file(self, path: Path, size: int, expected_checksum: str | None = None) -> None:
         """Refuse a file that is missing, has another size or, if given, another checksum."""
@@ -67,7 +77,7 @@ class Format:
         record = {"format": self.name, "format_version": self.version, **fields}
         return json.dumps({**record, "checksum": json_checksum(record)}, indent=1).encode()
 
-    def loads(self, data: bytes, path: Path) -> Json:
+    def loads(self, data: bytes, path: Path, *, with_version: bool = False) -> Json:
         """The fields that `dumps` was given. `path` names the place in an error."""
         try:
             record = json.loads(data)
@@ -84,7 +94,9 @@ class Format:
             )
         if record.pop("checksum", None) != json_checksum(record):
             raise self.damaged(path)
-        del record["format"], record["format_version"]
+        del record["format"]
+        if not with_version:
+            del record["format_version"]
         return record
 
     def write(self, path: Path, fields: Json) -> None:
@@ -92,6 +104,17 @@ class Format:
         with atomic_write(path, alone=True) as file:
             file.write(self.dumps(fields))
 
-    def read(self, path: Path) -> Json:
+    def read(self, path: Path, *, with_version: bool = False) -> Json:
         with explained_os_errors(path):
-            return self.loads(path.read_bytes(), path)
+            return self.loads(path.read_bytes(), path, with_version=with_version)
+
+
+def faults_of(checks: Iterable[Callable[[], object]]) -> list[Error]:
+    """Run every check, and give the errors of those that fail."""
+    faults = []
+    for check in checks:
+        try:
+            check()
+        except Error as fault:
+            faults.append(fault)
+    return faults

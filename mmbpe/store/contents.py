@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmbpe.errors import Error
+from mmbpe.jobs import JOURNAL
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
@@ -21,7 +22,8 @@ class Contents:
     shard_of: str | None
     read: Json  # the `ReadStatistics` of all its inputs
     inputs: Json
-    database: Json
+    database: Json | None  # the size and checksum of the word index, which version 1 has not
+    ledger: Json | None  # those of what it has in that place
     chunks: list[Chunk]
 
     @classmethod
@@ -45,7 +47,8 @@ class Contents:
             shard_of=manifest["shard_of"],
             read=manifest["read"],
             inputs=manifest["inputs"] | {"files": manifest["inputs"]["files"][:most_files]},
-            database=manifest["database"],
+            database=manifest.get("index"),
+            ledger=manifest.get("database"),
             chunks=[Chunk(**chunk) for chunk in manifest["chunks"]],
         )
 
@@ -66,10 +69,12 @@ class Contents:
 
 def is_store(path: Path) -> bool:
     """Whether `path` is a store, whole or not."""
-    return (path / DATABASE).exists() or STORE.is_named_in(path / MANIFEST)
+    return any((path / name).exists() for name in (DATABASE, JOURNAL)) or STORE.is_named_in(
+        path / MANIFEST
+    )
 
 
 def read_manifest(folder: Path) -> Json:
     if not (folder / MANIFEST).is_file():
         raise STORE.damaged(folder / MANIFEST, "the file is missing")
-    return STORE.read(folder / MANIFEST)
+    return STORE.read(folder / MANIFEST, with_version=True)

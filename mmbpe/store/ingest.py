@@ -1,40 +1,37 @@
 """`mmbpe.ingest`: counts a corpus into a store."""
 
-import logging
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from mmbpe.corpus.corpus import Corpus, Survey
+from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
-from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, UsageError
-from mmbpe.pretokenize.cuts import Cutter
+from mmbpe.jobs.run import start_job
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import StrPath, scratch_folder, user_path
-from mmbpe.runtime.pool.pool import Pool
-from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.files import PARTIAL_SUFFIX, StrPath, explained_os_errors, user_path
+from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.locks import locked_scratch
 from mmbpe.runtime.profiling.profiles import profiled
-from mmbpe.runtime.progress import BYTES, show_progress
 from mmbpe.runtime.run_options import RunOptions
-from mmbpe.runtime.sizes import MIB, counted
-from mmbpe.store.resuming import Resumption
-from mmbpe.store.sealing import seal
+from mmbpe.runtime.sizes import MIB
+from mmbpe.store.contents import is_store
+from mmbpe.store.counting_once import CountingOnce
+from mmbpe.store.long_words import WordLimitCutter
+from mmbpe.store.overwriting import finish_overwriting, overwriting
 from mmbpe.store.store import Store
-from mmbpe.store.store_layout import SCRATCH
+from mmbpe.store.store_layout import LOCK, MANIFEST, REPLACEMENT, SCRATCH, WHOLE_REPLACEMENT
 from mmbpe.store.store_settings import rules_and_defaults
-from mmbpe.store.word_counting import CountUnit
-from mmbpe.store.writer import writing
+from mmbpe.store.word_counting import CountWords
+from mmbpe.store.writer import StoreWriter, writing
 
 if TYPE_CHECKING:
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
 _OWN_NEEDS = Needs(driver=16 * MIB, tables=24 * MIB)
-_BYTES_WORTH_A_WORKER = 4 * MIB
-
-log = logging.getLogger(__name__)
+_BYTES_WORTH_A_WORKER = 3 * MIB
 
 
 @profiled
@@ -47,6 +44,7 @@ def ingest(
     template: "Tokenizer | StrPath | None" = None,
     special: str | Sequence[str] | None = None,
     added_token: str | Sequence[str] = (),
+    overwrite: bool = False,
     memory: int | str | None = None,
     workers: int | None = None,
     ray: str | None = None,
@@ -58,6 +56,7 @@ def ingest(
     """Count the words of files, folders or globs, or of `texts`, into the store `output`.
 
     If the store exists, only what it lacks is counted, so this also resumes a stopped run.
+    With `overwrite`, it is replaced instead, once the new counts are whole.
     The keywords are the options of `mmbpe ingest`.
 
     >>> store = ingest(texts=["the cat", "the dog"], output="pets.store", pattern="gpt2")
@@ -73,57 +72,69 @@ def ingest(
     splitter = Splitter(rules)
     corpus = Corpus(inputs, texts, options, ignore=[folder])
     survey = corpus.survey(run, _OWN_NEEDS)
-    most_workers = None if survey.bytes is None else survey.bytes // _BYTES_WORTH_A_WORKER + 1
-
     settings = {"rules": rules.to_json(), "defaults": defaults, "reading": options.to_json()}
+    takes_a_part = bool(options.max_bytes or options.max_docs or options.shard)
+    cutter = WordLimitCutter(splitter)
     with (
-        writing(folder, settings) as writer,
-        scratch_folder(folder.absolute() / SCRATCH) as scratch,
-        start_workers(run, replace(survey.needs, most_workers=most_workers)) as pool,
+        _opened(folder, settings, corpus, overwrite=overwrite) as (writer, scratch),
+        start_job(
+            corpus, survey, run, writer.journal, scratch, cutter, _BYTES_WORTH_A_WORKER
+        ) as job,
     ):
-        ledger = writer.ledger
-        resumption = Resumption(ledger)
+        policy, bytes_left = CountingOnce(writer), survey.bytes
         # A stream before them can move the part that is taken of the files, and it is read once.
-        takes_a_part = bool(options.max_bytes or options.max_docs or options.shard)
-        files = None if takes_a_part and corpus.has_stream else corpus.without_streams()
-        if files and any(ledger.files()):
-            pieces = files.pieces(Cutter(splitter), scratch)
-            resumption.check_files(pieces, all_must_be_given=takes_a_part)
-        with show_progress("Counting", survey.bytes, BYTES, enabled=progress):
-            statistics = _count(corpus, survey, splitter, resumption, pool, scratch)
-        corpus.report(statistics)
-        resumption.report()
-        if ledger.generation and statistics.bytes:
-            log.info("Added %s to what the store held.", counted(statistics.documents, "document"))
-        resumption.forget_abandoned()
-        if not ledger.text_bytes and not options.shard:
+        if policy.has_past and not (takes_a_part and corpus.has_stream):
+            job.hash_likely_twins()
+            left = policy.check_files(job.file_pieces, all_must_be_given=takes_a_part)
+            bytes_left = None if corpus.has_stream else left
+        if not policy.holds_all or corpus.has_stream:
+            job.run(CountWords(cutter, scratch, splitter, writer.generation), policy, bytes_left)
+        corpus.report(policy.statistics)
+        policy.report()
+        policy.forget_abandoned()
+        if not writer.word_bytes and not options.shard:
             raise Error(
                 "The corpus is empty: the inputs hold no text to count. Check the paths, and "
                 "--format, --column or --sample if you gave them."
             )
-        if any(ledger.units()) or not ledger.generation:
-            seal(ledger, pool, scratch, show_progress=progress)
+        writer.seal(job.pool, scratch, show_progress=progress)
         writer.finish(shard_of=survey.identity if options.shard else None)
-        return Store.open(folder)
+    return Store.open(folder)
 
 
-def _count(
-    corpus: Corpus,
-    survey: Survey,
-    splitter: Splitter,
-    resumption: Resumption,
-    pool: Pool,
-    scratch: Path,
-) -> ReadStatistics:
-    statistics = ReadStatistics()
-    pieces = corpus.pieces(Cutter(splitter), scratch)
-    units = resumption.units(pieces, survey.bytes, pool.shares.workers)
-    for unit, result in pool.map(CountUnit(splitter, scratch), units):
-        resumption.ledger.commit(unit, result)
-        if result.failure:
-            raise result.failure
-        result.spill.unlink()
-        for piece in unit.pieces:
-            piece.discard()
-        statistics.add(result.statistics)
-    return statistics
+@contextmanager
+def _opened(
+    folder: Path, settings: Json, corpus: Corpus, *, overwrite: bool
+) -> Iterator[tuple[StoreWriter, Path]]:
+    """Wait for any other writer. A folder that was made for nothing is removed again."""
+    existed, place = folder.exists(), folder.absolute()
+    try:
+        with explained_os_errors(folder):
+            _refuse_foreign(folder)
+            rival = f"another ingest into {folder}"
+            with locked_scratch(place / SCRATCH, place / LOCK, rival) as scratch:
+                finish_overwriting(place)
+                with (
+                    overwriting(place, settings, scratch, corpus.stamps.of_versions)
+                    if overwrite
+                    else writing(place, settings, scratch)
+                ) as writer:
+                    yield writer, scratch
+    except BaseException:
+        with suppress(OSError):
+            if [path.name for path in folder.iterdir()] == [LOCK]:
+                (folder / LOCK).unlink()
+                if not existed:
+                    folder.rmdir()
+        raise
+
+
+def _refuse_foreign(folder: Path) -> None:
+    if not folder.exists() or is_store(folder):
+        return
+    beginnings = {LOCK, REPLACEMENT, WHOLE_REPLACEMENT, f".{MANIFEST}{PARTIAL_SUFFIX}"}
+    if (folder / LOCK).exists():
+        beginnings.add(SCRATCH)
+    is_new = folder.is_dir() and all(path.name in beginnings for path in folder.iterdir())
+    if not is_new and not is_store(folder):  # again, since another ingest may be creating it
+        raise Error(f"{folder} exists and is not an mmbpe store. Choose another --output.")

@@ -1,85 +1,131 @@
-"""Sealing: sums the blocks in the database, and any older chunks, into new chunks."""
+"""Sealing: sums the spills, and any older chunks, into new chunks and their index."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
-import zstandard
-
+from mmbpe.jobs.spill import PARTITION_BITS
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.database import Database
-from mmbpe.runtime.files import attempt_path
+from mmbpe.runtime.files import attempt_path, explained_os_errors, sync_folder
+from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import MIB
-from mmbpe.store import records
-from mmbpe.store.blocks import PARTITION_BITS, unpack
 from mmbpe.store.chunks import Chunk, words_of_chunks, write_chunk
-from mmbpe.store.ledger import Ledger
+from mmbpe.store.frequent_words import FrequentWords
 from mmbpe.store.store_layout import CHUNKS, DATABASE, STORE
+from mmbpe.store.word_index import ChunkIndex, write_index
+from mmbpe.store.word_spills import MergeSpills, spilled_words
 from mmbpe.store.words import ALL_HASHES, HashRange, WordList, summed
 
 _TEXT_BYTES_IN_ONE_CHUNK = 4 * MIB
 _SPILL_BYTES_AT_A_TIME = MIB  # few enough that their table stays in the processor's cache
+_BYTES_WORTH_A_VISIT = 2 << 10  # summing this much costs what opening a spill does
+_BYTES_IN_MERGED_SPILL = 8 * MIB
+_LEAST_SPILLS_TO_MERGE = 32
+# A small store ranks fewer words, so that its index stays a small part of it.
+_TEXT_BYTES_PER_RANKED_WORD = 16 << 10
+_LEAST_RANKED, _MOST_RANKED = 500, 10_000
 
 
-def seal(ledger: Ledger, pool: Pool, scratch: Path, *, show_progress: bool) -> None:
-    folder = ledger.path.parent
-    (folder / CHUNKS).mkdir(exist_ok=True)
-    units = {unit["number"]: unit["spill_bytes"] for unit in ledger.units()}
-    stored = sum(units.values()) + sum(chunk.size for chunk in ledger.chunks)
-    job = _SealChunk(
-        folder,
-        scratch,
-        frozenset(units),
-        ledger.chunks,
-        summing_bits=_bits_for(stored / _SPILL_BYTES_AT_A_TIME),
-    )
+@dataclass(frozen=True)
+class Sealed:
+    chunks: list[Chunk]
+    index: Json  # the size and checksum of the database
+
+
+def seal(
+    folder: Path,
+    generation: int,
+    spills: list[Path],
+    older: list[Chunk],
+    word_bytes: int,
+    pool: Pool,
+    scratch: Path,
+    *,
+    show_progress: bool,
+) -> Sealed:
+    """Write the chunks of a generation and their index, which must stand for `word_bytes` of text.
+
+    No spill or older chunk is deleted, so a stopped seal can be run again.
+    """
+    folder, scratch = folder.absolute(), scratch.absolute()
+    sizes = {path.absolute(): _size_of(path) for path in spills}
+    stored = sum(sizes.values()) + sum(chunk.size for chunk in older)
+    summing_bits = _bits_for(stored / _SPILL_BYTES_AT_A_TIME)
     # Distinct words grow more slowly than the text. The chunks depend on nothing but the corpus.
-    ranges = ALL_HASHES.parts(_bits_for((ledger.text_bytes / _TEXT_BYTES_IN_ONE_CHUNK) ** (2 / 3)))
-    ledger.close()  # a process may open the database only once, and the driver may be the worker
-    try:
-        with progress.show_progress("Sealing", len(ranges), "chunks", enabled=show_progress):
-            drafts = [chunk for _, chunk in pool.map(job, ranges)]
-    finally:
-        ledger.reopen()
-    chunks = []
-    for draft in sorted(drafts, key=lambda chunk: chunk.prefix):
-        chunks.append(replace(draft, name=f"{ledger.generation + 1}-{draft.prefix:03}.npy.zst"))
-        (scratch / draft.name).replace(folder / CHUNKS / chunks[-1].name)
-    ledger.seal(chunks, scratch)
+    ranges = ALL_HASHES.parts(_bits_for((word_bytes / _TEXT_BYTES_IN_ONE_CHUNK) ** (2 / 3)))
+    ranked = min(max(word_bytes // _TEXT_BYTES_PER_RANKED_WORD, _LEAST_RANKED), _MOST_RANKED)
+    # Hashes spread the frequent words evenly, so a chunk need offer little more than its share.
+    share = ranked / len(ranges)
+    offered = min(math.ceil(share + 6 * math.sqrt(share)), ranked)
+    with progress.show_progress("Sealing", len(ranges), "chunks", enabled=show_progress):
+        spills = _without_small_spills(sizes, max(1 << summing_bits, len(ranges)), pool, scratch)
+        job = _SealChunk(folder, scratch, spills, older, summing_bits, offered)
+        results = dict(pool.map(job, ranges))
+
+    drafts = {f"{generation}-{each.prefix:03}.npy.zst": results[each] for each in ranges}
+    if (found := sum(draft.word_bytes for draft, _ in drafts.values())) != word_bytes:
+        how = f"its counts stand for {found:,} bytes of text, and should for {word_bytes:,}"
+        raise STORE.damaged(folder, how)
+    with explained_os_errors(folder):
+        indexes = {name: index for name, (_, index) in drafts.items()}
+        database, record = write_index(indexes, ranked, scratch)
+        (folder / CHUNKS).mkdir(exist_ok=True)
+        for name, (draft, _) in drafts.items():
+            (scratch / draft.name).replace(folder / CHUNKS / name)
+        sync_folder(folder / CHUNKS)
+        database.replace(folder / DATABASE)
+        sync_folder(folder)
+    return Sealed([replace(draft, name=name) for name, (draft, _) in drafts.items()], record)
+
+
+def _size_of(spill: Path) -> int:
+    with explained_os_errors(spill):
+        try:
+            return spill.stat().st_size
+        except FileNotFoundError:
+            raise STORE.damaged(spill, "the file is missing") from None
 
 
 def _bits_for(parts: float) -> int:
     return min(math.ceil(math.log2(max(parts, 1))), PARTITION_BITS)
 
 
+def _without_small_spills(
+    sizes: dict[Path, int], visits: int, pool: Pool, scratch: Path
+) -> list[Path]:
+    """Each hash range visits every spill, so those too small to repay that are merged first."""
+    small = {path: size for path, size in sizes.items() if size < visits * _BYTES_WORTH_A_VISIT}
+    if visits == 1 or len(small) < _LEAST_SPILLS_TO_MERGE:
+        return list(sizes)
+    groups = max(math.ceil(sum(small.values()) / _BYTES_IN_MERGED_SPILL), pool.shares.workers)
+    paths = list(small)
+    merged = pool.map(MergeSpills(scratch), (paths[group::groups] for group in range(groups)))
+    return [path for path in sizes if path not in small] + [path for _, path in merged]
+
+
 @dataclass(frozen=True)
 class _SealChunk:
     folder: Path
     scratch: Path
-    units: frozenset[int]
+    spills: list[Path]
     older_chunks: list[Chunk]
     summing_bits: int
+    offered: int  # how many of its most frequent words
 
-    def __call__(self, hash_range: HashRange) -> Chunk:
+    def __call__(self, hash_range: HashRange) -> tuple[Chunk, ChunkIndex]:
         path = attempt_path(self.scratch, ".npy.zst")
         table = WordCounts(table_memory())
-        with Database(self.folder / DATABASE, STORE) as database:
-            words_in = partial(self._words_in, database)
-            parts = hash_range.parts(self.summing_bits)
-            lists = (words for part in parts for words in summed(words_in, part, table))
-            chunk = write_chunk(path, hash_range, lists)
+        index = ChunkIndex(FrequentWords(self.offered))
+        parts = hash_range.parts(self.summing_bits)
+        lists = (words for part in parts for words in summed(self._words_in, part, table))
+        chunk = write_chunk(path, hash_range, lists, on_page=index.add)
         progress.advance(1)
-        return chunk
+        return chunk, index
 
-    def _words_in(self, database: Database, wanted: HashRange) -> Iterator[WordList]:
+    def _words_in(self, wanted: HashRange) -> Iterator[WordList]:
         yield from words_of_chunks(self.folder / CHUNKS, self.older_chunks, wanted)
-        decompressor = zstandard.ZstdDecompressor()
-        for partition in wanted.covered_by(PARTITION_BITS):
-            for key, block in database.items(records.block_key(partition.prefix)):
-                if records.unit_of_block(key) in self.units:
-                    yield wanted.select(unpack(block, decompressor, database.path), partition)
+        yield from spilled_words(self.spills, wanted)

@@ -1,15 +1,19 @@
 """`mmbpe info` and `mmbpe verify` for a store."""
 
+from functools import partial
 from pathlib import Path
 
 from mmbpe.errors import Error
-from mmbpe.runtime.integrity import Json
+from mmbpe.jobs import JOURNAL
+from mmbpe.jobs.checked_rows import verify_rows
+from mmbpe.runtime.integrity import Json, faults_of
 from mmbpe.store.contents import Contents
 from mmbpe.store.store_layout import CHUNKS, DATABASE, STORE
 
 
 def describe_store(path: Path) -> Json:
     store = Contents.of(path)
+    files = [*path.glob("*.lmdb"), *(path / CHUNKS / chunk.name for chunk in store.chunks)]
     return {
         **store.totals,
         "replaced": store.read["replaced"],
@@ -19,19 +23,16 @@ def describe_store(path: Path) -> Json:
         "files": store.inputs["count"],
         "reading": store.settings["reading"],
         "inputs": store.inputs["files"],
-        "disk_bytes": store.database["size"] + sum(chunk.size for chunk in store.chunks),
+        "disk_bytes": sum(file.stat().st_size for file in files if file.is_file()),
     }
 
 
 def verify_store(path: Path) -> list[Error]:
     """An error for each damaged file."""
     store = Contents.of(path)
-    files = [(path / DATABASE, store.database["size"], store.database["checksum"])]
-    files += [(path / CHUNKS / chunk.name, chunk.size, chunk.checksum) for chunk in store.chunks]
-    faults = []
-    for file in files:
-        try:
-            STORE.check_file(*file)
-        except Error as fault:
-            faults.append(fault)
-    return faults
+    database = store.database or store.ledger or {}
+    checks = [partial(STORE.check_file, path / DATABASE, database["size"], database["checksum"])]
+    checks += [partial(chunk.check, path / CHUNKS) for chunk in store.chunks]
+    if store.database:
+        checks.append(partial(verify_rows, path / JOURNAL, STORE))
+    return faults_of(checks)

@@ -1,16 +1,29 @@
 """The files of a store. docs/formats.md describes them."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from mmbpe.runtime.integrity import Format
 
-STORE = Format("mmbpe store", 1, "Restore it from a copy, or ingest into a new store.")
+if TYPE_CHECKING:
+    from mmbpe.jobs.journal import Output
+
+STORE = Format("mmbpe store", 2, "Restore it from a copy, or ingest again with --overwrite.")
 
 MANIFEST = "manifest.json"
 DATABASE = "words.lmdb"
 CHUNKS = "chunks"
+SPILLS = "spills"
 LOCK = "lock"
 SCRATCH = "scratch"
+REPLACEMENT, WHOLE_REPLACEMENT = ".mmbpe-replacement", ".mmbpe-whole-replacement"
+SEALED = "sealed"  # the journal's note of the chunks, and of what they stand for
 
-MOST_FILES_LISTED = 1000  # in a manifest; the database has them all
+MOST_FILES_LISTED = 1000  # in a manifest; the journal has them all
 MOST_WORD_BYTES = 16 << 20
 # Counts are signed 64-bit integers, and no sum of them exceeds the bytes of text they stand for.
 MOST_TEXT_BYTES = (1 << 63) - (1 << 40)
+
+
+def spill_path(store: Path, output: "Output") -> Path:
+    return store / SPILLS / f"{output.task}.spill"

@@ -1,90 +1,69 @@
-"""The work of ingest: one unit's text, split into words and counted into a spill file."""
+"""The work of ingest: one task's text, split into words and counted into a spill."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mmbpe.corpus.batch import Batch
-from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.batch import Batch, joined
 from mmbpe.corpus.statistics import ReadStatistics
-from mmbpe.errors import Error
+from mmbpe.jobs.work import OutputFile, TaskInput, Work
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s, Int64s
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.files import attempt_path, explained_os_errors
+from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
-from mmbpe.store.blocks import spill
-from mmbpe.store.ledger import Counted, Unit
 from mmbpe.store.long_words import WordLimitCutter
+from mmbpe.store.word_spills import add_or_spill, spill_words
 from mmbpe.store.words import WordList
 
 _MOST_TABLE_BYTES = 128 * MIB  # a larger table saves little, and misses the processor's caches
 
 
 @dataclass
-class CountUnit:
+class CountWords(Work):
+    cutter: WordLimitCutter
     splitter: Splitter
-    scratch: Path
+    generation: int  # of the chunks that the counts are yet to join
 
-    def __call__(self, unit: Unit) -> Counted:
-        path = attempt_path(self.scratch, ".spill")
-        digests: list[str] = []
-        statistics = ReadStatistics()
-        text_bytes = 0.0
+    def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
         table = WordCounts(min(table_memory(), _MOST_TABLE_BYTES))
-        try:
-            with explained_os_errors(path), path.open("wb") as file:
-                for piece in unit.pieces:
-                    for data, bounds, counts in self._words_of(piece, statistics):
-                        text_bytes += (
-                            len(data)
-                            if counts is None
-                            else WordList(data, bounds, counts).text_bytes
-                        )
-                        while (fitted := table.add(data, bounds, counts)) < len(bounds) - 1:
-                            spill(table, file)
-                            bounds = bounds[fitted:]
-                            counts = None if counts is None else counts[fitted:]
-                    digests.append(piece.digest())
-                    piece.file.require_unchanged()
-                spill(table, file)
-        except Error as failure:
-            path.unlink(missing_ok=True)
-            if not 0 < len(digests) < len(unit.pieces):
-                raise
-            del table  # it holds part of the bad piece, so the good ones are counted anew
-            before = self(replace(unit, pieces=unit.pieces[: len(digests)]))
-            return replace(before, failure=before.failure or failure)
-        return Counted(path, digests, statistics, text_bytes)
-
-    @cached_property
-    def _cutter(self) -> WordLimitCutter:
-        return WordLimitCutter(self.splitter)
+        word_bytes = 0
+        for parts in task:
+            data, bounds, counts = self._words_of(joined([part.batch for part in parts]))
+            self.cutter.check_words(task.pieces[parts[0].number].source.name, data, bounds)
+            word_bytes += len(data) if counts is None else WordList(data, bounds, counts).text_bytes
+            add_or_spill(table, file, data, bounds, counts)
+        spill_words(table, file)
+        read = ReadStatistics()
+        for statistics in task.statistics:
+            read.add(statistics)
+        first = task.pieces[0]
+        is_of_one_source = first.source.is_stream or not first.is_alone
+        facts = {
+            "generation": self.generation,
+            "word_bytes": word_bytes,
+            "read": read.to_brief_json(),
+            "name": first.source.name,
+            "part_of": first.source.location if is_of_one_source else None,
+        }
+        return facts, [
+            piece.source.name if piece.source.is_stream else None for piece in task.pieces
+        ]
 
     @cached_property
     def _token_splitter(self) -> Splitter:
         return Splitter(SplitRules(added_tokens=self.splitter.rules.added_tokens))
 
-    def _words_of(
-        self, piece: Piece, statistics: ReadStatistics
-    ) -> Iterator[tuple[bytes, Int32s, Int64s | None]]:
-        for batch in piece.read(self._cutter, statistics):
-            if batch.counts is None:
-                words = self.splitter.split(batch.data, batch.offsets)
-                data, bounds, counts = words.data, words.bounds, None
-            else:
-                data, bounds, counts = self._listed_words(batch, batch.counts)
-            self._cutter.check_words(piece.file.name, data, bounds)
-            yield data, bounds, counts
-
-    def _listed_words(self, batch: Batch, counts: Int64s) -> WordList:
-        """Imported words are taken as they are, but for the special and added tokens in them."""
+    def _words_of(self, batch: Batch) -> tuple[bytes, Int32s, Int64s | None]:
+        if batch.counts is None:
+            words = self.splitter.split(batch.data, batch.offsets)
+            return words.data, words.bounds, None
+        # Imported words are taken as they are, but for the special and added tokens in them.
         words = self._token_splitter.split(batch.data, batch.offsets)
         parts = np.diff(words.run_ends[words.document_ends - 1], prepend=0)
-        listed = WordList(words.data, words.bounds, np.repeat(counts, parts))
+        listed = WordList(words.data, words.bounds, np.repeat(batch.counts, parts))
         return listed.where(listed.counts > 0)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from mmbpe.kernels.word_counts import WordCounts, word_hashes
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 
-_HASH_BITS = 64
+HASH_BITS = 64
 _WORDS_AT_A_TIME = 8192
 
 
@@ -31,9 +31,9 @@ class WordList(NamedTuple):
         return self.bounds[1:] - self.bounds[:-1]
 
     @property
-    def text_bytes(self) -> float:
-        """The size of the text that these words stand for."""
-        return float((self.counts.astype(np.float64) * self.lengths).sum())
+    def text_bytes(self) -> int:
+        """The size of the text that these words stand for, which may be past 64 bits."""
+        return sum(map(int.__mul__, self.counts.tolist(), self.lengths.tolist()))
 
     def between(self, first: int, last: int) -> "WordList":
         bounds = self.bounds[first : last + 1]
@@ -53,11 +53,23 @@ class WordList(NamedTuple):
             np.concatenate([self.counts, other.counts]),
         )
 
+    def word(self, row: int) -> bytes:
+        return self.data[self.bounds[row] : self.bounds[row + 1]]
+
+    def count_of(self, word: bytes) -> int:
+        hashes = view(word_hashes(self.data, self.bounds), np.uint64)
+        rows = np.flatnonzero(hashes == np.uint64(hash_of(word))).tolist()
+        return sum(int(self.counts[row]) for row in rows if self.word(row) == word)
+
     def words(self) -> list[bytes]:
         return [self.data[start:end] for start, end in pairwise(self.bounds.tolist())]
 
 
 NO_WORDS = WordList(b"", np.zeros(1, np.int32), np.zeros(0, np.int64))
+
+
+def hash_of(word: bytes) -> int:
+    return int(view(word_hashes(word, np.array([0, len(word)], np.int32)), np.uint64)[0])
 
 
 class HashRange(NamedTuple):
@@ -71,12 +83,6 @@ class HashRange(NamedTuple):
         more = max(bits - self.bits, 0)
         return [HashRange(self.prefix << more | low, self.bits + more) for low in range(1 << more)]
 
-    def covered_by(self, bits: int) -> list["HashRange"]:
-        """The ranges of exactly `bits` bits that overlap this one."""
-        if bits < self.bits:
-            return [HashRange(self.prefix >> self.bits - bits, bits)]
-        return self.parts(bits)
-
     def contains(self, other: "HashRange") -> bool:
         return other.bits >= self.bits and other.prefix >> other.bits - self.bits == self.prefix
 
@@ -87,7 +93,7 @@ class HashRange(NamedTuple):
         if self.contains(their_range):
             return words
         hashes = view(word_hashes(words.data, words.bounds), np.uint64)
-        return words.where(hashes >> np.uint64(_HASH_BITS - self.bits) == self.prefix)
+        return words.where(hashes >> np.uint64(HASH_BITS - self.bits) == self.prefix)
 
 
 ALL_HASHES = HashRange(0, 0)

@@ -1,126 +1,212 @@
-"""Opens a store for its one writer, and keeps the manifest true whenever the writer stops."""
+"""The one writer of a store. It keeps the manifest true wherever it is stopped."""
 
-import heapq
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from itertools import chain, groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
-from mmbpe.errors import Error
-from mmbpe.runtime.files import PARTIAL_SUFFIX, explained_os_errors
-from mmbpe.runtime.integrity import Json, file_checksum
-from mmbpe.runtime.locks import locked
+from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.errors import Error, warn
+from mmbpe.jobs import JOURNAL
+from mmbpe.jobs.journal import Journal, Output
+from mmbpe.runtime.files import make_folder
+from mmbpe.runtime.integrity import Damaged, Json
+from mmbpe.runtime.pool.pool import Pool
+from mmbpe.store.chunks import Chunk
 from mmbpe.store.contents import is_store, read_manifest
-from mmbpe.store.ledger import DIGEST_MODULUS, Ledger
-from mmbpe.store.store_layout import CHUNKS, DATABASE, LOCK, MANIFEST, MOST_FILES_LISTED, STORE
+from mmbpe.store.sealing import seal
+from mmbpe.store.store_layout import (
+    CHUNKS,
+    DATABASE,
+    MANIFEST,
+    MOST_FILES_LISTED,
+    MOST_TEXT_BYTES,
+    SEALED,
+    SPILLS,
+    STORE,
+    spill_path,
+)
 from mmbpe.store.store_settings import first_difference
+
+_DIGEST_MODULUS = 1 << 128
+
+
+class Input(NamedTuple):
+    path: str  # for a part of a stream, the stream's name
+    size: int
+    digest: int  # the sum of its pieces' digests
+    is_stream: bool
 
 
 class StoreWriter:
-    def __init__(self, folder: Path, settings: Json) -> None:
-        self._folder = folder
-        self._settings = settings
-        self._is_complete = False
-        if is_store(folder):
-            self._check_existing(read_manifest(folder))
-        else:
-            STORE.write(folder / MANIFEST, {"complete": False, "settings": settings})
-        self.ledger = Ledger(folder.absolute(), before_change=self._mark_unfinished)
+    """A task's counts lie in a spill until sealing sums them into the next generation of chunks."""
+
+    def __init__(self, folder: Path, settings: Json, journal: Journal, manifest: Json) -> None:
+        self.folder, self.journal, self._settings = folder, journal, settings
+        self._is_complete: bool = manifest["complete"]
+        self._sealed: Json = journal.note(SEALED) or {"generation": 0, "chunks": [], "read": {}}
+        if self.generation < manifest.get("generation", 0):
+            raise STORE.damaged(journal.path, f"it is older than {MANIFEST}")
+        self.has_changed = False
+        self.spills = {
+            output.task: output
+            for output in journal.outputs()
+            if output.facts["generation"] == self.generation
+        }
+        self.word_bytes = sum(chunk.word_bytes for chunk in self._chunks)
+        self.word_bytes += sum(output.facts["word_bytes"] for output in self.spills.values())
+
+    @property
+    def generation(self) -> int:
+        """How many times the store has been sealed."""
+        return int(self._sealed["generation"])
+
+    def check_files(self) -> None:
+        """Refuse a damaged chunk. What a damaged spill held can be counted again."""
+        for chunk in self._chunks:
+            chunk.check(self.folder / CHUNKS)
+        for output in list(self.spills.values()):
+            try:
+                STORE.check_file(spill_path(self.folder, output), output.size, output.checksum)
+            except Damaged as damage:
+                self.forget(output.task)
+                warn(
+                    f"{damage.fault} It held counts of {output.facts['name']}, and perhaps of the "
+                    "inputs after it. Those that are given again are counted again."
+                )
+
+    def accept(self, output: Output, path: Path) -> None:
+        if self.word_bytes + output.facts["word_bytes"] > MOST_TEXT_BYTES:
+            raise Error(
+                f"{output.facts['name']}: the counts add up to more than 64 bits hold. "
+                "Divide them all by a common factor."
+            )
+        self._mark_unfinished()
+        (self.folder / SPILLS).mkdir(exist_ok=True)
+        path.replace(spill_path(self.folder, output))
+        self.spills[output.task] = output
+        self.word_bytes += output.facts["word_bytes"]
+
+    def forget(self, task: str) -> None:
+        self.journal.forget(task)
+        self.word_bytes -= self.spills.pop(task).facts["word_bytes"]
+
+    def inputs(self) -> Iterator[Input]:
+        for location, group in groupby(self.journal.entries(), lambda entry: entry.location):
+            digest = 0
+            for entry in group:
+                digest = (digest + int(entry.digest, 16)) % _DIGEST_MODULUS
+            yield Input(entry.result or location, entry.source_size, digest, bool(entry.result))
+
+    def seal(self, pool: Pool, scratch: Path, *, show_progress: bool) -> None:
+        """Sum any spills into new chunks. That also replaces a damaged word index."""
+        if not self.spills and self._has_index():
+            return
+        self._mark_unfinished()
+        spills = [spill_path(self.folder, output) for output in self.spills.values()]
+        generation, older, word_bytes = self.generation + 1, self._chunks, self.word_bytes
+        sealed = seal(
+            self.folder,
+            generation,
+            spills,
+            older,
+            word_bytes,
+            pool,
+            scratch,
+            show_progress=show_progress,
+        )
+        read = ReadStatistics.from_json(self._sealed["read"])
+        for output in self.spills.values():
+            read.add(ReadStatistics.from_json(output.facts["read"]))
+        self._sealed = {"generation": generation, "read": read.to_json(), **asdict(sealed)}
+        self.journal.write_note(SEALED, self._sealed)
+        self.spills = {}
 
     def finish(self, shard_of: str | None) -> None:
         """Describe the sealed store in its manifest. `shard_of` identifies a sharded corpus."""
-        if self._is_complete:
+        if self._is_complete and not self.has_changed:
             return
-        chunks = self.ledger.chunks
-        names = {chunk.name for chunk in chunks}
-        for path in (self._folder / CHUNKS).iterdir():
+        names = {chunk.name for chunk in self._chunks}
+        for path in (self.folder / CHUNKS).iterdir():
             if path.name not in names:
                 path.unlink()
-        database = self._folder / DATABASE
-        manifest = {
-            "complete": True,
-            "settings": self._settings,
-            "shard_of": shard_of,
-            "read": self.ledger.statistics().to_json(),
-            "inputs": self._inputs(),
-            "database": {"size": database.stat().st_size, "checksum": file_checksum(database)},
-            "chunks": [*map(asdict, chunks)],
-        }
-        STORE.write(self._folder / MANIFEST, manifest)
+        shutil.rmtree(self.folder / SPILLS, ignore_errors=True)
+        manifest = {"complete": True, "settings": self._settings, "shard_of": shard_of}
+        STORE.write(self.folder / MANIFEST, manifest | self._sealed | {"inputs": self._listing()})
         self._is_complete = True
 
-    def _inputs(self) -> Json:
-        listed = heapq.nsmallest(MOST_FILES_LISTED, self.ledger.files(), lambda file: file.path)
-        count = digest = 0
-        for file in self.ledger.files():
-            count, digest = count + 1, (digest + file.digest) % DIGEST_MODULUS
+    @property
+    def _chunks(self) -> list[Chunk]:
+        return [Chunk(**chunk) for chunk in self._sealed["chunks"]]
+
+    def _has_index(self) -> bool:
+        if index := self._sealed.get("index"):
+            with suppress(Damaged):
+                STORE.check_file(self.folder / DATABASE, index["size"], index["checksum"])
+                return True
+        return False
+
+    def _listing(self) -> Json:
+        listed = list(islice(inputs := self.inputs(), MOST_FILES_LISTED))
+        count = total = 0
+        for each in chain(listed, inputs):
+            count, total = count + 1, (total + each.digest) % _DIGEST_MODULUS
         files = [
-            {
-                "path": file.name if file.is_stream else file.path,
-                "size": file.size,
-                "digest": f"{file.digest:032x}",
-            }
-            for file in listed
+            {"path": path, "size": size, "digest": f"{digest:032x}"}
+            for path, size, digest, _ in listed
         ]
-        return {"count": count, "digest": f"{digest:032x}", "files": files}
+        return {"count": count, "digest": f"{total:032x}", "files": files}
 
     def _mark_unfinished(self) -> None:
         if self._is_complete:
-            STORE.write(self._folder / MANIFEST, {"complete": False, "settings": self._settings})
+            write_unfinished(self.folder, self._settings, self.generation)
             self._is_complete = False
 
-    def _check_existing(self, manifest: Json) -> None:
-        if difference := first_difference(manifest["settings"], self._settings):
-            raise Error(
-                f"{self._folder} was made with other settings: {difference}. "
-                "Use the same ones, or ingest into a new store."
-            )
-        self._is_complete = manifest["complete"]
-        if self._is_complete:
-            expected = manifest["database"]
-            STORE.check_file(self._folder / DATABASE, expected["size"], expected["checksum"])
-        elif (self._folder / CHUNKS).exists() and not (self._folder / DATABASE).exists():
-            raise STORE.damaged(self._folder / DATABASE, "the file is missing")
+
+def write_unfinished(folder: Path, settings: Json, generation: int = 0) -> Json:
+    manifest = {"complete": False, "settings": settings, "generation": generation}
+    STORE.write(folder / MANIFEST, manifest)
+    return manifest
 
 
 @contextmanager
-def writing(folder: Path, settings: Json) -> Iterator[StoreWriter]:
-    """Wait for any other writer. A new store in which nothing got counted is removed again."""
-    with explained_os_errors(folder):
-        _refuse_foreign(folder)
-        existed = folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder / LOCK, f"another ingest into {folder}"):
-            writer = StoreWriter(folder, settings)
-            holds_nothing = False
+def writing(folder: Path, settings: Json, scratch: Path) -> Iterator[StoreWriter]:
+    """Hold the store's lock. A new store in which nothing got counted is removed again."""
+    make_folder(folder)
+    manifest = read_manifest(folder) if is_store(folder) else write_unfinished(folder, settings)
+    if difference := first_difference(manifest["settings"], settings):
+        raise Error(
+            f"{folder} was made with other settings: {difference}. "
+            "Use the same ones, or pass --overwrite."
+        )
+    if manifest.get("format_version") == 1:
+        from mmbpe.store.migration import migrate
+
+        manifest = migrate(folder, manifest, scratch)
+    if manifest.get("generation") and not (folder / JOURNAL).exists():
+        raise STORE.damaged(folder / JOURNAL, "the file is missing")
+    journal, is_empty = Journal(folder, STORE), False
+    try:
+        is_empty = not journal.path.exists()
+        with journal.in_use(), journal.opened():
+            writer = StoreWriter(folder, settings, journal, manifest)
             try:
-                for chunk in writer.ledger.chunks:
-                    chunk.check(folder / CHUNKS)
+                writer.check_files()
                 yield writer
-            except BaseException:
-                with suppress(Error):
-                    holds_nothing = not writer.ledger.generation and not writer.ledger.text_bytes
-                raise
             finally:
-                writer.ledger.close()
-                if holds_nothing:
-                    _remove(folder, with_folder=not existed)
+                is_empty = not writer.generation and not writer.word_bytes
+    except BaseException:
+        if is_empty:
+            remove_store(folder)
+        raise
 
 
-def _refuse_foreign(folder: Path) -> None:
-    if not folder.exists() or is_store(folder):
-        return
-    beginnings = {LOCK, f".{MANIFEST}{PARTIAL_SUFFIX}"}
-    is_new = folder.is_dir() and all(path.name in beginnings for path in folder.iterdir())
-    if not is_new and not is_store(folder):  # again, since another ingest may be creating it
-        raise Error(f"{folder} exists and is not an mmbpe store. Choose another --output.")
-
-
-def _remove(folder: Path, *, with_folder: bool) -> None:
-    shutil.rmtree(folder / CHUNKS, ignore_errors=True)
-    with suppress(OSError):
-        for name in (DATABASE, MANIFEST, LOCK):
-            (folder / name).unlink(missing_ok=True)
-        if with_folder:
-            folder.rmdir()
+def remove_store(folder: Path) -> None:
+    """Delete a store's files but for its lock and scratch folder. The manifest goes last."""
+    for name in (CHUNKS, SPILLS):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    for path in (folder / DATABASE, *Journal(folder, STORE).files, folder / MANIFEST):
+        path.unlink(missing_ok=True)

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import tokenizers
@@ -6,9 +7,7 @@ from cache.caches import BYTES, EOT, byte_level
 from support import real_texts
 
 import mmbpe
-from mmbpe.cache.build import passes
 from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.reading import reading
 
 
 @pytest.fixture(scope="session")
@@ -44,25 +43,20 @@ def encode(tokenizer, root):
 
 
 @pytest.fixture
-def small_units(monkeypatch):
-    """Pieces of about 2 KB and a segment for each, so that a small corpus has many."""
-    monkeypatch.setattr(reading, "PIECE_BYTES", 2048)
-    one_each = functools.partial(passes.group_pieces, most_pieces=1)
-    monkeypatch.setattr(passes, "group_pieces", one_each)
-
-
-@pytest.fixture
 def touched(monkeypatch):
-    """The names of the files of which a piece was `read` or had its `digest` taken."""
+    """The names of the files of which a piece was `read`, or was only hashed for its `digest`."""
     names = {"read": [], "digest": []}
+    read, digest = Piece.read, Piece.digest
 
-    def watch(method, original):
-        def watched(piece, *arguments):
-            names[method].append(piece.file.path.name)
-            return original(piece, *arguments)
+    def watched_read(piece, *arguments):
+        names["read"].append(os.path.basename(piece.source.name))
+        return read(piece, *arguments)
 
-        monkeypatch.setattr(Piece, method, watched)
+    def watched_digest(piece, hasher=None):
+        if hasher is None and not piece.known_digest:
+            names["digest"].append(os.path.basename(piece.source.name))
+        return digest(piece, hasher)
 
-    for method in names:
-        watch(method, getattr(Piece, method))
+    monkeypatch.setattr(Piece, "read", watched_read)
+    monkeypatch.setattr(Piece, "digest", watched_digest)
     return names

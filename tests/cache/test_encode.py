@@ -23,14 +23,14 @@ from pyarrow import parquet
 from support import peak_memory, real_texts, run_cli
 
 import mmbpe
-from mmbpe.cache.build import job
+from mmbpe.cache.build import builder
 from mmbpe.cache.cache_info import describe_cache
 from mmbpe.corpus.formats import text as text_format
 
 
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("add_eos", [False, True])
-def test_documents_keep_their_order(encode, oracle, tmp_path, small_units, compress, add_eos):
+def test_documents_keep_their_order(encode, oracle, tmp_path, small_tasks, compress, add_eos):
     texts = documents(1) + documents(2)
     write_jsonl(tmp_path / "data/a.jsonl", texts[:70])
     write_jsonl(tmp_path / "data/b.jsonl", texts[70:])
@@ -63,7 +63,7 @@ def test_only_empty_documents(encode):
 
 
 @pytest.mark.parametrize("compress", [False, True])
-def test_a_document_may_span_segments(encode, oracle, tmp_path, small_units, monkeypatch, compress):
+def test_a_document_may_span_segments(encode, oracle, tmp_path, small_tasks, monkeypatch, compress):
     monkeypatch.setattr(text_format, "_WINDOW", 512)
     text = "".join(real_texts(10))[:40_000]
     (tmp_path / "long.txt").write_bytes(f"first{EOT}{text}{EOT}last".encode())
@@ -119,8 +119,8 @@ def test_the_least_budget_that_is_named_works(encode, tmp_path, limit):
     assert len(encode([data], memory=least, **limit)) == 1
 
 
-def test_workers_and_budget_change_no_byte(encode, tmp_path, small_units, monkeypatch):
-    monkeypatch.setattr(job, "_BYTES_WORTH_A_WORKER", 1)
+def test_workers_and_budget_change_no_byte(encode, tmp_path, small_tasks, monkeypatch):
+    monkeypatch.setattr(builder, "_BYTES_WORTH_A_WORKER", 1)
     data = write_jsonl(tmp_path / "a.jsonl", documents(3, 200))
     one = encode([data], cache_dir=tmp_path / "one", memory="200M")
     two = encode([data], cache_dir=tmp_path / "two", memory="1G", workers=2)
@@ -140,7 +140,7 @@ def test_tiny_files_share_a_segment(encode, tmp_path, root):
 
 
 @pytest.mark.parametrize("count", [2, 3, 40])
-def test_shards_make_up_the_whole(encode, oracle, tmp_path, small_units, count):
+def test_shards_make_up_the_whole(encode, oracle, tmp_path, small_tasks, count):
     texts = documents(4, 30)
     (tmp_path / "a.txt").write_bytes(EOT.join(filter(None, texts)).encode())
     shards = [encode([tmp_path / "a.txt"], shard=(index, count)) for index in range(count)]
@@ -150,7 +150,7 @@ def test_shards_make_up_the_whole(encode, oracle, tmp_path, small_units, count):
     assert len({shard.path for shard in shards}) == count
 
 
-def test_parquet_and_compressed_inputs_give_the_same_ids(encode, oracle, tmp_path, small_units):
+def test_parquet_and_compressed_inputs_give_the_same_ids(encode, oracle, tmp_path, small_tasks):
     texts = documents(6)
     parquet.write_table(pyarrow.table({"text": texts}), tmp_path / "a.parquet", row_group_size=10)
     lines = write_jsonl(tmp_path / "a.jsonl", texts).read_bytes()
@@ -161,7 +161,7 @@ def test_parquet_and_compressed_inputs_give_the_same_ids(encode, oracle, tmp_pat
         assert ids_of(encode([path])) == expected_ids(oracle, texts)
 
 
-def test_numpy_alone_reads_a_cache_as_the_manual_says(encode, oracle, tmp_path, small_units):
+def test_numpy_alone_reads_a_cache_as_the_manual_says(encode, oracle, tmp_path, small_tasks):
     manual = (Path(__file__).parents[2] / "docs/caches.md").read_text(encoding="utf-8")
     names = {}
     exec(re.search(r"```python\n(import json.*?)```", manual, re.DOTALL)[1], names)

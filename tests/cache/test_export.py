@@ -15,7 +15,7 @@ TEXTS = ["", *documents(21, 20), "", ""]
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(monkeypatch, small_units):
+def small_chunks(monkeypatch, small_tasks):
     monkeypatch.setattr(token_files, "_CHUNK", 7)
 
 

@@ -27,13 +27,13 @@ TEXTS = documents(7, 30)
 
 
 @pytest.fixture
-def data(tmp_path, small_units):
+def data(tmp_path, small_tasks):
     return write_jsonl(tmp_path / "a.jsonl", TEXTS)
 
 
 @pytest.mark.parametrize(("kill", "stride"), [(signal.SIGKILL, 1), (signal.SIGINT, 3)])
 def test_a_kill_before_any_file_operation_loses_nothing(
-    encode, oracle, tmp_path, small_units, kill, stride
+    encode, oracle, tmp_path, small_tasks, kill, stride
 ):
     texts = [text[:2500] for text in real_texts(2)]
     data = write_jsonl(tmp_path / "a.jsonl", texts)
@@ -56,14 +56,16 @@ def test_a_killed_command_leaves_no_worker_and_resumes(
     data.write_bytes(data.read_bytes() * (50_000_000 // data.stat().st_size))
     command = [*MMBPE, "encode", data, "-t", tokenizer_file, "--cache-dir", root, "--workers", "2"]
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    while not (done := list(root.glob("shared/*/segments/*"))) and process.poll() is None:
+    done = []  # a segment is committed before the next one appears
+    while len(done) < 2 and process.poll() is None:
+        done += set(root.glob("shared/*/segments/*")) - set(done)
         time.sleep(0.001)
-    workers, written = process.children(), done[0].stat().st_mtime_ns
+    workers, written = process.children(), {path: path.stat().st_mtime_ns for path in done}
     process.send_signal(kill)
     assert b"Traceback" not in process.communicate()[1]  # the pipe ends when the workers do
     assert len(workers) == 2
     cache = encode([data])
-    assert done[0].stat().st_mtime_ns == written
+    assert any(path.stat().st_mtime_ns == moment for path, moment in written.items())
     assert len(cache) == data.read_bytes().count(b"\n")
     assert (cache[len(cache) - 1] == cache[39]).all()
     assert not verify_cache(cache.path)
@@ -98,7 +100,7 @@ def test_shards_build_side_by_side(encode, oracle, data, tmp_path):
     assert ids_of(shards[0]) + ids_of(shards[1]) == expected_ids(oracle, TEXTS)
 
 
-def test_a_full_disk_keeps_the_work_done(encode, oracle, tmp_path, small_units, touched, root):
+def test_a_full_disk_keeps_the_work_done(encode, oracle, tmp_path, small_tasks, touched, root):
     long = "".join(real_texts(20))[:300_000]
     inputs = [write_jsonl(tmp_path / "a.jsonl", ["a"]), write_jsonl(tmp_path / "b.jsonl", [long])]
 
@@ -117,7 +119,9 @@ def truncate(path):
 
 
 @pytest.mark.parametrize("harm", [flip_a_byte, truncate, os.unlink])
-@pytest.mark.parametrize("victim", ["*.segment", "manifest.json", "token_lengths.bin"])
+@pytest.mark.parametrize(
+    "victim", ["*.segment", "manifest.json", "token_lengths.bin", "sources.bin"]
+)
 def test_damage_is_named_and_mended(encode, oracle, data, root, tmp_path, harm, victim):
     path = encode([data]).path
     file = min(root.rglob(victim))
@@ -155,24 +159,25 @@ def test_a_segment_cut_short_under_a_reader_is_an_error(encode, root, compress):
 
 def test_a_damaged_index_is_begun_anew(encode, oracle, data, root, tmp_path):
     encode([data])
-    truncate(next(root.rglob("*.mdb")))
-    with pytest.warns(mmbpe.DataWarning, match="pieces.mdb"):
+    truncate(next(root.rglob("*.lmdb")))
+    with pytest.warns(mmbpe.DataWarning, match="journal.lmdb"):
         cache = encode([data, write_jsonl(tmp_path / "b.jsonl", ["more"])])
     assert ids_of(cache) == expected_ids(oracle, [*TEXTS, "more"])
 
 
 def test_a_wrong_number_in_the_index_gives_no_wrong_ids(encode, oracle, data, root, tmp_path):
     encode([data])
-    index = next(root.rglob("*.mdb"))
-    assert b"],0," in index.read_bytes()
-    index.write_bytes(index.read_bytes().replace(b"],0,", b"],1,"))
-    cache = encode([data, write_jsonl(tmp_path / "b.jsonl", ["more"])])
+    index = next(root.rglob("*.lmdb"))
+    assert b'",[0,' in index.read_bytes()
+    index.write_bytes(index.read_bytes().replace(b'",[0,', b'",[1,'))
+    with pytest.warns(mmbpe.DataWarning, match="journal.lmdb"):
+        cache = encode([data, write_jsonl(tmp_path / "b.jsonl", ["more"])])
     assert ids_of(cache) == expected_ids(oracle, [*TEXTS, "more"])
 
 
 def test_a_newer_format_is_refused_and_left_alone(encode, data):
     manifest = encode([data]).path / "manifest.json"
-    newer = json.dumps({**json.loads(manifest.read_text()), "format_version": 2})
+    newer = json.dumps({**json.loads(manifest.read_text()), "format_version": 99})
     manifest.write_text(newer)
     with pytest.raises(mmbpe.Error, match="Upgrade mmbpe"):
         encode([data])

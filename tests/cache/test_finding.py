@@ -9,11 +9,11 @@ import pytest
 from cache.caches import documents, expected_ids, files_in, ids_of, segments_in, write_jsonl
 
 import mmbpe
-from mmbpe.cache.build import job, stamps
+from mmbpe.corpus import source
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.listing.walk import SourceFile
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.jobs import run
 from mmbpe.tokenizer.exporting import export_tokenizer
 
 
@@ -32,7 +32,7 @@ def forget(touched):
 def test_a_hit_reads_no_input_and_starts_no_worker(encode, data, touched, monkeypatch):
     first = encode([data])
     forget(touched)
-    monkeypatch.delattr(job, "start_workers")
+    monkeypatch.delattr(run, "start_workers")
     assert encode([data], memory="1G", workers=2).path == first.path
     assert touched == {"read": [], "digest": []}
 
@@ -59,7 +59,7 @@ def test_only_an_added_file_is_encoded(encode, oracle, data, touched, root, name
     forget(touched)
     write_jsonl(data / f"{name}.jsonl", ["something new"])
     cache = encode([data])
-    assert touched == {"read": [f"{name}.jsonl"], "digest": [f"{name}.jsonl"]}
+    assert touched == {"read": [f"{name}.jsonl"], "digest": []}
     lines = [line for path in sorted(data.iterdir()) for line in path.read_text().splitlines()]
     assert ids_of(cache) == expected_ids(oracle, [json.loads(line)["text"] for line in lines])
     (new,) = set(segments_in(root)) - set(before)
@@ -93,12 +93,13 @@ def test_a_byte_changed_at_once_with_the_old_time_makes_a_new_cache(encode, orac
         assert ids_of(encode([path])) == expected_ids(oracle, [letter])
 
 
-def test_a_file_is_read_only_once_its_coarse_timestamp_has_passed(tmp_path, monkeypatch):
+def test_a_file_is_read_only_once_its_coarse_timestamp_has_passed(monkeypatch):
     naps, second = [], 10**9
     clock = SimpleNamespace(time_ns=lambda: 1000 * second + second // 2, sleep=naps.append)
-    monkeypatch.setattr(stamps, "time", clock)
+    monkeypatch.setattr(source, "time", clock)
     for changed in (990 * second, 1000 * second + 1, 5000 * second, 1000 * second):
-        stamps.wait_until_settled(SourceFile(tmp_path, "a", 1, (1, 0, changed, 1)))
+        file = source.LocalFile(name="a", location="a", size=1, version=(1, 0, changed, 1))
+        file._wait_until_settled()
     assert naps == [pytest.approx(1.5, abs=0.05)]
 
 
@@ -188,7 +189,7 @@ def test_what_mmbpe_wrote_is_no_corpus(encode, tokenizer, tmp_path, caplog):
     encode(work, cache_dir=work / "caches")
 
     def found(name):
-        return [file.path.name for file in Corpus(name, None, ReadOptions()).files()]
+        return [os.path.basename(file.name) for file in Corpus(name, None, ReadOptions()).sources]
 
     for pattern in ["", "*", "**", "**/*", "**/*.*"]:
         assert found(work / pattern) == ["a.txt"]

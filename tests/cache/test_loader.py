@@ -22,7 +22,7 @@ from mmbpe.loader.order import deal, shuffled, whole_weights
 
 
 @pytest.fixture
-def caches(encode, tmp_path, small_units):
+def caches(encode, tmp_path, small_tasks):
     return [encode([write_jsonl(tmp_path / f"{n}.jsonl", documents(n, 20 * n))]) for n in (1, 2)]
 
 
@@ -140,7 +140,7 @@ def test_splits_share_no_document(encode, oracle):
 @pytest.mark.parametrize("add_eos", [False, True])
 @pytest.mark.parametrize("block_size", [1, 37])
 def test_boundaries_follow_the_documents(
-    encode, oracle, tmp_path, small_units, monkeypatch, add_eos, block_size
+    encode, oracle, tmp_path, small_tasks, monkeypatch, add_eos, block_size
 ):
     monkeypatch.setattr(segment_reader, "_ENDS_READ_AT_ONCE", 3)
     texts = [*documents(3), f"a{EOT}b", "", "", "last"]

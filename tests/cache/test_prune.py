@@ -81,7 +81,9 @@ def test_only_its_own_files_go(three, cache_command, root):
         path.write_text("{}")
     cache_command("prune", "--all")
     left = {root / name for name in files_in(root)}
-    assert {path for path in left if path.name not in ("lock", "pieces.mdb")} == set(theirs)
+    assert {
+        path for path in left if path.name not in ("lock", "journal.lmdb", "journal.seal")
+    } == set(theirs)
 
 
 def test_all_leaves_nothing(three, cache_command, root):
@@ -89,7 +91,7 @@ def test_all_leaves_nothing(three, cache_command, root):
     assert files_in(root) <= {"shared/lock"}
 
 
-def test_a_running_build_is_spared(cache_command, encode, oracle, root, small_units):
+def test_a_running_build_is_spared(cache_command, encode, oracle, root, small_tasks):
     texts = [str(number) * 200 for number in range(20_000)]
 
     def pruning_midway():
@@ -117,7 +119,7 @@ def test_with_no_choice_only_unfinished_work_goes(three, cache_command, encode, 
 
 def test_a_newer_cache_keeps_its_family(three, cache_command, root):
     manifest = three[0] / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
     assert cache_command("prune", "--all") == ""
     assert len(segments_in(root)) == 3
 

@@ -21,7 +21,7 @@ TEXTS = documents(11, 100)
 
 
 @pytest.fixture
-def cache(encode, tmp_path, small_units):
+def cache(encode, tmp_path, small_tasks):
     return encode([write_jsonl(tmp_path / "a.jsonl", TEXTS)])
 
 
@@ -72,7 +72,7 @@ def test_child_processes_read_the_same(cache, method):
     assert [ids.tolist() for ids in found] == expected
 
 
-def test_300_segments_need_few_descriptors(encode, tmp_path, small_units, root):
+def test_300_segments_need_few_descriptors(encode, tmp_path, small_tasks, root):
     inputs = [write_jsonl(tmp_path / f"{number}.jsonl", [str(number)]) for number in range(300)]
     cache = encode(inputs)
     assert len(segments_in(root)) == 300

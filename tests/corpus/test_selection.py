@@ -127,23 +127,24 @@ def test_a_limit_stops_an_endless_pipe(monkeypatch, line, options, expected):
             writer.kill()
 
 
-def test_a_unit_is_small_files_or_part_of_one_large_file(tmp_path, monkeypatch):
+def test_a_task_is_small_files_or_part_of_one_large_file(tmp_path, monkeypatch):
     shrink(monkeypatch)
     for index in range(30):
         saved(tmp_path / f"{index:02}.txt", "word " * (2000 if index % 10 in (4, 5) else 2))
     found = pieces(tmp_path)
-    units = list(group_pieces(found, sum(piece.size for piece in found), 2, most_pieces=8))
-    assert list(itertools.chain(*units)) == found
-    assert 1 < max(map(len, units)) <= 8
-    for unit in units:
-        assert len({piece.file for piece in unit}) == 1 or all(p.file.size == 10 for p in unit)
+    monkeypatch.setattr("mmbpe.jobs.grouping.MOST_PIECES", 8)
+    tasks = list(group_pieces(found, sum(piece.size for piece in found), 2))
+    assert list(itertools.chain(*tasks)) == found
+    assert 1 < max(map(len, tasks)) <= 8
+    for task in tasks:
+        assert len({piece.source for piece in task}) == 1 or all(p.source.size == 10 for p in task)
 
 
-def test_units_come_in_equal_waves_that_shrink(tmp_path):
+def test_tasks_come_in_equal_waves_that_shrink(tmp_path):
     (piece,) = pieces(saved(tmp_path / "a.txt", "word"))
     found = [replace(piece, end=8 << 20, index=index, is_last=False) for index in range(40)]
-    units = group_pieces(found, 320 << 20, 2, share=0.8)
-    assert list(map(len, units)) == [16, 16, 4, 4]
+    tasks = group_pieces(found, 320 << 20, 2, share=0.8)
+    assert list(map(len, tasks)) == [16, 16, 4, 4]
 
 
 def test_a_job_is_known_by_its_content_and_not_by_its_folder(tmp_path):

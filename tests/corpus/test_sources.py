@@ -46,7 +46,7 @@ def test_a_file_is_read_once_however_it_is_reached(folder):
 
 def test_the_job_s_own_output_is_no_input(folder):
     corpus = Corpus(folder, None, ReadOptions(), ignore=[folder / "a"])
-    assert [file.path.name for file in corpus.files()][:2] == ["b.txt", "c[1].txt"]
+    assert [os.path.basename(source.name) for source in corpus.sources][:2] == ["b.txt", "c[1].txt"]
 
 
 def test_a_listing_too_long_for_memory_keeps_its_order(tmp_path, monkeypatch):
@@ -93,3 +93,18 @@ def test_a_file_that_changes_under_the_job_is_an_error(folder):
     saved(folder / "b.txt", "something else")
     with pytest.raises(Error, match="changed"):
         list(piece.read(None, ReadStatistics()))
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.txt"])
+def test_a_tree_of_any_depth_is_read(tmp_path, pattern):
+    folders = [str(tmp_path) + "/d" * depth for depth in range(1, 1101)]
+    for folder in folders:
+        os.mkdir(folder)
+    with open(f"{folders[-1]}/a.txt", "w") as file:
+        file.write("deep")
+    try:
+        assert read(tmp_path / pattern) == ["deep"]
+    finally:  # pytest's own clearing up is recursive
+        os.remove(file.name)
+        for folder in reversed(folders):
+            os.rmdir(folder)

@@ -59,7 +59,7 @@ def test_only_a_plain_process_of_our_own_is_forked(tmp_path, before, forks):
 def test_a_fork_holds_no_lock_and_opens_the_database_anew(tmp_path):
     script = """
         import fcntl
-        from mmbpe.runtime.database import Database
+        from mmbpe.jobs.database import Database
         from mmbpe.store.store_layout import STORE
 
         def look_up(key):
@@ -70,7 +70,7 @@ def test_a_fork_holds_no_lock_and_opens_the_database_anew(tmp_path):
         database, lock = Database(Path("db"), STORE, writable=True), open("lock", "w")
         fcntl.flock(lock, fcntl.LOCK_EX)
         with two_workers() as pool:
-            database.put_all([(b"key", b"written after the fork")])
+            database.write([[(b"key", b"written after the fork")]])
             print(*{value.decode() for _, value in pool.map(look_up, [b"key", b"key"])})
             lock.close()
             fcntl.flock(open("lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)

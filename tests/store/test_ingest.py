@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,7 @@ from stores import counts_in, expected_counts, files_in, rare_words, store_of
 from support import odd_texts, real_texts, run_cli
 
 import mmbpe
+from mmbpe.jobs.journal import Journal
 from mmbpe.store import sealing, word_counting
 
 TEXTS = [text[:3000] for text in real_texts(6)]
@@ -75,7 +77,7 @@ def test_new_files_are_added_and_known_ones_skipped(ingest, files):
     assert files_in(ingest(files).path) == before
 
 
-def test_touched_and_moved_files_are_known(ingest, files, tmp_path, small_units):
+def test_touched_and_moved_files_are_known(ingest, files, tmp_path, small_tasks):
     ingest(files)
     os.utime(files[0], (1, 1))
     files[1] = files[1].rename(tmp_path / "moved.txt")
@@ -91,7 +93,7 @@ def test_a_copy_is_counted_with_a_warning(ingest, files, tmp_path):
 
 
 @pytest.mark.parametrize("change", [lambda text: text + "more", lambda text: text[:-1] + "~"])
-def test_a_changed_file_is_refused_before_anything_is_added(ingest, files, small_units, change):
+def test_a_changed_file_is_refused_before_anything_is_added(ingest, files, small_tasks, change):
     store = ingest(files[1])
     files[1].write_text(change(TEXTS[1]), encoding="utf-8")
     with pytest.raises(mmbpe.Error, match=r"1\.txt has changed"):
@@ -183,7 +185,7 @@ def test_a_file_is_known_through_a_link(ingest, files, tmp_path):
     assert ingest(tmp_path / "link.txt").documents == 1
 
 
-def test_a_stream_that_goes_on_from_a_finished_one_is_refused(ingest, small_units):
+def test_a_stream_that_goes_on_from_a_finished_one_is_refused(ingest, small_tasks):
     texts = [f"text number {number} " * 5000 for number in range(20)]
     store = ingest(texts=texts[:12])
     with pytest.raises(mmbpe.Error, match="and then differs"):
@@ -214,3 +216,23 @@ def test_a_dataset_that_keeps_a_tokenizer_with_it_is_read(ingest, tmp_path):
     mmbpe.Trainer().tokenizer().save(tmp_path / "data/set")
     (tmp_path / "data/set/train.jsonl").write_text('{"text": "ab"}')
     assert counts_in(ingest(tmp_path / "data")) == {"ab": 1}
+
+
+@pytest.mark.parametrize("text", ["", "the same"])
+@pytest.mark.parametrize("moved", [False, True])
+def test_equal_files_are_added_in_linear_time(ingest, tmp_path, monkeypatch, text, moved):
+    for name in ("old", "new"):
+        (tmp_path / name).mkdir()
+        for number in range(200):
+            (tmp_path / name / f"{number}.txt").write_text(text)
+    (tmp_path / "a.txt").write_text("a")
+    ingest([tmp_path / "a.txt", tmp_path / "old"])
+    if moved:
+        shutil.rmtree(tmp_path / "old")
+    looks, entry_at = [], Journal._entry_at
+    monkeypatch.setattr(Journal, "_entry_at", lambda *call: looks.append(1) or entry_at(*call))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        store = ingest(tmp_path / "new")
+    assert ["Counted 200 files" in str(warning.message) for warning in said] == [True] * (not moved)
+    assert store.documents == 1 + bool(text) * (200 if moved else 400)
+    assert len(looks) < 10 * 200

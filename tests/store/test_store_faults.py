@@ -1,5 +1,6 @@
 """Kills, rivals, full disks and damaged files, for ingest."""
 
+import contextlib
 import gzip
 import json
 import shutil
@@ -21,11 +22,11 @@ from stores import counts_in, expected_counts, files_in, rare_words
 from support import MMBPE, real_texts, run_cli
 
 import mmbpe
-from mmbpe.corpus.listing.walk import SourceFile
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.reading.recipe import Recipe
+from mmbpe.corpus.source import LocalFile
+from mmbpe.jobs.database import Database
 from mmbpe.jobs.grouping import group_pieces
-from mmbpe.runtime.database import Database
 from mmbpe.store.store_info import verify_store
 
 TEXTS = [text[:1500] for text in real_texts(6)]
@@ -42,7 +43,7 @@ def write_lines(path, texts):
 
 
 @pytest.fixture
-def data(tmp_path, small_units):
+def data(tmp_path, small_tasks):
     return [
         write_lines(tmp_path / "a.jsonl", TEXTS[:2]),
         write_lines(tmp_path / "b.jsonl", TEXTS[2:]),
@@ -81,7 +82,7 @@ def test_a_stop_between_any_two_transactions_loses_nothing(data, tmp_path, monke
     monkeypatch.setattr(Database, "write", failing)
     ingest(data, tmp_path / "calm")
     transactions = -left[0]
-    assert transactions > 8
+    assert transactions > 3
     for point in range(1, transactions + 1):
         left[0] = point
         with pytest.raises(KeyboardInterrupt):
@@ -95,7 +96,7 @@ def test_a_killed_command_leaves_no_worker_and_resumes(tmp_path, victim):
     path.write_bytes(rare_words(100_000) * 50)
     command = ["ingest", path, "-o", folder, "--pattern", "gpt2", "--workers", "2"]
     process = psutil.Popen([*MMBPE, *command], stderr=subprocess.PIPE, text=True)
-    while not any(folder.glob("scratch/*.spill")) and process.poll() is None:
+    while not any(folder.glob("scratch/*")) and process.poll() is None:
         time.sleep(0.001)
     workers = process.children()
     target = workers[0] if victim == "worker" else process
@@ -138,7 +139,7 @@ def test_a_half_counted_file_can_be_mended_or_left_out(data, tmp_path, mended):
 
 @pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
 @pytest.mark.parametrize("again", [TEXTS, TEXTS[::-1]])
-def test_a_stream_that_broke_off_is_not_counted_twice(tmp_path, small_units, again):
+def test_a_stream_that_broke_off_is_not_counted_twice(tmp_path, small_tasks, again):
     def breaking():
         yield from TEXTS[:5]
         raise ConnectionError
@@ -148,7 +149,7 @@ def test_a_stream_that_broke_off_is_not_counted_twice(tmp_path, small_units, aga
     assert counts_in(ingest(None, tmp_path / "store", texts=again)) == EXPECTED
 
 
-@pytest.mark.parametrize("limit", [100, 5000, 30_000, 60_000])
+@pytest.mark.parametrize("limit", [100, 5000, 10_000, 20_000])
 def test_a_full_disk_is_named_and_the_run_can_go_on(data, tmp_path, limit):
     with files_limited_to(limit), pytest.raises(mmbpe.Error, match="no space left"):
         ingest(data, tmp_path / "store")
@@ -164,32 +165,80 @@ def test_rivals_take_turns(data, tmp_path):
 
 
 @pytest.mark.parametrize("harm", [flip_a_byte, truncate, lambda path: path.unlink()])
-@pytest.mark.parametrize("name", ["manifest.json", "words.lmdb", "chunks/1-000.npy.zst"])
+@pytest.mark.parametrize("name", ["manifest.json", "chunks/1-000.npy.zst"])
 def test_a_damaged_file_is_named(data, tmp_path, name, harm):
     folder = ingest(data[0], tmp_path / "store").path
     harm(folder / name)
     assert name in run_cli("verify", folder, status=1).stderr
     with pytest.raises(mmbpe.Error, match=name):
         ingest(data[1], folder)
-    if name != "words.lmdb":  # which training does not read
-        with pytest.raises(mmbpe.Error, match=name):
-            mmbpe.train(folder, vocab_size=300)
+    with pytest.raises(mmbpe.Error, match=name):
+        mmbpe.train(folder, vocab_size=300)
+
+
+@pytest.mark.parametrize("harm", [flip_a_byte, truncate, lambda path: path.unlink()])
+def test_a_damaged_word_index_is_named_and_made_again(data, tmp_path, harm):
+    folder = ingest(data, tmp_path / "store").path
+    harm(folder / "words.lmdb")
+    assert "words.lmdb" in run_cli("verify", folder, status=1).stderr
+    assert ingest(data, folder).count(" the") == EXPECTED[" the"]
+    assert not verify_store(folder)
+
+
+@pytest.mark.parametrize("harm", [truncate, lambda path: path.unlink()])
+def test_a_lost_journal_is_named_and_the_store_can_be_overwritten(data, tmp_path, harm):
+    folder = ingest(data[0], tmp_path / "store").path
+    harm(folder / "journal.lmdb")
+    assert "journal.lmdb" in run_cli("verify", folder, status=1).stderr
+    with pytest.raises(mmbpe.Error, match=r"journal\.lmdb is damaged.*--overwrite"):
+        ingest(data, folder)
+    assert counts_in(folder) == expected_counts(TEXTS[:2])
+    assert counts_in(ingest(data, folder, overwrite=True)) == EXPECTED
+
+
+def test_overwriting_keeps_the_old_store_until_the_new_one_is_whole(data, tmp_path, caplog):
+    folder = mmbpe.ingest(texts=["old"], output=tmp_path / "store").path
+    whole = data[1].read_text()
+    data[1].write_text(whole + "{broken\n")
+    for _ in range(2):
+        with pytest.raises(mmbpe.Error, match=r"b\.jsonl"):
+            ingest(data, folder, overwrite=True, on_error="fail")
+        assert counts_in(folder) == {"old": 1}
+    data[1].write_text(whole)
+    assert counts_in(ingest(data, folder, overwrite=True, on_error="fail")) == EXPECTED
+    assert not verify_store(folder)
+    assert counts_in(ingest(data, folder, on_error="fail")) == EXPECTED
+
+
+def test_a_kill_while_overwriting_leaves_one_store_or_the_other(data, tmp_path):
+    def job(folder):
+        shutil.copytree(tmp_path / "old", folder)
+        ingest(data, folder, overwrite=True)
+
+    mmbpe.ingest(texts=["old"], output=tmp_path / "old")
+    job(tmp_path / "calm")
+    for folder in killed_at_every_point(job, tmp_path, signal.SIGKILL, stride=2):
+        if len(files_in(folder)) >= len(files_in(tmp_path / "old")):  # it was copied
+            with contextlib.suppress(mmbpe.Error):
+                assert counts_in(folder) in ({"old": 1}, EXPECTED)
+            assert counts_in(ingest(data, folder, overwrite=True)) == EXPECTED
+            assert len(files_in(folder)) == len(files_in(tmp_path / "calm"))
 
 
 def test_the_truncated_database_of_an_unfinished_store_is_named(data, tmp_path):
     data[1].write_text(data[1].read_text() + "{broken\n")
     with pytest.raises(mmbpe.Error):
         ingest(data, tmp_path / "store", on_error="fail")
-    truncate(tmp_path / "store/words.lmdb")
-    with pytest.raises(mmbpe.Error, match=r"words\.lmdb is damaged"):
+    truncate(tmp_path / "store/journal.lmdb")
+    with pytest.raises(mmbpe.Error, match=r"journal\.lmdb is damaged"):
         ingest(data[0], tmp_path / "store", on_error="fail")
 
 
 def test_a_newer_format_is_refused(data, tmp_path):
     manifest = ingest(data, tmp_path / "store").path / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
     for use in (mmbpe.Store.open, lambda folder: ingest(data, folder)):
-        with pytest.raises(mmbpe.Error, match=r"version 2.*Upgrade"):
+        with pytest.raises(mmbpe.Error, match=r"version 99.*Upgrade"):
             use(manifest.parent)
 
 
@@ -214,9 +263,9 @@ def test_a_half_counted_file_that_moves_is_not_counted_twice(data, tmp_path):
     assert counts_in(ingest(data, tmp_path / "store", on_error="fail")) == EXPECTED
 
 
-def test_what_is_left_of_a_large_file_shares_no_unit(tmp_path):
+def test_what_is_left_of_a_large_file_shares_no_task():
     def piece(name, index=0, is_last=True):
-        file = SourceFile(tmp_path / name, name, 0, ())
+        file = LocalFile(name=name, location=name, size=0, version=())
         return Piece(file, 0, 10, Recipe("text"), index, is_last)
 
     units = [[piece("a"), piece("b")], [piece("c", 3, False), piece("c", 5, False)], [piece("d")]]

@@ -212,7 +212,7 @@ def test_any_changed_byte_of_the_record_is_noticed(saved):
 
 def test_a_newer_format_is_refused(saved):
     meta = json.loads((saved / "meta.json").read_text())
-    (saved / "meta.json").write_text(json.dumps({**meta, "format_version": 2}))
+    (saved / "meta.json").write_text(json.dumps({**meta, "format_version": 99}))
     with pytest.raises(Error, match="Upgrade mmbpe"):
         Tokenizer.load(saved)
 

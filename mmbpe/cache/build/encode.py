@@ -4,12 +4,11 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Unpack
 
+from mmbpe.cache.build.builder import CacheBuilder
 from mmbpe.cache.build.encoding import Encoding
-from mmbpe.cache.build.job import Job
 from mmbpe.cache.cache_layout import KeyFolder, cache_folder
 from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.listing.walk import is_stream
 from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
 from mmbpe.errors import UsageError
 from mmbpe.runtime.files import StrPath, explained_os_errors
@@ -74,19 +73,18 @@ def encode(
     names = corpus.inputs
     recorded = [*map(_recorded_name, names[:_INPUTS_RECORDED])]
     recorded += [f"and {len(names) - _INPUTS_RECORDED:,} more"] * (len(names) > _INPUTS_RECORDED)
-    job = Job(
+    builder = CacheBuilder(
         corpus=corpus,
         reading=options,
         tokenizer=loaded,
         encoding=encoding,
         running=running,
-        family=KeyFolder(root, encoding.key),
-        has_pipe=corpus.has_stream and any(map(is_stream, names)),
+        folder=KeyFolder(root, encoding.key),
         input_names=recorded + ["texts="] * (texts is not None),
         tokenizer_name=None if isinstance(tokenizer, Tokenizer) else _recorded_name(tokenizer),
     )
     with explained_os_errors(root):
-        return job.run()
+        return builder.run()
 
 
 def _recorded_name(name: StrPath) -> str:

@@ -4,12 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from mmbpe.cache.cache_layout import FORMAT
 from mmbpe.errors import Error, UsageError
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.tokenizer.encoder import end_token
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer, allowed_tokens, model_of
+
+_KEY_VERSION = 1  # not the format's: a cache keeps its name from release to release
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,7 @@ class Encoding:
     @cached_property
     def checksum(self) -> str:
         tokens = [self.bos_id, self.eos_id, self.add_eos, self.allowed_json]
-        return json_checksum([FORMAT.version, self.fingerprint, *tokens, self.compress])
+        return json_checksum([_KEY_VERSION, self.fingerprint, *tokens, self.compress])
 
     @property
     def key(self) -> str:

@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mmbpe.cache.cache_layout import FORMAT
 from mmbpe.cache.segment import BLOCK_TOKENS, OFFSET, Segment
@@ -60,7 +61,7 @@ class SegmentReader:
     def __init__(self, segment: Segment, folder: Path, id_size: int) -> None:
         self._segment, self._id_size = segment, id_size
         self._path = str(segment.path_in(folder))
-        self._ends_at = segment.size - segment.documents * OFFSET.itemsize
+        self._ends_at = segment.ends_at
 
     def ids(self, start: int, count: int) -> bytes:
         return self._read(start * self._id_size, count * self._id_size)
@@ -73,6 +74,22 @@ class SegmentReader:
     def end(self, document: int) -> int:
         data = self._read(self._ends_at + document * OFFSET.itemsize, OFFSET.itemsize)
         return int.from_bytes(data, "little")
+
+    def gap(self, document: int) -> int:
+        """How many records of its piece were left out before a document."""
+        if not self._segment.has_gaps:
+            return 0
+        position = self._segment.gaps_at + document * OFFSET.itemsize
+        return int.from_bytes(self._read(position, OFFSET.itemsize), "little")
+
+    def mask(self, start: int, count: int) -> NDArray[np.bool_]:
+        """Which of these tokens are learned. With no mask, all are."""
+        if not self._segment.has_mask or not count:
+            return np.ones(count, bool)
+        first, skipped = divmod(start, 8)
+        data = self._read(self._segment.mask_at + first, (skipped + count + 7) // 8)
+        bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")
+        return bits[skipped : skipped + count].view(bool)
 
     def ends_between(self, low: int, high: int) -> Int64s:
         """The document ends `end` with `low < end <= high`."""
@@ -114,7 +131,7 @@ class CompressedSegmentReader(SegmentReader):
         import zstandard
 
         blocks = -(-self._segment.tokens // BLOCK_TOKENS)
-        bounds_at = self._ends_at - (blocks + 1 - number) * OFFSET.itemsize
+        bounds_at = self._segment.mask_at - (blocks + 1 - number) * OFFSET.itemsize
         start, stop = struct.unpack("<2q", self._read(bounds_at, 2 * OFFSET.itemsize))
         size = min(BLOCK_TOKENS, self._segment.tokens - number * BLOCK_TOKENS) * self._id_size
         try:

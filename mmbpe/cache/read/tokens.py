@@ -67,6 +67,12 @@ class RunReader:
         within = document - 1 - self._document_bounds[run] + self._runs[run].document_start
         return self._readers[run].end(within) - self._shifts[run]
 
+    def gap(self, document: int) -> int:
+        """How many records of its piece were left out before a document."""
+        run = bisect_right(self._document_bounds, document) - 1
+        within = document - self._document_bounds[run] + self._runs[run].document_start
+        return self._readers[run].gap(within)
+
     def document_ends(self, start: int, stop: int) -> Int64s:
         """Where the documents from `start` up to `stop` end."""
         found = [np.empty(0, OFFSET)]

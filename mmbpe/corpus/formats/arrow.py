@@ -6,7 +6,6 @@ A recipe's `part` is where the schema ends, and how many rows come before the pi
 import io
 import struct
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
@@ -18,7 +17,7 @@ from mmbpe.corpus.reading.compression import BLOCK_BYTES, BlockFile, compression
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Span
 from mmbpe.corpus.reading.records import note_columns
-from mmbpe.runtime.integrity import file_checksum
+from mmbpe.runtime.integrity import checksum
 from mmbpe.runtime.sizes import MIB, format_size
 
 _FILE_MAGIC = b"ARROW1\0\0"
@@ -54,7 +53,7 @@ def read(reading: Reading) -> Iterator[Batch]:
 
 
 def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
-    size = reading.file.size
+    size = reading.source.size
     with explained_arrow_errors(reading), reading.open() as file:
         messages = _messages(file)
         if compression_of(reading.head()) or _has_dictionary(reading):
@@ -74,7 +73,7 @@ def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
 
 
 def other_checksums(reading: Reading) -> list[str]:
-    return [file_checksum(reading.file.path, 0, end) for end in reading.recipe.part[:1]]
+    return [checksum(reading.source.read(0, end)) for end in reading.recipe.part[:1]]
 
 
 def _has_dictionary(reading: Reading) -> bool:
@@ -101,9 +100,8 @@ def _choose_columns(
 def _record_batches(reading: Reading) -> tuple[Any, Iterator[Any]]:
     blocks = reading.inflated_blocks()
     if reading.start:
-        schema = replace(reading.aside(), start=0, end=reading.recipe.part[0])
-        blocks = chain(schema.raw_blocks(), blocks)
-    if reading.end is not None and reading.end < reading.file.size:
+        blocks = chain(reading.source.blocks(0, reading.recipe.part[0]), blocks)
+    if reading.end is not None and reading.end < reading.source.size:
         blocks = chain(blocks, [_END_MARK])
     claimed = _claimed(reading, io.BufferedReader(BlockFile(blocks)))
     # No buffer to speak of: reading ahead would claim the next message too early.
@@ -136,7 +134,7 @@ def _claimed(reading: Reading, file: IO[bytes]) -> Iterator[bytes]:
                 if fits:
                     yield size
         if not fits:
-            reason = f"for a record batch of {format_size(need)} in {reading.file.name}"
+            reason = f"for a record batch of {format_size(need)} in {reading.source.name}"
             reading.claims.claim("message", dictionaries + need - _ORDINARY_MESSAGE, reason)
         dictionaries += need * (message.kind == _DICTIONARY)
     while file.read(BLOCK_BYTES):  # to the end, where a compressed file has its checksum

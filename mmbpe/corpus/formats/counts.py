@@ -87,14 +87,15 @@ def _json_entry(line: bytes) -> tuple[bytes, int] | None:
 
 def _cutoff(reading: Reading) -> int | None:
     """The count below which ffbpe cut its words, from the manifest that it writes beside them."""
-    path = reading.file.path
-    stem = Path(path.stem).stem if kind_of(path.name).compression else path.stem
-    manifest = path.with_name(f"{stem}.manifest.json")
-    if reading.file.is_stream or not manifest.is_file():
+    name = Path(reading.source.name)
+    stem = Path(name.stem).stem if kind_of(name.name).compression else name.stem
+    if (manifest := reading.source.beside(f"{stem}.manifest.json")) is None:
         return None
     try:
-        bigrams = json.loads(manifest.read_bytes()).get("unicode_bigrams") or {}
+        bigrams = json.loads(manifest.read()).get("unicode_bigrams") or {}
         cutoff = bigrams.get("cutoff_freq")
         return None if cutoff is None else int(cutoff)
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-        raise Error(f"{manifest} is not a manifest of word counts. Mend or remove it.") from None
+        raise Error(
+            f"{manifest.name} is not a manifest of word counts. Mend or remove it."
+        ) from None

@@ -39,7 +39,7 @@ def read(reading: Reading) -> Iterator[Batch]:
 
 
 def _choose_columns(reading: Reading, layout: Layout) -> tuple[str, ...]:
-    name, header = reading.file.name, layout.header
+    name, header = reading.source.name, layout.header
     survey = ColumnSurvey(reading.recipe.columns, name)
     survey.see(dict.fromkeys(header, ""))
     is_named = survey.is_named
@@ -70,7 +70,9 @@ def _records(
         if number <= layout.header_line:
             continue
         if is_cut_off(row):
-            raise damaged(reading.file.name, f"a quote in the row at line {number} is never closed")
+            raise damaged(
+                reading.source.name, f"a quote in the row at line {number} is never closed"
+            )
         if isinstance(row, csv.Error):
             yield number, Unusable("a quote inside a quoted cell is not doubled")
         elif any(row[len(header) :]):
@@ -109,14 +111,14 @@ class _Lines:
         quotes, unheld = line.count('"'), UnheldText(self._reading, self.row_size)
         while quotes % 2 == 0:
             if not (line := next(lines, "")):
-                raise damaged(self._reading.file.name, "a quote is never closed")
+                raise damaged(self._reading.source.name, "a quote is never closed")
             quotes += line.count('"')
             unheld.add(line.encode(errors="ignore"))
             self.row_size += len(line)
             self._check_size()
-        reason = f"for a row of {format_size(self.row_size)} in {self._reading.file.name}"
+        reason = f"for a row of {format_size(self.row_size)} in {self._reading.source.name}"
         self._reading.claims.admit("row", self.row_size * _ROW_COPIES, reason, unheld.finish())
 
     def _check_size(self) -> None:
-        what = f"A row of {self._reading.file.name}"
+        what = f"A row of {self._reading.source.name}"
         refuse_if_too_long(self.row_size, what, "Look for a quote that is never closed.")

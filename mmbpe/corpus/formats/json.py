@@ -28,7 +28,7 @@ def read(reading: Reading) -> Iterator[Batch]:
 def plan(reading: Reading, cutter: CutFinder | None) -> Iterator[Span]:
     if reading.is_plain_utf8() and _has_lines(reading):
         return jsonl.plan(reading, cutter)
-    return iter([Span(0, reading.file.size, reading.recipe)])
+    return iter([Span(0, reading.source.size, reading.recipe)])
 
 
 def _has_lines(reading: Reading) -> bool:
@@ -65,6 +65,6 @@ def relined(reading: Reading, blocks: Iterator[bytes], container: str) -> Iterat
     for block in blocks:
         yield reliner.feed(block)
         if reliner.depth < 0:
-            raise damaged(reading.file.name, "its JSON closes a bracket that is not open")
+            raise damaged(reading.source.name, "its JSON closes a bracket that is not open")
     if reliner.depth or reliner.in_string:
-        raise damaged(reading.file.name, "its JSON ends with a bracket or a string open")
+        raise damaged(reading.source.name, "its JSON ends with a bracket or a string open")

@@ -66,7 +66,7 @@ def _is_top_level(columns: tuple[str, ...]) -> bool:
 
 def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
     if not reading.is_plain_utf8():
-        return iter([Span(0, reading.file.size, reading.recipe)])
+        return iter([Span(0, reading.source.size, reading.recipe)])
     return spans_between(replace(reading, recipe=with_columns(reading)), b"\n", None)
 
 
@@ -77,7 +77,7 @@ def with_columns(reading: Reading) -> Recipe:
 
 
 def choose_columns(reading: Reading, blocks_of: LineSource) -> tuple[str, ...]:
-    wanted, name = reading.recipe.columns, reading.file.name
+    wanted, name = reading.recipe.columns, reading.source.name
     survey = ColumnSurvey(wanted, name)
     seen_bytes = 0
     has_long_line = False
@@ -147,7 +147,7 @@ def _parse(reading: Reading, line: bytes, number: int) -> object:
     if len(line) > DEEPEST_NESTING and line.count(b"[") + line.count(b"{") > DEEPEST_NESTING:
         _refuse_deep_nesting(reading, line, number)
     if len(line) > _LONGEST_SAMPLE:
-        reason = f"for a record of {format_size(len(line))} in {reading.file.name}"
+        reason = f"for a record of {format_size(len(line))} in {reading.source.name}"
         if not reading.claims.can_hold("objects", need := _parsed_size(line)):
             (unheld := UnheldText(reading)).add(line)
             reading.claims.admit("objects", need, reason, unheld.finish())
@@ -178,4 +178,4 @@ def _refuse_deep_nesting(reading: Reading, line: bytes, number: int) -> None:
         if brackets.deepest > DEEPEST_NESTING:
             fault = f"nested more than {DEEPEST_NESTING} levels deep, which is the limit"
             place = reading.place(reading.recipe.line_unit, number, fault)
-            raise Error(f"{place.describe()}. Remove that record.")
+            raise Error(f"{reading.describe(place)}. Remove that record.")

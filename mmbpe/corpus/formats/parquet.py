@@ -20,10 +20,10 @@ from mmbpe.corpus.formats.tables import (
 )
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.compression import compression_of
+from mmbpe.corpus.reading.hashing import HashedFile, RangeHasher
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Span
 from mmbpe.corpus.reading.records import note_columns
-from mmbpe.runtime.integrity import file_checksum
 from mmbpe.runtime.sizes import KIB, MIB, format_size
 
 _MOST_ROWS = 8192
@@ -32,8 +32,8 @@ _ORDINARY_PAGES = 4 * MIB
 
 
 def read(reading: Reading) -> Iterator[Batch]:
-    with explained_arrow_errors(reading), _opened(reading) as file:
-        table = _Table(reading, file)
+    with explained_arrow_errors(reading), _opened(reading) as files:
+        table = _Table(reading, *files)
         columns = table.choose_columns() if reading.recipe.is_whole else reading.recipe.columns
         note_columns(reading, columns)
         first, stop, *pages = reading.recipe.part or (0, table.groups)
@@ -44,16 +44,16 @@ def read(reading: Reading) -> Iterator[Batch]:
                 yield from text_batches(reading, rows, columns, number)
                 number += len(rows)
             if reading.advance and not pages:
-                reading.advance((reading.file.size - reading.start) // (table.groups - first))
+                reading.advance((reading.source.size - reading.start) // (table.groups - first))
 
 
 def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
-    size = reading.file.size
+    size = reading.source.size
     if compression_of(reading.head()):
         yield Span(0, size, reading.recipe)
         return
     with explained_arrow_errors(reading), reading.open() as file:
-        table = _Table(reading, file)
+        table = _Table(reading, file, file)
         columns = table.choose_columns()
         names = fields_of(columns, table.schema)
         if not table.is_in_order(names):
@@ -70,25 +70,26 @@ def other_checksums(reading: Reading) -> list[str]:
     """Of the footer, and of the dictionary that a piece of pages refers to."""
     if reading.recipe.is_whole:
         return []
-    path, size = reading.file.path, reading.file.size
+    source = reading.source
     with reading.open() as file:
-        checksums = [file_checksum(path, max(size - 8 - _footer_size(file), 0))]
+        stretches = [(max(source.size - 8 - _footer_size(file), 0), source.size)]
     if dictionary := reading.recipe.part[4:6]:
-        checksums.append(file_checksum(path, *dictionary))
-    return checksums
+        stretches.append((dictionary[0], dictionary[1]))
+    return [RangeHasher(source, *stretch).checksum() for stretch in stretches]
 
 
 @contextmanager
-def _opened(reading: Reading) -> Iterator[IO[bytes]]:
+def _opened(reading: Reading) -> Iterator[tuple[IO[bytes], Any]]:
+    """The file for its footer and page headers, and the same for its pages, which come in order."""
     if not compression_of(reading.head()):  # `a.parquet.gz` often names only the pages' codec
         with reading.open() as file:
-            yield file
+            yield file, HashedFile(file, reading.hasher) if reading.hasher else file
         return
     import tempfile
 
     with tempfile.TemporaryFile() as inflated:
         inflated.writelines(reading.inflated_blocks())
-        yield inflated
+        yield inflated, inflated
 
 
 def _footer_size(file: IO[bytes]) -> int:
@@ -114,12 +115,12 @@ def _parquet_file(file: Any, metadata: Any = None) -> Any:
 
 
 class _Table:
-    def __init__(self, reading: Reading, file: IO[bytes]) -> None:
-        self._reading, self._file = reading, file
+    def __init__(self, reading: Reading, file: IO[bytes], pages: IO[bytes]) -> None:
+        self._reading, self._file, self._pages = reading, file, pages
         need = max(_footer_size(file) * _FOOTER_COPIES - MIB, 0)
-        reading.claims.claim("footer", need, f"for the footer of {reading.file.name}")
-        self._parquet = _parquet_file(file)
-        self._metadata = self._parquet.metadata
+        reading.claims.claim("footer", need, f"for the footer of {reading.source.name}")
+        self._metadata = _parquet_file(file).metadata
+        self._parquet = _parquet_file(pages, self._metadata)
         self._unreadable = _parquet_file(Unreadable(file, 0, 0, 0), self._metadata)
         self._leaves = [column.path for column in self._parquet.schema]
         self.schema = self._parquet.schema_arrow
@@ -150,7 +151,7 @@ class _Table:
         """pyarrow cannot skip rows, so it gets a view of the file without the earlier pages."""
         _, _, _, left, chunk_start, data_start, start, end = self._reading.recipe.part
         step = self._claim(left, [[(chunk_start, data_start), (start, end)]], group, names)
-        view = WithGap(self._file, data_start, start - data_start, end)
+        view = WithGap(self._pages, data_start, start - data_start, end)
         parquet = _parquet_file(view, self._metadata)
         batches = parquet.iter_batches(step, [group], names, use_threads=False)
         while left > 0:
@@ -167,7 +168,7 @@ class _Table:
             if min(starts) < position:
                 return False
             position = max(ends)
-        return 0 < position < self._reading.file.size
+        return 0 < position < self._reading.source.size
 
     def parts(self, names: list[str]) -> Iterator[tuple[int, tuple[int, ...]]]:
         """The end of each piece in the file, and its `part`."""
@@ -182,7 +183,7 @@ class _Table:
                 yield end, (first, group)
                 first, size = group, 0
             end = max(extent_of(chunk)[1] for chunk in chunks)
-            end = self._reading.file.size if group == groups[-1] else end
+            end = self._reading.source.size if group == groups[-1] else end
             if is_large:
                 yield from self._page_parts(group, chunks[0], end)
                 first = group + 1
@@ -230,7 +231,7 @@ class _Table:
             for other in range(group, self.groups):  # so that the budget named does for them all
                 extents = [[extent_of(chunk)] for chunk in self._chunks(other, names)]
                 need = max(need, self._measure(self.rows_in(other), extents)[0])
-            reason = f"for the pages of {self._reading.file.name}, which take {format_size(need)}"
+            reason = f"for the pages of {self._reading.source.name}, which take {format_size(need)}"
             claims.claim("pages", need, reason)
         return max(min(int(BATCH_BYTES / row_bytes), _MOST_ROWS), 1)
 

@@ -24,7 +24,9 @@ def write(file: IO[bytes], batch: Batch) -> None:
 
 def read(reading: Reading) -> Iterator[Batch]:
     with reading.open() as file:
-        while header := file.read(_HEADER.size):
+        for skipped in reading.skipped_before:
+            reading.skipped_in_spool = skipped
+            header = file.read(_HEADER.size)
             size, count, continued, unfinished, has_counts = _HEADER.unpack(header)
             offsets = np.frombuffer(file.read(4 * (count + 1)), "<i4")
             data = file.read(size)

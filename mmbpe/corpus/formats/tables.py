@@ -37,7 +37,7 @@ def explained_arrow_errors(reading: Reading) -> Iterator[None]:
     except (pa.ArrowException, OSError, ValueError, EOFError) as error:
         if getattr(error, "errno", None):
             raise
-        raise damaged(reading.file.name, str(error) or "it ends too early") from None
+        raise damaged(reading.source.name, str(error) or "it ends too early") from None
     finally:
         pa.default_memory_pool().release_unused()
 
@@ -46,7 +46,7 @@ def choose_columns(
     reading: Reading, schema: Any, first_rows: Callable[[list[str]], Iterable[Any]]
 ) -> tuple[str, ...]:
     """By the schema if it can tell, else by the record batches that `first_rows` gives."""
-    survey = ColumnSurvey(reading.recipe.columns, reading.file.name)
+    survey = ColumnSurvey(reading.recipe.columns, reading.source.name)
     survey.see({field.name: _example(field.type) for field in schema})
     if not survey.is_named and len(survey.paths) > 1:
         names = fields_of(survey.paths, schema)
@@ -130,7 +130,7 @@ def _from_buffers(reading: Reading, column: Any, name: str, first_row: int) -> I
         validity, _, data = part.buffers()
         offsets = _offsets_of(part).astype(np.int64)
         if offsets[0] < 0 or offsets[-1] > len(data or b"") or np.any(np.diff(offsets) < 0):
-            raise damaged(reading.file.name, f"the offsets of {name} are out of order")
+            raise damaged(reading.source.name, f"the offsets of {name} are out of order")
         nulls = []
         if part.null_count:
             bits = np.frombuffer(validity, np.uint8)[part.offset // 8 :][: len(part) // 8 + 2]
@@ -152,7 +152,7 @@ def _from_buffers(reading: Reading, column: Any, name: str, first_row: int) -> I
 
 def _claim_row(reading: Reading, size: int) -> None:
     if size > LONG_LINE:
-        name = reading.file.name
+        name = reading.source.name
         refuse_if_too_long(size, f"A row of {name}", "Divide it.")
         reason = f"for a row of {format_size(size)} in {name}"
         reading.claims.claim("row", _COPIES_AS_OBJECTS * size, reason)

@@ -48,7 +48,7 @@ def read(reading: Reading) -> Iterator[Batch]:
 
 
 def _is_passed_over(reading: Reading, head: bytes) -> bool:
-    recipe, name = reading.recipe, reading.file.name
+    recipe, name = reading.recipe, reading.source.name
     if recipe.is_guess and not recipe.is_optional and _JSON_RECORD.match(head):
         raise Error(f"{name} looks like JSON Lines. Pass --format jsonl, or else --format text.")
     if not _may_be_binary(reading, head):
@@ -70,12 +70,12 @@ def plan(reading: Reading, cutter: CutFinder | None) -> Iterator[Span]:
     recipe = reading.recipe
     if reading.is_plain_utf8() and not _may_be_binary(reading, reading.head()):
         return spans_between(reading, recipe.separator.encode(), cutter)
-    return iter([Span(0, reading.file.size, recipe)])
+    return iter([Span(0, reading.source.size, recipe)])
 
 
 def spans_between(reading: Reading, separator: bytes, cutter: CutFinder | None) -> Iterator[Span]:
     """Pieces that end after a separator or, with a cutter, inside a long document."""
-    size = reading.file.size
+    size = reading.source.size
     start, continued = 0, False
     with reading.open() as file:
         while start < size:

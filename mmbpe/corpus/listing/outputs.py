@@ -8,8 +8,19 @@ import re
 
 from mmbpe.runtime.sizes import MIB
 
-_STORE = frozenset({"manifest.json", "words.lmdb", "chunks", "lock", "scratch"})
-_CACHE = frozenset({"manifest.json", "token_lengths.bin"})
+_STORE = frozenset(
+    {
+        "manifest.json",
+        "words.lmdb",
+        "journal.lmdb",
+        "journal.seal",
+        "chunks",
+        "spills",
+        "lock",
+        "scratch",
+    }
+)
+_CACHE = frozenset({"manifest.json", "token_lengths.bin", "sources.bin"})
 _TOKENIZER = frozenset(
     {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
     | {"tokenizer.model", "chat_template.jinja", "vocab.json", "merges.txt", "meta.json"}
@@ -17,6 +28,7 @@ _TOKENIZER = frozenset(
 # A file that marks such a folder, what it must hold, and the folder's entries.
 _MARKS = (
     ("words.lmdb", b"", _STORE),
+    ("journal.lmdb", b"", _STORE),
     ("token_lengths.bin", b"", _CACHE),
     ("tokenizer.json", b"", _TOKENIZER),
     ("meta.json", b'"mmbpe tokenizer"', _TOKENIZER),

@@ -1,57 +1,66 @@
-"""A stretch of one file that a worker can read by itself."""
+"""A stretch of one source that a worker can read by itself."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mmbpe.corpus.batch import Batch, CutFinder, size_of
-from mmbpe.corpus.listing.walk import SourceFile
+from mmbpe.corpus.reading.hashing import RangeHasher
 from mmbpe.corpus.reading.pipeline import documents, reader_of
 from mmbpe.corpus.reading.reading import Reading
-from mmbpe.corpus.reading.recipe import Recipe
+from mmbpe.corpus.reading.recipe import Recipe, recipe_json
 from mmbpe.corpus.reading.sizing import evened
+from mmbpe.corpus.source import Source
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.runtime import progress
 from mmbpe.runtime.files import explained_os_errors
-from mmbpe.runtime.integrity import Json, file_checksum, json_checksum
-
-_DEFAULTS = Recipe("")
+from mmbpe.runtime.integrity import json_checksum
 
 
 @dataclass(frozen=True)
 class Piece:
-    file: SourceFile
+    source: Source
     start: int
     end: int
-    how: Recipe
-    index: int = 0  # among the pieces taken from its file
+    recipe: Recipe
+    index: int = 0  # among the pieces taken from its source
     is_last: bool = True
     # For a part of a stream: how many records came before, and what spooling it found.
     records_before: int = 0
     spooling: ReadStatistics | None = None
+    skipped_before: tuple[int, ...] = ()
+    known_digest: str | None = None
 
     @property
     def size(self) -> int:
         """The raw bytes that this piece stands for."""
-        return self.how.share[1] - self.how.share[0] if self.how.share else self.end - self.start
+        share = self.recipe.share
+        return share[1] - share[0] if share else self.end - self.start
 
     @property
-    def recipe(self) -> Json:
-        """All that decides its documents besides its bytes."""
-        return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value, default in zip(Recipe._fields, self.how, _DEFAULTS, strict=True)
-            if value != default or name in ("continued", "unfinished")
-        }
+    def is_alone(self) -> bool:
+        """Whether it is all that is taken of its source."""
+        return self.index == 0 and self.is_last
 
-    def digest(self) -> str:
-        """Pieces with equal digests give equal documents."""
-        checksums = [file_checksum(self.file.path, self.start, self.end)]
-        if self.how.format in ("parquet", "arrow", "counts"):
-            with explained_os_errors(self.file.name):
-                checksums += reader_of(self.how.format).other_checksums(self.reading())
-        return json_checksum([self.recipe, checksums])
+    def hasher(self) -> RangeHasher:
+        return RangeHasher(self.source, self.start, self.end)
 
-    def read(self, cutter: CutFinder | None, statistics: ReadStatistics) -> Iterator[Batch]:
+    def digest(self, hasher: RangeHasher | None = None) -> str:
+        """Pieces with equal digests give equal documents. What `hasher` has seen is not read."""
+        if self.known_digest:
+            return self.known_digest
+        checksums = [(hasher or self.hasher()).checksum()]
+        if self.recipe.format in ("parquet", "arrow", "counts"):
+            with explained_os_errors(self.source.name):
+                checksums += reader_of(self.recipe.format).other_checksums(self.reading())
+        self.source.require_unchanged()
+        return json_checksum([recipe_json(self.recipe), checksums])
+
+    def read(
+        self,
+        cutter: CutFinder | None,
+        statistics: ReadStatistics,
+        hasher: RangeHasher | None = None,
+    ) -> Iterator[Batch]:
         """The documents, with long ones cut. `statistics` is added to after the last."""
         reported = 0
 
@@ -62,8 +71,8 @@ class Piece:
                 progress.advance(amount)
 
         reading = self.reading()
-        reading.advance = advance
-        with explained_os_errors(self.file.name):
+        reading.advance, reading.hasher = advance, hasher
+        with explained_os_errors(self.source.name):
             for batch in evened(documents(reading), cutter, reading):
                 _count(batch, reading.statistics)
                 yield batch
@@ -74,13 +83,13 @@ class Piece:
 
     def reading(self) -> Reading:
         return Reading(
-            self.file, self.start, self.end, self.how, records_before=self.records_before
+            self.source,
+            self.start,
+            self.end,
+            self.recipe,
+            records_before=self.records_before,
+            skipped_before=self.skipped_before,
         )
-
-    def discard(self) -> None:
-        """Delete the spool file, if this is a part of a stream."""
-        if self.file.is_stream:
-            self.file.path.unlink(missing_ok=True)
 
 
 def _count(batch: Batch, statistics: ReadStatistics) -> None:

@@ -4,25 +4,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from mmbpe.corpus.batch import CutFinder, size_of
-from mmbpe.corpus.listing.walk import SourceFile
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.pipeline import documents, reader_of
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import recipe_for
+from mmbpe.corpus.source import Source
 from mmbpe.runtime.files import explained_os_errors
 
 
-def pieces_of(file: SourceFile, options: ReadOptions, cutter: CutFinder | None) -> Iterator[Piece]:
-    """A small file is not even opened: its worker finds its encoding and its columns."""
-    recipe = recipe_for(file, options)
-    if file.size <= layout.PIECE_BYTES or not hasattr(reader_of(recipe.format), "plan"):
-        yield Piece(file, 0, file.size, recipe)
+def pieces_of(source: Source, options: ReadOptions, cutter: CutFinder | None) -> Iterator[Piece]:
+    """A small source is not even opened: its worker finds its encoding and its columns."""
+    recipe = recipe_for(source, options)
+    if source.size <= layout.PIECE_BYTES or not hasattr(reader_of(recipe.format), "plan"):
+        yield Piece(source, 0, source.size, recipe)
         return
-    with explained_os_errors(file.name):
-        for span in reader_of(recipe.format).plan(Reading(file, 0, file.size, recipe), cutter):
-            yield Piece(file, *span)
+    with explained_os_errors(source.name):
+        for span in reader_of(recipe.format).plan(Reading(source, 0, source.size, recipe), cutter):
+            yield Piece(source, *span)
 
 
 def numbered(pieces: Iterator[Piece]) -> Iterator[Piece]:
@@ -64,14 +64,16 @@ class Allowance:
         return last if self.is_spent else piece
 
     def imposed_on(self, piece: Piece) -> Piece:
-        how = piece.how._replace(max_docs=self.documents, max_bytes=self.bytes, unfinished=False)
-        return replace(piece, how=how)
+        recipe = piece.recipe._replace(
+            max_docs=self.documents, max_bytes=self.bytes, unfinished=False
+        )
+        return replace(piece, recipe=recipe)
 
     def refund(self, piece: Piece) -> None:
         self._add(piece, 1)
 
     def _add(self, piece: Piece, sign: int) -> None:
-        with explained_os_errors(piece.file.name):
+        with explained_os_errors(piece.source.name):
             for batch in documents(piece.reading()):
                 if self.documents is not None:
                     self.documents += sign * (size_of(batch) - batch.unfinished)
@@ -91,9 +93,9 @@ def up_to(last: Piece, pieces: Iterable[Piece]) -> Iterator[Piece]:
             yield piece
             continue
         if piece.start < last.start:
-            allowance = Allowance(last.how.max_docs, last.how.max_bytes)
-            how = piece.how._replace(unfinished=last.how.continued, is_whole=False)
-            allowance.refund(replace(piece, end=last.start, how=how))
+            allowance = Allowance(last.recipe.max_docs, last.recipe.max_bytes)
+            recipe = piece.recipe._replace(unfinished=last.recipe.continued, is_whole=False)
+            allowance.refund(replace(piece, end=last.start, recipe=recipe))
             last = allowance.imposed_on(replace(piece, end=last.end))
         yield last
         return
@@ -108,4 +110,4 @@ def within(pieces: Iterable[Piece], low: int, high: int) -> Iterator[Piece]:
             yield piece
         elif low < piece.end:
             share = (max(low - piece.start, 0), min(high, piece.end) - piece.start, piece.size)
-            yield replace(piece, how=piece.how._replace(share=share))
+            yield replace(piece, recipe=piece.recipe._replace(share=share))

@@ -1,7 +1,7 @@
 """Spools what can be read only once into small files, each of which is a piece."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, count
@@ -10,7 +10,6 @@ from typing import IO
 
 from mmbpe.corpus.batch import BATCH_DOCUMENTS, Batch, CutFinder, batch_of, size_of
 from mmbpe.corpus.formats import json, jsonl, spool
-from mmbpe.corpus.listing.walk import SourceFile, source_file
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.reading import reading as layout
@@ -21,13 +20,14 @@ from mmbpe.corpus.reading.reading import Reading, peek
 from mmbpe.corpus.reading.recipe import Recipe, recipe_for
 from mmbpe.corpus.reading.records import note_columns, record_batches
 from mmbpe.corpus.reading.sizing import divided
+from mmbpe.corpus.source import Source, Stream, StreamPart
 from mmbpe.corpus.statistics import ReadStatistics, no_usable_record
 from mmbpe.errors import Error, UsageError
 from mmbpe.kernels.plain_text import is_utf8
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.sizes import MIB
 
-TEXTS = SourceFile(Path("texts"), "texts", 0, (), is_stream=True)
+TEXTS = Stream(name="texts", location="texts")
 
 
 class Spooler:
@@ -41,8 +41,8 @@ class Spooler:
             self._most_bytes = max(self._most_bytes, layout.PIECE_BYTES // 8)
             self._most_documents = max(self._most_documents, 1000)
 
-    def pipe(self, file: SourceFile) -> Iterator[Piece]:
-        reading = Reading(file, 0, None, recipe_for(file, self._options))
+    def pipe(self, source: Source) -> Iterator[Piece]:
+        reading = Reading(source, 0, None, recipe_for(source, self._options))
         format = reading.recipe.format
         if format in ("json", "jsonl"):
             return self._json_parts(reading)
@@ -70,23 +70,43 @@ class Spooler:
             seed=reading.recipe.seed,
             max_doc_chars=reading.recipe.max_doc_chars,
         )
+        skipped_before: list[int] = []
+        records = 0
+
+        def written(batch: Batch) -> None:
+            nonlocal records
+            skipped_before.append(reading.statistics.skipped)
+            records += size_of(batch) - batch.unfinished
+
         small = (part for batch in batches if size_of(batch) for part in divided(batch))
         batch: Batch | None = None
         is_empty = True
         while (batch := batch or next(small, None)) is not None or reading.statistics.skipped:
             if is_empty and batch is None:
-                raise no_usable_record(reading.file.name, reading.statistics.bad_records[0])
+                raise no_usable_record(reading.source.name, reading.statistics.bad_records[0])
+            records_before, continued = records, batch is not None and batch.continued
             with self._new_file() as file:
-                continued = batch is not None and batch.continued
-                batch = self._fill(file, chain([batch], small) if batch else small)
-            how = recipe._replace(continued=continued, unfinished=bool(batch and batch.continued))
+                batch = self._fill(file, chain([batch], small) if batch else small, written)
+            unfinished = bool(batch and batch.continued)
             found, reading.statistics, is_empty = reading.statistics, ReadStatistics(), False
-            yield replace(self._piece(file, reading, how), spooling=found)
+            yield replace(
+                self._piece(
+                    file, reading, recipe._replace(continued=continued, unfinished=unfinished)
+                ),
+                records_before=records_before,
+                spooling=found,
+                skipped_before=tuple(skipped_before),
+            )
+            records += found.skipped
+            skipped_before.clear()
 
-    def _fill(self, file: IO[bytes], batches: Iterator[Batch]) -> Batch | None:
+    def _fill(
+        self, file: IO[bytes], batches: Iterator[Batch], written: Callable[[Batch], None]
+    ) -> Batch | None:
         """Write one part. If it ends inside a document, give what was left over."""
         size = documents = 0
         for batch in batches:
+            written(batch)
             size, documents = size + len(batch.data), documents + size_of(batch)
             is_full = size >= self._most_bytes or documents >= self._most_documents
             is_full |= file.tell() >= 2 * layout.PIECE_BYTES
@@ -123,7 +143,7 @@ class Spooler:
             piece = self._piece(file, reading, recipe)
             if is_first:
                 recipe, is_first = jsonl.with_columns(piece.reading()), False
-            yield replace(piece, how=recipe, records_before=lines)
+            yield replace(piece, recipe=recipe, records_before=lines)
             lines += written
 
     def _fill_with_lines(
@@ -138,7 +158,7 @@ class Spooler:
             if is_full and (end := block.rfind(b"\n") + 1):
                 file.write(block[:end])
                 return block[end:], lines
-            what = f"A record of {reading.file.name}"
+            what = f"A record of {reading.source.name}"
             refuse_if_too_long(size - self._most_bytes, what, "Check its format, or divide it.")
             file.write(block)
         return None, lines
@@ -157,10 +177,9 @@ class Spooler:
                 yield file
 
     def _piece(self, file: IO[bytes], reading: Reading, recipe: Recipe) -> Piece:
-        spooled = source_file(file.name, os.stat(file.name))
-        return Piece(
-            replace(spooled, name=reading.file.name, is_stream=True), 0, spooled.size, recipe
-        )
+        size = os.path.getsize(file.name)
+        part = StreamPart(name=reading.source.name, location="", size=size, path=file.name)
+        return Piece(part, 0, size, recipe)
 
 
 def _drawn(texts: Iterable[object]) -> Iterator[object]:

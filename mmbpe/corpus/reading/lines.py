@@ -24,7 +24,7 @@ def whole_lines(
     held: list[bytes | memoryview] = []
     size = 0  # of the line so far, which is measured to its end even if it cannot be held
     unheld, later = None, 0
-    name = reading.file.name
+    name = reading.source.name
     for block in chain(blocks, [None]):
         if block is None:
             if not size:

@@ -1,8 +1,11 @@
 """The steps from a format's reader to the documents that a recipe takes."""
 
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from types import ModuleType
+
+import numpy as np
 
 from mmbpe.corpus.batch import Batch, size_of
 from mmbpe.corpus.reading import selection
@@ -12,6 +15,7 @@ from mmbpe.corpus.reading.sizing import divided
 from mmbpe.corpus.statistics import no_usable_record
 
 
+@cache
 def reader_of(format: str) -> ModuleType:
     """Imported on first use, since some need pyarrow."""
     return import_module(f"mmbpe.corpus.formats.{'json' if format == 'jsonl' else format}")
@@ -27,8 +31,11 @@ def documents(reading: Reading) -> Iterator[Batch]:
 def _share(reading: Reading, low: int, high: int, whole: int) -> Iterator[Batch]:
     """One pass counts the documents, and only the first share reports what is wrong with them."""
     total = 0
-    for first, batch in selection.numbered(_within_limits(reading.aside() if low else reading)):
+    counting = reading.aside() if low else reading
+    for first, batch in selection.numbered(_within_limits(counting)):
         total = first + size_of(batch)
+    if low:
+        reading.statistics.records = counting.statistics.records + counting.statistics.skipped
     first, stop = (-(-total * bound // whole) for bound in (low, high))
     if first < stop:
         yield from selection.between(_within_limits(reading.aside()), first, stop)
@@ -55,8 +62,10 @@ def _valid(reading: Reading) -> Iterator[Batch]:
             batch, replaced = repaired(batch)
             if replaced:
                 statistics.replaced += replaced
-                statistics.replaced_in = [reading.file.name]
-            yield batch
+                statistics.replaced_in = [reading.source.name]
+            first = statistics.records + statistics.skipped + reading.skipped_in_spool
+            statistics.records += size_of(batch) - batch.unfinished
+            yield batch._replace(records=np.arange(first, first + size_of(batch), dtype=np.int64))
         del unchecked  # a long record must not be held while the next is read
     if is_empty and recipe.is_whole and recipe.format != "text":
-        raise no_usable_record(reading.file.name, min(statistics.bad_records, default=None))
+        raise no_usable_record(reading.source.name, min(statistics.bad_records, default=None))

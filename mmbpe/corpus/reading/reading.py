@@ -1,30 +1,28 @@
 """One pass over a stretch of a file: where a reader gets its bytes and reports what it finds."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+import io
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import IO
 
-from mmbpe.corpus.listing.walk import STANDARD_INPUT, SourceFile
 from mmbpe.corpus.reading import compression
 from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.corpus.reading.decoding import as_utf8, encoding_of
+from mmbpe.corpus.reading.hashing import RangeHasher
 from mmbpe.corpus.reading.recipe import Recipe, Span
-from mmbpe.corpus.statistics import BadRecord, ReadStatistics
+from mmbpe.corpus.source import Opened, Source
+from mmbpe.corpus.statistics import BadRecord, ReadStatistics, counted_from_start
 from mmbpe.errors import Error
-from mmbpe.runtime.files import explained_os_errors
-from mmbpe.runtime.interrupts import interruptible, open_interruptibly
 from mmbpe.runtime.sizes import MIB
 
 PIECE_BYTES = 8 * MIB
 _HEAD_BYTES = 1024  # enough to tell what a file is
+_BLOCKS_KEPT = 2  # of a file's start, at which its reader looks more than once
 
 
 @dataclass
 class Reading:
-    file: SourceFile
+    source: Source
     start: int
     end: int | None  # None for a stream itself, as opposed to a spooled part of it
     recipe: Recipe
@@ -32,41 +30,47 @@ class Reading:
     claims: MemoryClaims = field(default_factory=MemoryClaims)
     advance: Callable[[int], object] | None = None  # hears of the raw bytes as they are read
     records_before: int = 0  # in the earlier parts of a stream
-    small_file: list[bytes] = field(default_factory=list)  # its bytes, kept for each further look
+    skipped_before: Sequence[int] = ()  # by batch of a spooled part: bad records left out of it
+    skipped_in_spool: int = 0  # the one of those that belongs to the latest batch
+    hasher: RangeHasher | None = None
+    first_blocks: list[bytes] = field(default_factory=list)
 
     def aside(self) -> "Reading":
         """The same stretch, for a look that is not reported."""
         return replace(self, statistics=ReadStatistics(), advance=None)
 
     def span(self, start: int, end: int, recipe: Recipe) -> Span:
-        is_whole = start == 0 and end == self.file.size
+        is_whole = start == 0 and end == self.source.size
         return Span(start, end, recipe._replace(is_head=start == 0, is_whole=is_whole))
 
-    def open(self) -> AbstractContextManager[IO[bytes]]:
-        if self.end is None and str(self.file.path) == STANDARD_INPUT:
-            if getattr(sys.stdin, "buffer", None) is None:
-                raise Error("There is no standard input to read. Name a file instead of -.")
-            return nullcontext(interruptible(sys.stdin.buffer))
-        self.file.require_unchanged()
-        return open_interruptibly(self.file.path)
+    def open(self) -> Opened:
+        """For a reader that seeks."""
+        if self._is_small:
+            return io.BytesIO(b"".join(self.raw_blocks()))
+        return self.source.open()
 
     def raw_blocks(self) -> Iterator[bytes]:
-        if self.start or self.end != self.file.size or self.end > compression.BLOCK_BYTES:
-            return self._blocks_from_disk()
-        if not self.small_file:
-            self.small_file.extend(self._blocks_from_disk())
-        return iter(self.small_file)
+        position = self.start
+        for block in chain(kept := list(self.first_blocks), self._blocks_after(kept)):
+            if self.hasher:
+                self.hasher.note(position, block)
+            if self.advance:
+                self.advance(len(block))
+            position += len(block)
+            yield block
 
-    def _blocks_from_disk(self) -> Iterator[bytes]:
-        with explained_os_errors(self.file.name), self.open() as file:
-            left = sys.maxsize if self.end is None else self.end - file.seek(self.start)
-            while left and (block := file.read(min(left, compression.BLOCK_BYTES))):
-                left -= len(block)
-                if self.advance:
-                    self.advance(len(block))
+    def _blocks_after(self, kept: list[bytes]) -> Iterator[bytes]:
+        start = self.start + sum(map(len, kept))
+        if start != self.end:
+            blocks = self.source.blocks(start, self.end, compression.BLOCK_BYTES)
+            for number, block in enumerate(blocks, len(kept)):
+                if self.recipe.is_whole and number == len(self.first_blocks) < _BLOCKS_KEPT:
+                    self.first_blocks.append(block)
                 yield block
-        if left and self.end is not None:
-            raise compression.damaged(self.file.name, "it shrank while it was read")
+
+    @property
+    def _is_small(self) -> bool:
+        return not self.start and self.end == self.source.size <= compression.BLOCK_BYTES
 
     def inflated_blocks(self) -> Iterator[bytes]:
         blocks = self.raw_blocks()
@@ -74,9 +78,9 @@ class Reading:
             return blocks
         head, blocks = peek(blocks)
         if found := compression.compression_of(head):
-            return _full(compression.inflate(blocks, found, self.file.name, self.claims))
+            return _full(compression.inflate(blocks, found, self.source.name, self.claims))
         if self.recipe.compression:
-            raise compression.damaged(self.file.name, f"it is not {self.recipe.compression} data")
+            raise compression.damaged(self.source.name, f"it is not {self.recipe.compression} data")
         return blocks
 
     def text_blocks(self, inflated: Iterator[bytes] | None = None) -> Iterator[bytes]:
@@ -85,12 +89,13 @@ class Reading:
         if not self.recipe.is_head:
             return blocks
         head = _take(blocks, _HEAD_BYTES)
-        return as_utf8(head, blocks, self.recipe.encoding, self.file.name)
+        return as_utf8(head, blocks, self.recipe.encoding, self.source.name)
 
     def head(self) -> bytes:
         """The first raw bytes of the file."""
-        with explained_os_errors(self.file.name), self.open() as file:
-            return file.read(_HEAD_BYTES)
+        if self._is_small:
+            return peek(self.raw_blocks())[0][:_HEAD_BYTES]
+        return self.source.read(0, _HEAD_BYTES)
 
     def is_plain_utf8(self) -> bool:
         """Whether reading can begin in the middle of the file."""
@@ -101,13 +106,16 @@ class Reading:
     def place(self, noun: str, number: int, fault: str) -> BadRecord:
         start = self.start if noun == "line" else 0
         number += self.records_before
-        return BadRecord(self.file.name, start, number, noun, str(self.file.path), fault)
+        return BadRecord(self.source.name, start, number, noun, self.source.location, fault)
+
+    def describe(self, record: BadRecord) -> str:
+        return next(counted_from_start([record], self.source)).describe()
 
     def skip(self, noun: str, number: int, fault: str) -> None:
         """Count a bad record, or stop. Lines count from the piece's start, all else the file's."""
         record = self.place(noun, number, fault)
         if self.recipe.on_error == "fail":
-            raise Error(f"{record.describe()}. Mend it, or pass --on-error skip.")
+            raise Error(f"{self.describe(record)}. Mend it, or pass --on-error skip.")
         self.statistics.skip(record)
 
 

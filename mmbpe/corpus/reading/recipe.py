@@ -1,11 +1,13 @@
 """All that decides which documents a stretch of a file gives, besides its bytes."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
-from mmbpe.corpus.listing.file_names import kind_of
-from mmbpe.corpus.listing.walk import SourceFile
+from mmbpe.corpus.listing.file_names import Kind, kind_of
 from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.source import Source
 from mmbpe.errors import Error
+from mmbpe.runtime.integrity import Json
 
 
 class Recipe(NamedTuple):
@@ -36,6 +38,17 @@ class Recipe(NamedTuple):
     share: tuple[int, int, int] | None = None  # (a, b, n): from a/n of the way through to b/n
 
 
+@lru_cache(maxsize=64)
+def recipe_json(recipe: Recipe) -> Json:
+    """What digests are taken of, and so caches are named by. A field at its default is left out,
+    so that a new one changes no name."""
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value, default in zip(Recipe._fields, recipe, Recipe(""), strict=True)
+        if value != default or name in ("continued", "unfinished")
+    }
+
+
 class Span(NamedTuple):
     """A stretch of a file that can be read by itself."""
 
@@ -44,17 +57,22 @@ class Span(NamedTuple):
     recipe: Recipe
 
 
-def recipe_for(file: SourceFile, options: ReadOptions) -> Recipe:
-    """The recipe of a whole file, as far as its name tells."""
-    kind = kind_of(file.name)
-    if kind.is_unreadable and options.format is None:
+def recipe_for(source: Source, options: ReadOptions) -> Recipe:
+    """The recipe of a whole source, as far as its name tells."""
+    kind = kind_of(source.name)
+    if options.format is None and kind.is_unreadable:
         raise Error(
-            f"{file.name}: mmbpe does not read {kind.extension} files. Unpack or convert it, or "
+            f"{source.name}: mmbpe does not read {kind.extension} files. Unpack or convert it, or "
             "name its format with --format."
         )
+    return _recipe_for(kind, source.is_named, options)
+
+
+@lru_cache(maxsize=64)  # a folder has many files of few kinds
+def _recipe_for(kind: Kind, is_named: bool, options: ReadOptions) -> Recipe:
     format = options.format or kind.format or "text"
     is_guess = options.format is None and kind.format is None
-    if is_guess and file.is_named and options.columns:
+    if is_guess and is_named and options.columns:
         format, is_guess = "json", False
     is_text = format == "text"
     return Recipe(
@@ -62,7 +80,7 @@ def recipe_for(file: SourceFile, options: ReadOptions) -> Recipe:
         compression=kind.compression,
         extension=kind.extension if format in ("csv", "counts") else "",
         is_guess=is_guess,
-        is_optional=is_guess and not file.is_named,
+        is_optional=is_guess and not is_named,
         encoding=options.encoding,
         separator=("\n" if options.lines else options.separator) if is_text else "",
         lines=is_text and options.lines,

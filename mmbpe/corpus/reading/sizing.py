@@ -10,6 +10,7 @@ from mmbpe.corpus.batch import (
     Batch,
     CutFinder,
     batch_of,
+    in_groups,
     joined,
     size_of,
     slice_of,
@@ -19,6 +20,7 @@ from mmbpe.corpus.reading.decoding import character_start
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.unheld import UnheldText
 from mmbpe.runtime import budget
+from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.sizes import format_size
 
 _ORDINARY_BATCH = 2 * BATCH_BYTES
@@ -29,7 +31,7 @@ def evened(batches: Iterable[Batch], cutter: CutFinder | None, reading: Reading)
     reading.claims.cutter = cutter
     stretch = _Stretch(cutter, reading)
     try:
-        for batch in _gathered(batches):
+        for batch in map(joined, in_groups(batches)):
             if batch.continued or batch.unfinished:
                 yield from stretch.add(batch)
             else:
@@ -75,23 +77,6 @@ def parts_of(
     yield batch_of([bytes(text)], continued=continued, unfinished=unfinished)
 
 
-def _gathered(batches: Iterable[Batch]) -> Iterator[Batch]:
-    waiting: list[Batch] = []
-    size = count = 0
-    for batch in batches:
-        is_partial = batch.continued or batch.unfinished
-        size, count = size + len(batch.data), count + size_of(batch)
-        if waiting and (is_partial or size > BATCH_BYTES or count > BATCH_DOCUMENTS):
-            yield joined(waiting)
-            waiting, size, count = [], len(batch.data), size_of(batch)
-        waiting.append(batch)
-        if is_partial or size > BATCH_BYTES // 2 or len(waiting) > 1000:
-            yield joined(waiting)
-            waiting, size, count = [], 0, 0
-    if waiting:
-        yield joined(waiting)
-
-
 class _Stretch:
     """The text of one long document since the last safe cut."""
 
@@ -101,11 +86,12 @@ class _Stretch:
         self._size = 0  # goes on growing when the parts no longer fit, to name the true need
         self._unheld: UnheldText | None = None
         self._continued = False
+        self._records: Int64s | None = None
         self._next_try = 0
 
     def add(self, part: Batch) -> Iterator[Batch]:
         if not self._size and not self._parts:
-            self._continued = part.continued
+            self._continued, self._records = part.continued, part.records
         if (
             self._cutter
             and self._size > BATCH_BYTES
@@ -134,19 +120,19 @@ class _Stretch:
         if self._unheld:
             self._unheld.finish()
             self._unheld = None
-            name = self._reading.file.name
+            name = self._reading.source.name
             reason = f"for {format_size(self._size)} of text in {name} that cannot be cut"
             self._reading.claims.admit("stretch", self._size * BYTES_PER_UNCUT_BYTE, reason)
         batch = batch_of([b"".join(self._parts)], continued=self._continued, unfinished=unfinished)
         self._parts, self._size, self._next_try, self._continued = [], 0, 0, True
-        yield batch
+        yield batch._replace(records=self._records)
         self._reading.claims.release("stretch")
 
     def _hold(self, text: bytes) -> None:
         self._size += len(text)
         self._parts.append(text)
         if self._size > _ORDINARY_BATCH:
-            what = f"A word, or other text that cannot be cut, in {self._reading.file.name}"
+            what = f"A word, or other text that cannot be cut, in {self._reading.source.name}"
             refuse_if_too_long(self._size, what, "Divide it, or pass --max-doc-chars.")
             need = self._size * BYTES_PER_UNCUT_BYTE
             if self._unheld or not self._reading.claims.can_hold("stretch", need):

@@ -31,7 +31,7 @@ class UnheldText:
     """One record or stretch, as it passes. The first `unseen` bytes have passed already."""
 
     def __init__(self, reading: Reading, unseen: int = 0) -> None:
-        cutter, self._name = reading.claims.cutter, reading.file.name
+        cutter, self._name = reading.claims.cutter, reading.source.name
         self._cuts_at_spaces = cutter is not None and cutter.cut_within(_PLAIN_TEXT) is not None
         self._limit = cutter if isinstance(cutter, LimitsWords) else None
         self._uncut = self._longest_uncut = unseen

@@ -25,19 +25,25 @@ from mmbpe.runtime.pool.worker import Message, send, serve
 from mmbpe.runtime.profiling import profiles
 from mmbpe.runtime.run_options import RunOptions
 
-# Ctrl-C is the driver's to handle. The arguments are its import path.
-_BOOTSTRAP = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[1:];"
-    "from mmbpe.runtime.pool.worker import serve; serve()"
-)
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+def python_command(code: str) -> list[str]:
+    """Runs `code` with the driver's import path. Ctrl-C is the driver's to handle."""
+    start = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN)"
+    return [
+        sys.executable,
+        "-c",
+        f"{start}; sys.path[:] = sys.argv[1:]; {code}",
+        *map(str, sys.path),
+    ]
 
 
 def _new_process() -> "Fork | subprocess.Popen[bytes]":
     if can_fork():
         return Fork(serve)
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
+        python_command("from mmbpe.runtime.pool.worker import serve; serve()"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | _ENVIRONMENT,

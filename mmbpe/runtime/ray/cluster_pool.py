@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -171,8 +170,8 @@ def _pickled(value: object) -> Pickled:
 
     class NotingPaths(CloudPickler):  # type: ignore[misc]
         def reducer_override(self, part: object) -> Any:
-            if isinstance(part, Path):
-                paths[str(part)] = None
+            if isinstance(part, os.PathLike):
+                paths[os.fspath(part)] = None
             return super().reducer_override(part)
 
     data = io.BytesIO()

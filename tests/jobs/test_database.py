@@ -1,6 +1,6 @@
 import psutil
 
-from mmbpe.runtime.database import Database
+from mmbpe.jobs.database import Database
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.store_layout import STORE
 
@@ -14,7 +14,7 @@ def entry(row, column):
 def test_reads_from_all_over_a_large_file_do_not_stay_in_memory(tmp_path):
     with Database(tmp_path / "data", STORE, writable=True) as database:
         for row in range(ROWS):
-            database.put_all(entry(row, column) for column in range(COLUMNS))
+            database.write([entry(row, column)] for column in range(COLUMNS))
     process = psutil.Process()
     with Database(tmp_path / "data", STORE) as database:
         before = process.memory_info().rss
@@ -26,8 +26,8 @@ def test_reads_from_all_over_a_large_file_do_not_stay_in_memory(tmp_path):
 
 
 def test_transactions_that_are_cut_short_lose_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("mmbpe.runtime.database._MOST_MAPPED_BYTES", -100 * MIB)
+    monkeypatch.setattr("mmbpe.jobs.database._MOST_GROWTH", -100 * MIB)
     entries = [entry(row, 0) for row in range(10)]
     with Database(tmp_path / "data", STORE, writable=True) as database:
-        database.put_all(entries)
+        database.write([row] for row in entries)
         assert list(database.items(b"")) == entries

@@ -1,0 +1,285 @@
+"""One call of `encode`: it finds its cache, or builds it."""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from mmbpe.cache.build.assembly import Assembly, Content
+from mmbpe.cache.build.encoding import Encoding
+from mmbpe.cache.build.encoding_work import EncodeDocuments, least_table_memory
+from mmbpe.cache.build.memos import memorize, recall
+from mmbpe.cache.build.reusing import Reusing
+from mmbpe.cache.cache_info import is_cache
+from mmbpe.cache.cache_layout import FORMAT, OWN_FILES, SOURCES, TOKEN_LENGTHS, KeyFolder
+from mmbpe.cache.locks import building, clear_up_after, folder_locked, shared_journal
+from mmbpe.cache.manifest import LENGTH, Manifest
+from mmbpe.cache.read.token_cache import TokenCache, manifest_of
+from mmbpe.corpus.corpus import Corpus, Survey
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.errors import Error, warn
+from mmbpe.jobs.journal import Journal
+from mmbpe.jobs.run import Job, in_chunks, start_job
+from mmbpe.pretokenize.cuts import Cutter
+from mmbpe.pretokenize.splitter import Splitter
+from mmbpe.runtime.budget import Needs
+from mmbpe.runtime.files import require_writable_folder, sync_file, sync_folder, user_path
+from mmbpe.runtime.integrity import Damaged, Json, checksum, file_checksum, json_checksum
+from mmbpe.runtime.run_options import RunOptions
+from mmbpe.runtime.sizes import MIB, counted, format_size
+from mmbpe.tokenizer.encoder import encoder_memory, warn_of_dropped
+from mmbpe.tokenizer.tokenizer import Tokenizer
+from mmbpe.version import VERSION
+
+_DRIVER_MEMORY = 24 * MIB  # the journal's mapped pages, a chunk of pieces, the list of runs
+_BYTES_WORTH_A_WORKER = 8 * MIB
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class CacheBuilder:
+    corpus: Corpus
+    reading: ReadOptions
+    tokenizer: Tokenizer
+    encoding: Encoding
+    running: RunOptions
+    folder: KeyFolder
+    input_names: list[str]
+    tokenizer_name: str | None
+    _damage_reported: set[str] = field(default_factory=set)
+
+    def run(self) -> TokenCache:
+        stamps = self.corpus.stamps
+        # Another release may read the same bytes as other documents, which only the digests show.
+        memo = json_checksum([VERSION, self._settings, stamps.of_versions])
+        twins = json_checksum([self._settings, stamps.of_sizes])
+        if (cache := self._recalled(memo)) is not None:
+            clear_up_after(self.folder, twins)
+            return cache
+        if not _is_writable(self.folder.root):
+            return self._find_read_only()
+        require_writable_folder(self.folder.root)
+        # Two pipes are never known to carry the same text, and one may be what feeds the other.
+        with building(
+            self.folder, os.urandom(16).hex() if self.corpus.has_pipe else twins
+        ) as scratch:
+            if (cache := self._recalled(memo)) is not None:
+                return cache  # built by the process that this one waited for
+            with self._started(shared_journal(self.folder), scratch) as job:
+                cache = self._find_or_build(job, scratch)
+            if not self.corpus.has_stream:
+                memorize(self.folder, memo, cache.path)
+        return cache
+
+    def _recalled(self, memo: str) -> TokenCache | None:
+        return None if self.corpus.has_stream else self._found(recall(self.folder, memo))
+
+    def _find_read_only(self) -> TokenCache:
+        with (
+            tempfile.TemporaryDirectory(prefix="mmbpe-") as scratch,
+            self._started(Journal(Path(scratch), FORMAT), Path(scratch)) as job,
+        ):
+            job.hash_likely_twins(everything=True)
+            if (cache := self._found(self._path_by_content(job, may_read=True))) is not None:
+                return cache
+        raise Error(
+            f"{self.folder.root} has no cache of this input and cannot be written to. "
+            "Choose another --cache-dir."
+        )
+
+    def _find_or_build(self, job: Job, scratch: Path) -> TokenCache:
+        started, bytes_left = time.monotonic(), self._survey.bytes
+        policy = Reusing(job.journal, self.folder.segments, self._report_damage)
+        # The journal knows nothing of the pieces of a cache that is older than itself.
+        with job.journal.opened():
+            caches = self.folder.root.glob(f"{self.folder.name}-*")
+            has_older = not all(job.journal.note(path.name) for path in caches)
+        if policy.has_past or has_older:
+            job.hash_likely_twins(everything=has_older and not self.corpus.has_stream)
+            if not self.corpus.has_stream:
+                if (cache := self._found(self._path_by_content(job))) is not None:
+                    return cache
+                bytes_left = sum(p.size for p, found in policy.look_up(job.pieces) if not found)
+        job.run(EncodeDocuments(self._cutter, scratch, self.encoding), policy, bytes_left)
+
+        (draft := scratch / "cache").mkdir()
+        assembly = Assembly(self._cache_settings, policy.new_tasks)
+        is_shard = bool(self.reading.share)
+        assembly.add_all(policy.look_up(job.pieces), draft / SOURCES, is_shard=is_shard)
+        self.corpus.report(assembly.statistics)
+        if not assembly.statistics.documents and not is_shard:
+            raise self._no_document()
+        cache = self._publish(assembly, draft, job.journal)
+        warn_of_dropped(assembly.dropped_bytes)
+        reused = assembly.statistics.bytes - assembly.new_bytes
+        log.info(
+            "Encoded %s of text in %.1f s%s: %s.",
+            format_size(assembly.new_bytes),
+            time.monotonic() - started,
+            f" and reused {format_size(reused)}" if reused else "",
+            _contents(cache),
+        )
+        return cache
+
+    def _path_by_content(self, job: Job, *, may_read: bool = False) -> Path | None:
+        """Where the cache lies if it exists. None if a piece is new for certain."""
+        content = Content(self._cache_settings)
+        for chunk in in_chunks(job.pieces):
+            with job.journal.opened():
+                for piece in chunk:
+                    if (digest := job.journal.digest(piece)) is None and not may_read:
+                        return None
+                    content.add(digest or piece.digest())
+                    piece.source.discard()
+        return self.folder.cache_path(content.identity())
+
+    def _no_document(self) -> Error:
+        root, remedy = self.folder.root, "Check the inputs and the options that select from them."
+        paths = (user_path(name).resolve() for name in self.corpus.inputs)
+        if any(path.is_relative_to(root) and not path.is_file() for path in paths):
+            remedy = f"The cache folder {root} is never read as input. Choose another --cache-dir."
+        return Error(f"There is no document in {', '.join(self.input_names)}. {remedy}")
+
+    @contextmanager
+    def _started(self, journal: Journal, scratch: Path) -> Iterator[Job]:
+        cutter = None if self.reading.share else self._cutter  # a shard holds whole documents
+        with (
+            journal.in_use(on_damage=_warn_of_lost_journal),
+            start_job(
+                self.corpus,
+                self._survey,
+                self.running,
+                journal,
+                scratch,
+                cutter,
+                _BYTES_WORTH_A_WORKER,
+            ) as job,
+        ):
+            yield job
+
+    def _publish(self, assembly: Assembly, draft: Path, journal: Journal) -> TokenCache:
+        """Give the cache its folder, which appears whole or not at all, even in a power cut."""
+        encoding = self.encoding
+        lengths = self.tokenizer.token_byte_lengths.astype(LENGTH).tobytes()
+        sources = draft / SOURCES
+        manifest = Manifest(
+            identity=assembly.content.identity(),
+            encoding_key=self.folder.name,
+            fingerprint=encoding.fingerprint,
+            tokenizer=self.tokenizer_name,
+            vocab_size=encoding.model.vocab_size,
+            bos_id=encoding.bos_id,
+            eos_id=encoding.eos_id,
+            add_bos=encoding.add_bos,
+            add_eos=encoding.add_eos,
+            allow_special=encoding.allowed_json,
+            compressed=encoding.compress,
+            inputs=self.input_names,
+            reading=self.reading.to_json(),
+            shard=self._shard,
+            statistics=assembly.statistics.to_json(),
+            dropped_bytes=assembly.dropped_bytes,
+            token_lengths_checksum=checksum(lengths),
+            sources={"size": sources.stat().st_size, "checksum": file_checksum(sources)},
+            runs=assembly.runs,
+        )
+        (draft / TOKEN_LENGTHS).write_bytes(lengths)
+        manifest.write(draft)
+        segments = [segment.path_in(self.folder.segments) for segment in manifest.segments]
+        for file in (*segments, *draft.iterdir()):
+            sync_file(file)
+        for folder in (*{file.parent for file in segments}, draft):
+            sync_folder(folder)
+        path = self.folder.cache_path(manifest.identity)
+        with folder_locked(self.folder.root):
+            if (cache := self._opened(path)) is not None:
+                return cache
+            with journal.opened():
+                journal.write_note(path.name, True)
+            if path.exists():
+                for name in reversed(OWN_FILES):
+                    (draft / name).replace(path / name)
+                sync_folder(path)
+            else:
+                draft.rename(path)
+        sync_folder(self.folder.root)
+        return TokenCache(path, manifest)
+
+    def _found(self, path: Path | None) -> TokenCache | None:
+        """The cache at `path`, with the warnings that building it gave."""
+        cache = None if path is None else self._opened(path)
+        if cache is not None:
+            read = ReadStatistics.from_json(manifest_of(cache).statistics)
+            if read.skipped:
+                warn(f"Skipped {counted(read.skipped, 'bad record')} when this cache was built.")
+            self.corpus.report(ReadStatistics(replaced=read.replaced, replaced_in=read.replaced_in))
+            warn_of_dropped(manifest_of(cache).dropped_bytes)
+            log.info("Found the cache: %s.", _contents(cache))
+        return cache
+
+    def _opened(self, path: Path) -> TokenCache | None:
+        """The cache at `path`, if it is there and sound."""
+        if not is_cache(path):
+            return None
+        try:
+            manifest = Manifest.read(path)
+            manifest.check_for_use(path, even_if_read_only=True)
+        except Damaged as damage:
+            if not _is_writable(self.folder.root):
+                raise
+            self._report_damage(damage)
+            return None
+        return TokenCache(path, manifest)
+
+    def _report_damage(self, damage: Damaged) -> None:
+        if damage.fault not in self._damage_reported:
+            self._damage_reported.add(damage.fault)
+            warn(f"{damage.fault} What it held is made again.")
+
+    @cached_property
+    def _settings(self) -> str:
+        return json_checksum([self.encoding.checksum, self.reading.to_json()])
+
+    @cached_property
+    def _cache_settings(self) -> str:
+        """A shard is known by its job too, since equal shares of two jobs are not the same."""
+        return json_checksum([self._settings, self._shard])
+
+    @cached_property
+    def _shard(self) -> Json | None:
+        if self.reading.share is None:
+            return None
+        index, count = self.reading.share
+        job = None if self.corpus.has_stream else self._survey.identity
+        return {"index": index, "count": count, "job": job}
+
+    @cached_property
+    def _cutter(self) -> Cutter:
+        return Cutter(Splitter(self.encoding.model.rules))
+
+    @cached_property
+    def _survey(self) -> Survey:
+        model = self.encoding.model
+        copied, tables = encoder_memory(model), least_table_memory(model)
+        needs = Needs(driver=_DRIVER_MEMORY + copied, tables=tables, copied=copied)
+        return self.corpus.survey(self.running, needs)
+
+
+def _warn_of_lost_journal(damage: Damaged) -> None:
+    warn(f"{damage.fault} It is begun anew, and no cache is lost.")
+
+
+def _is_writable(folder: Path) -> bool:
+    return not folder.is_dir() or os.access(folder, os.W_OK)
+
+
+def _contents(cache: TokenCache) -> str:
+    size = format_size(sum(segment.size for segment in manifest_of(cache).segments))
+    return f"{counted(len(cache), 'document')}, {counted(len(cache.tokens), 'token')}, {size}"

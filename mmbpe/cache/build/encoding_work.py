@@ -1,0 +1,99 @@
+"""The work of encode: one task's documents, as ids in one segment."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmbpe.cache.build.encoding import Encoding
+from mmbpe.cache.segment import SegmentWriter
+from mmbpe.corpus.batch import joined, size_of
+from mmbpe.jobs.work import OutputFile, PieceBatch, TaskInput, Work
+from mmbpe.runtime import budget
+from mmbpe.runtime.arrays import Int64s, bounds_of, id_dtype
+from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.sizes import MIB
+from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
+from mmbpe.tokenizer.model import Model
+
+_BATCH_MEMORY = 16 * MIB  # one ordinary batch as words, as ids and as stored ids
+_LEAST_WORD_CACHE = 8 * MIB
+
+
+class Encoded(NamedTuple):
+    """What came of one piece: its place in its segment, and what was lost of it."""
+
+    token_start: int
+    token_stop: int
+    document_start: int
+    document_stop: int
+    dropped_bytes: int
+    read: Json
+
+
+@dataclass
+class EncodeDocuments(Work):
+    """The encoder and its cache of words serve the next task too."""
+
+    encoding: Encoding
+    _encoder: BatchEncoder | None = field(default=None, init=False)
+    _room: int = field(default=0, init=False)
+
+    def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
+        dtype = id_dtype(self.encoding.model.vocab_size)
+        counts = np.zeros((3, len(task.pieces)), np.int64)  # tokens, documents and dropped bytes
+        with closing(SegmentWriter(file, self.scratch, dtype, self.encoding.compress)) as writer:
+            for parts in task:
+                self._encode(parts, writer, counts)
+            segment = writer.finish()
+        tokens, documents = (bounds_of(row, np.int64).tolist() for row in counts[:2])
+        results = [
+            Encoded(
+                tokens[k],
+                tokens[k + 1],
+                documents[k],
+                documents[k + 1],
+                dropped,
+                read.to_brief_json(),
+            )
+            for k, (dropped, read) in enumerate(
+                zip(counts[2].tolist(), task.statistics, strict=True)
+            )
+        ]
+        return segment._asdict(), results
+
+    def _encode(self, parts: list[PieceBatch], writer: SegmentWriter, counts: Int64s) -> None:
+        encoding, encoder = self.encoding, self._current_encoder()
+        batch, dropped_before = joined([part.batch for part in parts]), encoder.dropped
+        ids, offsets = encoder.encode(
+            batch,
+            allow_special=encoding.allow_special,
+            bos=encoding.bos_id,
+            eos=encoding.eos_id if encoding.add_eos else None,
+        )
+        if encoder.dropped > dropped_before and parts[0].number != parts[-1].number:
+            for part in parts:  # to learn whose bytes those were
+                self._encode([part], writer, counts)
+            return
+        ended = size_of(batch) - batch.unfinished
+        owners = np.repeat([part.number for part in parts], [size_of(part.batch) for part in parts])
+        np.add.at(counts[0], owners, np.diff(offsets).astype(np.int64))
+        owners = owners[:ended]
+        places = counts[1, owners] + np.arange(ended) - owners.searchsorted(owners)
+        np.add.at(counts[1], owners, 1)
+        counts[2, parts[0].number] += encoder.dropped - dropped_before
+        assert batch.records is not None
+        writer.append(ids, offsets[1 : ended + 1], batch.records[:ended] - places)
+
+    def _current_encoder(self) -> BatchEncoder:
+        room = budget.table_memory()
+        if self._encoder is None or room < self._room:
+            model = self.encoding.model
+            self._encoder, self._room = None, room  # the old one goes before the new one comes
+            self._encoder = BatchEncoder(model, room - encoder_memory(model) - _BATCH_MEMORY)
+        return self._encoder
+
+
+def least_table_memory(model: Model) -> int:
+    return encoder_memory(model) + _BATCH_MEMORY + _LEAST_WORD_CACHE

@@ -1,0 +1,174 @@
+"""Sources: the only things that touch an input. Everything else asks one for bytes."""
+
+import os
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import IO, TypeAlias
+
+from mmbpe.errors import Error
+from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.interrupts import interruptible, open_interruptibly
+from mmbpe.runtime.sizes import KIB
+
+Opened: TypeAlias = AbstractContextManager[IO[bytes]]
+
+STANDARD_INPUT = "-"
+
+_SAMPLE_BYTES = 4 * KIB
+_BUFFER_BYTES = KIB  # a reader that seeks from header to header wants little of each place
+_NANOSECONDS = 10**9
+# How long a file system may give two writes the same time: FAT's step, and above any system tick.
+_COARSE_TICK, _FINE_TICK = 2 * _NANOSECONDS, 20_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    name: str  # for messages
+    location: str  # the same in every run and on every node, such as an absolute path
+    size: int
+    version: tuple[int | str, ...]  # changes whenever the content may have
+    is_named: bool = True  # by the user, rather than found in a folder or by a glob
+    is_stream: bool = False  # what it holds came from an input that can be read only once
+
+    @abstractmethod
+    def open(self, start: int = 0, end: int | None = None) -> Opened:
+        """A file at the position `start`. The caller means to read no further than `end`."""
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Call after reading: what was read belongs to `version` only if that is still true."""
+
+    def discard(self) -> None:  # noqa: B027
+        """Say that no more will be read."""
+
+    def beside(self, name: str) -> "Source | None":
+        """The file of that name in the same folder, if there is one."""
+        return None
+
+    def replaces(self, location: str) -> bool:
+        """Whether an equal file that lay at `location` has become this one, and is no copy."""
+        return False
+
+    @property
+    def inode(self) -> int:
+        """A number that a file keeps when it is moved or linked, or 0."""
+        return 0
+
+    def blocks(
+        self, start: int = 0, end: int | None = None, most: int = 256 * KIB
+    ) -> Iterator[bytes]:
+        with explained_os_errors(self.name), self.open(start, end) as file:
+            left = sys.maxsize if end is None else end - start
+            while left > 0 and (block := file.read(min(left, most))):
+                left -= len(block)
+                yield block
+        if left > 0 and end is not None:
+            raise self.changed()
+
+    def read(self, start: int = 0, end: int | None = None) -> bytes:
+        return b"".join(self.blocks(start, self.size if end is None else min(end, self.size)))
+
+    def sample(self) -> bytes:
+        """A little of the start, the middle and the end. A stream has none to spare."""
+        last = max(self.size - _SAMPLE_BYTES, 0)
+        starts = () if self.is_stream else (0, last // 2, last)
+        return b"".join(self.read(start, start + _SAMPLE_BYTES) for start in starts)
+
+    def changed(self) -> Error:
+        return Error(f"{self.name} changed while it was read. Wait until it is complete.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalFile(Source):
+    version: tuple[int, ...]  # size, mtime, ctime and inode
+
+    @classmethod
+    def of(cls, name: str, status: os.stat_result, *, is_named: bool = True) -> "LocalFile":
+        return cls(
+            name=name,
+            location=os.path.abspath(name),
+            size=status.st_size,
+            version=_version_of(status),
+            is_named=is_named,
+        )
+
+    def __fspath__(self) -> str:
+        return self.location
+
+    def open(self, start: int = 0, end: int | None = None) -> Opened:
+        self._wait_until_settled()
+        self.require_unchanged()
+        return _opened_at(self.location, start)
+
+    def require_unchanged(self) -> None:
+        with explained_os_errors(self.name):
+            if _version_of(os.stat(self.location)) != self.version:
+                raise self.changed()
+
+    def beside(self, name: str) -> Source | None:
+        path = os.path.join(os.path.dirname(self.location), name)
+        return LocalFile.of(path, os.stat(path)) if os.path.isfile(path) else None
+
+    def replaces(self, location: str) -> bool:
+        is_local = os.path.isabs(location)
+        return is_local and (not os.path.exists(location) or os.path.samefile(location, self))
+
+    @property
+    def inode(self) -> int:
+        return self.version[-1]
+
+    def _wait_until_settled(self) -> None:
+        """Wait out the clock tick of the last change, so that the next one moves the version."""
+        for moment in self.version[1:3]:
+            tick = _FINE_TICK if moment % _NANOSECONDS else _COARSE_TICK + _FINE_TICK
+            age = time.time_ns() - moment
+            if -tick < age < tick:
+                time.sleep(min(tick - age, tick) / _NANOSECONDS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stream(Source):
+    """Standard input, a pipe or a device. It is read once, from its start, by the driver."""
+
+    size: int = 0
+    version: tuple[int | str, ...] = ()
+    is_stream: bool = True
+
+    def open(self, start: int = 0, end: int | None = None) -> Opened:
+        if self.location != STANDARD_INPUT:
+            return open_interruptibly(self.location)
+        if getattr(sys.stdin, "buffer", None) is None:
+            raise Error("There is no standard input to read. Name a file instead of -.")
+        return nullcontext(interruptible(sys.stdin.buffer))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamPart(Source):
+    """A part of a stream, in the scratch file `path` where it waits for a worker."""
+
+    path: str
+    version: tuple[int | str, ...] = ()
+    is_stream: bool = True
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def open(self, start: int = 0, end: int | None = None) -> Opened:
+        return _opened_at(self.path, start)
+
+    def discard(self) -> None:
+        os.unlink(self.path)
+
+
+def _opened_at(path: str, start: int) -> IO[bytes]:
+    file = open(path, "rb", buffering=_BUFFER_BYTES)  # noqa: SIM115
+    if start:
+        file.seek(start)
+    return file
+
+
+def _version_of(status: os.stat_result) -> tuple[int, ...]:
+    return (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)

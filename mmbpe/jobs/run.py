@@ -1,0 +1,136 @@
+"""The one run loop: list once, skip what is done, group, map and commit.
+
+`ingest` and `encode` bring their `Work` and their `Policy`. The driver moves a task's file into
+place and commits its rows, and never carries its data.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from mmbpe.corpus.batch import CutFinder
+from mmbpe.corpus.corpus import Corpus, Survey
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.jobs.grouping import BYTES_TO_OPEN, group_pieces
+from mmbpe.jobs.journal import Journal, Output
+from mmbpe.jobs.work import Work, hash_pieces
+from mmbpe.runtime import progress
+from mmbpe.runtime.integrity import Hasher
+from mmbpe.runtime.pool.pool import Pool
+from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.replay import Replay
+from mmbpe.runtime.run_options import RunOptions
+
+
+class Policy(ABC):
+    """What a job makes of the journal."""
+
+    label: str  # of its progress
+    wave_share = 0.5  # see `group_pieces`
+    least_workers_planned = 1
+
+    @abstractmethod
+    def not_done(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """The pieces that are left. It hands each other one to `skip`."""
+
+    @abstractmethod
+    def accept(self, output: Output, path: Path) -> None:
+        """Move a task's file from `path` to where it belongs. This comes before its commit."""
+
+
+def skip(piece: Piece) -> None:
+    progress.advance(piece.size)
+    piece.source.discard()
+
+
+def in_chunks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """As many as are worth opening the journal for."""
+    return group_pieces(pieces, None, 1)
+
+
+@dataclass
+class Job:
+    journal: Journal
+    pool: Pool
+    pieces: Replay[Piece]
+    file_pieces: Iterable[Piece]  # all but those of streams, which can be seen only as they pass
+    total_bytes: int | None
+    shows_progress: bool
+
+    def hash_likely_twins(self, *, everything: bool = False) -> None:
+        """Find the digests of the pieces that may be done under another name or version.
+
+        Any other piece is new for certain, and is hashed as its worker reads it.
+        """
+        journal = self.journal
+
+        def unknown() -> Iterator[Piece]:
+            for chunk in in_chunks(self.file_pieces):
+                with journal.opened():
+                    wanted = [
+                        piece
+                        for piece in chunk
+                        if not journal.digest(piece)
+                        and (everything or journal.has_seen_the_like_of(piece))
+                    ]
+                progress.advance(sum(p.size for p in chunk) - sum(p.size for p in wanted))
+                yield from wanted
+
+        with self._progress("Hashing"):
+            for pieces, digests in self.pool.map(hash_pieces, in_chunks(unknown())):
+                with journal.opened():
+                    journal.record_digests(zip(pieces, digests, strict=True))
+
+    def run(self, work: Work, policy: Policy, bytes_left: int | None) -> None:
+        workers = max(self.pool.shares.workers, policy.least_workers_planned)
+        tasks = group_pieces(policy.not_done(self.pieces), bytes_left, workers, policy.wave_share)
+        with self._progress(policy.label):
+            for pieces, done in self.pool.map(work, tasks):
+                policy.accept(done.output, done.path)
+                with self.journal.opened():
+                    self.journal.commit(done.output, done.rows)
+                if done.failure:
+                    raise done.failure
+                for piece in pieces:
+                    piece.source.discard()
+
+    def _progress(self, label: str) -> AbstractContextManager[None]:
+        total, enabled = self.total_bytes, self.shows_progress
+        return progress.show_progress(label, total, progress.BYTES, enabled=enabled)
+
+
+@contextmanager
+def start_job(
+    corpus: Corpus,
+    survey: Survey,
+    options: RunOptions,
+    journal: Journal,
+    scratch: Path,
+    cutter: CutFinder | None,
+    bytes_worth_a_worker: int,
+) -> Iterator[Job]:
+    """A job with as many workers as its input is worth. `cutter` may divide long documents."""
+    pieces = Replay(_with_streams_named(corpus.pieces(cutter, scratch)))
+    file_pieces = Replay(corpus.pieces(cutter, None)) if corpus.has_stream else pieces
+    size = survey.bytes
+    if size is None and survey.files == 1 and len([*islice(pieces, 2)]) < 2:
+        size = 0
+    most_workers = None
+    if size is not None:
+        most_workers = max((size + survey.files * BYTES_TO_OPEN) // bytes_worth_a_worker, 1)
+    with start_workers(options, replace(survey.needs, most_workers=most_workers)) as pool:
+        yield Job(journal, pool, pieces, file_pieces, survey.bytes, options.progress)
+
+
+def _with_streams_named(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """A part of a stream has no path, so it is known by all that the streams held up to its end."""
+    so_far = Hasher()
+    for piece in pieces:
+        if piece.source.is_stream:
+            so_far.update((digest := piece.digest()).encode())
+            source = replace(piece.source, location=f"stream {so_far.hexdigest()}")
+            piece = replace(piece, source=source, known_digest=digest)
+        yield piece
