@@ -1,6 +1,7 @@
 """The inputs of one job, as pieces of work."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -75,15 +76,23 @@ class Corpus:
         self.has_stream = self.has_pipe or texts is not None
         listing = list_sources(self.inputs, ignore, self._passed_over)
         # Every input in order, streams too. They are listed once, and nothing is read.
-        self.sources = Replay(chain(listing, [TEXTS] * (texts is not None)))
+        self.sources = Replay(self._stamped(chain(listing, [TEXTS] * (texts is not None))))
+        self._stamps: Stamps | None = None
 
-    @cached_property
+    @property
     def stamps(self) -> Stamps:
+        if self._stamps is None:
+            deque(self.sources, maxlen=0)
+        assert self._stamps is not None
+        return self._stamps
+
+    def _stamped(self, sources: Iterable[Source]) -> Iterator[Source]:
         versions, sizes = Hasher(), Hasher()
-        for source in self.sources:
+        for source in sources:
             versions.update(ascii((source.location, source.version, source.is_named)).encode())
             sizes.update(b"%d " % source.size)
-        return Stamps(versions.hexdigest(), sizes.hexdigest())
+            yield source
+        self._stamps = Stamps(versions.hexdigest(), sizes.hexdigest())
 
     def survey(self, run: RunOptions = _DEFAULT_RUN, own_needs: Needs = _NO_NEEDS) -> Survey:
         """Refuses a budget that is too small. With a limit, this reads as far as that reaches."""
@@ -96,12 +105,16 @@ class Corpus:
         formats: set[str] = set()
         for source in self.sources:
             files, size = files + 1, size + source.size
-            names.update(
-                b"%b\0%d\0" % (os.fsencode(os.path.basename(source.location)), source.size)
+            if options.shard:
+                name = os.fsencode(os.path.basename(source.location))
+                names.update(b"%b\0%d\0" % (name, source.size))
+                if files <= _FILES_SAMPLED or files.bit_count() == 1:
+                    names.update(source.sample())
+            format = (
+                "texts"
+                if source.is_stream and source == TEXTS
+                else recipe_for(source, options).format
             )
-            if options.shard and (files <= _FILES_SAMPLED or files.bit_count() == 1):
-                names.update(source.sample())
-            format = "texts" if source == TEXTS else recipe_for(source, options).format
             formats.add(format)
             if format in ("parquet", "arrow"):
                 needs_arrow = True

@@ -64,6 +64,9 @@ class ReadOptions:
         for name, value in normal.items():
             object.__setattr__(self, name, value)
 
+    def __hash__(self) -> int:
+        return hash(self.format)  # quick, since a recipe is looked up by it for every file
+
     @property
     def columns(self) -> tuple[str, ...]:
         return (self.column,) if isinstance(self.column, str) else tuple(self.column or ())

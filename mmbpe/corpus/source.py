@@ -19,7 +19,6 @@ Opened: TypeAlias = AbstractContextManager[IO[bytes]]
 STANDARD_INPUT = "-"
 
 _SAMPLE_BYTES = 4 * KIB
-_BUFFER_BYTES = KIB  # a reader that seeks from header to header wants little of each place
 _NANOSECONDS = 10**9
 # How long a file system may give two writes the same time: FAT's step, and above any system tick.
 _COARSE_TICK, _FINE_TICK = 2 * _NANOSECONDS, 20_000_000
@@ -100,8 +99,7 @@ class LocalFile(Source):
 
     def open(self, start: int = 0, end: int | None = None) -> Opened:
         self._wait_until_settled()
-        self.require_unchanged()
-        return _opened_at(self.location, start)
+        return _opened_at(self.location, start, end)
 
     def require_unchanged(self) -> None:
         with explained_os_errors(self.name):
@@ -157,14 +155,15 @@ class StreamPart(Source):
         return self.path
 
     def open(self, start: int = 0, end: int | None = None) -> Opened:
-        return _opened_at(self.path, start)
+        return _opened_at(self.path, start, end)
 
     def discard(self) -> None:
         os.unlink(self.path)
 
 
-def _opened_at(path: str, start: int) -> IO[bytes]:
-    file = open(path, "rb", buffering=_BUFFER_BYTES)  # noqa: SIM115
+def _opened_at(path: str, start: int, end: int | None) -> IO[bytes]:
+    # A reader with no end seeks from header to header, and wants little of each place.
+    file: IO[bytes] = open(path, "rb", buffering=KIB if end is None else 0)  # noqa: SIM115
     if start:
         file.seek(start)
     return file

@@ -76,7 +76,7 @@ class ReadStatistics:
         if other.cutoff is not None:
             self.cutoff = max(self.cutoff or 0, other.cutoff)
         for name in ("bad_records", "replaced_in", "passed_over_names", "columns"):
-            if examples := getattr(other, name):
+            if (examples := getattr(other, name)) and examples != getattr(self, name):
                 setattr(self, name, sorted({*getattr(self, name), *examples})[:EXAMPLES])
 
     def to_json(self) -> Json:

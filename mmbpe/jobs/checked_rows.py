@@ -7,6 +7,7 @@ salvaging it and reading every row.
 
 import json
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import xxhash
 from lmdb import Transaction
 
-from mmbpe.jobs.database import Change, Database
+from mmbpe.jobs.database import Database, Row
 from mmbpe.jobs.salvage import salvage
 from mmbpe.runtime.files import explained_os_errors, sync_folder
 from mmbpe.runtime.integrity import Format, file_checksum
@@ -22,7 +23,7 @@ from mmbpe.runtime.integrity import Format, file_checksum
 _SUM = b"#"
 _CHECKSUM_BYTES = 8
 _MODULUS = 1 << 8 * _CHECKSUM_BYTES
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def packed(key: bytes, record: object) -> tuple[bytes, bytes]:
@@ -49,11 +50,11 @@ class CheckedRows(Database):
                     return False
         return total % _MODULUS == 0
 
-    def _apply(self, transaction: Transaction, change: Change) -> None:
+    def _apply(self, transaction: Transaction, rows: Iterable[Row]) -> None:
         total = _number(transaction.get(_SUM))
-        for key, value in change:
+        for key, value in rows:
             old = transaction.pop(key) if value is None else transaction.replace(key, value)
-            total += _number(value) - _number(old)
+            total += _number(value) - (_number(old) if old else 0)
         transaction.put(_SUM, (total % _MODULUS).to_bytes(_CHECKSUM_BYTES))
 
 

@@ -130,8 +130,8 @@ class Database:
                 size = 0
         self._commit_all(waiting)
 
-    def _apply(self, transaction: lmdb.Transaction, change: Change) -> None:
-        for key, value in change:
+    def _apply(self, transaction: lmdb.Transaction, rows: Iterable[Row]) -> None:
+        for key, value in rows:
             if value is None:
                 transaction.delete(key)
             else:
@@ -149,12 +149,19 @@ class Database:
 
     def _commit_some(self, changes: list[Change]) -> int:
         """Returns how many. The file cannot be mapped anew until the transaction ends."""
-        with self._environment.begin(write=True) as transaction:
-            for done, change in enumerate(changes, 1):
-                self._apply(transaction, change)
+        done = 0
+
+        def rows() -> Iterator[Row]:
+            nonlocal done
+            for change in changes:
+                yield from change
+                done += 1
                 if self._growth.is_too_much():
-                    return done
-        return len(changes)
+                    return
+
+        with self._environment.begin(write=True) as transaction:
+            self._apply(transaction, rows())
+        return done
 
     def _open(self, writable: bool) -> None:
         self._environment = lmdb.open(

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -135,7 +136,7 @@ class Journal:
 
     def commit(self, output: Output, entries: Iterable[Change]) -> None:
         """`entries` are the `Entry.rows` of the task's pieces."""
-        self._write([*entries, [packed(_TASK + output.task.encode(), output)]])
+        self._write(chain(entries, [[packed(_TASK + output.task.encode(), output)]]))
 
     def forget(self, task: str) -> None:
         self._write([[(_TASK + task.encode(), None)]])

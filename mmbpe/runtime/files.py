@@ -40,20 +40,27 @@ def user_cache_folder() -> Path:
     return platformdirs.user_cache_path("mmbpe", appauthor=False)
 
 
-@contextmanager
-def explained_os_errors(place: StrPath) -> Iterator[None]:
-    """Turn the system's errors into ours. `place` stands in where the error names no file."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise  # the reader of a pipe has left, which is no fault
-    except OSError as error:
-        where = error.filename or os.fspath(place)
-        if error.errno in DISK_FULL:
-            raise disk_full(where) from error
-        raise Error(
-            f"{where}: {error.strerror or error}. Check the path and its permissions."
-        ) from error
+class explained_os_errors:
+    """Turns the system's errors into ours. `place` stands in where the error names no file.
+
+    A class, since it is entered several times for each of many small files.
+    """
+
+    def __init__(self, place: StrPath) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        # That the reader of a pipe has left is no fault.
+        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            where = error.filename or os.fspath(self._place)
+            if error.errno in DISK_FULL:
+                raise disk_full(where) from error
+            raise Error(
+                f"{where}: {error.strerror or error}. Check the path and its permissions."
+            ) from error
 
 
 def require_writable_folder(path: Path) -> None:

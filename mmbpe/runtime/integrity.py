@@ -15,6 +15,10 @@ from mmbpe.runtime.sizes import MIB
 Json: TypeAlias = dict[str, Any]
 Hasher = xxhash.xxh3_128
 
+_canonical_json = json.JSONEncoder(
+    sort_keys=True, separators=(",", ":"), check_circular=False
+).encode
+
 
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
@@ -22,7 +26,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 def json_checksum(value: object) -> str:
     """A checksum of what a JSON value says, whatever its layout and the order of its keys."""
-    return checksum(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+    return checksum(_canonical_json(value).encode())
 
 
 def file_checksum(path: Path) -> str:

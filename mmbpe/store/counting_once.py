@@ -121,8 +121,7 @@ class CountingOnce(Policy):
         if self._writer.generation and self.statistics.bytes:
             added = counted(self.statistics.documents, "document")
             log.info("Added %s to what the store held.", added)
-        if self._files_held:
-            log.info("Skipped %s that the store already holds.", counted(self._files_held, "file"))
+        report_held(self._files_held)
         if parts := self._stream_parts_held:
             warn(
                 f"Skipped {counted(parts, 'part')} at the start of the stream, which the store "
@@ -214,3 +213,8 @@ class CountingOnce(Policy):
     def _forget(self, location: str) -> None:
         for task in {entry.task for entry in self._journal.entries(location)}:
             self._writer.forget(task)
+
+
+def report_held(files: int) -> None:
+    if files:
+        log.info("Skipped %s that the store already holds.", counted(files, "file"))

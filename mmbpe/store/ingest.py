@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Unpack
 
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, UsageError
-from mmbpe.jobs.run import start_job
+from mmbpe.jobs.run import Job, start_job
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import PARTIAL_SUFFIX, StrPath, explained_os_errors, user_path
@@ -18,7 +19,7 @@ from mmbpe.runtime.profiling.profiles import profiled
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.contents import is_store
-from mmbpe.store.counting_once import CountingOnce
+from mmbpe.store.counting_once import CountingOnce, report_held
 from mmbpe.store.long_words import WordLimitCutter
 from mmbpe.store.overwriting import finish_overwriting, overwriting
 from mmbpe.store.store import Store
@@ -73,33 +74,43 @@ def ingest(
     corpus = Corpus(inputs, texts, options, ignore=[folder])
     survey = corpus.survey(run, _OWN_NEEDS)
     settings = {"rules": rules.to_json(), "defaults": defaults, "reading": options.to_json()}
-    takes_a_part = bool(options.max_bytes or options.max_docs or options.shard)
-    cutter = WordLimitCutter(splitter)
-    with (
-        _opened(folder, settings, corpus, overwrite=overwrite) as (writer, scratch),
-        start_job(
-            corpus, survey, run, writer.journal, scratch, cutter, _BYTES_WORTH_A_WORKER
-        ) as job,
-    ):
-        policy, bytes_left = CountingOnce(writer), survey.bytes
-        # A stream before them can move the part that is taken of the files, and it is read once.
-        if policy.has_past and not (takes_a_part and corpus.has_stream):
-            job.hash_likely_twins()
-            left = policy.check_files(job.file_pieces, all_must_be_given=takes_a_part)
-            bytes_left = None if corpus.has_stream else left
-        if not policy.holds_all or corpus.has_stream:
-            job.run(CountWords(cutter, scratch, splitter, writer.generation), policy, bytes_left)
-        corpus.report(policy.statistics)
-        policy.report()
-        policy.forget_abandoned()
-        if not writer.word_bytes and not options.shard:
-            raise Error(
-                "The corpus is empty: the inputs hold no text to count. Check the paths, and "
-                "--format, --column or --sample if you gave them."
-            )
-        writer.seal(job.pool, scratch, show_progress=progress)
-        writer.finish(shard_of=survey.identity if options.shard else None)
+    with _opened(folder, settings, corpus, overwrite=overwrite) as (writer, scratch):
+        inputs_now = None if corpus.has_stream else corpus.stamps.of_versions
+        if inputs_now and writer.was_finished_with(inputs_now):
+            corpus.report(ReadStatistics())
+            report_held(survey.files)
+        else:
+            cutter = WordLimitCutter(splitter)
+            work = CountWords(cutter, scratch, splitter, writer.generation)
+            with start_job(
+                corpus, survey, run, writer.journal, scratch, cutter, _BYTES_WORTH_A_WORKER
+            ) as job:
+                _count(corpus, options, job, work, writer)
+                writer.seal(job.pool, scratch, show_progress=progress)
+            writer.finish(survey.identity if options.shard else None, inputs_now)
     return Store.open(folder)
+
+
+def _count(
+    corpus: Corpus, options: ReadOptions, job: Job, work: CountWords, writer: StoreWriter
+) -> None:
+    policy, bytes_left = CountingOnce(writer), job.total_bytes
+    takes_a_part = bool(options.max_bytes or options.max_docs or options.shard)
+    # A stream before them can move the part that is taken of the files, and it is read once.
+    if policy.has_past and not (takes_a_part and corpus.has_stream):
+        job.hash_likely_twins()
+        left = policy.check_files(job.file_pieces, all_must_be_given=takes_a_part)
+        bytes_left = None if corpus.has_stream else left
+    if not policy.holds_all or corpus.has_stream:
+        job.run(work, policy, bytes_left)
+    corpus.report(policy.statistics)
+    policy.report()
+    policy.forget_abandoned()
+    if not writer.word_bytes and not options.shard:
+        raise Error(
+            "The corpus is empty: the inputs hold no text to count. Check the paths, and "
+            "--format, --column or --sample if you gave them."
+        )
 
 
 @contextmanager

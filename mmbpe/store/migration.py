@@ -8,7 +8,7 @@ old store is touched: until its manifest is replaced, it is migrated afresh each
 import json
 import shutil
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,7 @@ class _Ledger:
 
         # The units of a large file, or of a part of a stream, can only be forgotten together.
         firsts: dict[int, Json] = {}
+        totals: dict[str, Counter[str]] = defaultdict(lambda: Counter(files=0, digests=0))
 
         def entries() -> Iterator[Change]:
             for key, file in self._records(b"f"):
@@ -91,15 +92,19 @@ class _Ledger:
                     task = str(units[place - 1]["file"])
                     if units[place - 1]["file"] == file["number"]:
                         firsts[file["number"]] = file
+                totals[task].update(files=1, digests=file["digest"])
                 yield from (entry.rows() for entry in self._entries(file, task))
 
-        journal.commit(Output(_SEALED_TASK, "", 0, {"generation": -1}), entries())
+        journal.commit(sealed := Output(_SEALED_TASK, "", 0, {}), entries())
+        journal.commit(sealed._replace(facts={"generation": -1, **totals[_SEALED_TASK]}), [])
         by_file = defaultdict(list)
         for unit in units:
             by_file[unit["file"]].append(unit)
         self._require(by_file.keys() == firsts.keys())
         for number, group in by_file.items():
-            journal.commit(self._spill(group, firsts[number], state["generation"], scratch), [])
+            output = self._spill(group, firsts[number], state["generation"], scratch)
+            output.facts.update(totals[output.task])
+            journal.commit(output, [])
         journal.write_note(SEALED, {name: state[name] for name in ("generation", "chunks", "read")})
         return int(state["generation"])
 

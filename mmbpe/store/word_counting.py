@@ -47,6 +47,8 @@ class CountWords(Work):
             "generation": self.generation,
             "word_bytes": word_bytes,
             "read": read.to_brief_json(),
+            "files": sum(piece.index == 0 for piece in task.pieces),
+            "digests": sum(int(digest, 16) for digest in task.digests),
             "name": first.source.name,
             "part_of": first.source.location if is_of_one_source else None,
         }

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ from mmbpe.store.store_layout import (
 from mmbpe.store.store_settings import first_difference
 
 _DIGEST_MODULUS = 1 << 128
+_LATEST_INPUTS = "latest inputs"
 
 
 class Input(NamedTuple):
@@ -125,10 +126,20 @@ class StoreWriter:
         self.journal.write_note(SEALED, self._sealed)
         self.spills = {}
 
-    def finish(self, shard_of: str | None) -> None:
-        """Describe the sealed store in its manifest. `shard_of` identifies a sharded corpus."""
-        if self._is_complete and not self.has_changed:
-            return
+    def finish(self, shard_of: str | None, inputs: str | None) -> None:
+        """`shard_of` identifies a sharded corpus, and `inputs` the versions of this run's."""
+        if self.has_changed or not self._is_complete:
+            self._write_manifest(shard_of)
+        if inputs:
+            self.journal.write_note(_LATEST_INPUTS, inputs)
+
+    def was_finished_with(self, inputs: str) -> bool:
+        """Whether nothing is left to do for these inputs, without a look at any of their rows."""
+        return (
+            self._is_complete and self.journal.note(_LATEST_INPUTS) == inputs and self._has_index()
+        )
+
+    def _write_manifest(self, shard_of: str | None) -> None:
         names = {chunk.name for chunk in self._chunks}
         for path in (self.folder / CHUNKS).iterdir():
             if path.name not in names:
@@ -150,10 +161,11 @@ class StoreWriter:
         return False
 
     def _listing(self) -> Json:
-        listed = list(islice(inputs := self.inputs(), MOST_FILES_LISTED))
+        listed = islice(self.inputs(), MOST_FILES_LISTED)
         count = total = 0
-        for each in chain(listed, inputs):
-            count, total = count + 1, (total + each.digest) % _DIGEST_MODULUS
+        for output in self.journal.outputs():
+            count += output.facts["files"]
+            total = (total + output.facts["digests"]) % _DIGEST_MODULUS
         files = [
             {"path": path, "size": size, "digest": f"{digest:032x}"}
             for path, size, digest, _ in listed

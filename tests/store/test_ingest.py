@@ -73,8 +73,10 @@ def test_new_files_are_added_and_known_ones_skipped(ingest, files):
     store = ingest(files[1:])
     assert counts_in(store) == expected_counts(TEXTS)
     assert store.documents == len(TEXTS)
+    ingest(files)
     before = files_in(store.path)
     assert files_in(ingest(files).path) == before
+    assert counts_in(store) == expected_counts(TEXTS)
 
 
 def test_touched_and_moved_files_are_known(ingest, files, tmp_path, small_tasks):

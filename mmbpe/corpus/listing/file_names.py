@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 _COMPRESSIONS = {
@@ -57,7 +58,14 @@ class Kind(NamedTuple):
 
 def kind_of(name: str) -> Kind:
     """`kind_of("a.JSONL.gz")` gives `Kind(".jsonl", "gzip")`."""
-    stem, extension = os.path.splitext(name.lower())
+    base = name[max(name.rfind("/"), name.rfind(os.sep)) + 1 :].lstrip(".")
+    dot = base.find(".")
+    return _kind_of_suffixes(base[dot:] if dot > 0 else "")
+
+
+@lru_cache(maxsize=64)
+def _kind_of_suffixes(suffixes: str) -> Kind:
+    stem, extension = os.path.splitext(f"name{suffixes.lower()}")
     if compression := _COMPRESSIONS.get(extension):
         extension = os.path.splitext(stem)[1]
     return Kind(extension, compression)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import GeneratorType
-from typing import TypeAlias, TypeVar, Union, cast
+from typing import TypeAlias, TypeVar, Union
 
 from mmbpe.corpus.listing.file_names import is_side_file, kind_of
 from mmbpe.corpus.listing.name_set import NameSet, name_set
@@ -50,7 +50,7 @@ def _flattened(nested: _Nested[Item]) -> Iterator[Item]:
             if isinstance(item, GeneratorType):
                 stack.append(item)
                 break
-            yield cast(Item, item)
+            yield item  # type: ignore[misc]
         else:
             stack.pop()
 

@@ -11,6 +11,7 @@ from mmbpe.corpus.reading.recipe import Recipe, recipe_json
 from mmbpe.corpus.reading.sizing import evened
 from mmbpe.corpus.source import Source
 from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.errors import Error
 from mmbpe.runtime import progress
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import json_checksum
@@ -72,10 +73,16 @@ class Piece:
 
         reading = self.reading()
         reading.advance, reading.hasher = advance, hasher
-        with explained_os_errors(self.source.name):
-            for batch in evened(documents(reading), cutter, reading):
-                _count(batch, reading.statistics)
-                yield batch
+        try:
+            with explained_os_errors(self.source.name):
+                for batch in evened(documents(reading), cutter, reading):
+                    _count(batch, reading.statistics)
+                    yield batch
+        except Error:
+            self.source.require_unchanged()  # or that is the likelier cause
+            raise
+        if hasher is None:  # else `digest` is yet to ask
+            self.source.require_unchanged()
         advance(self.size)
         statistics.add(reading.statistics)
         if self.spooling:

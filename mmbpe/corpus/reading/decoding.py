@@ -62,6 +62,8 @@ def as_utf8(
 
 def _refuse_bare_utf16(head: bytes, name: str) -> None:
     """Latin text in UTF-16 is valid UTF-8 too, so nothing else would notice."""
+    if b"\0" not in head:
+        return
     for order, high, low in (("le", head[1::2], head[::2]), ("be", head[::2], head[1::2])):
         if len(high) >= 8 and high.count(0) > 0.8 * len(high) and low.count(0) < 0.1 * len(low):
             raise Error(f"{name} looks like UTF-16 with no BOM. Pass --encoding utf-16-{order}.")
@@ -81,6 +83,8 @@ def repaired(batch: Batch) -> tuple[Batch, int]:
     if data.isascii():
         return batch, 0
     if is_utf8(data):
+        if len(batch.offsets) == 2:
+            return batch, 0
         # Two documents that are each invalid can make a character where they meet.
         starts = np.frombuffer(data, np.uint8)[batch.offsets[batch.offsets < len(data)]]
         if not np.any(starts & 0xC0 == 0x80):
