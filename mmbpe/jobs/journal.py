@@ -4,6 +4,7 @@ A piece's entry counts only while its task has a row. That row is committed last
 stopped anywhere has done a task whole or not at all. docs/formats.md lists the keys.
 """
 
+import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,7 +23,7 @@ from mmbpe.jobs.checked_rows import CheckedRows, copy_of, make_sound, packed, se
 from mmbpe.jobs.database import Change, Row
 from mmbpe.runtime.integrity import Damaged, Format, Json, json_checksum
 
-_PIECE, _CONTENT, _HASHED, _TASK, _NOTE = b"p", b"c", b"h", b"t", b"n"
+_PIECE, _CONTENT, _HASHED, _TASK, _NOTE, _UNINDEXED = b"p", b"c", b"h", b"t", b"n", b"u"
 _LOCATION_BYTES = 300  # of a key, so that a folder's rows lie together; a hash stands for the rest
 _TASKS_REMEMBERED = 4096
 
@@ -59,11 +60,24 @@ class Entry(NamedTuple):
     def key(self) -> bytes:
         return _piece_key(self.location, self.start, self.end, self.recipe)
 
-    def rows(self) -> list[Row]:
-        """Its own, and one that leads to it from its content."""
-        key = self.key
+    @property
+    def content_key(self) -> bytes:
         content = _content_key(self.end - self.start, self.recipe, self.digest, self.inode)
-        return [packed(key, self), packed(content + xxh3_64_digest(key), key.decode("latin-1"))]
+        return content + xxh3_64_digest(self.key)
+
+    def content_row(self) -> Row:
+        return packed(self.content_key, self.key.decode("latin-1"))
+
+
+def rows_of(entries: list[Entry]) -> list[Change]:
+    """What to commit for some entries.
+
+    Rows by content lie scattered and cost more than all else. So only the need for them is noted,
+    for a job that looks for twins, which many journals never meet.
+    """
+    rows = [packed(entry.key, entry) for entry in entries]
+    unindexed = packed(_UNINDEXED + os.urandom(8), [key.decode("latin-1") for key, _ in rows])
+    return [[row] for row in (*rows, unindexed)]
 
 
 class Output(NamedTuple):
@@ -87,6 +101,7 @@ class Journal:
         """With a `lock`, several jobs may share it."""
         self.path, self._kind, self._lock = folder / JOURNAL, kind, lock
         self._open_rows: CheckedRows | None = None
+        self._is_indexed = False
         self._outputs: dict[str, Output | None] = {}
 
     @property
@@ -135,7 +150,7 @@ class Journal:
         return self._open_rows
 
     def commit(self, output: Output, entries: Iterable[Change]) -> None:
-        """`entries` are the `Entry.rows` of the task's pieces."""
+        """`entries` are the `rows_of` the task's pieces."""
         self._write(chain(entries, [[packed(_TASK + output.task.encode(), output)]]))
 
     def forget(self, task: str) -> None:
@@ -144,8 +159,8 @@ class Journal:
     def move(self, moves: Iterable[list[tuple[Entry, Entry]]]) -> None:
         """For each source, replace entries by others."""
         self._write(
-            [(key, None) for old, _ in move for key, _ in old.rows()]
-            + [row for _, new in move for row in new.rows()]
+            [(key, None) for old, _ in move for key in (old.key, old.content_key)]
+            + [row for _, new in move for row in (packed(new.key, new), new.content_row())]
             for move in moves
         )
 
@@ -196,6 +211,7 @@ class Journal:
 
     def has_seen_the_like_of(self, piece: Piece) -> bool:
         """Whether a piece of this size and recipe was done. If not, hashing it can find no twin."""
+        self._index_contents()
         shape = _content_key(piece.end - piece.start, recipe_checksum(piece.recipe))
         return any(self._rows.items(shape))
 
@@ -203,11 +219,23 @@ class Journal:
         self, piece: Piece, digest: str, *, inode: int | None = None, after: bytes | None = None
     ) -> Iterator[tuple[bytes, Entry]]:
         """The entries with this digest, each with a key to go on `after`."""
+        self._index_contents()
         size, recipe = piece.end - piece.start, recipe_checksum(piece.recipe)
         for key, value in self._rows.items(_content_key(size, recipe, digest, inode), after):
             entry = self._entry_at(self._rows.unpacked(key, value).encode("latin-1"))
             if entry and entry.digest == digest:  # else its source has changed and was done again
                 yield key, entry
+
+    def _index_contents(self) -> None:
+        def changes() -> Iterator[Change]:
+            for key, value in self._rows.items(_UNINDEXED):
+                keys = (name.encode("latin-1") for name in self._rows.unpacked(key, value))
+                yield from ([entry.content_row()] for entry in map(self._entry_at, keys) if entry)
+                yield [(key, None)]
+
+        if not self._is_indexed and any(self._rows.items(_UNINDEXED)):
+            self._write(changes())
+        self._is_indexed = True
 
     def _entry_at(self, key: bytes) -> Entry | None:
         entry = (record := self._rows.record(key)) and Entry(*record)

@@ -55,7 +55,7 @@ def in_chunks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 class Job:
     journal: Journal
     pool: Pool
-    pieces: Replay[Piece]
+    pieces: Iterable[Piece]
     file_pieces: Iterable[Piece]  # all but those of streams, which can be seen only as they pass
     total_bytes: int | None
     shows_progress: bool
@@ -111,9 +111,16 @@ def start_job(
     scratch: Path,
     cutter: CutFinder | None,
     bytes_worth_a_worker: int,
+    *,
+    one_pass: bool = False,
 ) -> Iterator[Job]:
-    """A job with as many workers as its input is worth. `cutter` may divide long documents."""
-    pieces = Replay(_with_streams_named(corpus.pieces(cutter, scratch)))
+    """A job with as many workers as its input is worth. `cutter` may divide long documents.
+
+    Its pieces are planned once, and kept for further passes unless there is to be `one_pass`.
+    """
+    pieces: Iterable[Piece] = _with_streams_named(corpus.pieces(cutter, scratch))
+    if corpus.has_stream or not one_pass:
+        pieces = Replay(pieces)
     file_pieces = Replay(corpus.pieces(cutter, None)) if corpus.has_stream else pieces
     size = survey.bytes
     if size is None and survey.files == 1 and len([*islice(pieces, 2)]) < 2:

@@ -16,7 +16,7 @@ from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.jobs.database import Change
-from mmbpe.jobs.journal import Entry, Output
+from mmbpe.jobs.journal import Entry, Output, rows_of
 from mmbpe.runtime import budget, progress
 from mmbpe.runtime.files import attempt_path, explained_os_errors
 from mmbpe.runtime.integrity import Hasher, Json
@@ -99,11 +99,11 @@ class Work(ABC):
             failure = error.with_traceback(None)  # its frames hold the tables
         else:
             output = Output(os.urandom(8).hex(), file.checksum(), file.size, facts)
-            rows: list[Change] = [
-                Entry.of(piece, digest, output.task, result).rows()
+            entries = [
+                Entry.of(piece, digest, output.task, result)
                 for piece, digest, result in zip(pieces, task.digests, results, strict=True)
             ]
-            return Done(path, output, rows)
+            return Done(path, output, rows_of(entries))
         before = self(pieces[: len(task.digests)])  # the output held part of the bad piece
         return before._replace(failure=before.failure or failure)
 

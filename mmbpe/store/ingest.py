@@ -80,21 +80,34 @@ def ingest(
             corpus.report(ReadStatistics())
             report_held(survey.files)
         else:
+            policy = CountingOnce(writer)
             cutter = WordLimitCutter(splitter)
             work = CountWords(cutter, scratch, splitter, writer.generation)
             with start_job(
-                corpus, survey, run, writer.journal, scratch, cutter, _BYTES_WORTH_A_WORKER
+                corpus,
+                survey,
+                run,
+                writer.journal,
+                scratch,
+                cutter,
+                _BYTES_WORTH_A_WORKER,
+                one_pass=not policy.has_past,
             ) as job:
-                _count(corpus, options, job, work, writer)
+                _count(corpus, options, job, work, policy, writer)
                 writer.seal(job.pool, scratch, show_progress=progress)
             writer.finish(survey.identity if options.shard else None, inputs_now)
     return Store.open(folder)
 
 
 def _count(
-    corpus: Corpus, options: ReadOptions, job: Job, work: CountWords, writer: StoreWriter
+    corpus: Corpus,
+    options: ReadOptions,
+    job: Job,
+    work: CountWords,
+    policy: CountingOnce,
+    writer: StoreWriter,
 ) -> None:
-    policy, bytes_left = CountingOnce(writer), job.total_bytes
+    bytes_left = job.total_bytes
     takes_a_part = bool(options.max_bytes or options.max_docs or options.shard)
     # A stream before them can move the part that is taken of the files, and it is read once.
     if policy.has_past and not (takes_a_part and corpus.has_stream):

@@ -18,7 +18,7 @@ import zstandard
 
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.jobs.database import Change, Database
-from mmbpe.jobs.journal import Entry, Journal, Output
+from mmbpe.jobs.journal import Entry, Journal, Output, rows_of
 from mmbpe.jobs.salvage import salvage
 from mmbpe.jobs.work import OutputFile
 from mmbpe.kernels.word_counts import WordCounts
@@ -93,7 +93,7 @@ class _Ledger:
                     if units[place - 1]["file"] == file["number"]:
                         firsts[file["number"]] = file
                 totals[task].update(files=1, digests=file["digest"])
-                yield from (entry.rows() for entry in self._entries(file, task))
+                yield from rows_of([*self._entries(file, task)])
 
         journal.commit(sealed := Output(_SEALED_TASK, "", 0, {}), entries())
         journal.commit(sealed._replace(facts={"generation": -1, **totals[_SEALED_TASK]}), [])

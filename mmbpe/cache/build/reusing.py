@@ -31,7 +31,7 @@ class Reusing(Policy):
             self.has_past = any(journal.outputs())
         self.new_tasks: set[str] = set()
         self._is_sound: dict[str, bool] = {}  # by checksum
-        self._latest: Entry | None = None
+        self._latest: Found | None = None
 
     def not_done(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         if not self.has_past:
@@ -64,8 +64,10 @@ class Reusing(Policy):
         for entry in self._candidates(piece):
             output = self._journal.output(entry.task)
             if output and self._is_sound.get(output.checksum, True):
-                self._latest = entry
-                return Found(entry, Segment(**output.facts))
+                if not self._latest or self._latest.entry.task != entry.task:
+                    self._latest = Found(entry, Segment(**output.facts))
+                self._latest = Found(entry, self._latest.segment)
+                return self._latest
         return None
 
     def _candidates(self, piece: Piece) -> Iterator[Entry]:
@@ -74,7 +76,9 @@ class Reusing(Policy):
         if own := journal.entry(piece):
             yield own
         if digest := journal.digest(piece):
-            following = islice(journal.entries(after=self._latest), 1)
+            following = islice(
+                journal.entries(after=self._latest.entry if self._latest else None), 1
+            )
             twins = (twin for _, twin in journal.twins(piece, digest))
             yield from (entry for entry in chain(following, twins) if entry.digest == digest)
 
