@@ -70,6 +70,12 @@ class Source(ABC):
     def read(self, start: int = 0, end: int | None = None) -> bytes:
         return b"".join(self.blocks(start, self.size if end is None else min(end, self.size)))
 
+    def read_small(self) -> bytes:
+        """All of it, unchanged, in as few steps as can be."""
+        data = self.read()
+        self.require_unchanged()
+        return data
+
     def sample(self) -> bytes:
         """A little of the start, the middle and the end. A stream has none to spare."""
         last = max(self.size - _SAMPLE_BYTES, 0)
@@ -85,10 +91,12 @@ class LocalFile(Source):
     version: tuple[int, ...]  # size, mtime, ctime and inode
 
     @classmethod
-    def of(cls, name: str, status: os.stat_result, *, is_named: bool = True) -> "LocalFile":
+    def of(
+        cls, name: str, status: os.stat_result, *, is_named: bool = True, location: str = ""
+    ) -> "LocalFile":
         return cls(
             name=name,
-            location=os.path.abspath(name),
+            location=location or os.path.abspath(name),
             size=status.st_size,
             version=_version_of(status),
             is_named=is_named,
@@ -106,6 +114,17 @@ class LocalFile(Source):
             if _version_of(os.stat(self.location)) != self.version:
                 raise self.changed()
 
+    def read_small(self) -> bytes:
+        self._wait_until_settled()
+        with explained_os_errors(self.name):
+            descriptor = os.open(self.location, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            try:
+                data, status = os.read(descriptor, self.size), os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+        is_whole = len(data) == self.size and _version_of(status) == self.version
+        return data if is_whole else super().read_small()
+
     def beside(self, name: str) -> Source | None:
         path = os.path.join(os.path.dirname(self.location), name)
         return LocalFile.of(path, os.stat(path)) if os.path.isfile(path) else None
@@ -120,6 +139,8 @@ class LocalFile(Source):
 
     def _wait_until_settled(self) -> None:
         """Wait out the clock tick of the last change, so that the next one moves the version."""
+        if time.time_ns() - max(self.version[1:3]) > 2 * _COARSE_TICK:
+            return
         for moment in self.version[1:3]:
             tick = _FINE_TICK if moment % _NANOSECONDS else _COARSE_TICK + _FINE_TICK
             age = time.time_ns() - moment

@@ -11,6 +11,7 @@ from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import counted
 
 EXAMPLES = 5
+_COUNTERS = frozenset({"documents", "bytes", "records"})
 
 log = logging.getLogger(__name__)
 
@@ -79,12 +80,20 @@ class ReadStatistics:
             if (examples := getattr(other, name)) and examples != getattr(self, name):
                 setattr(self, name, sorted({*getattr(self, name), *examples})[:EXAMPLES])
 
+    def add_brief_json(self, fields: Json) -> None:
+        if fields.keys() - _COUNTERS:
+            self.add(self.from_json(fields))
+        else:  # the usual case, of which there may be one for each of many small files
+            for name, value in fields.items():
+                setattr(self, name, getattr(self, name) + value)
+
     def to_json(self) -> Json:
         return {**asdict(self), "bad_records": [list(record) for record in self.bad_records]}
 
     def to_brief_json(self) -> Json:
         """Without the empty fields, which would double the journal of many small files."""
-        return {name: value for name, value in vars(self).items() if value != _NOTHING[name]}
+        fields = self.to_json() if self.bad_records else vars(self)
+        return {name: value for name, value in fields.items() if value != _NOTHING[name]}
 
     @classmethod
     def from_json(cls, fields: Json) -> "ReadStatistics":

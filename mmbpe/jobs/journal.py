@@ -21,7 +21,7 @@ from mmbpe.corpus.source import Source
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.checked_rows import CheckedRows, copy_of, make_sound, packed, seal_of, write_seal
 from mmbpe.jobs.database import Change, Row
-from mmbpe.runtime.integrity import Damaged, Format, Json, json_checksum
+from mmbpe.runtime.integrity import Damaged, Format, Json, checksum
 
 _PIECE, _CONTENT, _HASHED, _TASK, _NOTE, _UNINDEXED = b"p", b"c", b"h", b"t", b"n", b"u"
 _LOCATION_BYTES = 300  # of a key, so that a folder's rows lie together; a hash stands for the rest
@@ -249,7 +249,7 @@ class Journal:
 
 @lru_cache(maxsize=64)
 def recipe_checksum(recipe: Recipe) -> str:
-    return json_checksum(recipe_json(recipe))
+    return checksum(recipe_json(recipe))
 
 
 def _key_of(piece: Piece) -> bytes:

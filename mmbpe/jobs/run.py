@@ -15,8 +15,8 @@ from mmbpe.corpus.batch import CutFinder
 from mmbpe.corpus.corpus import Corpus, Survey
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.jobs.grouping import BYTES_TO_OPEN, group_pieces
-from mmbpe.jobs.journal import Journal, Output
-from mmbpe.jobs.work import Work, hash_pieces
+from mmbpe.jobs.journal import Journal
+from mmbpe.jobs.work import Done, Work, hash_pieces
 from mmbpe.runtime import progress
 from mmbpe.runtime.integrity import Hasher
 from mmbpe.runtime.pool.pool import Pool
@@ -37,8 +37,8 @@ class Policy(ABC):
         """The pieces that are left. It hands each other one to `skip`."""
 
     @abstractmethod
-    def accept(self, output: Output, path: Path) -> None:
-        """Move a task's file from `path` to where it belongs. This comes before its commit."""
+    def accept(self, pieces: list[Piece], done: Done) -> None:
+        """Move a task's file to where it belongs. This comes before its commit."""
 
 
 def skip(piece: Piece) -> None:
@@ -89,7 +89,7 @@ class Job:
         tasks = group_pieces(policy.not_done(self.pieces), bytes_left, workers, policy.wave_share)
         with self._progress(policy.label):
             for pieces, done in self.pool.map(work, tasks):
-                policy.accept(done.output, done.path)
+                policy.accept(pieces, done)
                 with self.journal.opened():
                     self.journal.commit(done.output, done.rows)
                 if done.failure:

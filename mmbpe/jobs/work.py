@@ -5,21 +5,26 @@ Each task is safe to run twice.
 
 import os
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from mmbpe.corpus.batch import Batch, CutFinder, in_groups
+import numpy as np
+
+from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder, batch_of, in_groups, joined, size_of
 from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.reading.small_files import SMALL_FILE_BYTES, is_one_document
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.jobs.database import Change
 from mmbpe.jobs.journal import Entry, Output, rows_of
 from mmbpe.runtime import budget, progress
+from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.files import attempt_path, explained_os_errors
 from mmbpe.runtime.integrity import Hasher, Json
+
+_MOST_PLAIN_FILES = BATCH_BYTES // SMALL_FILE_BYTES
 
 
 class OutputFile:
@@ -37,11 +42,6 @@ class OutputFile:
         return self._hasher.hexdigest()
 
 
-class PieceBatch(NamedTuple):
-    number: int  # of its piece, in the task
-    batch: Batch
-
-
 class TaskInput:
     """The documents of a task's pieces. Those of small files come many at a time."""
 
@@ -49,24 +49,43 @@ class TaskInput:
         self.pieces, self._cutter = pieces, cutter
         # Of each piece that has been read to its end.
         self.digests: list[str] = []
-        self.statistics: list[ReadStatistics] = []
+        self.statistics: list[Json] = []  # brief `ReadStatistics`
+        self._owners: list[Int64s] = []  # by batch that is yet to be handed on
+        self._plain: list[bytes] = []  # the latest pieces, if each is one document as it stands
 
-    def __iter__(self) -> Iterator[list[PieceBatch]]:
-        """Groups of batches that may be `joined`."""
-        numbers: deque[int] = deque()
+    def __iter__(self) -> Iterator[tuple[Batch, Int64s]]:
+        """Batches, each with the number of the piece that each of its documents is from."""
+        for group in in_groups(self._batches()):
+            owners = np.concatenate(self._owners[: len(group)])
+            del self._owners[: len(group)]
+            yield joined(group), owners
 
-        def batches() -> Iterator[Batch]:
-            for number, piece in enumerate(self.pieces):
-                statistics = ReadStatistics()
-                hasher = None if piece.known_digest else piece.hasher()
-                for batch in piece.read(self._cutter, statistics, hasher):
-                    numbers.append(number)
+    def _batches(self) -> Iterator[Batch]:
+        for number, piece in enumerate(self.pieces):
+            content, digest = piece.read_small() or (None, piece.known_digest)
+            is_plain = content is not None and is_one_document(content, piece.recipe)
+            if self._plain and (not is_plain or len(self._plain) == _MOST_PLAIN_FILES):
+                yield self._plain_batch()
+            if content is not None and is_plain:
+                self._plain.append(content)
+                read = {"documents": 1, "bytes": len(content), "records": 1}
+            else:
+                statistics, hasher = ReadStatistics(), None if digest else piece.hasher()
+                for batch in piece.read(self._cutter, statistics, hasher, content):
+                    self._owners.append(np.full(size_of(batch), number))
                     yield batch
-                self.digests.append(piece.digest(hasher))
-                self.statistics.append(statistics)
+                digest, read = digest or piece.digest(hasher), statistics.to_brief_json()
+            assert digest is not None
+            self.digests.append(digest)
+            self.statistics.append(read)
+        if self._plain:
+            yield self._plain_batch()
 
-        for group in in_groups(batches()):
-            yield [PieceBatch(numbers.popleft(), batch) for batch in group]
+    def _plain_batch(self) -> Batch:
+        batch, self._plain = batch_of(self._plain), []
+        self._owners.append(np.arange(len(self.digests) - size_of(batch), len(self.digests)))
+        progress.advance(len(batch.data))
+        return batch._replace(records=np.zeros(size_of(batch), np.int64))
 
 
 class Done(NamedTuple):
@@ -74,6 +93,8 @@ class Done(NamedTuple):
 
     path: Path  # of the output, still in the scratch folder
     output: Output
+    digests: list[str]
+    results: list[Any]
     rows: list[Change]
     failure: Error | None = None
 
@@ -103,7 +124,7 @@ class Work(ABC):
                 Entry.of(piece, digest, output.task, result)
                 for piece, digest, result in zip(pieces, task.digests, results, strict=True)
             ]
-            return Done(path, output, rows_of(entries))
+            return Done(path, output, task.digests, results, rows_of(entries))
         before = self(pieces[: len(task.digests)])  # the output held part of the bad piece
         return before._replace(failure=before.failure or failure)
 

@@ -15,18 +15,18 @@ from mmbpe.runtime.sizes import MIB
 Json: TypeAlias = dict[str, Any]
 Hasher = xxhash.xxh3_128
 
-_canonical_json = json.JSONEncoder(
-    sort_keys=True, separators=(",", ":"), check_circular=False
-).encode
-
 
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
+def canonical_json(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
 def json_checksum(value: object) -> str:
     """A checksum of what a JSON value says, whatever its layout and the order of its keys."""
-    return checksum(_canonical_json(value).encode())
+    return checksum(canonical_json(value))
 
 
 def file_checksum(path: Path) -> str:

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
-from pathlib import Path
 
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.source import Source
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, warn
-from mmbpe.jobs.journal import Entry, Output, recipe_checksum
+from mmbpe.jobs.journal import Entry, recipe_checksum
 from mmbpe.jobs.run import Policy, skip
+from mmbpe.jobs.work import Done
 from mmbpe.runtime.sizes import counted
 from mmbpe.store.writer import StoreWriter
 
@@ -98,9 +98,9 @@ class CountingOnce(Policy):
                 else:
                     yield piece
 
-    def accept(self, output: Output, path: Path) -> None:
-        self._writer.accept(output, path)
-        self.statistics.add(ReadStatistics.from_json(output.facts["read"]))
+    def accept(self, pieces: list[Piece], done: Done) -> None:
+        self._writer.accept(done.output, done.path)
+        self.statistics.add_brief_json(done.output.facts["read"])
 
     def forget_abandoned(self) -> None:
         """Take out what a stopped ingest began of inputs that were not given again."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.corpus.batch import Batch, joined
+from mmbpe.corpus.batch import Batch
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.jobs.work import OutputFile, TaskInput, Work
 from mmbpe.kernels.word_counts import WordCounts
@@ -32,15 +32,15 @@ class CountWords(Work):
     def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
         table = WordCounts(min(table_memory(), _MOST_TABLE_BYTES))
         word_bytes = 0
-        for parts in task:
-            data, bounds, counts = self._words_of(joined([part.batch for part in parts]))
-            self.cutter.check_words(task.pieces[parts[0].number].source.name, data, bounds)
+        for batch, owners in task:
+            data, bounds, counts = self._words_of(batch)
+            self.cutter.check_words(task.pieces[owners[0]].source.name, data, bounds)
             word_bytes += len(data) if counts is None else WordList(data, bounds, counts).text_bytes
             add_or_spill(table, file, data, bounds, counts)
         spill_words(table, file)
         read = ReadStatistics()
         for statistics in task.statistics:
-            read.add(statistics)
+            read.add_brief_json(statistics)
         first = task.pieces[0]
         is_of_one_source = first.source.is_stream or not first.is_alone
         facts = {

@@ -121,7 +121,7 @@ class StoreWriter:
         )
         read = ReadStatistics.from_json(self._sealed["read"])
         for output in self.spills.values():
-            read.add(ReadStatistics.from_json(output.facts["read"]))
+            read.add_brief_json(output.facts["read"])
         self._sealed = {"generation": generation, "read": read.to_json(), **asdict(sealed)}
         self.journal.write_note(SEALED, self._sealed)
         self.spills = {}

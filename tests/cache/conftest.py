@@ -57,6 +57,7 @@ def touched(monkeypatch):
             names["digest"].append(os.path.basename(piece.source.name))
         return digest(piece, hasher)
 
+    monkeypatch.setattr(Piece, "read_small", lambda _: None)
     monkeypatch.setattr(Piece, "read", watched_read)
     monkeypatch.setattr(Piece, "digest", watched_digest)
     return names

@@ -139,7 +139,7 @@ def test_a_changed_tokenizer_makes_a_new_cache(encode, data, tokenizer_file, tmp
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(encode, oracle, tmp_path, monkeypatch):
-    path, read = tmp_path / "a.txt", Piece.read
+    path, read = tmp_path / "a.txt", Piece.read_small
     path.write_text("old")
 
     def change_then_read(*arguments):
@@ -147,7 +147,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(encode, oracle, tmp_pat
         return read(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(mmbpe.Error, match="changed while"):
-        patch.setattr(Piece, "read", change_then_read)
+        patch.setattr(Piece, "read_small", change_then_read)
         encode([path])
     path.write_text("old")
     assert ids_of(encode([path])) == expected_ids(oracle, ["old"])

@@ -1,5 +1,6 @@
 """Inputs are listed once and read once, and each document's source is recorded."""
 
+import gzip
 import json
 import os
 import random
@@ -9,12 +10,15 @@ import numpy as np
 import psutil
 import pytest
 from corpus_support import as_jsonl, saved, write_form
+from stores import files_in
+from support import odd_texts
 
 import mmbpe
 from mmbpe.cache.document_sources import stretch_of
 from mmbpe.cache.read.segment_reader import CompressedSegmentReader, SegmentReader
 from mmbpe.cache.read.token_cache import runs_of
 from mmbpe.cache.segment import SegmentWriter
+from mmbpe.corpus.planning.piece import Piece
 from mmbpe.jobs.work import OutputFile
 
 TOKENIZER = mmbpe.Trainer().tokenizer()
@@ -91,3 +95,18 @@ def test_a_segment_keeps_a_loss_mask(tmp_path, reader):
     assert (opened.ends(0, 4).tolist(), opened.gap(3)) == ([3, 70, 71, 1000], 2)
     for start, count in [(0, 1000), (5, 1), (63, 130), (999, 1)]:
         assert opened.mask(start, count).tolist() == mask[start : start + count].tolist()
+
+
+@pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
+@pytest.mark.parametrize("name", ["{}.txt", "{}"])
+def test_the_short_way_through_small_files_changes_nothing(tmp_path, monkeypatch, name):
+    odd = [b"", b"\xff", b"a\0b", b"a<|endoftext|>b", gzip.compress(b"packed"), b"{a}", b"BZh"]
+    odd += ["marked".encode(encoding) for encoding in ("utf-8-sig", "utf-16")]
+    contents = [*(text.encode() for text in odd_texts(0, 60)), *odd]
+    random.Random(0).shuffle(contents)
+    for number, content in enumerate(contents):
+        saved(tmp_path / "data" / name.format(number), content)
+    quick = JOBS["encode"](tmp_path / "data", tmp_path / "quick")
+    monkeypatch.setattr(Piece, "read_small", lambda _: None)
+    slow = JOBS["encode"](tmp_path / "data", tmp_path / "slow")
+    assert files_in(quick.path) == files_in(slow.path)

@@ -1,16 +1,18 @@
-"""Lays the pieces of a build end to end, in memory that grows only with the runs."""
+"""Lays the pieces of a build end to end. They finish in any order, and wait in a file."""
 
-from collections.abc import Iterable
+import marshal
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from mmbpe.cache.build.encoding_work import Encoded
-from mmbpe.cache.build.reusing import Found
+from xxhash import xxh3_128_intdigest
+
 from mmbpe.cache.document_sources import writing_sources
-from mmbpe.cache.segment import Run
+from mmbpe.cache.segment import Run, Segment
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.statistics import ReadStatistics
-from mmbpe.errors import Error
-from mmbpe.runtime.integrity import checksum, json_checksum
+from mmbpe.runtime.integrity import json_checksum
 
 
 class Content:
@@ -20,7 +22,7 @@ class Content:
         self._settings, self._pieces, self._sum = settings, 0, 0
 
     def add(self, digest: str) -> None:
-        self._sum += int(checksum(f"{self._pieces} {digest}".encode()), 16)
+        self._sum += xxh3_128_intdigest(f"{self._pieces} {digest}".encode())
         self._pieces += 1
 
     def identity(self) -> str:
@@ -28,48 +30,59 @@ class Content:
 
 
 class Assembly:
-    def __init__(self, settings: str, new_tasks: set[str]) -> None:
+    def __init__(self, settings: str, waiting: BinaryIO, *, is_shard: bool) -> None:
         self.content, self.statistics = Content(settings), ReadStatistics()
         self.runs: list[Run] = []
-        self.dropped_bytes = self.new_bytes = 0
-        self._new_tasks = new_tasks
+        self.dropped_bytes = 0
+        self._waiting, self._is_shard = waiting, is_shard
+        self._stretches: list[tuple[int, int, int]] = []  # first number, start and size
 
-    def add_all(
-        self, pieces: Iterable[tuple[Piece, Found | None]], sources: Path, *, is_shard: bool
-    ) -> None:
+    def add(self, done: list[tuple[int, Piece, str, Segment, Any]]) -> None:
+        """Pieces with their numbers in the corpus, digests, segments and results."""
+        for _, stretch in groupby(enumerate(done), lambda each: each[1][0] - each[0]):
+            rows = [
+                (number, piece.source.name, *self._start_of(piece), digest, tuple(segment), result)
+                for _, (number, piece, digest, segment, result) in stretch
+            ]
+            start = self._waiting.tell()
+            self._stretches.append((rows[0][0], start, self._waiting.write(marshal.dumps(rows))))
+
+    def finish(self, sources: Path) -> None:
         """`sources` is the file that gets where each document came from."""
         documents = records = anchor = 0
-        name = None
+        latest = None
         with writing_sources(sources) as add_source:
-            for piece, found in pieces:
-                if found is None:
-                    raise Error(
-                        f"The ids of {piece.source.name} were removed while the cache was built. "
-                        "Run the same command again."
-                    )
-                encoded = Encoded(*found.entry.result)
-                read = ReadStatistics.from_json(encoded.read)
-                if piece.source.is_stream and is_shard:  # the parts between went to other shards
-                    records, anchor = piece.records_before, 0
-                elif piece.source.name != name:
-                    records, anchor = 0, piece.start
-                name, run = piece.source.name, Run(found.segment, *encoded[:4])
-                if run.documents:
+            for _, name, start, records_before, digest, segment, result in self._in_order():
+                *bounds, dropped_bytes, read = result
+                if records_before is not None or name != latest:
+                    latest, records, anchor = name, records_before or 0, start
+                if ended := bounds[3] - bounds[2]:
                     add_source(documents, name, records, anchor)
-                documents, records = (
-                    documents + run.documents,
-                    records + read.records + read.skipped,
-                )
-                self._add_run(run)
-                self.content.add(found.entry.digest)
-                self.statistics.add(read)
-                self.dropped_bytes += encoded.dropped_bytes
-                self.new_bytes += read.bytes * (found.entry.task in self._new_tasks)
+                documents += ended
+                records += read.get("records", 0) + read.get("skipped", 0)
+                self._add_run(segment, *bounds)
+                self.content.add(digest)
+                self.statistics.add_brief_json(read)
+                self.dropped_bytes += dropped_bytes
 
-    def _add_run(self, run: Run) -> None:
-        if self.runs and self.runs[-1].stop == run.start:
-            self.runs[-1] = self.runs[-1]._replace(
-                token_stop=run.token_stop, document_stop=run.document_stop
-            )
-        elif not run.is_empty:
-            self.runs.append(run)
+    def _start_of(self, piece: Piece) -> tuple[int, int | None]:
+        """Its first byte, and its first record where the pieces before it cannot tell."""
+        return (
+            piece.start,
+            piece.records_before if self._is_shard and piece.source.is_stream else None,
+        )
+
+    def _in_order(self) -> Iterator[Any]:
+        for _, start, size in sorted(self._stretches):
+            self._waiting.seek(start)
+            yield from marshal.loads(self._waiting.read(size))
+
+    def _add_run(
+        self, segment: Any, token: int, token_stop: int, document: int, document_stop: int
+    ) -> None:
+        if self.runs and self.runs[-1].stop == (segment, token, document):
+            segment, token, _, document, _ = self.runs.pop()
+        else:
+            segment = Segment(*segment)
+        if token < token_stop or document < document_stop:
+            self.runs.append(Run(segment, token, token_stop, document, document_stop))

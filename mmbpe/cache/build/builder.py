@@ -4,8 +4,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -72,8 +71,7 @@ class CacheBuilder:
         ) as scratch:
             if (cache := self._recalled(memo)) is not None:
                 return cache  # built by the process that this one waited for
-            with self._started(shared_journal(self.folder), scratch) as job:
-                cache = self._find_or_build(job, scratch)
+            cache = self._find_or_build(scratch)
             if not self.corpus.has_stream:
                 memorize(self.folder, memo, cache.path)
         return cache
@@ -84,7 +82,8 @@ class CacheBuilder:
     def _find_read_only(self) -> TokenCache:
         with (
             tempfile.TemporaryDirectory(prefix="mmbpe-") as scratch,
-            self._started(Journal(Path(scratch), FORMAT), Path(scratch)) as job,
+            Journal(Path(scratch), FORMAT).in_use() as journal,
+            self._started(journal, Path(scratch)) as job,
         ):
             job.hash_likely_twins(everything=True)
             if (cache := self._found(self._path_by_content(job, may_read=True))) is not None:
@@ -94,34 +93,43 @@ class CacheBuilder:
             "Choose another --cache-dir."
         )
 
-    def _find_or_build(self, job: Job, scratch: Path) -> TokenCache:
-        started, bytes_left = time.monotonic(), self._survey.bytes
-        policy = Reusing(job.journal, self.folder.segments, self._report_damage)
-        # The journal knows nothing of the pieces of a cache that is older than itself.
-        with job.journal.opened():
-            caches = self.folder.root.glob(f"{self.folder.name}-*")
-            has_older = not all(job.journal.note(path.name) for path in caches)
-        if policy.has_past or has_older:
-            job.hash_likely_twins(everything=has_older and not self.corpus.has_stream)
-            if not self.corpus.has_stream:
-                if (cache := self._found(self._path_by_content(job))) is not None:
-                    return cache
-                bytes_left = sum(p.size for p, found in policy.look_up(job.pieces) if not found)
-        job.run(EncodeDocuments(self._cutter, scratch, self.encoding), policy, bytes_left)
-
-        (draft := scratch / "cache").mkdir()
-        assembly = Assembly(self._cache_settings, policy.new_tasks)
-        is_shard = bool(self.reading.share)
-        assembly.add_all(policy.look_up(job.pieces), draft / SOURCES, is_shard=is_shard)
-        self.corpus.report(assembly.statistics)
-        if not assembly.statistics.documents and not is_shard:
-            raise self._no_document()
-        cache = self._publish(assembly, draft, job.journal)
+    def _find_or_build(self, scratch: Path) -> TokenCache:
+        started, journal, is_shard = (
+            time.monotonic(),
+            shared_journal(self.folder),
+            bool(self.reading.share),
+        )
+        with (
+            journal.in_use(on_damage=_warn_of_lost_journal),
+            (scratch / "waiting").open("w+b") as file,
+        ):
+            with journal.opened():
+                # The journal knows nothing of the pieces of a cache that is older than itself.
+                caches = self.folder.root.glob(f"{self.folder.name}-*")
+                has_older = not all(journal.note(path.name) for path in caches)
+                has_past = has_older or any(journal.outputs())
+            assembly = Assembly(self._cache_settings, file, is_shard=is_shard)
+            policy = Reusing(journal, self.folder.segments, assembly, self._report_damage)
+            with self._started(journal, scratch, one_pass=not has_past) as job:
+                bytes_left = job.total_bytes
+                if has_past:
+                    job.hash_likely_twins(everything=has_older and not self.corpus.has_stream)
+                if has_past and not self.corpus.has_stream:
+                    if (cache := self._found(self._path_by_content(job))) is not None:
+                        return cache
+                    bytes_left = policy.bytes_left(job.pieces)
+                job.run(EncodeDocuments(self._cutter, scratch, self.encoding), policy, bytes_left)
+            (draft := scratch / "cache").mkdir()
+            assembly.finish(draft / SOURCES)
+            self.corpus.report(assembly.statistics)
+            if not assembly.statistics.documents and not is_shard:
+                raise self._no_document()
+            cache = self._publish(assembly, draft, journal)
         warn_of_dropped(assembly.dropped_bytes)
-        reused = assembly.statistics.bytes - assembly.new_bytes
+        reused = assembly.statistics.bytes - policy.new_bytes
         log.info(
             "Encoded %s of text in %.1f s%s: %s.",
-            format_size(assembly.new_bytes),
+            format_size(policy.new_bytes),
             time.monotonic() - started,
             f" and reused {format_size(reused)}" if reused else "",
             _contents(cache),
@@ -147,22 +155,14 @@ class CacheBuilder:
             remedy = f"The cache folder {root} is never read as input. Choose another --cache-dir."
         return Error(f"There is no document in {', '.join(self.input_names)}. {remedy}")
 
-    @contextmanager
-    def _started(self, journal: Journal, scratch: Path) -> Iterator[Job]:
+    def _started(
+        self, journal: Journal, scratch: Path, *, one_pass: bool = False
+    ) -> AbstractContextManager[Job]:
         cutter = None if self.reading.share else self._cutter  # a shard holds whole documents
-        with (
-            journal.in_use(on_damage=_warn_of_lost_journal),
-            start_job(
-                self.corpus,
-                self._survey,
-                self.running,
-                journal,
-                scratch,
-                cutter,
-                _BYTES_WORTH_A_WORKER,
-            ) as job,
-        ):
-            yield job
+        inputs = (self.corpus, self._survey, self.running)
+        return start_job(
+            *inputs, journal, scratch, cutter, _BYTES_WORTH_A_WORKER, one_pass=one_pass
+        )
 
     def _publish(self, assembly: Assembly, draft: Path, journal: Journal) -> TokenCache:
         """Give the cache its folder, which appears whole or not at all, even in a power cut."""

@@ -2,14 +2,15 @@
 
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.segment import SegmentWriter
-from mmbpe.corpus.batch import joined, size_of
-from mmbpe.jobs.work import OutputFile, PieceBatch, TaskInput, Work
+from mmbpe.corpus.batch import Batch, size_of, slice_of
+from mmbpe.jobs.work import OutputFile, TaskInput, Work
 from mmbpe.runtime import budget
 from mmbpe.runtime.arrays import Int64s, bounds_of, id_dtype
 from mmbpe.runtime.integrity import Json
@@ -19,17 +20,6 @@ from mmbpe.tokenizer.model import Model
 
 _BATCH_MEMORY = 16 * MIB  # one ordinary batch as words, as ids and as stored ids
 _LEAST_WORD_CACHE = 8 * MIB
-
-
-class Encoded(NamedTuple):
-    """What came of one piece: its place in its segment, and what was lost of it."""
-
-    token_start: int
-    token_stop: int
-    document_start: int
-    document_stop: int
-    dropped_bytes: int
-    read: Json
 
 
 @dataclass
@@ -44,45 +34,42 @@ class EncodeDocuments(Work):
         dtype = id_dtype(self.encoding.model.vocab_size)
         counts = np.zeros((3, len(task.pieces)), np.int64)  # tokens, documents and dropped bytes
         with closing(SegmentWriter(file, self.scratch, dtype, self.encoding.compress)) as writer:
-            for parts in task:
-                self._encode(parts, writer, counts)
+            for batch, owners in task:
+                self._encode(batch, owners, writer, counts)
             segment = writer.finish()
         tokens, documents = (bounds_of(row, np.int64).tolist() for row in counts[:2])
-        results = [
-            Encoded(
-                tokens[k],
-                tokens[k + 1],
-                documents[k],
-                documents[k + 1],
-                dropped,
-                read.to_brief_json(),
-            )
-            for k, (dropped, read) in enumerate(
-                zip(counts[2].tolist(), task.statistics, strict=True)
-            )
-        ]
+        # A piece's result is its tokens and documents in the segment, and what was lost of it.
+        columns = (
+            tokens,
+            tokens[1:],
+            documents,
+            documents[1:],
+            counts[2].tolist(),
+            task.statistics,
+        )
+        results = list(zip(*columns, strict=False))
         return segment._asdict(), results
 
-    def _encode(self, parts: list[PieceBatch], writer: SegmentWriter, counts: Int64s) -> None:
+    def _encode(self, batch: Batch, owners: Int64s, writer: SegmentWriter, counts: Int64s) -> None:
         encoding, encoder = self.encoding, self._current_encoder()
-        batch, dropped_before = joined([part.batch for part in parts]), encoder.dropped
+        dropped_before = encoder.dropped
         ids, offsets = encoder.encode(
             batch,
             allow_special=encoding.allow_special,
             bos=encoding.bos_id,
             eos=encoding.eos_id if encoding.add_eos else None,
         )
-        if encoder.dropped > dropped_before and parts[0].number != parts[-1].number:
-            for part in parts:  # to learn whose bytes those were
-                self._encode([part], writer, counts)
+        if encoder.dropped > dropped_before and owners[0] != owners[-1]:
+            bounds = [0, *np.flatnonzero(np.diff(owners)) + 1, len(owners)]
+            for first, stop in pairwise(bounds):  # to learn whose bytes those were
+                self._encode(slice_of(batch, first, stop), owners[first:stop], writer, counts)
             return
         ended = size_of(batch) - batch.unfinished
-        owners = np.repeat([part.number for part in parts], [size_of(part.batch) for part in parts])
+        counts[2, owners[0]] += encoder.dropped - dropped_before
         np.add.at(counts[0], owners, np.diff(offsets).astype(np.int64))
         owners = owners[:ended]
         places = counts[1, owners] + np.arange(ended) - owners.searchsorted(owners)
         np.add.at(counts[1], owners, 1)
-        counts[2, parts[0].number] += encoder.dropped - dropped_before
         assert batch.records is not None
         writer.append(ids, offsets[1 : ended + 1], batch.records[:ended] - places)
 

@@ -1,14 +1,16 @@
 """The policy of encode: reuse the ids of any piece with the same digest, from a sound segment."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, count, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
+from mmbpe.cache.build.assembly import Assembly
 from mmbpe.cache.segment import Segment
 from mmbpe.corpus.planning.piece import Piece
-from mmbpe.jobs.journal import Entry, Journal, Output
+from mmbpe.jobs.journal import Entry, Journal
 from mmbpe.jobs.run import Policy, in_chunks, skip
+from mmbpe.jobs.work import Done
 from mmbpe.runtime.files import make_folder
 from mmbpe.runtime.integrity import Damaged
 
@@ -23,51 +25,69 @@ class Reusing(Policy):
     least_workers_planned = 8  # so that fewer give the very same segments
 
     def __init__(
-        self, journal: Journal, folder: Path, on_damage: Callable[[Damaged], None]
+        self,
+        journal: Journal,
+        folder: Path,
+        assembly: Assembly,
+        on_damage: Callable[[Damaged], None],
     ) -> None:
-        """`folder` holds the segments."""
+        """`folder` holds the segments. Every piece goes to `assembly`, reused or not."""
         self._journal, self._folder, self._on_damage = journal, folder, on_damage
-        with journal.opened():
-            self.has_past = any(journal.outputs())
-        self.new_tasks: set[str] = set()
+        self._assembly = assembly
+        self.new_bytes = 0  # of text
+        self._numbers: dict[int, int] = {}  # in the corpus, by the `id` of each piece under way
         self._is_sound: dict[str, bool] = {}  # by checksum
-        self._latest: Found | None = None
+        self._latest: Entry | None = None
+        with journal.opened():
+            self._has_past = any(journal.outputs())
 
     def not_done(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        if not self.has_past:
-            yield from pieces
-            return
-        for piece, found in self.look_up(pieces):
-            if found:
-                skip(piece)
-            else:
-                yield piece
-
-    def accept(self, output: Output, path: Path) -> None:
-        self.new_tasks.add(output.task)
-        self._is_sound[output.checksum] = True
-        if output.size:
-            make_folder(self._folder)
-            path.replace(Segment(**output.facts).path_in(self._folder))
-
-    def look_up(self, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Found | None]]:
-        """Segments are checked outside the journal's lock, so a damaged one means asking again."""
+        numbers = count()
         for chunk in in_chunks(pieces):
-            while True:
-                with self._journal.opened():
-                    places = [self._find(piece) for piece in chunk]
-                if all(self._verified(found.segment) for found in places if found):
-                    break
-            yield from zip(chunk, places, strict=True)
+            reused, new = [], []
+            for piece, found, number in zip(chunk, self._look_up(chunk), numbers, strict=False):
+                if found:
+                    reused.append(
+                        (number, piece, found.entry.digest, found.segment, found.entry.result)
+                    )
+                    skip(piece)
+                else:
+                    new.append(piece)
+                    self._numbers[id(piece)] = number
+            self._assembly.add(reused)
+            yield from new
+
+    def accept(self, pieces: list[Piece], done: Done) -> None:
+        segment = Segment(**done.output.facts)
+        self._is_sound[segment.checksum] = True
+        if segment.size:
+            make_folder(self._folder)
+            done.path.replace(segment.path_in(self._folder))
+        numbers = [self._numbers.pop(id(piece)) for piece in pieces]
+        self._assembly.add(
+            [*zip(numbers, pieces, done.digests, repeat(segment), done.results, strict=False)]
+        )
+        self.new_bytes += sum(result[-1].get("bytes", 0) for result in done.results)
+
+    def bytes_left(self, pieces: Iterable[Piece]) -> int:
+        pairs = (zip(chunk, self._look_up(chunk), strict=True) for chunk in in_chunks(pieces))
+        return sum(piece.size for piece, found in chain.from_iterable(pairs) if not found)
+
+    def _look_up(self, pieces: list[Piece]) -> list[Found | None]:
+        """Segments are checked outside the journal's lock, so a damaged one means asking again."""
+        while self._has_past:
+            with self._journal.opened():
+                places = [self._find(piece) for piece in pieces]
+            if all(self._verified(found.segment) for found in places if found):
+                return places
+        return [None] * len(pieces)
 
     def _find(self, piece: Piece) -> Found | None:
         for entry in self._candidates(piece):
             output = self._journal.output(entry.task)
             if output and self._is_sound.get(output.checksum, True):
-                if not self._latest or self._latest.entry.task != entry.task:
-                    self._latest = Found(entry, Segment(**output.facts))
-                self._latest = Found(entry, self._latest.segment)
-                return self._latest
+                self._latest = entry
+                return Found(entry, Segment(**output.facts))
         return None
 
     def _candidates(self, piece: Piece) -> Iterator[Entry]:
@@ -76,9 +96,7 @@ class Reusing(Policy):
         if own := journal.entry(piece):
             yield own
         if digest := journal.digest(piece):
-            following = islice(
-                journal.entries(after=self._latest.entry if self._latest else None), 1
-            )
+            following = islice(journal.entries(after=self._latest), 1)
             twins = (twin for _, twin in journal.twins(piece, digest))
             yield from (entry for entry in chain(following, twins) if entry.digest == digest)
 

@@ -53,7 +53,7 @@ class Kind(NamedTuple):
     @property
     def is_unreadable(self) -> bool:
         """An archive, an office document, a picture or the like."""
-        return _UNREADABLE.fullmatch(self.extension) is not None
+        return self.extension not in _FORMATS and bool(_UNREADABLE.fullmatch(self.extension))
 
 
 def kind_of(name: str) -> Kind:

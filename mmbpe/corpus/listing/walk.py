@@ -100,14 +100,19 @@ class _Walk:
         elif is_folder:
             outputs = output_entries(name)
             folder, real_folder = os.path.join(name, ""), os.path.join(real, "")
+            absolute = os.path.join(os.path.abspath(name), "")
             for entry in _sorted_entries(name):
                 path = folder + entry
                 if is_side_file(entry) or entry in outputs:
                     self.notes.pass_over(path)
                 elif stat.S_ISLNK((status := os.lstat(path)).st_mode):
                     yield self._visit(path, os.path.realpath(path), os.stat(path), is_nested=True)
-                else:
+                elif not stat.S_ISREG(status.st_mode) or kind_of(entry).is_unreadable:
                     yield self._visit(path, real_folder + entry, status, is_nested=True)
+                elif self.seen.add(real_folder + entry):  # the usual case, so it takes no call
+                    yield LocalFile.of(path, status, is_named=False, location=absolute + entry)
+                else:
+                    self.notes.pass_over(f"{path} (already read)")
         elif is_named or (stat.S_ISREG(status.st_mode) and not kind_of(name).is_unreadable):
             yield LocalFile.of(name, status, is_named=is_named)
         else:

@@ -7,14 +7,15 @@ from mmbpe.corpus.batch import Batch, CutFinder, size_of
 from mmbpe.corpus.reading.hashing import RangeHasher
 from mmbpe.corpus.reading.pipeline import documents, reader_of
 from mmbpe.corpus.reading.reading import Reading
-from mmbpe.corpus.reading.recipe import Recipe, recipe_json
+from mmbpe.corpus.reading.recipe import Recipe, digest_of
 from mmbpe.corpus.reading.sizing import evened
+from mmbpe.corpus.reading.small_files import SMALL_FILE_BYTES, takes_text_as_it_is
 from mmbpe.corpus.source import Source
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.runtime import progress
 from mmbpe.runtime.files import explained_os_errors
-from mmbpe.runtime.integrity import json_checksum
+from mmbpe.runtime.integrity import checksum
 
 
 @dataclass(frozen=True)
@@ -54,15 +55,26 @@ class Piece:
             with explained_os_errors(self.source.name):
                 checksums += reader_of(self.recipe.format).other_checksums(self.reading())
         self.source.require_unchanged()
-        return json_checksum([recipe_json(self.recipe), checksums])
+        return digest_of(self.recipe, checksums)
+
+    def read_small(self) -> tuple[bytes, str] | None:
+        """The bytes and the digest of a small text file. None for any other piece."""
+        if self.source.size <= SMALL_FILE_BYTES and takes_text_as_it_is(self.recipe):
+            data = self.source.read_small()
+            return data, digest_of(self.recipe, [checksum(data)])
+        return None
 
     def read(
         self,
         cutter: CutFinder | None,
         statistics: ReadStatistics,
         hasher: RangeHasher | None = None,
+        content: bytes | None = None,
     ) -> Iterator[Batch]:
-        """The documents, with long ones cut. `statistics` is added to after the last."""
+        """The documents, with long ones cut. `statistics` is added to after the last.
+
+        `content` is what `read_small` gave.
+        """
         reported = 0
 
         def advance(amount: int) -> None:
@@ -73,6 +85,8 @@ class Piece:
 
         reading = self.reading()
         reading.advance, reading.hasher = advance, hasher
+        if content:
+            reading.first_blocks.append(content)
         try:
             with explained_os_errors(self.source.name):
                 for batch in evened(documents(reading), cutter, reading):
@@ -81,7 +95,7 @@ class Piece:
         except Error:
             self.source.require_unchanged()  # or that is the likelier cause
             raise
-        if hasher is None:  # else `digest` is yet to ask
+        if hasher is None and content is None:  # else `digest` is yet to ask
             self.source.require_unchanged()
         advance(self.size)
         statistics.add(reading.statistics)

@@ -1,5 +1,6 @@
 """All that decides which documents a stretch of a file gives, besides its bytes."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from mmbpe.corpus.listing.file_names import Kind, kind_of
 from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.source import Source
 from mmbpe.errors import Error
-from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.integrity import canonical_json, checksum
 
 
 class Recipe(NamedTuple):
@@ -39,14 +40,21 @@ class Recipe(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def recipe_json(recipe: Recipe) -> Json:
+def recipe_json(recipe: Recipe) -> bytes:
     """What digests are taken of, and so caches are named by. A field at its default is left out,
     so that a new one changes no name."""
-    return {
-        name: list(value) if isinstance(value, tuple) else value
-        for name, value, default in zip(Recipe._fields, recipe, Recipe(""), strict=True)
-        if value != default or name in ("continued", "unfinished")
-    }
+    return canonical_json(
+        {
+            name: value
+            for name, value, default in zip(Recipe._fields, recipe, Recipe(""), strict=True)
+            if value != default or name in ("continued", "unfinished")
+        }
+    )
+
+
+def digest_of(recipe: Recipe, checksums: Sequence[str]) -> str:
+    """The `json_checksum` of the two, with no encoding done twice."""
+    return checksum(b'[%b,["%b"]]' % (recipe_json(recipe), '","'.join(checksums).encode()))
 
 
 class Span(NamedTuple):
