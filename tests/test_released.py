@@ -46,6 +46,16 @@ def test_a_tokenizer_and_its_checkpoint_open(first):
     )
 
 
+def test_a_stopped_run_is_found_in_the_folder_that_the_release_named(first, caplog):
+    folder = first / ".mmbpe-train-6f6c42a1f7ba2ac8"
+    folder.mkdir()
+    shutil.copy(first / "checkpoint.json", folder)
+    with caplog.at_level("INFO", "mmbpe"):
+        resumed = mmbpe.train(first / "store", vocab_size=270, work_dir=first)
+    assert "Resuming after 13 merges" in caplog.text
+    assert resumed.fingerprint == mmbpe.Tokenizer.load(first / "tokenizer").fingerprint
+
+
 def test_plain_and_compressed_caches_open(first):
     tokenizer = mmbpe.Tokenizer.load(first / "tokenizer")
     paths = [manifest.parent for manifest in first.glob("caches/*/manifest.json")]

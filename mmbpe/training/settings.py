@@ -1,7 +1,7 @@
 """The options of `train`, and the part of them that decides its result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import TypedDict
 
 from mmbpe.errors import UsageError, require_at_least
@@ -46,6 +46,8 @@ class TrainKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """A setting that the first release lacked has a default, which stands for leaving it out."""
+
     vocab_sizes: tuple[int, ...]
     unit: Unit | None
     alphabet_size: int | None
@@ -72,6 +74,13 @@ class Settings:
         require_at_least(1, "--max-words", self.max_words)
         require_at_least(0, "--keep-merges", self.keep_merges)
         make_plain(self)
+
+    @property
+    def identity(self) -> Json:
+        """What names a run's folder. Without the defaults, so that an old checkpoint is found."""
+        unset = {each.name for each in fields(self) if getattr(self, each.name) == each.default}
+        given = {name: value for name, value in asdict(self).items() if name not in unset}
+        return given | {"vocab_sizes": None}
 
     def with_defaults(self, defaults: Json) -> "Settings":
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack, overload
 
@@ -177,10 +177,9 @@ class _Training:
 
     def _name(self, output: Path | None) -> str:
         """Equal for two runs only if one may go on from the other's checkpoint."""
-        settings = asdict(self.settings) | {"vocab_sizes": None}
         base = self.base.fingerprint if self.base else None
         words = [self.mix.identity, self.mix.scale, self.mix.rules.to_json()]
-        return json_checksum([words, settings, base, str(output)])[:16]
+        return json_checksum([words, self.settings.identity, base, str(output)])[:16]
 
     def _learn(self, pool: Pool, place: workspace.Workspace) -> Outcome:
         settings, mix, vocab_size = self.settings, self.mix, max(self.settings.vocab_sizes)
