@@ -49,7 +49,8 @@ def base_for_extension(
         rules=rules.with_tokens([*model.rules.added_tokens, *new_tokens]),
         names=(*model.names, *new_names),
         byte_fallback=model.unit == "unicode",
-        config=model.config | model.role_names(),  # or a new <|endoftext|> would oust </s>
+        # Named, or a new <|endoftext|> would oust </s>.
+        conventions=model.conventions.with_roles(model.role_names()),
     )
 
 

@@ -121,7 +121,7 @@ def _read(path: Path, pattern: str | None) -> tuple[Model, list[Path]]:
     rules = SplitRules.from_pattern("gpt2" if pattern is None else pattern)
     vocab = vocab_path if vocab_path.is_file() else None
     model = gpt2_files.read_gpt2_files(merges_path, vocab, rules, added)
-    return replace(model, config=config), [merges_path, vocab_path, files[1]]
+    return replace(model, conventions=config), [merges_path, vocab_path, files[1]]
 
 
 def _partner(path: Path, own: str, other: str, suffix: str) -> Path:

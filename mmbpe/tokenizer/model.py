@@ -13,6 +13,7 @@ from mmbpe.kernels.alphabet import Alphabet
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer.conventions import Conventions
 from mmbpe.tokenizer.token_names import (
     BYTE_NAMES,
     BYTE_NAMES_IN_GPT2_ORDER,
@@ -39,9 +40,7 @@ class Model:
     unknown: str | None = None  # or else this token, or else is dropped
     fuse_unknown: bool = False
     ignore_merges: bool = False  # a word that is in the vocabulary is one token, merges or no
-    # These are saved again, and change no id of a text.
-    config: Json = field(default_factory=dict)  # what is kept of tokenizer_config.json
-    post_processor: Json | None = None
+    conventions: Conventions = field(default_factory=Conventions)
 
     @classmethod
     def initial(cls, rules: SplitRules, unit: Unit, characters: Sequence[int] = ()) -> "Model":
@@ -183,7 +182,7 @@ class Model:
     def role_id(self, role: str) -> int | None:
         """The id of the `eos`, `bos` or `pad` token."""
         customary = (content for content in _CUSTOMARY[role] if content in self.special_ids)
-        name = self.config.get(f"{role}_token", next(customary, None))
+        name = self.conventions.roles.get(f"{role}_token", next(customary, None))
         return None if name is None else self.ids.get(name)
 
     def role_ids(self) -> dict[str, int | None]:
@@ -194,10 +193,15 @@ class Model:
         ids = self.role_ids().items()
         return {f"{role}_token": self.names[id_] for role, id_ in ids if id_ is not None}
 
+    @property
+    def roles(self) -> dict[str, str]:
+        """Every special token that has a role, as a chat template sees them: `bos_token`..."""
+        return dict(sorted({**self.conventions.roles, **self.role_names()}.items()))
+
     def with_roles(
         self, *, eos: str | None = None, bos: str | None = None, pad: str | None = None
     ) -> "Model":
-        config = dict(self.config)
+        roles = {}
         for role, content in (("eos", eos), ("bos", bos), ("pad", pad)):
             if content is None:
                 continue
@@ -205,8 +209,8 @@ class Model:
                 raise UsageError(
                     f"--{role}-token {content!r} is not a special token. Add it with --special."
                 )
-            config[f"{role}_token"] = content
-        return replace(self, config=config)
+            roles[f"{role}_token"] = content
+        return replace(self, conventions=self.conventions.with_roles(roles))
 
     def with_merges(self, pairs: Sequence[tuple[int, int]] | Int32s) -> "Model":
         """This model with more merges, of which number k makes the id `vocab_size + k`."""

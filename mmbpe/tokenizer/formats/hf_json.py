@@ -13,6 +13,7 @@ from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.rules import AddedToken
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer.conventions import Conventions
 from mmbpe.tokenizer.formats.hf_rules_reader import read_rules
 from mmbpe.tokenizer.formats.hf_rules_writer import (
     decoder_json,
@@ -74,7 +75,7 @@ def _read_merges(stream: JsonStream, ids: dict[str, int]) -> Iterator[Int32s | l
         yield parts if rows is None else rows
 
 
-def model_from_json(document: Json, config: Json, path: Path) -> Model:
+def model_from_json(document: Json, conventions: Conventions, path: Path) -> Model:
     """`document` is from `read_document`. Call it within `vocabulary.reading(path)`."""
     bpe = document["model"]
     _refuse_what_changes_ids(document, path)
@@ -94,8 +95,7 @@ def model_from_json(document: Json, config: Json, path: Path) -> Model:
         unknown=bpe.get("unk_token"),
         fuse_unknown=bool(bpe.get("fuse_unk")),
         ignore_merges=bool(bpe.get("ignore_merges")),
-        config=config,
-        post_processor=document.get("post_processor"),
+        conventions=replace(conventions, post_processor=document.get("post_processor")),
     )
     if per_call := [setting for setting in ("truncation", "padding") if document.get(setting)]:
         warn(
@@ -151,7 +151,7 @@ def model_to_json(model: Model) -> Iterator[bytes]:
             "added_tokens": [{"id": id_, **vars(token)} for id_, token in added],
             "normalizer": normalizer_json(model),
             "pre_tokenizer": pre_tokenizer_json(model),
-            "post_processor": _with_current_ids(model.post_processor, model.ids),
+            "post_processor": _with_current_ids(model.conventions.post_processor, model.ids),
             "decoder": decoder_json(model),
             "model": {
                 "type": "BPE",

@@ -45,6 +45,7 @@ def download(name: str) -> Path:
         if main:
             fetch(hf_config.FILE_NAME, optional=True)
             fetch(hf_config.OLDER_FILE_NAME, optional=True)
+            fetch(hf_config.TEMPLATE_NAME, optional=True)
     except Exception as error:  # the classes differ with huggingface_hub's HTTP library
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise Error(
