@@ -23,6 +23,11 @@ from mmbpe.errors import printable
     metavar="TOKENIZER",
     help="A path or a Hub name. Repeat to compare several.",
 )
+@click.option(
+    "--baseline",
+    metavar="TOKENIZER",
+    help="The tokenizer that the others are compared with. [default: the first]",
+)
 @options.tokenizer_pattern
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @click.option(
@@ -32,51 +37,49 @@ from mmbpe.errors import printable
     help="Also write a page with charts and samples.",
 )
 @options.reading
+@options.memory
+@options.workers
 @options.quiet
 def command(
     inputs: Sequence[str],
     sources: Sequence[str],
+    baseline: str | None,
     pattern: str | None,
     as_json: bool,
     html: Path | None,
+    memory: str | None,
+    workers: int | None,
     progress: bool,
     **reading: Any,
 ) -> None:
     """Compare how well tokenizers compress each INPUT: a file, a folder, a glob or `-`."""
+    from mmbpe.corpus.corpus import Corpus
     from mmbpe.corpus.read_options import ReadOptions
-    from mmbpe.evaluation.measure import evaluate
+    from mmbpe.evaluation.evaluate import evaluate
     from mmbpe.evaluation.page import page
+    from mmbpe.evaluation.score_tables import ScoreTables
     from mmbpe.evaluation.scores import Candidate
     from mmbpe.runtime.files import atomic_write, require_writable_file
+    from mmbpe.runtime.run_options import RunOptions
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
     read_options = ReadOptions(**reading)
+    run = RunOptions(memory=memory, workers=workers, progress=progress)
     if html:
         require_writable_file(html)
-    candidates = [Candidate(name, Tokenizer.load(name, pattern=pattern)) for name in sources]
-    evaluation = evaluate(inputs, candidates, read_options, progress=progress)
+    names = [*sources] if baseline is None or baseline in sources else [baseline, *sources]
+    candidates = [Candidate(name, Tokenizer.load(name, pattern=pattern)) for name in names]
+    corpora = [(name, Corpus(name, None, read_options)) for name in inputs]
+    evaluation = evaluate(corpora, candidates, run, names.index(baseline or names[0]))
     if as_json:
         click.echo(json.dumps(evaluation.to_json(), indent=2))
     else:
-        _print_table([score.cells() for scores in evaluation.groups() for score in scores])
+        tables = ScoreTables(evaluation)
+        for table in filter(None, (tables.grid(), tables.summary(), tables.details())):
+            click.echo("\n".join([printable(table.title), *table.lines(), ""]))
+        for line in tables.folders():
+            click.echo(printable(line))
     if html:
         with atomic_write(html) as file:
             file.write(page(evaluation))
         log.info("Wrote %s. Open it in a browser.", html)
-
-
-def _print_table(rows: list[list[str]]) -> None:
-    from mmbpe.evaluation.display import columns_taken
-    from mmbpe.evaluation.scores import HEADINGS, TEXT_COLUMNS
-
-    table = [[printable(cell).replace("\n", r"\n") for cell in row] for row in (HEADINGS, *rows)]
-    widths = [max(map(columns_taken, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        gaps = [
-            " " * (width - columns_taken(cell)) for cell, width in zip(row, widths, strict=True)
-        ]
-        cells = [
-            cell + gap if index < TEXT_COLUMNS else gap + cell
-            for index, (cell, gap) in enumerate(zip(row, gaps, strict=True))
-        ]
-        click.echo("  ".join(cells))

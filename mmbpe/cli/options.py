@@ -54,10 +54,12 @@ memory = shared(
     "[default: 3/4 of what is available]",
 )
 
+workers = shared("--workers", type=int, metavar="N", help="Worker processes. [default: the cores]")
+
 # These arrive as keywords that ingest, train and encode all take.
 running = together(
     memory,
-    shared("--workers", type=int, metavar="N", help="Worker processes. [default: the cores]"),
+    workers,
     shared("--ray", metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one here."),
     quiet,
     shared("--cpu-profile", metavar="FILE", help="Write a pstats profile of all processes."),

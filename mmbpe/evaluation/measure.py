@@ -1,72 +1,99 @@
-"""Streams the inputs through each tokenizer, and keeps only counts."""
+"""The work of `eval`: streams pieces through each tokenizer, and keeps only counts."""
 
-import tempfile
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from mmbpe.corpus.batch import Batch, documents_of, size_of
-from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.planning.planner import AnyCharacter
+from mmbpe.corpus.reading.sizing import evened
 from mmbpe.corpus.statistics import ReadStatistics
-from mmbpe.errors import Error, warn
-from mmbpe.evaluation.curves import compression_curve
-from mmbpe.evaluation.scores import ALL_INPUTS, Candidate, Evaluation, Score, TextSize
+from mmbpe.evaluation.scores import TextSize, TokenUse
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.normalizers import class_mask, code_points
+from mmbpe.runtime import budget
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
-from mmbpe.runtime.progress import BYTES, show_progress
-from mmbpe.runtime.sizes import MIB, counted
-from mmbpe.tokenizer.encoder import BatchEncoder
-from mmbpe.tokenizer.tokenizer import decoder_of, model_of
+from mmbpe.runtime.sizes import MIB
+from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
+from mmbpe.tokenizer.tokenizer import Tokenizer, decoder_of, model_of
 
-_WORD_CACHE_BYTES = 64 * MIB
-_SAMPLES = 6
+SAMPLES = 6
+
 _SAMPLE_CHARACTERS = 400
+_BATCH_MEMORY = 32 * MIB  # one ordinary batch as ids, and as text again
+_LEAST_WORD_CACHE, _MOST_WORD_CACHE = 4 * MIB, 64 * MIB
 
 
-def evaluate(
-    inputs: Sequence[str], candidates: Sequence[Candidate], options: ReadOptions, *, progress: bool
-) -> Evaluation:
-    corpora = [Corpus(name, None, options) for name in inputs]
-    sizes = [corpus.survey().bytes for corpus in corpora]
-    work = None if None in sizes else sum(filter(None, sizes)) * len(candidates)
-    meters = [_TokenMeter(candidate) for candidate in candidates]
-    evaluation = Evaluation()
-    all_text, all_statistics = TextSize(), []
-    with show_progress("Evaluating", work, BYTES, enabled=progress):
-        for name, corpus in zip(inputs, corpora, strict=True):
-            text = _TextMeter(samples=max(_SAMPLES // len(inputs), 1))
-            all_statistics.append(_read(corpus, text, meters))
-            all_text.add(text.size)
-            evaluation.by_input.append([meter.finish_input(name, text.size) for meter in meters])
-            evaluation.samples += [(name, sample) for sample in text.samples]
-    del evaluation.samples[_SAMPLES:]
-    for corpus, statistics in zip(corpora, all_statistics, strict=True):
-        corpus.report(statistics)
-    if not all_text.bytes:
-        raise Error("The inputs hold no text. Check the paths and the reading options.")
-    for meter in meters:
-        evaluation.totals.append(meter.finish(all_text))
-        evaluation.token_counts.append(meter.total_counts)
-    return evaluation
+class EvalTask(NamedTuple):
+    input: int
+    number: int  # among the tasks of its input
+    pieces: list[Piece]
 
 
-def _read(corpus: Corpus, text: "_TextMeter", meters: list["_TokenMeter"]) -> ReadStatistics:
-    """Each tokenizer reads each piece itself: where a long document may be cut differs by rules."""
-    statistics = ReadStatistics()
-    with tempfile.TemporaryDirectory(prefix="mmbpe-eval-") as scratch:
-        for piece in corpus.pieces(None, Path(scratch)):
-            for batch in piece.read(meters[0].cutter, statistics):
-                text.add(batch)
-                meters[0].add(batch)
-            for meter in meters[1:]:
-                for batch in piece.read(meter.cutter, ReadStatistics()):
-                    meter.add(batch)
-            piece.source.discard()
-    return statistics
+class Measures(NamedTuple):
+    text: TextSize
+    samples: list[str]
+    statistics: ReadStatistics
+    uses: list[TokenUse]  # by tokenizer
+
+
+def standing_memory(tokenizers: list[Tokenizer]) -> int:
+    """Of the encoders and decoders, without their caches of words."""
+    return 2 * sum(encoder_memory(model_of(tokenizer)) for tokenizer in tokenizers)
+
+
+def least_table_memory(tokenizers: list[Tokenizer]) -> int:
+    return standing_memory(tokenizers) + _BATCH_MEMORY + _LEAST_WORD_CACHE * len(tokenizers)
+
+
+@dataclass
+class Measure:
+    """The encoders and their caches of words serve the next task too."""
+
+    tokenizers: list[Tokenizer]
+    _meters: list["_TokenMeter"] = field(default_factory=list)
+
+    def __call__(self, task: EvalTask) -> Measures:
+        room = budget.table_memory() - standing_memory(self.tokenizers) - _BATCH_MEMORY
+        cache_bytes = min(room // len(self.tokenizers), _MOST_WORD_CACHE)
+        if not self._meters or cache_bytes < self._meters[0].cache_bytes:
+            self._meters.clear()  # the old ones go before the new ones come
+            self._meters += [_TokenMeter(tokenizer, cache_bytes) for tokenizer in self.tokenizers]
+        text, statistics = _TextMeter(), ReadStatistics()
+        uses = [TokenUse.none(tokenizer.vocab_size) for tokenizer in self.tokenizers]
+        for piece in task.pieces:
+            batches = map(text.add, piece.read(AnyCharacter(), statistics))
+            for number, batch in _cut_for_each([m.cutter for m in self._meters], batches, piece):
+                self._meters[number].add(batch, uses[number])
+        return Measures(text.size, text.samples, statistics, uses)
+
+
+def _cut_for_each(
+    cutters: list[Cutter], batches: Iterator[Batch], piece: Piece
+) -> Iterator[tuple[int, Batch]]:
+    """A piece is read once, though where a long document may be cut differs by the rules."""
+    queues: list[deque[Batch]] = [deque() for _ in cutters]
+
+    def drawn(own: deque[Batch]) -> Iterator[Batch]:
+        while own or (batch := next(batches, None)) is not None:
+            for queue in () if own else queues:
+                queue.append(batch)  # type: ignore[arg-type]
+            yield own.popleft()
+
+    live = {
+        k: evened(drawn(queues[k]), cutter, piece.reading()) for k, cutter in enumerate(cutters)
+    }
+    while live:
+        furthest_behind = max(live, key=lambda number: len(queues[number]))
+        if (ready := next(live[furthest_behind], None)) is None:
+            del live[furthest_behind]
+        else:
+            yield furthest_behind, ready
 
 
 def _weights(batch: Batch) -> Int64s:
@@ -77,80 +104,64 @@ def _weights(batch: Batch) -> Int64s:
 class _TextMeter:
     """Measures what is the same for every tokenizer."""
 
-    def __init__(self, samples: int) -> None:
+    def __init__(self) -> None:
         self.size = TextSize()
         self.samples: list[str] = []
-        self._samples_wanted = samples
         self._ended_in_word = False
 
-    def add(self, batch: Batch) -> None:
-        weights = _weights(batch)
-        self.size.documents += int(weights.sum()) - batch.continued
-        self.size.bytes += int(np.diff(batch.offsets) @ weights)
-        self.size.words += int(self._words(batch) @ weights)
-        for index, document in enumerate(documents_of(batch)):
-            if len(self.samples) == self._samples_wanted:
-                break
-            if document.strip() and (index or not batch.continued):
-                head = document[: 4 * _SAMPLE_CHARACTERS].decode(errors="ignore")
-                self.samples.append(head[:_SAMPLE_CHARACTERS])
-
-    def _words(self, batch: Batch) -> Int64s:
-        """By document, how many words begin in it."""
-        codes = np.frombuffer(batch.data, np.uint8)
-        offsets = batch.offsets
+    def add(self, batch: Batch) -> Batch:
+        weights, codes, offsets = (
+            _weights(batch),
+            np.frombuffer(batch.data, np.uint8),
+            batch.offsets,
+        )
         if batch.data.isascii():
             in_word = ~class_mask("whitespace").take(codes)
         else:
             offsets = bounds_of(codes & 0xC0 != 0x80, np.int32)[offsets]  # in characters
             in_word = ~class_mask("whitespace").take(code_points(batch.data.decode()))
+        self.size.documents += int(weights.sum()) - batch.continued
+        self.size.bytes += int(np.diff(batch.offsets) @ weights)
+        self.size.characters += int(np.diff(offsets) @ weights)
+        self.size.words += int(self._words(in_word, offsets, batch.continued) @ weights)
+        for index, document in enumerate(documents_of(batch)):
+            if len(self.samples) == SAMPLES:
+                break
+            if document.strip() and (index or not batch.continued):
+                head = document[: 4 * _SAMPLE_CHARACTERS].decode(errors="ignore")
+                self.samples.append(head[:_SAMPLE_CHARACTERS])
+        return batch
+
+    def _words(self, in_word: np.ndarray, offsets: Int32s, continued: bool) -> Int64s:
+        """By document, how many words begin in it."""
         follows_word = np.r_[False, in_word]
         ended_in_word = bool(follows_word[-1])
         follows_word[offsets] = False
-        follows_word[0] = batch.continued and offsets[1] > 0 and self._ended_in_word
+        follows_word[0] = continued and offsets[1] > 0 and self._ended_in_word
         self._ended_in_word = ended_in_word
         return np.diff(np.searchsorted(np.flatnonzero(in_word & ~follows_word[:-1]), offsets))
 
 
 class _TokenMeter:
-    """Counts one tokenizer's tokens, in the input at hand and in all."""
-
-    def __init__(self, candidate: Candidate) -> None:
-        model = model_of(candidate.tokenizer)
-        self.total_counts = np.zeros(model.vocab_size, np.int64)
-        self._candidate = candidate
-        self._encoder = BatchEncoder(model, _WORD_CACHE_BYTES)
-        self._decoder = decoder_of(candidate.tokenizer)
+    def __init__(self, tokenizer: Tokenizer, cache_bytes: int) -> None:
+        self.cache_bytes = cache_bytes
+        self._encoder = BatchEncoder(model_of(tokenizer), cache_bytes)
+        self._decoder = decoder_of(tokenizer)
         self.cutter = Cutter(self._encoder.splitter)
-        self._counts = np.zeros_like(self.total_counts)
-        self._changed = self._total_changed = 0
         self._last_was_changed = False
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch, use: TokenUse) -> None:
+        dropped_before = self._encoder.dropped
         ids, offsets = self._encoder.encode(batch, allow_special=False)
+        use.dropped_bytes += self._encoder.dropped - dropped_before
         weights = _weights(batch)
-        np.add.at(self._counts, ids, weights.repeat(np.diff(offsets)))
+        np.add.at(use.counts, ids, weights.repeat(np.diff(offsets)))
         changed = self._changed_documents(batch, ids, offsets)
         if batch.continued and self._last_was_changed:  # and is counted already
             changed[0] = True
-            self._changed -= 1
-        self._changed += int(weights[changed].sum())
+            use.changed_documents -= 1
+        use.changed_documents += int(weights[changed].sum())
         self._last_was_changed = any(changed[-1:])
-
-    def finish_input(self, name: str, text: TextSize) -> Score:
-        score = self._score(name, text, self._counts, self._changed)
-        self.total_counts += self._counts
-        self._total_changed += self._changed
-        self._counts[:] = self._changed = 0
-        return score
-
-    def finish(self, text: TextSize) -> Score:
-        if dropped := self._encoder.dropped:
-            warn(
-                f"{self._candidate.name} has no token for some of the text: "
-                f"{counted(dropped, 'byte')} dropped, which flatters its bytes per token."
-            )
-        return self._score(ALL_INPUTS, text, self.total_counts, self._total_changed)
 
     def _changed_documents(self, batch: Batch, ids: Int32s, offsets: Int32s) -> list[bool]:
         numbers, decode = ids.tolist(), self._decoder.decode
@@ -159,8 +170,3 @@ class _TokenMeter:
             document != decode(numbers[start:end], is_start=index > 0 or not batch.continued)
             for index, ((start, end), document) in enumerate(spans)
         ]
-
-    def _score(self, name: str, text: TextSize, counts: Int64s, changed: int) -> Score:
-        curve = compression_curve(model_of(self._candidate.tokenizer), counts)
-        used = int(np.count_nonzero(counts))
-        return Score(name, text, self._candidate, int(counts.sum()), used, changed, curve)

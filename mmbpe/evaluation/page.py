@@ -1,7 +1,9 @@
 """The page of `mmbpe eval --html`: one file, with no script and nothing to fetch."""
 
 import warnings
+from bisect import bisect
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,8 @@ from mmbpe.errors import DataWarning
 from mmbpe.evaluation.charts import COLOURS, Mark, line_chart
 from mmbpe.evaluation.display import visible
 from mmbpe.evaluation.markup import Markup, tag
-from mmbpe.evaluation.scores import HEADINGS, TEXT_COLUMNS, Candidate, Evaluation, Score
+from mmbpe.evaluation.score_tables import ScoreTable, ScoreTables
+from mmbpe.evaluation.scores import Candidate, Evaluation, Score
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.sizes import counted, format_size
 from mmbpe.tokenizer.tokenizer import Tokenizer, decoder_of
@@ -22,6 +25,8 @@ _HEAD = Markup(
     "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
 )
 _MOST_CURVES = 6  # charts, besides that of all inputs
+_MOST_ROWS_UNFOLDED = 24
+_SHADE_STEPS = (2, 10, 25, 50)  # percentage points from the baseline
 _LONGEST_CHARTED = 20  # bytes
 _LONGEST_SHOWN = 12
 _UNUSED_SHOWN = 80
@@ -29,8 +34,16 @@ _CHARACTERS_SHOWN = 48  # of one token
 
 
 def page(evaluation: Evaluation) -> bytes:
-    candidates = [score.candidate for score in evaluation.totals]
-    counted_candidates = list(zip(candidates, evaluation.token_counts, strict=True))
+    tables = ScoreTables(evaluation)
+    counted_candidates = [
+        (
+            Candidate(tables.tokenizer_name(score.candidate.name), score.candidate.tokenizer),
+            score.use.counts,
+        )
+        for score in evaluation.totals
+    ]
+    candidates = [candidate for candidate, _ in counted_candidates]
+    details = tables.details()
     text = evaluation.totals[0].text
     groups = evaluation.groups()
     charted = groups if len(evaluation.by_input) <= _MOST_CURVES else [evaluation.totals]
@@ -41,11 +54,24 @@ def page(evaluation: Evaluation) -> bytes:
             f"{counted(text.documents, 'document')}, {format_size(text.bytes)}, "
             f"{counted(text.words, 'word')}. A word is what stands between whitespace."
         ),
-        _table(score for scores in groups for score in scores),
+        *map(_note, tables.folders()),
+        *_comparison(tables.grid(), groups),
+        tag("h2", tables.summary().title),
+        _note(
+            "Rényi efficiency is 1 if all tokens are used equally often. A Gini coefficient is 0 "
+            "if all inputs cost the same; that of tokens is for inputs that translate one another."
+        ),
+        _table(tables.summary()),
+        tag(
+            "details",
+            tag("summary", tag("h2", details.title)),
+            _table(details),
+            **{"open": ""} if len(details.rows) <= _MOST_ROWS_UNFOLDED else {},
+        ),
         tag("h2", "Compression against vocabulary size"),
         _note("Each tokenizer with only its first merges. Point at a dot for its figures."),
         legend,
-        _grid(map(_compression, charted)),
+        _grid(_compression(scores, tables.input_name(scores[0].input)) for scores in charted),
         tag("h2", "Token lengths"),
         legend,
         _grid(_lengths(counted_candidates)),
@@ -54,36 +80,54 @@ def page(evaluation: Evaluation) -> bytes:
         tag("h2", "Unused tokens"),
         _note("Tokens that this text never needs, from the lowest id."),
         _side_by_side(candidates, (_unused(*pair) for pair in counted_candidates)),
+        tag("h2", "Unreachable tokens"),
+        _note("Tokens that no text gives, so that a model never learns them."),
+        _side_by_side(candidates, map(_some_tokens, candidates, evaluation.unreachable)),
         tag("h2", "Samples"),
         _note("· is a space, → a tab, ↵ a line feed, and <E4> one byte of a character."),
     ]
     for name, sample in evaluation.samples:
         panels = (_sample(candidate.tokenizer, sample) for candidate in candidates)
-        body += [tag("h3", name), _side_by_side(candidates, panels)]
+        body += [tag("h3", tables.input_name(name)), _side_by_side(candidates, panels)]
     style = Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
     head = tag("head", _HEAD, tag("title", _TITLE), tag("style", style))
     html = tag("html", head, tag("body", *body), lang="en")
     return f"<!DOCTYPE html>\n{html}\n".encode(errors="backslashreplace")
 
 
-def _table(scores: Iterable[Score]) -> Markup:
-    def row(cell: str, texts: Sequence[str]) -> Markup:
-        words = (tag(cell, text) for text in texts[:TEXT_COLUMNS])
-        numbers = (tag(cell, text, class_="number") for text in texts[TEXT_COLUMNS:])
-        return tag("tr", *words, *numbers)
+def _comparison(grid: ScoreTable | None, groups: list[list[Score]]) -> list[Markup]:
+    def shade(score: Score) -> str:
+        change = (score.figures["percent_of_baseline"] or 100) - 100
+        return f" {'more' if change > 0 else 'fewer'}-{bisect(_SHADE_STEPS, abs(change))}"
 
-    rows = (row("td", score.cells()) for score in scores)
-    return tag("div", tag("table", row("th", HEADINGS), *rows), class_="scroll")
+    if grid is None:
+        return []
+    shades = [[*map(shade, scores)] for scores in groups]
+    return [tag("h2", grid.title), _note("Lower is better."), _table(grid, shades)]
 
 
-def _compression(scores: list[Score]) -> Markup:
+def _table(table: ScoreTable, shades: Sequence[Sequence[str]] = ()) -> Markup:
+    """`shades` has more classes for each row's numbers."""
+
+    def row(cell: str, texts: Sequence[str], classes: Sequence[str] = ()) -> Markup:
+        words = (tag(cell, text, class_="label") for text in texts[: table.text_columns])
+        shaded = zip_longest(texts[table.text_columns :], classes, fillvalue="")
+        return tag(
+            "tr", *words, *(tag(cell, text, class_=f"number{more}") for text, more in shaded)
+        )
+
+    rows = (row("td", *pair) for pair in zip_longest(table.rows, shades, fillvalue=()))
+    return tag("div", tag("table", row("th", table.headings), *rows), class_="scroll")
+
+
+def _compression(scores: list[Score], caption: str) -> Markup:
     def mark(score: Score, size: int, tokens: int) -> Mark:
         ratio = score.text.bytes / tokens
         return Mark(size, ratio, f"{score.candidate.name} at {size:,}: {ratio:.3f} bytes per token")
 
     series = [[mark(score, *point) for point in score.curve if point.tokens] for score in scores]
     chart = line_chart(series, "vocabulary size", "bytes per token", log_x=True)
-    return _figure(scores[0].input, chart)
+    return _figure(caption, chart)
 
 
 def _lengths(counted_candidates: list[tuple[Candidate, Int64s]]) -> list[Markup]:
@@ -120,11 +164,14 @@ def _longest(candidate: Candidate, counts: Int64s) -> Markup:
 
 
 def _unused(candidate: Candidate, counts: Int64s) -> Markup:
-    tokenizer = candidate.tokenizer
-    unused = np.flatnonzero((counts == 0) & (tokenizer.token_byte_lengths > 1)).tolist()
-    shown = (_token(tokenizer, id_) for id_ in unused[:_UNUSED_SHOWN])
-    more = f" The first {_UNUSED_SHOWN}:" if len(unused) > _UNUSED_SHOWN else ""
-    summary = _note(f"{counted(len(unused), 'token')} of more than one byte.{more}")
+    unused = np.flatnonzero((counts == 0) & (candidate.tokenizer.token_byte_lengths > 1))
+    return _some_tokens(candidate, unused.tolist(), " of more than one byte")
+
+
+def _some_tokens(candidate: Candidate, ids: list[int], kind: str = "") -> Markup:
+    shown = (_token(candidate.tokenizer, id_) for id_ in ids[:_UNUSED_SHOWN])
+    more = f" The first {_UNUSED_SHOWN}:" if len(ids) > _UNUSED_SHOWN else ""
+    summary = _note(f"{counted(len(ids), 'token')}{kind}.{more}")
     return tag("div", summary, tag("div", *shown, class_="tokens apart"))
 
 

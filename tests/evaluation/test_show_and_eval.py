@@ -1,7 +1,10 @@
 import json
+import math
 import os
 import re
+from collections import Counter
 from html.parser import HTMLParser
+from itertools import product
 
 import pytest
 import tokenizers
@@ -9,10 +12,13 @@ from support import odd_texts, real_texts, run_cli
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from mmbpe import Tokenizer
+from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.evaluation.display import token_lines, visible
-from mmbpe.evaluation.measure import evaluate
+from mmbpe.evaluation.evaluate import evaluate
+from mmbpe.evaluation.reach import unreachable_ids
 from mmbpe.evaluation.scores import Candidate
+from mmbpe.runtime.run_options import RunOptions
 
 SCRIPT = "<script>alert(1)</script>"
 TEXTS = {
@@ -52,7 +58,9 @@ def files(oracles, tmp_path, monkeypatch):
 
 def scores_of(path, names, **options):
     candidates = [Candidate(name, Tokenizer.load(name)) for name in names]
-    evaluation = evaluate([path], candidates, ReadOptions(**options), progress=False)
+    evaluation = evaluate(
+        [(path, Corpus(path, None, ReadOptions(**options)))], candidates, RunOptions()
+    )
     return evaluation.to_json()["results"]
 
 
@@ -62,12 +70,16 @@ def check(score, oracle, texts):
     # `str.split` also splits at the separators from \x1c on, which are no Unicode whitespace.
     words = sum(len(text.replace("\x1c", "x").split()) for text in texts)
     changed = sum(oracle.decode(each) != text for each, text in zip(ids, texts, strict=True))
+    shares = [count / tokens for count in Counter(id_ for each in ids for id_ in each).values()]
+    renyi = math.log2(sum(share**2.5 for share in shares)) / -1.5
     expected = {
         "documents": len(texts),
         "bytes": size,
         "words": words,
         "tokens": tokens,
         "bytes_per_token": size / tokens,
+        "characters_per_token": sum(map(len, texts)) / tokens,
+        "renyi_efficiency": pytest.approx(renyi / math.log2(oracle.get_vocab_size())),
         "tokens_per_word": tokens / words,
         "vocab_used": len(set().union(*ids)) / oracle.get_vocab_size(),
         "byte_coverage": 256,
@@ -111,12 +123,60 @@ def test_word_counts_weigh_their_words(oracles, tmp_path):
 
 def test_the_table_from_standard_input(oracles):
     arguments = ["-t", "plain.json", "-t", "lower.json", "--lines", "--max-docs", 2]
-    table = run_cli("eval", "-", *arguments, input="One two\nthree\nfour\n").stdout.splitlines()
+    printed = run_cli("eval", "-", *arguments, input="One two\nthree\nfour\n").stdout
+    grid, summary, table = (part.splitlines()[1:] for part in printed.split("\n\n")[:3])
+    counts = [sum(len(o.encode(text)) for text in ("One two", "three")) for o in oracles.values()]
+    assert grid[1].split() == ["-", "100.0%", f"{counts[1] / counts[0]:.1%}"]
+    assert [line.split()[:2] for line in summary[1:]] == [
+        ["plain.json", "700"],
+        ["lower.json", "500"],
+    ]
     assert "bytes/token" in table[0]
-    for line, (name, oracle) in zip(table[1:], oracles.items(), strict=True):
-        tokens = sum(len(oracle.encode(text)) for text in ("One two", "three"))
-        assert line.split()[:4] == ["-", name, str(oracle.get_vocab_size()), str(tokens)]
+    for line, name, tokens in zip(table[1:], oracles, counts, strict=True):
+        assert line.split()[:3] == ["-", name, str(tokens)]
     assert table[1].endswith("yes") and table[2].endswith("no: 1 of 2")
+
+
+def test_a_baseline_and_the_gini_coefficient_on_any_number_of_workers(tmp_path):
+    (tmp_path / "large.jsonl").write_bytes((tmp_path / "code.jsonl").read_bytes() * 20)
+    arguments = [
+        "eval",
+        *TEXTS,
+        "large.jsonl",
+        "-t",
+        "plain.json",
+        "--baseline",
+        "lower.json",
+        "--json",
+    ]
+    one, two = (json.loads(run_cli(*arguments, "--workers", n).stdout) for n in (1, 2))
+    assert one == two
+    lower, plain = one["results"][::2], one["results"][1::2]
+    assert [score["percent_of_baseline"] for score in plain] == [
+        100 * score["tokens"] / base["tokens"] for score, base in zip(plain, lower, strict=True)
+    ]
+    costs = [score["tokens"] / score["bytes"] for score in plain]
+    gini = sum(abs(a - b) for a in costs for b in costs) / (2 * len(costs) * sum(costs))
+    assert one["totals"][1]["gini"] == pytest.approx(gini)
+
+
+def test_unreachable_tokens_are_those_that_no_text_gives():
+    names = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = [("a", "b"), ("b", "c"), ("a", "bc"), ("a", "1"), ("Ġ", "Ġ"), ("Ġ", "A"), ("ä", "¸")]
+    vocab = {name: id_ for id_, name in enumerate([*names, *map("".join, merges)])}
+    oracle = tokenizers.Tokenizer(models.BPE(vocab, merges))
+    oracle.normalizer, oracle.decoder = normalizers.Lowercase(), decoders.ByteLevel()
+    oracle.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    oracle.save("small.json")
+    texts = ["".join(text) for text in product("abc1 A中", repeat=4)]
+    texts += [
+        f" {chr(code)} "
+        for code in (*range(0x800), *range(0x800, 0x110000, 0x800))
+        if not 0xD800 <= code < 0xE000
+    ]
+    reached = {id_ for encoding in oracle.encode_batch(texts) for id_ in encoding.ids}
+    assert unreachable_ids(Tokenizer.load("small.json")) == sorted({*vocab.values()} - reached)
+    assert not reached & {vocab[name] for name in ("abc", "a1", "ĠA", "A", "ÿ")}
 
 
 def test_no_text_is_an_error(tmp_path):
