@@ -12,8 +12,9 @@ from typing import IO, Any, NamedTuple
 from mmbpe.corpus.batch import Batch, CutFinder
 from mmbpe.corpus.formats.lean_pyarrow import pa
 from mmbpe.corpus.formats.tables import choose_columns, explained_arrow_errors, text_batches
+from mmbpe.corpus.listing.file_types import compression_of
 from mmbpe.corpus.reading import reading as layout
-from mmbpe.corpus.reading.compression import BLOCK_BYTES, BlockFile, compression_of
+from mmbpe.corpus.reading.compression import BLOCK_BYTES, BlockFile
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Span
 from mmbpe.corpus.reading.records import note_columns

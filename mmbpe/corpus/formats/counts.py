@@ -9,7 +9,7 @@ import numpy as np
 
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, batch_of
 from mmbpe.corpus.formats.json import relined
-from mmbpe.corpus.listing.file_names import kind_of
+from mmbpe.corpus.listing.file_types import kind_of
 from mmbpe.corpus.reading.claims import BYTES_PER_UNCUT_BYTE
 from mmbpe.corpus.reading.decoding import MARK_INVALID
 from mmbpe.corpus.reading.lines import whole_lines

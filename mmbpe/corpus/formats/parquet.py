@@ -18,8 +18,8 @@ from mmbpe.corpus.formats.tables import (
     fields_of,
     text_batches,
 )
+from mmbpe.corpus.listing.file_types import compression_of
 from mmbpe.corpus.reading import reading as layout
-from mmbpe.corpus.reading.compression import compression_of
 from mmbpe.corpus.reading.hashing import HashedFile, RangeHasher
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Span

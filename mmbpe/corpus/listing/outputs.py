@@ -3,10 +3,8 @@
 The packages that write them import this one, so their files' names are repeated here.
 """
 
-import os
 import re
-
-from mmbpe.runtime.sizes import MIB
+from collections.abc import Callable, Iterable
 
 _STORE = frozenset(
     {
@@ -26,44 +24,30 @@ _TOKENIZER = frozenset(
     | {"tokenizer.model", "chat_template.jinja", "vocab.json", "merges.txt", "meta.json"}
 )
 # A file that marks such a folder, what it must hold, and the folder's entries.
-_MARKS = (
-    ("words.lmdb", b"", _STORE),
-    ("journal.lmdb", b"", _STORE),
-    ("token_lengths.bin", b"", _CACHE),
-    ("tokenizer.json", b"", _TOKENIZER),
-    ("meta.json", b'"mmbpe tokenizer"', _TOKENIZER),
-)
+MARKS = {
+    "words.lmdb": (b"", _STORE),
+    "journal.lmdb": (b"", _STORE),
+    "token_lengths.bin": (b"", _CACHE),
+    "tokenizer.json": (b"", _TOKENIZER),
+    "meta.json": (b'"mmbpe tokenizer"', _TOKENIZER),
+}
 _DATASET_FILE = re.compile(r"\.(jsonl|ndjson|parquet|arrow|csv|tsv)(\.\w+)?$", re.IGNORECASE)
 _CACHE_FAMILY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 
 
-def output_entries(folder: str) -> frozenset[str]:
-    """The names that belong to a store, a token cache or a tokenizer, if `folder` holds one."""
-    entries: frozenset[str] = frozenset()
-    for name, mark, names in _MARKS:
-        path = os.path.join(folder, name)
-        if os.path.exists(path) and (not mark or _holds(path, mark)):
-            entries |= names
-    return entries
+def output_entries(entries: frozenset[str], content: Callable[[str], bytes]) -> frozenset[str]:
+    """The names that belong to a store, a token cache or a tokenizer, if `entries` show one."""
+    found: frozenset[str] = frozenset()
+    for name, (mark, names) in MARKS.items():
+        if name in entries and (not mark or mark in content(name)):
+            found |= names
+    return found
 
 
-def is_output(folder: str) -> bool:
-    """Whether `folder` is a store, a cache, what caches share, a tokenizer or a work folder."""
-    name = os.path.basename(folder)
-    if name.startswith(".mmbpe-"):
+def is_output(folder_name: str, outputs: frozenset[str], entries: Iterable[str]) -> bool:
+    """Whether a folder is a store, a cache, what caches share, a tokenizer or a work folder."""
+    if folder_name.startswith(".mmbpe-"):
         return True
-    outputs = output_entries(folder)
-    if not outputs and name != "shared":
-        return False
-    with os.scandir(folder) as entries:
-        if outputs:  # unless it is a dataset that keeps its tokenizer with it
-            others = (entry.name for entry in entries if entry.name not in outputs)
-            return not any(map(_DATASET_FILE.search, others))
-        return any(_CACHE_FAMILY.fullmatch(entry.name) for entry in entries)
-
-
-def _holds(path: str, mark: bytes) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return mark in file.read(MIB // 16)
+    if outputs:  # unless it is a dataset that keeps its tokenizer with it
+        return not any(_DATASET_FILE.search(name) for name in entries if name not in outputs)
+    return folder_name == "shared" and any(map(_CACHE_FAMILY.fullmatch, entries))

@@ -5,14 +5,15 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import GeneratorType
 from typing import TypeAlias, TypeVar, Union
 
-from mmbpe.corpus.listing.file_names import is_side_file, kind_of
+from mmbpe.corpus.listing.data_files import DataFiles, Listed, is_side_file
+from mmbpe.corpus.listing.file_types import kind_of
 from mmbpe.corpus.listing.name_set import NameSet, name_set
-from mmbpe.corpus.listing.outputs import is_output, output_entries
 from mmbpe.corpus.source import STANDARD_INPUT, LocalFile, Source, Stream
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
@@ -89,34 +90,40 @@ class _Walk:
         *,
         is_named: bool = False,
         is_nested: bool = False,
+        listed: Listed = None,
     ) -> _Nested[Source]:
         is_folder = stat.S_ISDIR(status.st_mode)
         if is_folder and self._is_ignored(status):
             self.notes.pass_over(f"{name} (this job's output)")
-        elif is_nested and is_folder and is_output(name):
+        elif is_nested and is_folder and _is_output(name):
             self.notes.pass_over(name)
         elif not self.seen.add(real):
             self.notes.pass_over(f"{name} (already read)")
         elif is_folder:
-            outputs = output_entries(name)
-            folder, real_folder = os.path.join(name, ""), os.path.join(real, "")
-            absolute = os.path.join(os.path.abspath(name), "")
-            for entry in _sorted_entries(name):
-                path = folder + entry
-                if is_side_file(entry) or entry in outputs:
-                    self.notes.pass_over(path)
-                elif stat.S_ISLNK((status := os.lstat(path)).st_mode):
-                    yield self._visit(path, os.path.realpath(path), os.stat(path), is_nested=True)
-                elif not stat.S_ISREG(status.st_mode) or kind_of(entry).is_unreadable:
-                    yield self._visit(path, real_folder + entry, status, is_nested=True)
-                elif self.seen.add(real_folder + entry):  # the usual case, so it takes no call
-                    yield LocalFile.of(path, status, is_named=False, location=absolute + entry)
-                else:
-                    self.notes.pass_over(f"{path} (already read)")
+            yield self._entries(name, real, listed)
         elif is_named or (stat.S_ISREG(status.st_mode) and not kind_of(name).is_unreadable):
             yield LocalFile.of(name, status, is_named=is_named)
         else:
             self.notes.pass_over(name)
+
+    def _entries(self, name: str, real: str, listed: Listed) -> _Nested[Source]:
+        folder, real_folder = os.path.join(name, ""), os.path.join(real, "")
+        absolute = os.path.join(os.path.abspath(name), "")
+        with _listing(name, listed) as (entries, data):
+            for entry in entries:
+                path = folder + entry
+                if not data.takes(entry):
+                    self.notes.pass_over(path)
+                elif stat.S_ISLNK((status := os.lstat(path)).st_mode):
+                    target, below = os.path.realpath(path), data.below(entry)
+                    yield self._visit(path, target, os.stat(path), is_nested=True, listed=below)
+                elif not stat.S_ISREG(status.st_mode) or kind_of(entry).is_unreadable:
+                    target, below = real_folder + entry, data.below(entry)
+                    yield self._visit(path, target, status, is_nested=True, listed=below)
+                elif self.seen.add(real_folder + entry):  # the usual case, so it takes no call
+                    yield LocalFile.of(path, status, is_named=False, location=absolute + entry)
+                else:
+                    self.notes.pass_over(f"{path} (already read)")
 
     def _is_ignored(self, folder: os.stat_result) -> bool:
         return any(os.path.samestat(folder, ignored) for ignored in self.ignore)
@@ -135,18 +142,18 @@ class _Walk:
             return
         if part == "**":
             yield self._matches(folder, rest)
-        outputs = output_entries(folder)
-        for entry in _sorted_entries(folder or os.curdir):
-            path = os.path.join(folder, entry)
-            if part == "**":
-                # A last part of * has already taken each folder here, with all that is in it.
-                if list(rest) != ["*"] and not is_side_file(entry) and not os.path.islink(path):
-                    yield self._matches_unless_output(path, parts, outputs)
-            elif fnmatch.fnmatch(entry, part):
-                if not is_side_file(entry) or (entry[0] == part[0] == "."):
-                    yield self._matches_unless_output(path, rest, outputs)
-                elif not rest:
-                    self.notes.pass_over(path)
+        with _listing(folder or os.curdir) as (entries, data):
+            for entry in entries:
+                path = os.path.join(folder, entry)
+                if part == "**":
+                    # A last part of * has already taken each folder here, with all that is in it.
+                    if list(rest) != ["*"] and data.takes(entry) and not os.path.islink(path):
+                        yield self._matches_unless_output(path, parts, data.outputs)
+                elif fnmatch.fnmatch(entry, part):
+                    if not is_side_file(entry) or (entry[0] == part[0] == "."):
+                        yield self._matches_unless_output(path, rest, data.outputs)
+                    elif not rest:
+                        self.notes.pass_over(path)
 
     def _matches_unless_output(
         self, path: str, parts: Sequence[str], outputs: frozenset[str]
@@ -155,15 +162,25 @@ class _Walk:
         is_folder = os.path.isdir(path)
         if parts and not is_folder:
             return
-        if os.path.basename(path) in outputs or (is_folder and is_output(path)):
+        if os.path.basename(path) in outputs or (is_folder and _is_output(path)):
             self.notes.pass_over(path)
         else:
             yield self._matches(path, parts)
 
 
-def _sorted_entries(folder: str) -> Iterator[str]:
+@contextmanager
+def _listing(folder: str, listed: Listed = None) -> Iterator[tuple[NameSet, DataFiles]]:
+    def source_of(name: str) -> Source | None:
+        path = os.path.join(folder, name)
+        return LocalFile.of(path, os.stat(path)) if os.path.isfile(path) else None
+
     with name_set() as names:
         with os.scandir(folder) as entries:
             for entry in entries:
                 names.add(entry.name)
-        yield from names
+        yield names, DataFiles.among(names, source_of, listed)
+
+
+def _is_output(folder: str) -> bool:
+    with _listing(folder) as (_, data):
+        return data.is_output(os.path.basename(folder))

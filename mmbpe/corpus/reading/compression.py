@@ -1,22 +1,18 @@
 """Inflates gzip, zstd, xz and bzip2 in blocks of bounded size, and notices a truncated file."""
 
 import io
-import re
 import struct
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from mmbpe.corpus.listing.file_types import compression_of
 from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import KIB, MIB, format_size
 
 BLOCK_BYTES = 512 * KIB
 
-_MAGIC = re.compile(
-    rb"(?P<gzip>\x1f\x8b\x08)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
-    rb"|(?P<xz>\xfd7zXZ\x00)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
-)
 _ORDINARY_WINDOW = 9 * MIB  # `zstd -19` and `xz -6`
 _ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
 
@@ -38,11 +34,6 @@ class BlockFile(io.RawIOBase):
         buffer[:size] = self._rest[:size]
         self._rest = self._rest[size:]
         return size
-
-
-def compression_of(head: bytes) -> str | None:
-    match = _MAGIC.match(head)
-    return match and match.lastgroup
 
 
 def damaged(name: str, how: object) -> Error:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
+from mmbpe.corpus.listing.file_types import compression_of
 from mmbpe.corpus.reading import compression
 from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.corpus.reading.decoding import as_utf8, encoding_of
@@ -77,7 +78,7 @@ class Reading:
         if not self.recipe.is_head:
             return blocks
         head, blocks = peek(blocks)
-        if found := compression.compression_of(head):
+        if found := compression_of(head):
             return _full(compression.inflate(blocks, found, self.source.name, self.claims))
         if self.recipe.compression:
             raise compression.damaged(self.source.name, f"it is not {self.recipe.compression} data")
@@ -100,7 +101,7 @@ class Reading:
     def is_plain_utf8(self) -> bool:
         """Whether reading can begin in the middle of the file."""
         head = self.head()
-        is_compressed = self.recipe.compression or compression.compression_of(head)
+        is_compressed = self.recipe.compression or compression_of(head)
         return not is_compressed and encoding_of(head, self.recipe.encoding)[0] is None
 
     def place(self, noun: str, number: int, fault: str) -> BadRecord:

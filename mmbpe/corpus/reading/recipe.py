@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from mmbpe.corpus.listing.file_names import Kind, kind_of
+from mmbpe.corpus.listing.file_types import Kind, kind_of
 from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.source import Source
 from mmbpe.errors import Error

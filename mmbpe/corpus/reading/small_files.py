@@ -5,7 +5,7 @@ For those, the layers of reading would take five times as long as opening the fi
 
 from functools import lru_cache
 
-from mmbpe.corpus.reading.compression import compression_of
+from mmbpe.corpus.listing.file_types import compression_of
 from mmbpe.corpus.reading.recipe import Recipe
 from mmbpe.kernels.plain_text import is_utf8
 from mmbpe.runtime.sizes import KIB
