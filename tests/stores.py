@@ -37,7 +37,8 @@ def expected_counts(texts):
 
 def merges_of(tokenizer):
     spellings = tokenizer._model.spellings()
-    return [(spellings[left], spellings[right]) for left, right, _ in tokenizer._model.merges]
+    merges = tokenizer._model.bpe().merges
+    return [(spellings[left], spellings[right]) for left, right, _ in merges]
 
 
 def files_in(folder):

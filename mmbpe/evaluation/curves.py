@@ -10,6 +10,7 @@ import numpy as np
 
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.segmenters import Bpe
 
 # Sizes that people choose, and enough between them to draw a curve.
 _SIZES = sorted(
@@ -24,12 +25,15 @@ class Point(NamedTuple):
 
 def compression_curve(model: Model, token_counts: Int64s) -> list[Point]:
     """From no merges to all of them. `token_counts` goes by id, with all merges."""
+    if not isinstance(model.segmenter, Bpe):  # a smaller Unigram has other scores
+        return [Point(model.vocab_size, int(token_counts.sum()))]
+    merges = model.segmenter.merges
     # Where several merges make one token, as in files converted from ranks, the first stands in.
-    _, firsts = np.unique(model.merges[:, 2], return_index=True)
+    _, firsts = np.unique(merges[:, 2], return_index=True)
     counts = token_counts.tolist()
     size, tokens = model.vocab_size, sum(counts)
     totals = {size: tokens}
-    for left, right, merged in model.merges[np.sort(firsts)[::-1]].tolist():
+    for left, right, merged in merges[np.sort(firsts)[::-1]].tolist():
         counts[left] += counts[merged]
         counts[right] += counts[merged]
         size, tokens = size - 1, tokens + counts[merged]

@@ -6,6 +6,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64
 
 from mmbpe.kernels.alphabet import Alphabet
+from mmbpe.kernels.best_path import BestPath
 from mmbpe.kernels.buffers import Array, first_of, with_room
 from mmbpe.kernels.hot_words import HotWords
 from mmbpe.kernels.scan import Scanner
@@ -28,10 +29,20 @@ _MOST_IDLE_SCRATCH: Final = 1 << 20
 @final
 class Encoder:
     def __init__(
-        self, alphabet: Alphabet, merges: Array, whole_words: dict[bytes, int], cache_bytes: i64
+        self,
+        alphabet: Alphabet,
+        merges: Array,
+        whole_words: dict[bytes, int],
+        cache_bytes: i64,
+        best_path: BestPath | None = None,
     ) -> None:
-        """`merges` is as for `MergeList`. A word in `whole_words` is that id, without merging."""
-        self.known = WordIds(alphabet, merges, whole_words, cache_bytes)
+        """`merges` is as for `MergeList`. A word in `whole_words` is that id, without merging.
+
+        With `best_path`, that segments the words in place of the merges.
+        """
+        self.known = WordIds(alphabet, merges, whole_words, cache_bytes, best_path)
+        # A part must not be taken for a whole word, and only merges tell where to cut.
+        self.cuts_words = not whole_words and best_path is None
         self.hot = HotWords()  # of words whose first value in `known` holds all their ids
         self.cutter = SubwordCutter(alphabet, merges)
         self.slots = vec[i32]([0] * BLOCK)  # scratch: in `known`, of a block's missed words
@@ -76,7 +87,7 @@ class Encoder:
 
     def _encode_words(self, data: bytes, bounds: vec[i32], first: i64, last: i64, size: i64) -> i64:
         """Write the ids of these words at `ids[size:]`, and return the new size."""
-        if self.known.whole_words:  # a part must not be taken for a whole word
+        if not self.cuts_words:
             return self._encode_parts(data, bounds, first, last, size)
         while first < last:
             next_first = min(first + _WORDS_CUT_AT_A_TIME, last)

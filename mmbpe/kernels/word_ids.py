@@ -10,6 +10,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
 from mmbpe.kernels.alphabet import Alphabet
+from mmbpe.kernels.best_path import BestPath
 from mmbpe.kernels.buffers import Array, assert_within, with_room
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.short_words import MOST_SYMBOLS, MOST_WORDS, ShortWords
@@ -30,8 +31,14 @@ HIGHEST_WHOLE_VALUE: Final = (IDS_IN_A_VALUE + 1 << _COUNT_SHIFT) - 1  # that ne
 @final
 class WordIds:
     def __init__(
-        self, alphabet: Alphabet, merges: Array, whole_words: dict[bytes, int], memory: i64
+        self,
+        alphabet: Alphabet,
+        merges: Array,
+        whole_words: dict[bytes, int],
+        memory: i64,
+        best_path: BestPath | None,
     ) -> None:
+        self.best_path = best_path
         self.alphabet = alphabet
         self.merges = MergeList(merges)
         self.whole_words = whole_words
@@ -83,6 +90,11 @@ class WordIds:
         if (whole := self._whole(data, start, end)) >= 0:
             ids[size] = i32(whole)
             return 1
+        if (best_path := self.best_path) is not None:
+            self.alphabet.dropped = 0
+            count = best_path.segment(data, start, end, ids, size) - size
+            self.dropped += self.alphabet.dropped
+            return count
         spelled = self._spell(data, start, end)
         self.dropped += self.alphabet.dropped
         return self.merges.merge_word(self.symbols, 0, spelled, ids, size) - size
@@ -95,6 +107,12 @@ class WordIds:
         if (whole := self._whole(data, start, end)) >= 0:
             self.tokens[0] = i32(whole)
             self._keep_tokens(slot, 1)
+            return
+        if (best_path := self.best_path) is not None:
+            self.alphabet.dropped = 0
+            count = best_path.segment(data, start, end, self.tokens, 0)
+            if self.alphabet.dropped == 0:
+                self._keep_tokens(slot, count)
             return
         spelled = self._spell(data, start, end)
         if self.alphabet.dropped > 0:  # it is not kept, so that every loss is counted

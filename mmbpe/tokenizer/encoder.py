@@ -4,14 +4,17 @@ import numpy as np
 
 from mmbpe.corpus.batch import Batch
 from mmbpe.errors import Error, UsageError, warn
+from mmbpe.kernels.best_path import BestPath
 from mmbpe.kernels.encode import Encoder
 from mmbpe.kernels.scan import Scanner
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import Split, SplitRules, Transform
 from mmbpe.pretokenize.splitter import Splitter
-from mmbpe.runtime.arrays import Int32s, view
+from mmbpe.runtime.arrays import Int32s, bounds_of, view
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.segmenters import Bpe
+from mmbpe.tokenizer.token_names import spelling_of
 
 AllowSpecial = bool | frozenset[str]
 
@@ -27,9 +30,7 @@ class BatchEncoder:
         self._normalizes = bool(model.rules.normalizers)
         # Indexed by a run's token, where -1, for none, picks the last.
         self._run_ids = np.array([*model.added_ids, -1], np.int32)
-        spellings = model.spellings() if model.ignore_merges else []
-        whole_words = {spelling: id_ for id_, spelling in enumerate(spellings) if spelling}
-        self._kernel = Encoder(model.alphabet(), model.merges.ravel(), whole_words, cache_bytes)
+        self._kernel = _kernel_for(model, cache_bytes)
 
     @property
     def dropped(self) -> int:
@@ -73,13 +74,33 @@ class BatchEncoder:
         return ids
 
 
+def _kernel_for(model: Model, cache_bytes: int) -> Encoder:
+    alphabet, segmenter = model.alphabet(), model.segmenter
+    if isinstance(segmenter, Bpe):
+        spellings = model.spellings() if segmenter.ignore_merges else []
+        whole_words = {spelling: id_ for id_, spelling in enumerate(spellings) if spelling}
+        return Encoder(alphabet, segmenter.merges.ravel(), whole_words, cache_bytes)
+    names = model.names[: len(segmenter.scores)]
+    pieces = [spelling_of(name or "", model.unit) or b"" for name in names]
+    for id_ in model.special_ids.values():  # which plain text never yields
+        if id_ < len(pieces):
+            pieces[id_] = b""
+    bounds = bounds_of(list(map(len, pieces)), np.int32)
+    paths = BestPath(alphabet, b"".join(pieces), bounds, segmenter.scores, segmenter.unknown_score)
+    return Encoder(alphabet, Bpe().merges.ravel(), {}, cache_bytes, paths)
+
+
 def encoder_memory(model: Model) -> int:
     """What a `BatchEncoder` and its model take, besides `cache_bytes` and the batch."""
     trie_nodes = sum(len(token.content.encode()) for token in model.rules.added_tokens)
     characters = int(model.name_lengths().sum())
-    own = vocabulary_memory(model.vocab_size, characters, len(model.merges))
-    whole_words = 120 * model.vocab_size + 2 * characters if model.ignore_merges else 0
-    return 4 * MIB + own + whole_words + 256 * trie_nodes
+    if isinstance(bpe := model.segmenter, Bpe):
+        own = vocabulary_memory(model.vocab_size, characters, len(bpe.merges))
+        tables = 120 * model.vocab_size + 2 * characters if bpe.ignore_merges else 0
+    else:
+        own = vocabulary_memory(model.vocab_size, characters, 0)
+        tables = 120 * model.vocab_size + 24 * characters
+    return 4 * MIB + own + tables + 256 * trie_nodes
 
 
 def vocabulary_memory(tokens: int, characters: int, merges: int) -> int:

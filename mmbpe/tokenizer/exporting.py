@@ -40,11 +40,12 @@ def export_tokenizer(tokenizer: Tokenizer, format: str, path: StrPath) -> None:
 
 def _export_gpt2(tokenizer: Tokenizer, folder: Path) -> None:
     model = tokenizer._model
+    bpe = model.bpe("The gpt2 format")
     merges = gpt2_files.merges_to_text(model)
     if merges is None:
         raise _cannot_hold("gpt2", "merges.txt cannot hold tokens with a space or a line end")
     _require_bytes_and_patterns("gpt2", model)
-    if model.ignore_merges:
+    if bpe.ignore_merges:
         raise _cannot_hold("gpt2", "it sets ignore_merges")
     if (folder / hf_json.FILE_NAME).exists():
         raise Error(f"{folder} holds a tokenizer.json, which would be lost. Choose another folder.")
@@ -62,6 +63,7 @@ def _export_gpt2(tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def _export_tiktoken(model: Model, path: Path) -> None:
+    model.bpe("The tiktoken format")
     _require_bytes_and_patterns("tiktoken", model)
     match model.rules.steps:
         case [Split(pattern)]:

@@ -25,12 +25,13 @@ def base_for_extension(
     New ids go to what it lacks: added tokens of `rules`, bytes, and for Unicode `characters`.
     """
     require_at_least(0, "--keep-merges", keep_merges)
-    if keep_merges is not None and keep_merges > len(model.merges):
+    merge_count = len(model.bpe("--extend").merges)
+    if keep_merges is not None and keep_merges > merge_count:
         raise UsageError(
             f"--keep-merges {keep_merges:,} is more than the "
-            f"{counted(len(model.merges), 'merge')} of the tokenizer to extend. Lower it."
+            f"{counted(merge_count, 'merge')} of the tokenizer to extend. Lower it."
         )
-    if keep_merges is not None and keep_merges < len(model.merges):
+    if keep_merges is not None and keep_merges < merge_count:
         model = _truncated(model, keep_merges)
 
     own = {token.content for token in model.rules.added_tokens}
@@ -56,7 +57,7 @@ def base_for_extension(
 
 def _truncated(model: Model, keep_merges: int) -> Model:
     """Without the later merges and their tokens. Added tokens above the rest move down."""
-    merges = model.merges[:keep_merges]
+    merges = model.bpe().merges[:keep_merges]
     alphabet = [*model.byte_ids, *model.character_ids.values()]
     kept = {*merges.ravel().tolist(), *alphabet} - {-1}
     end = max(kept, default=-1) + 1
@@ -75,4 +76,5 @@ def _truncated(model: Model, keep_merges: int) -> Model:
             f"--keep-merges leaves {counted(holes, 'id')} unused, because the tokenizer's ids are "
             "not in the order of its merges. They count towards the vocabulary size."
         )
-    return replace(model, names=tuple(names), merges=np.array(merges))
+    bpe = replace(model.bpe(), merges=np.array(merges))
+    return replace(model, names=tuple(names), segmenter=bpe)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from mmbpe.pretokenize.normalizer_table import TABLE_VERSION
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.unicode import UNICODE_VERSION
-from mmbpe.runtime.integrity import Hasher, checksum, json_checksum
+from mmbpe.runtime.integrity import Hasher, Json, checksum, json_checksum
 from mmbpe.tokenizer.model import Model, short_slices
+from mmbpe.tokenizer.segmenters import Bpe, Segmenter
 
 
 def fingerprint_of(model: Model) -> str:
@@ -22,12 +23,18 @@ def fingerprint_of(model: Model) -> str:
             "rules": _canonical(model.rules).to_json(),
             "names": names.hexdigest(),
             "name_lengths": checksum(lengths.astype("<u4").tobytes()),
-            "merges": checksum(model.merges.astype("<i4").tobytes()),
             "byte_ids": model.byte_ids,
             "unknown": [model.unknown_id, model.fuse_unknown] if can_be_unknown else None,
-            "ignore_merges": model.ignore_merges,
+            **_segmenter_fields(model.segmenter),
         }
     )
+
+
+def _segmenter_fields(segmenter: Segmenter) -> Json:
+    if isinstance(segmenter, Bpe):
+        merges = checksum(segmenter.merges.astype("<i4").tobytes())
+        return {"merges": merges, "ignore_merges": segmenter.ignore_merges}
+    return {"scores": checksum(segmenter.scores.astype("<f8").tobytes())}
 
 
 def _canonical(rules: SplitRules) -> SplitRules:

@@ -1,6 +1,6 @@
-"""A BPE tokenizer as plain data, whatever file it came from."""
+"""A tokenizer as plain data, whatever file it came from: rules, a vocabulary and a segmenter."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import length_hint
@@ -14,6 +14,7 @@ from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.conventions import Conventions
+from mmbpe.tokenizer.segmenters import Bpe, Segmenter, Unigram
 from mmbpe.tokenizer.token_names import (
     BYTE_NAMES,
     BYTE_NAMES_IN_GPT2_ORDER,
@@ -26,6 +27,10 @@ from mmbpe.tokenizer.token_names import (
 # The special tokens that play a role when the configuration names none.
 _CUSTOMARY = {"eos": ("<|endoftext|>", "</s>"), "bos": ("<s>",), "pad": ("<pad>",)}
 
+_UNKNOWN = "<unk>"
+# Such scores are read and summed without rounding, so every library breaks their ties alike.
+_SCORE_STEP = 2.0**-8
+
 _CHARACTERS_IN_A_SLICE = 1 << 18
 _CHARACTERS_AROUND_A_NAME = 32
 
@@ -35,11 +40,10 @@ class Model:
     unit: Unit
     rules: SplitRules
     names: tuple[str | None, ...]  # by id, added tokens too; None for an id that is not in use
-    merges: Int32s  # rows of left, right and merged id, by priority
+    segmenter: Segmenter
     byte_fallback: bool = False  # a character with no id becomes <0xNN> tokens,
     unknown: str | None = None  # or else this token, or else is dropped
     fuse_unknown: bool = False
-    ignore_merges: bool = False  # a word that is in the vocabulary is one token, merges or no
     conventions: Conventions = field(default_factory=Conventions)
 
     @classmethod
@@ -53,8 +57,13 @@ class Model:
                 f"{min(clashes)!r} cannot be a special or added token, because the alphabet has "
                 "a token of that name. Choose a longer one."
             )
-        no_merges = np.zeros((0, 3), np.int32)
-        return cls(unit, rules, (*added, *alphabet), no_merges, byte_fallback=unit == "unicode")
+        return cls(unit, rules, (*added, *alphabet), Bpe(), byte_fallback=unit == "unicode")
+
+    def bpe(self, needed_by: str = "This") -> Bpe:
+        """The merges, or an error that says what needed them."""
+        if not isinstance(self.segmenter, Bpe):
+            raise UsageError(f"{needed_by} needs a BPE tokenizer, and this one is Unigram.")
+        return self.segmenter
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "ids"}
@@ -132,8 +141,9 @@ class Model:
     def merge_slices(self) -> Iterator[list[str]]:
         """The merges by name, a little at a time: left, right, left, right..."""
         names: Any = self.names
-        for part in short_slices(self.name_lengths()[self.merges[:, 2]]):
-            yield list(map(names.__getitem__, self.merges[part, :2].ravel().tolist()))
+        merges = self.bpe().merges
+        for part in short_slices(self.name_lengths()[merges[:, 2]]):
+            yield list(map(names.__getitem__, merges[part, :2].ravel().tolist()))
 
     def alphabet(self) -> Alphabet:
         codes = list(map(ord, self.character_ids))
@@ -145,7 +155,7 @@ class Model:
         return Alphabet(byte_ids, by_code_point, unknown_id, self.fuse_unknown)
 
     def spellings(self) -> list[bytes]:
-        """By id, the bytes that a merge concatenates, or b"" for an id that joins no merge."""
+        """By id, the bytes of an ordinary token, or b"" for one of `ids_apart`."""
         spellings = [spelling_of(name or "", self.unit) or b"" for name in self.names]
         for id_ in self.ids_apart():
             spellings[id_] = b""
@@ -160,7 +170,8 @@ class Model:
             apart.update(self.byte_ids)
             apart.difference_update(self.character_ids.values())
         merging = np.zeros(self.vocab_size, np.bool_)
-        merging[self.merges] = True
+        if isinstance(self.segmenter, Bpe):
+            merging[self.segmenter.merges] = True
         return [id_ for id_ in apart if id_ is not None and id_ >= 0 and not merging[id_]]
 
     def taken_spellings(self) -> set[bytes]:
@@ -220,7 +231,28 @@ class Model:
         names = list(self.names)
         for left, right in zip(added[:, 0].data, added[:, 1].data, strict=True):
             names.append(f"{names[left]}{names[right]}")
-        return replace(self, names=tuple(names), merges=np.concatenate([self.merges, added]))
+        bpe = replace(self.bpe(), merges=np.concatenate([self.bpe().merges, added]))
+        return replace(self, names=tuple(names), segmenter=bpe)
+
+    def with_pieces(self, pieces: Mapping[bytes, float]) -> "Model":
+        """A Unigram model: these tokens, then the `pieces` that are new, with their scores.
+
+        `Model.initial(rules, "unicode").with_pieces({b"a": -1.5, b"ab": -2.0})`. The Unicode
+        unit gains `<unk>` before the pieces, which other libraries require even with byte
+        fallback. A token of the alphabet that is not among `pieces` gets their lowest score.
+        """
+        by_name = {name_of(piece, self.unit): score for piece, score in pieces.items()}
+        assert None not in by_name, "a piece is part of a character"
+        unknown = self.unknown or (_UNKNOWN if self.unit == "unicode" else None)
+        new = (name for name in dict.fromkeys([unknown, *by_name]) if name and name not in self.ids)
+        model = replace(self, names=(*self.names, *new), segmenter=Bpe(), unknown=unknown)
+        lowest = min([*by_name.values(), -1.0])
+        scores = np.array([by_name.get(name, lowest) for name in model.names], np.float64)
+        # Hugging Face looks for every name in the text, even `<0x41>`. Spelling it out must win.
+        for id_ in model.ids_apart():
+            scores[id_] = lowest * (len((model.names[id_] or "").encode()) + 1)
+        rounded = np.round(scores / _SCORE_STEP) * _SCORE_STEP
+        return replace(model, segmenter=Unigram(rounded), fuse_unknown=True)
 
 
 def short_slices(lengths: Int32s) -> Iterator[slice]:

@@ -4,6 +4,7 @@ from mmbpe.errors import Error
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.formats.folder import check_listed_file, read_record
+from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.tokenizer import Tokenizer
 
 
@@ -13,7 +14,8 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Json:
         "vocab_size": model.vocab_size,
         "fingerprint": model.fingerprint,
         "unit": model.unit,
-        "merges": len(model.merges),
+        "algorithm": model.segmenter.name,
+        **({"merges": len(model.segmenter.merges)} if isinstance(model.segmenter, Bpe) else {}),
         "byte_coverage": model.byte_coverage,
         "splitting": model.rules.describe(),
         **model.rules.token_lists(),

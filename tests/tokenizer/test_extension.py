@@ -43,7 +43,7 @@ def test_a_token_above_dropped_merges_moves_down(end_token_last, caplog, tmp_pat
         base = base_for_extension(end_token_last, RULES, 100)
     assert "<|endoftext|> from id 899 to 356" in caplog.text
     assert base.names == (*end_token_last.names[:356], "<|endoftext|>", "<new>")
-    assert (base.merges == end_token_last.merges[:100]).all()
+    assert (base.bpe().merges == end_token_last.bpe().merges[:100]).all()
     Tokenizer(base).save(tmp_path)
     assert tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("").ids == [356]
     with pytest.raises(UsageError, match="643 merges"):

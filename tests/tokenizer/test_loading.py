@@ -110,7 +110,6 @@ def test_the_fingerprint_follows_what_decides_ids(train_hf, write_json):
         (lambda d: d["model"].update(continuing_subword_prefix="##"), "continuing_subword_prefix"),
         (lambda d: d["model"].update(end_of_word_suffix="</w>"), "end_of_word_suffix"),
         (lambda d: d.update(model={"type": "WordPiece"}), "WordPiece model"),
-        (lambda d: d.update(model={"vocab": [["a", -1.0]]}), "Unigram model"),
         (lambda d: d["model"]["merges"].append(["a", "☃"]), "needs the token '☃'"),
         (lambda d: d["model"]["merges"].append(["a"]), "is not a pair"),
         (lambda d: d["model"]["vocab"].update(zzzz=5), "both have the id 5"),

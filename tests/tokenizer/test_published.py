@@ -78,7 +78,7 @@ def test_gpt2_goes_to_tiktoken_and_back(texts, tmp_path, monkeypatch):
         "", pat_str=PRESETS["gpt2"][0], mergeable_ranks=ranks, special_tokens={}
     )
     loaded = Tokenizer.load(path, pattern="gpt2")
-    assert (loaded._model.merges == gpt2._model.merges).all()
+    assert (loaded._model.bpe().merges == gpt2._model.bpe().merges).all()
     for text in texts:
         assert gpt2.encode(text) == loaded.encode(text) == peer.encode_ordinary(text)
 

@@ -10,6 +10,7 @@ from mmbpe.runtime.files import Drafts, drafting, explained_os_errors, make_fold
 from mmbpe.runtime.integrity import Format, Hasher, Json, checksum, file_checksum
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.version import VERSION
 
 META_NAME = "meta.json"
@@ -24,12 +25,13 @@ def save_folder(model: Model, folder: Path, meta: Json) -> None:
     files: dict[str, Iterable[bytes]] = {
         hf_json.FILE_NAME: hf_json.model_to_json(model),
         hf_config.FILE_NAME: [hf_config.config_to_json(model)],
-        gpt2_files.VOCAB_NAME: gpt2_files.vocab_to_json(model),
     }
-    if (merges := gpt2_files.merges_to_text(model)) is not None:
-        files[gpt2_files.MERGES_NAME] = merges
+    if is_bpe := isinstance(model.segmenter, Bpe):
+        files[gpt2_files.VOCAB_NAME] = gpt2_files.vocab_to_json(model)
+        if (merges := gpt2_files.merges_to_text(model)) is not None:
+            files[gpt2_files.MERGES_NAME] = merges
     write_folder(model, folder, files, meta)
-    if merges is None:
+    if is_bpe and gpt2_files.MERGES_NAME not in files:
         warn(
             f"{folder} has no merges.txt, because that format cannot hold tokens with a space or "
             "a line end. tokenizer.json holds the whole tokenizer."

@@ -18,6 +18,7 @@ from mmbpe.tokenizer.formats.named_vocabulary import (
     reading,
 )
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.token_names import BYTE_NAMES, BYTE_NAMES_IN_GPT2_ORDER, FALLBACK_NAMES, Unit
 
 VOCAB_NAME = "vocab.json"
@@ -44,11 +45,11 @@ def read_gpt2_files(
         names = names_by_id(ids)
     unit = _unit(ids, parts, merges_path)
     with reading(merges_path):
-        merges = joined_merges([merge_rows(parts, ids)])
+        bpe = Bpe(joined_merges([merge_rows(parts, ids)]))
     unmade = ids.keys() - merged - set(FALLBACK_NAMES)
     special = sorted(filter(_LOOKS_SPECIAL.fullmatch, unmade), key=ids.__getitem__)
     tokens = list(added.values()) or [AddedToken(content, True) for content in special]
-    return Model(unit, rules.with_tokens(tokens), names, merges, byte_fallback=unit == "unicode")
+    return Model(unit, rules.with_tokens(tokens), names, bpe, byte_fallback=unit == "unicode")
 
 
 def vocab_to_json(model: Model) -> Iterator[bytes]:

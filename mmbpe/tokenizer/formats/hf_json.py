@@ -14,6 +14,7 @@ from mmbpe.pretokenize.rules import AddedToken
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.conventions import Conventions
+from mmbpe.tokenizer.formats import hf_unigram
 from mmbpe.tokenizer.formats.hf_rules_reader import read_rules
 from mmbpe.tokenizer.formats.hf_rules_writer import (
     decoder_json,
@@ -31,6 +32,7 @@ from mmbpe.tokenizer.formats.named_vocabulary import (
     names_by_id,
 )
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.segmenters import Bpe, Segmenter
 from mmbpe.tokenizer.token_names import FALLBACK_NAMES
 
 FILE_NAME = "tokenizer.json"
@@ -56,6 +58,8 @@ def _read_model(stream: JsonStream) -> Any:
             model[key] = {}
             for ids in stream.slices():
                 model[key].update(ids)
+        elif key == "vocab" and stream.peek() == "[":
+            model[key] = hf_unigram.read_pieces(stream)
         elif key == "merges":
             model[key] = list(_read_merges(stream, model.get("vocab", {})))
         else:
@@ -77,24 +81,30 @@ def _read_merges(stream: JsonStream, ids: dict[str, int]) -> Iterator[Int32s | l
 
 def model_from_json(document: Json, conventions: Conventions, path: Path) -> Model:
     """`document` is from `read_document`. Call it within `vocabulary.reading(path)`."""
-    bpe = document["model"]
+    part = document["model"]
     _refuse_what_changes_ids(document, path)
     unit, rules = read_rules(document)
-    ids: dict[str, int] = bpe["vocab"]
+    pieces = part["vocab"] if isinstance(part["vocab"], hf_unigram.Pieces) else None
+    ids: dict[str, int] = pieces.ids() if pieces else part["vocab"]
     tokens = _add_tokens(document.get("added_tokens") or [], ids, path)
     names = names_by_id(ids)
+    segmenter: Segmenter
+    if pieces:
+        segmenter, unknown = pieces.segmenter(), pieces.unknown(part.get("unk_id"))
+    else:
+        merges = joined_merges(
+            rows if isinstance(rows, np.ndarray) else merge_rows(rows, ids)
+            for rows in part["merges"]
+        )
+        segmenter, unknown = Bpe(merges, bool(part.get("ignore_merges"))), part.get("unk_token")
     model = Model(
         unit,
         rules.with_tokens(tokens),
         names,
-        joined_merges(
-            part if isinstance(part, np.ndarray) else merge_rows(part, ids)
-            for part in bpe["merges"]
-        ),
-        byte_fallback=unit == "unicode" and bool(bpe.get("byte_fallback")),
-        unknown=bpe.get("unk_token"),
-        fuse_unknown=bool(bpe.get("fuse_unk")),
-        ignore_merges=bool(bpe.get("ignore_merges")),
+        segmenter,
+        byte_fallback=unit == "unicode" and bool(part.get("byte_fallback")),
+        unknown=unknown,
+        fuse_unknown=bool(pieces or part.get("fuse_unk")),
         conventions=replace(conventions, post_processor=document.get("post_processor")),
     )
     if per_call := [setting for setting in ("truncation", "padding") if document.get(setting)]:
@@ -106,7 +116,7 @@ def model_from_json(document: Json, conventions: Conventions, path: Path) -> Mod
     if -1 in model.byte_ids:
         if (
             unit == "byte"
-            and bpe.get("byte_fallback")
+            and part.get("byte_fallback")
             and not ids.keys().isdisjoint(FALLBACK_NAMES)
         ):
             raise Unsupported("byte_fallback together with ByteLevel")
@@ -143,6 +153,7 @@ def json_bytes(value: object) -> bytes:
 
 def model_to_json(model: Model) -> Iterator[bytes]:
     added = sorted(zip(model.added_ids, model.rules.added_tokens, strict=True))
+    is_bpe = isinstance(model.segmenter, Bpe)
     settings = json_bytes(
         {
             "version": "1.0",
@@ -153,21 +164,26 @@ def model_to_json(model: Model) -> Iterator[bytes]:
             "pre_tokenizer": pre_tokenizer_json(model),
             "post_processor": _with_current_ids(model.conventions.post_processor, model.ids),
             "decoder": decoder_json(model),
-            "model": {
-                "type": "BPE",
-                "dropout": None,
-                "unk_token": model.unknown,
-                "continuing_subword_prefix": None,
-                "end_of_word_suffix": None,
-                "fuse_unk": model.fuse_unknown,
-                "byte_fallback": model.byte_fallback,
-                "ignore_merges": model.ignore_merges,
-            },
+            "model": _bpe_settings(model) if is_bpe else hf_unigram.settings(model),
         }
     )
     yield settings.removesuffix(_MODEL_END)
-    yield from (text.encode(errors="backslashreplace") for text in _vocab_and_merges(model))
+    lists = _vocab_and_merges(model) if is_bpe else hf_unigram.vocab_text(model)
+    yield from (text.encode(errors="backslashreplace") for text in lists)
     yield _MODEL_END
+
+
+def _bpe_settings(model: Model) -> Json:
+    return {
+        "type": "BPE",
+        "dropout": None,
+        "unk_token": model.unknown,
+        "continuing_subword_prefix": None,
+        "end_of_word_suffix": None,
+        "fuse_unk": model.fuse_unknown,
+        "byte_fallback": model.byte_fallback,
+        "ignore_merges": model.bpe().ignore_merges,
+    }
 
 
 def _vocab_and_merges(model: Model) -> Iterator[str]:
@@ -181,17 +197,17 @@ def _vocab_and_merges(model: Model) -> Iterator[str]:
     for number, parts in enumerate(model.merge_slices()):
         layout = ",\n      [\n        %s,\n        %s\n      ]" * (len(parts) // 2)
         yield layout[not number :] % (*map(json.encoder.encode_basestring, parts),)
-    yield "\n    ]" if len(model.merges) else "]"
+    yield "\n    ]" if len(model.bpe().merges) else "]"
 
 
 def _refuse_what_changes_ids(document: Json, path: Path) -> None:
-    bpe = document["model"]
-    kind = bpe.get("type") or _kind_by_fields(bpe)
-    if kind != "BPE":
-        raise Error(f"{path} holds a {kind} model. mmbpe works with BPE tokenizers only.")
+    part = document["model"]
+    kind = part.get("type") or _kind_by_fields(part)
+    if kind not in ("BPE", "Unigram"):
+        raise Error(f"{path} holds a {kind} model. mmbpe works with BPE and Unigram only.")
     for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-        if bpe.get(setting):
-            raise Unsupported(f"{setting} ({bpe[setting]!r})")
+        if part.get(setting):
+            raise Unsupported(f"{setting} ({part[setting]!r})")
     if document.get("piece_normalizer"):
         raise Unsupported("piece_normalizer")
 
@@ -200,7 +216,7 @@ def _kind_by_fields(model: Json) -> str:
     """Early files do not say."""
     if "merges" in model:
         return "BPE"
-    if isinstance(model["vocab"], list):
+    if isinstance(model["vocab"], hf_unigram.Pieces):
         return "Unigram"
     return "WordPiece" if "max_input_chars_per_word" in model else "WordLevel"
 

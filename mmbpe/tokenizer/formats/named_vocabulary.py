@@ -105,7 +105,7 @@ def merge_rows(parts: list[str], ids: dict[str, int], names: Sequence[str] = ())
 
 
 def joined_merges(rows: Iterable[Int32s]) -> Int32s:
-    """`Model.merges`. Of a pair that is listed twice the later counts."""
+    """`Bpe.merges`. Of a pair that is listed twice the later counts."""
     merges = np.concatenate([np.zeros((0, 3), np.int32), *rows])
     pairs = merges[:, 0].astype(np.int64) << 32 | merges[:, 1]
     if np.diff(np.sort(pairs)).all():

@@ -9,6 +9,7 @@ import numpy as np
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.tokenizer.formats.named_vocabulary import Malformed, names_by_id, reading
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.token_names import name_of
 
 SUFFIX = ".tiktoken"
@@ -27,22 +28,23 @@ def read_tiktoken(path: Path, rules: SplitRules) -> Model:
     merges, unreachable = _merges_of(ranks)
     rows = np.array(merges, np.int32).reshape(-1, 3)
     # tiktoken looks each word up before it merges, which shows only with tokens no merge makes.
-    return Model("byte", rules, names, rows, ignore_merges=bool(unreachable))
+    return Model("byte", rules, names, Bpe(rows, ignore_merges=bool(unreachable)))
 
 
 def model_to_tiktoken(model: Model) -> bytes:
-    made = {*model.byte_ids, *model.merges[:, 2].tolist()}
+    bpe = model.bpe()
+    made = {*model.byte_ids, *bpe.merges[:, 2].tolist()}
     ranks = {
         spelling: id_
         for id_, spelling in enumerate(model.spellings())
-        if spelling and (id_ in made or model.ignore_merges)
+        if spelling and (id_ in made or bpe.ignore_merges)
     }
-    if (np.diff(model.merges[:, 2]) < 0).any():
+    if (np.diff(bpe.merges[:, 2]) < 0).any():
         raise OtherIds("its ids are not in the order of its merges")
     merges, unreachable = _merges_of(ranks)
-    own = set(map(tuple, model.merges.tolist()))
+    own = set(map(tuple, bpe.merges.tolist()))
     odd = [merge[2] for merge in merges if merge not in own]
-    if odd := odd if model.ignore_merges else odd + unreachable:
+    if odd := odd if bpe.ignore_merges else odd + unreachable:
         raise OtherIds(f"tiktoken would make the token {model.names[odd[0]]!r} in another way")
     return b"".join(b"%b %d\n" % (b64encode(token), rank) for token, rank in ranks.items())
 

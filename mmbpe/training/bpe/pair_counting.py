@@ -109,7 +109,8 @@ class Speller:
 
     def __init__(self, model: Model) -> None:
         self._alphabet = model.alphabet()
-        self._merges = MergeList(model.merges.ravel()) if len(model.merges) else None
+        merges = model.bpe().merges
+        self._merges = MergeList(merges.ravel()) if len(merges) else None
 
     def __call__(self, words: WordList) -> Page:
         symbols = view(self._alphabet.spell_words(words.data, words.bounds), np.int32)

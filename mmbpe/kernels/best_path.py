@@ -1,0 +1,192 @@
+"""Unigram's segmenter: the pieces that spell a word with the highest sum of scores (Viterbi).
+
+A unit is a character, or a byte where the alphabet is of bytes. Among equal sums the path whose
+last piece is the longest wins, as in SentencePiece and Hugging Face.
+"""
+
+from typing import Final, final
+
+from librt.vecs import vec
+from mypy_extensions import i32, i64, u64
+
+from mmbpe.kernels.alphabet import Alphabet, character_width, code_point
+from mmbpe.kernels.buffers import Array, assert_within
+
+# A node of the trie is a slot of a hash table, which holds `(parent << 21 | unit) << 2 | flags`.
+_UNIT_BITS: Final = 21
+_IS_PIECE: Final = 1
+_HAS_CHILDREN: Final = 2
+_FREE: Final = -4
+_SPREAD: Final = 0x2545F4914F6CDD1D
+
+_UNKNOWN: Final = -1  # in place of a node
+_UNREACHED: Final = -1e300
+_STRETCH: Final = 2048  # units of a long word that are worked on at a time
+
+
+@final
+class BestPath:
+    def __init__(
+        self, alphabet: Alphabet, pieces: bytes, bounds: Array, scores: Array, unknown_score: float
+    ) -> None:
+        """Id k spells `pieces[bounds[k]:bounds[k + 1]]`, or is no piece if that is empty.
+
+        `bounds` is int32 and `scores` float64. A unit that is no piece costs `unknown_score`,
+        and `alphabet` says what becomes of it.
+        """
+        self.alphabet = alphabet
+        self.by_byte = len(alphabet.character_ids) == 0
+        self.unknown_score = unknown_score
+        self.shift: i64 = 0
+        self.nodes = vec[i64]()
+        self.node_ids = vec[i32]()
+        self.node_scores = vec[float]([])
+        # By unit of the stretch under way: its code and its first byte; and of the best path that
+        # ends before it, the sum, the last node and the unit where that starts.
+        self.codes = vec[i32]()
+        self.starts = vec[i32]()
+        self.sums = vec[float]([])
+        self.last_nodes = vec[i32]()
+        self.origins = vec[i32]()
+        self._widen(_STRETCH)
+        edges, by_id = vec[i32](bounds), vec[float](scores)
+        bits: i64 = 4
+        while 1 << bits < 3 * len(by_id):
+            bits += 1
+        while not self._build(pieces, edges, by_id, bits):
+            bits += 1
+
+    def segment(self, data: bytes, start: i64, end: i64, out: vec[i32], size: i64) -> i64:
+        """Write the ids of `data[start:end]` at `out[size:]`, and return the new size."""
+        total = 0.0
+        most: i64 = _STRETCH
+        while start < end:
+            units = self._read(data, start, end, most)
+            settled = self._find_paths(units, total, i64(self.starts[units]) == end)
+            if settled == 0:
+                most *= 4
+                continue
+            size = self._write_path(data, settled, out, size)
+            total, start = self.sums[settled], i64(self.starts[settled])
+        if len(self.codes) > _STRETCH + 2:
+            self._widen(_STRETCH)
+        return size
+
+    def _build(self, pieces: bytes, edges: vec[i32], scores: vec[float], bits: i64) -> bool:
+        """False if a table of this size would be too full."""
+        slots = i64(1) << bits
+        self.shift = 64 - bits
+        nodes = self.nodes = vec[i64]([_FREE] * slots)
+        self.node_ids = vec[i32]([0] * slots)
+        self.node_scores = vec[float]([0.0] * slots)
+        room = slots * 5 // 8
+        for id_ in range(len(scores)):
+            node = slots  # the root
+            for unit in range(self._read_all(pieces, i64(edges[id_]), i64(edges[id_ + 1]))):
+                if node < slots:
+                    nodes[node] |= _HAS_CHILDREN
+                key = node << _UNIT_BITS | i64(self.codes[unit])
+                node = _slot_of(nodes, self.shift, key)
+                if nodes[node] == _FREE:
+                    nodes[node] = key << 2
+                    room -= 1
+                    if room == 0:
+                        return False
+            if node < slots:
+                nodes[node] |= _IS_PIECE
+                self.node_ids[node], self.node_scores[node] = i32(id_), scores[id_]
+        return True
+
+    def _read_all(self, data: bytes, start: i64, end: i64) -> i64:
+        return self._read(data, start, end, max(end - start, i64(1)))
+
+    def _read(self, data: bytes, start: i64, end: i64, most: i64) -> i64:
+        """Fill `codes` and `starts` with at most so many units, and count them."""
+        if len(self.codes) < most + 2:
+            self._widen(most)
+        codes, starts, sums, by_byte = self.codes, self.starts, self.sums, self.by_byte
+        units: i64 = 0
+        while start < end and units < most:
+            code = i64(data[start])
+            starts[units] = i32(start)
+            if code < 0x80 or by_byte:
+                start += 1
+            else:
+                width = character_width(code)
+                code = code_point(data, start, width)
+                start += width
+            codes[units] = i32(code)
+            units += 1
+            sums[units] = _UNREACHED
+        starts[units] = i32(start)
+        return units
+
+    def _find_paths(self, units: i64, total: float, ends_word: bool) -> i64:
+        """The last unit that every path passes, whatever follows, or 0."""
+        nodes, scores, shift = self.nodes, self.node_scores, self.shift
+        codes, sums, last_nodes, origins = self.codes, self.sums, self.last_nodes, self.origins
+        sums[0] = total
+        settled: i64 = 0
+        reach: i64 = 0  # of the pieces so far, and of those that may go on past the stretch
+        for origin in range(units):
+            if reach == origin and not ends_word and last_nodes[origin] != _UNKNOWN:
+                settled = origin
+            before = sums[origin]
+            node, unit, is_known = len(nodes), origin, False
+            while True:
+                assert_within(unit, len(codes))
+                node = _slot_of(nodes, shift, node << _UNIT_BITS | i64(codes[unit]))
+                flags = nodes[node]
+                unit += 1
+                if flags & _IS_PIECE:
+                    is_known = is_known or unit == origin + 1
+                    reach = max(reach, unit)
+                    if (candidate := before + scores[node]) > sums[unit]:
+                        sums[unit], last_nodes[unit] = candidate, i32(node)
+                        origins[unit] = i32(origin)
+                if not flags & _HAS_CHILDREN:
+                    break
+                if unit == units:
+                    reach = units
+                    break
+            if not is_known:
+                unit = origin + 1
+                reach = max(reach, unit)
+                if (candidate := before + self.unknown_score) > sums[unit]:
+                    sums[unit], last_nodes[unit], origins[unit] = candidate, _UNKNOWN, i32(origin)
+        return units if ends_word else settled
+
+    def _write_path(self, data: bytes, last: i64, out: vec[i32], size: i64) -> i64:
+        starts, last_nodes, origins = self.starts, self.last_nodes, self.origins
+        following = self.codes  # which have served
+        unit = last
+        while unit > 0:
+            following[i64(origins[unit])] = i32(unit)
+            unit = i64(origins[unit])
+        while unit < last:
+            first, unit = unit, i64(following[unit])
+            if last_nodes[unit] != _UNKNOWN:
+                out[size] = self.node_ids[i64(last_nodes[unit])]
+                size += 1
+                continue
+            while unit < last and last_nodes[i64(following[unit])] == _UNKNOWN:
+                unit += 1
+            size = self.alphabet.spell(data, i64(starts[first]), i64(starts[unit]), out, size)
+        return size
+
+    def _widen(self, units: i64) -> None:
+        self.codes = vec[i32]([0] * (units + 2))
+        self.starts = vec[i32]([0] * (units + 2))
+        self.sums = vec[float]([0.0] * (units + 2))
+        self.last_nodes = vec[i32]([0] * (units + 2))
+        self.origins = vec[i32]([0] * (units + 2))
+
+
+def _slot_of(nodes: vec[i64], shift: i64, key: i64) -> i64:
+    """Where the node is, or else the free slot where it would be."""
+    slot = i64(u64(key) * u64(_SPREAD) >> u64(shift))
+    while True:
+        assert_within(slot, len(nodes))
+        if nodes[slot] >> 2 == key or nodes[slot] == _FREE:
+            return slot
+        slot = slot + 1 & len(nodes) - 1

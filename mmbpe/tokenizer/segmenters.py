@@ -1,0 +1,39 @@
+"""The two ways to cut a word into a vocabulary's tokens, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmbpe.runtime.arrays import Int32s
+
+UNKNOWN_PENALTY = 10.0  # below the lowest score, in SentencePiece and in Hugging Face
+
+
+@dataclass(frozen=True, eq=False)
+class Bpe:
+    """Joins neighbours, starting from the alphabet: the earliest merge first."""
+
+    name: ClassVar[str] = "BPE"
+
+    # Rows of left, right and merged id, by priority.
+    merges: Int32s = field(default_factory=lambda: np.zeros((0, 3), np.int32))
+    ignore_merges: bool = False  # a word that is in the vocabulary is one token, merges or no
+
+
+@dataclass(frozen=True, eq=False)
+class Unigram:
+    """Takes the pieces whose scores have the highest sum."""
+
+    name: ClassVar[str] = "Unigram"
+
+    scores: NDArray[np.float64]  # log probabilities by id. Only added tokens have later ids.
+
+    @property
+    def unknown_score(self) -> float:
+        """Of a character that is no piece."""
+        return float(self.scores.min()) - UNKNOWN_PENALTY
+
+
+Segmenter: TypeAlias = Bpe | Unigram
