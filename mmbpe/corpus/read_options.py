@@ -46,6 +46,7 @@ class ReadOptions:
     sample: float | None = None
     seed: int = 0
     shard: str | tuple[int, int] | None = None
+    whole_records: bool = False  # set by a job, not by its user: see reading/whole_records.py
 
     def __post_init__(self) -> None:
         self._check()
@@ -91,7 +92,9 @@ class ReadOptions:
 
     def to_json(self) -> Json:
         share = self.share
-        return {**asdict(self), "column": list(self.columns), "shard": share and list(share)}
+        record = {**asdict(self), "column": list(self.columns), "shard": share and list(share)}
+        del record["whole_records"]  # the job's own settings tell
+        return record
 
     def _check(self) -> None:
         if self.format is not None and self.format not in FORMATS:

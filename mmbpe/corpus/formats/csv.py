@@ -39,6 +39,8 @@ def read(reading: Reading) -> Iterator[Batch]:
 
 
 def _choose_columns(reading: Reading, layout: Layout) -> tuple[str, ...]:
+    if reading.recipe.whole_records:
+        return reading.recipe.columns
     name, header = reading.source.name, layout.header
     survey = ColumnSurvey(reading.recipe.columns, name)
     survey.see(dict.fromkeys(header, ""))

@@ -40,7 +40,7 @@ def read(reading: Reading, blocks_of: LineSource = Reading.text_blocks) -> Itera
     if reading.recipe.is_whole:
         columns = choose_columns(reading, blocks_of)
     note_columns(reading, columns)
-    is_top_level = _is_top_level(columns)
+    is_top_level = _is_top_level(columns) and not reading.recipe.whole_records
     key = columns[0].encode(errors=MARK_INVALID)
     number = 0
     for block in whole_lines(reading, blocks_of(reading), _KERNEL_COPIES, _parsed_size_of_part):
@@ -78,6 +78,8 @@ def with_columns(reading: Reading) -> Recipe:
 
 def choose_columns(reading: Reading, blocks_of: LineSource) -> tuple[str, ...]:
     wanted, name = reading.recipe.columns, reading.source.name
+    if reading.recipe.whole_records:
+        return wanted
     survey = ColumnSurvey(wanted, name)
     seen_bytes = 0
     has_long_line = False
@@ -138,7 +140,7 @@ def _records(reading: Reading, lines: bytes, first: int) -> Iterator[tuple[int, 
     while end := lines.find(b"\n", start) + 1:
         line = lines[start:end]
         if not line.isspace():
-            yield number, _parse(reading, line, number)
+            yield number, line if reading.recipe.whole_records else _parse(reading, line, number)
         start, number = end, number + 1
     reading.claims.release("objects")
 

@@ -9,7 +9,7 @@ import numpy as np
 from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch, batch_spans
 from mmbpe.corpus.formats.lean_pyarrow import pa
 from mmbpe.corpus.reading.claims import refuse_if_too_long
-from mmbpe.corpus.reading.columns import SAMPLE_RECORDS, ColumnSurvey, quoted, steps_of
+from mmbpe.corpus.reading.columns import SAMPLE_RECORDS, ColumnSurvey, plain_name, quoted, steps_of
 from mmbpe.corpus.reading.compression import damaged
 from mmbpe.corpus.reading.lines import LONG_LINE
 from mmbpe.corpus.reading.reading import Reading
@@ -46,6 +46,10 @@ def choose_columns(
     reading: Reading, schema: Any, first_rows: Callable[[list[str]], Iterable[Any]]
 ) -> tuple[str, ...]:
     """By the schema if it can tell, else by the record batches that `first_rows` gives."""
+    if reading.recipe.whole_records:
+        # With none of them, the first column makes each row a record that the job can refuse.
+        wanted = [name for name in schema.names if plain_name(name) in reading.recipe.columns]
+        return tuple(wanted or schema.names[:1])
     survey = ColumnSurvey(reading.recipe.columns, reading.source.name)
     survey.see({field.name: _example(field.type) for field in schema})
     if not survey.is_named and len(survey.paths) > 1:
@@ -80,7 +84,11 @@ def text_batches(
 ) -> Iterator[Batch]:
     """The documents of a record batch, whose first row has the number `first_row` in its file."""
     rows = rows.select(fields_of(columns, rows.schema))
-    if list(columns) == rows.schema.names and len(columns) == 1:
+    if (
+        list(columns) == rows.schema.names
+        and len(columns) == 1
+        and not reading.recipe.whole_records
+    ):
         column = rows.column(0)
         if column.type in _OFFSET_TYPES:
             yield from _from_buffers(reading, column, quoted(columns), first_row)

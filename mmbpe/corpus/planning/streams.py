@@ -66,6 +66,7 @@ class Spooler:
         recipe = Recipe(
             "spool",
             is_whole=False,
+            whole_records=reading.recipe.whole_records,
             sample=reading.recipe.sample,
             seed=reading.recipe.seed,
             max_doc_chars=reading.recipe.max_doc_chars,
@@ -194,6 +195,8 @@ def _columns_of(
     items: Iterator[object], reading: Reading
 ) -> tuple[tuple[str, ...], Iterator[object]]:
     """The columns of rows, or the whole record for strings, and all the items again."""
+    if reading.recipe.whole_records:
+        return reading.recipe.columns, items
     survey = ColumnSurvey(reading.recipe.columns, TEXTS.name)
     seen: list[object] = []
     has_rows = False

@@ -12,6 +12,7 @@ from mmbpe.corpus.reading import selection
 from mmbpe.corpus.reading.decoding import repaired
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.sizing import divided
+from mmbpe.corpus.reading.whole_records import PLACE_BYTES
 from mmbpe.corpus.statistics import no_usable_record
 
 
@@ -45,7 +46,8 @@ def _within_limits(reading: Reading) -> Iterator[Batch]:
     recipe = reading.recipe
     batches = _valid(reading)
     if recipe.sample:
-        batches = selection.sampled(batches, recipe.sample, recipe.seed)
+        ignored = PLACE_BYTES * recipe.whole_records
+        batches = selection.sampled(batches, recipe.sample, recipe.seed, ignored)
     if recipe.max_doc_chars:
         batches = selection.shortened(batches, recipe.max_doc_chars)
     if recipe.max_docs or recipe.max_bytes:

@@ -22,6 +22,7 @@ class Recipe(NamedTuple):
     lines: bool = False
     columns: tuple[str, ...] = ()
     columns_chosen: bool = False  # by the planner, for all the pieces of a file
+    whole_records: bool = False  # a document is JSON, with those of `columns` that its record has
     on_error: str = "skip"
     # Where in its file the piece lies.
     is_head: bool = True
@@ -80,7 +81,7 @@ def recipe_for(source: Source, options: ReadOptions) -> Recipe:
 def _recipe_for(kind: Kind, is_named: bool, options: ReadOptions) -> Recipe:
     format = options.format or kind.format or "text"
     is_guess = options.format is None and kind.format is None
-    if is_guess and is_named and options.columns:
+    if (is_guess and is_named and options.columns) or (options.whole_records and format == "text"):
         format, is_guess = "json", False
     is_text = format == "text"
     return Recipe(
@@ -93,6 +94,7 @@ def _recipe_for(kind: Kind, is_named: bool, options: ReadOptions) -> Recipe:
         separator=("\n" if options.lines else options.separator) if is_text else "",
         lines=is_text and options.lines,
         columns=() if is_text else options.columns,
+        whole_records=options.whole_records,
         on_error=options.on_error,
         sample=options.sample,
         seed=options.seed,

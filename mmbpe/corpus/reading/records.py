@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch, batch_of
 from mmbpe.corpus.reading.columns import Unusable, quoted, text_of
 from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.reading.whole_records import document_of
 
 
 def note_columns(reading: Reading, columns: Sequence[str]) -> None:
@@ -28,7 +29,12 @@ def record_batches(
         try:
             if isinstance(record, Unusable):
                 raise record
-            documents.append(text_of(record, columns))
+            if reading.recipe.whole_records:
+                documents.append(
+                    document_of(record, columns, noun, reading.records_before + number)
+                )
+            else:
+                documents.append(text_of(record, columns))
             size += len(documents[-1])
         except Unusable as unusable:
             fault = str(unusable)

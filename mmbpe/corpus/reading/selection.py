@@ -22,7 +22,8 @@ from mmbpe.runtime.sizes import KIB
 _HASHED_BYTES = 128 * KIB
 
 
-def sampled(batches: Iterable[Batch], fraction: float, seed: int) -> Iterator[Batch]:
+def sampled(batches: Iterable[Batch], fraction: float, seed: int, ignored: int) -> Iterator[Batch]:
+    """The first `ignored` bytes of a document play no part."""
     # Mixed first, since xxh3 treats short inputs much alike under seeds that are close.
     seed = xxhash.xxh3_64_intdigest(str(seed).encode())
     threshold = int(fraction * 2**64)
@@ -30,7 +31,7 @@ def sampled(batches: Iterable[Batch], fraction: float, seed: int) -> Iterator[Ba
     for batch in batches:
         data = memoryview(batch.data)
         starts = (
-            data[start : min(end, start + _HASHED_BYTES)]
+            data[start + ignored : min(end, start + _HASHED_BYTES)]
             for start, end in pairwise(batch.offsets.tolist())
         )
         chosen = np.array([xxhash.xxh3_64_intdigest(start, seed) < threshold for start in starts])
