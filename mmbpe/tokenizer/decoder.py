@@ -1,14 +1,19 @@
-"""From ids back to bytes."""
+"""From ids back to text."""
 
+import codecs
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from mmbpe.errors import UsageError
+from mmbpe.kernels.decode import TokenJoiner
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Replace, SplitRules
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.tokenizer.model import Model
+
+_NOT_PLAIN_IDS = (TypeError, OverflowError, LookupError)
+_NOT_FLAT = "decode takes one flat sequence of ids, such as [1, 2]. For rows, use decode_batch."
 
 
 def space_mark(rules: SplitRules) -> MarkSpaces | None:
@@ -40,35 +45,96 @@ def byte_lengths(model: Model) -> Int64s:
 
 
 class Decoder:
-    def __init__(self, model: Model) -> None:
-        self._marking = space_mark(model.rules)
-        self._vocab_size = model.vocab_size
-        # By id. A dict, since a list would take negative ids.
-        self._tokens = {
-            id_: spelling or name.encode()
-            for id_, (name, spelling) in enumerate(zip(model.names, model.spellings(), strict=True))
-            if name is not None
-        }
-        self._tokens |= {id_: bytes([byte]) for byte, id_ in enumerate(model.byte_ids) if id_ >= 0}
+    def __init__(self, model: Model, *, skip_special: bool = False) -> None:
+        marking = space_mark(model.rules)
+        self.mark = marking.mark if marking else ""
+        self.is_prefixed = marking is not None and marking.prefix != "never"
+        self._tokens = [
+            None if name is None else spelling or name.encode()
+            for name, spelling in zip(model.names, model.spellings(), strict=True)
+        ]
+        for byte, id_ in enumerate(model.byte_ids):
+            if id_ >= 0:
+                self._tokens[id_] = bytes([byte])
+        for id_ in model.special_ids.values() if skip_special else ():
+            self._tokens[id_] = b""
+        self._joiner = TokenJoiner(self._tokens, self.mark.encode(), self.is_prefixed)
 
     def token(self, id_: int) -> bytes:
         """The text that one id stands for inside a document. b"" for an id that is not in use."""
-        return self._with_spaces(self._tokens.get(id_, b""))
+        return self._joiner.data([int(id_)], False) if self._is_in_use(id_) else b""
+
+    def spelling(self, id_: int) -> bytes:
+        """The bytes of one token, with spaces as the rules write them."""
+        return self._tokens[self._checked(id_)] or b""
+
+    def text(self, ids: Any) -> str:
+        if type(ids) is not list:
+            ids = _listed(ids)
+        try:
+            return self._joiner.text(ids)
+        except _NOT_PLAIN_IDS:
+            return self._joiner.text(list(map(self._checked, ids)))
+
+    def texts(self, rows: Any) -> list[str]:
+        texts = []
+        for row in _listed(rows):
+            if not isinstance(row, Iterable):
+                raise UsageError("decode_batch takes rows of ids. For one row, use decode.")
+            texts.append(self.text(row))
+        return texts
 
     def decode(self, ids: Iterable[int], *, is_start: bool = True) -> bytes:
         """At a document's start, the space that SentencePiece-style rules put there comes off."""
-        numbers: Any = ids.tolist() if hasattr(ids, "tolist") else ids
+        numbers = _listed(ids)
         try:
-            data = self._with_spaces(b"".join(map(self._tokens.__getitem__, numbers)))
-        except KeyError as id_:
-            raise UsageError(
-                f"The tokenizer has no token with the id {id_}. Its ids run from 0 to "
-                f"{self._vocab_size - 1:,}: check that these came from the same tokenizer."
-            ) from None
-        except TypeError:
-            raise UsageError("decode takes one flat sequence of ids, such as [1, 2].") from None
-        is_prefixed = self._marking is not None and self._marking.prefix != "never"
-        return data.removeprefix(b" ") if is_prefixed and is_start else data
+            return self._joiner.data(numbers, is_start)
+        except _NOT_PLAIN_IDS:
+            return self._joiner.data(list(map(self._checked, numbers)), is_start)
 
-    def _with_spaces(self, data: bytes) -> bytes:
-        return data.replace(self._marking.mark.encode(), b" ") if self._marking else data
+    def _is_in_use(self, id_: int) -> bool:
+        return 0 <= id_ < len(self._tokens) and self._tokens[id_] is not None
+
+    def _checked(self, id_: Any) -> int:
+        """An id as an `int`, from any kind of number."""
+        number = id_.tolist() if hasattr(id_, "tolist") else id_
+        if not isinstance(number, int | float):
+            raise UsageError(_NOT_FLAT)
+        if number % 1 or not self._is_in_use(int(number)):
+            raise UsageError(
+                f"The tokenizer has no token with the id {number}. Its ids run from 0 to "
+                f"{len(self._tokens) - 1:,}: check that these came from the same tokenizer."
+            )
+        return int(number)
+
+
+class DecodeStream:
+    """Decodes ids as a model writes them. The pieces join to the `decode` of them all."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._owes_space = decoder.is_prefixed
+
+    def step(self, id_: int) -> str:
+        """The text that this id completes: "" inside a character."""
+        return self._shown(self._characters.decode(self._decoder.spelling(id_)))
+
+    def flush(self) -> str:
+        """U+FFFD if the ids stopped inside a character, else ""."""
+        return self._shown(self._characters.decode(b"", final=True))
+
+    def _shown(self, text: str) -> str:
+        if self._decoder.mark:
+            text = text.replace(self._decoder.mark, " ")
+        if text and self._owes_space:
+            self._owes_space = False
+            return text.removeprefix(" ")
+        return text
+
+
+def _listed(ids: Any) -> list[Any]:
+    numbers = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(numbers, Iterable):
+        raise UsageError(_NOT_FLAT)
+    return numbers if type(numbers) is list else list(numbers)

@@ -52,7 +52,7 @@ def _export_gpt2(tokenizer: Tokenizer, folder: Path) -> None:
     files: dict[str, Iterable[bytes]] = {
         gpt2_files.MERGES_NAME: merges,
         gpt2_files.VOCAB_NAME: gpt2_files.vocab_to_json(model),
-        hf_config.FILE_NAME: [hf_config.config_to_json(model, "GPT2Tokenizer")],
+        **hf_config.config_files(model, "GPT2Tokenizer"),
     }
     write_folder(model, folder, files, tokenizer._meta)
     if model.rules.steps != (GPT2_SPLIT,):

@@ -4,14 +4,13 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
-from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, hub, tiktoken_file
+from mmbpe.tokenizer.formats import gpt2_files, hf_json, hub, tiktoken_file
 from mmbpe.tokenizer.formats.folder import (
     FORMAT,
     META_NAME,
@@ -19,7 +18,9 @@ from mmbpe.tokenizer.formats.folder import (
     meta_of,
     read_record,
 )
+from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, as_folder, is_loaded_object
 from mmbpe.tokenizer.formats.named_vocabulary import Malformed, reading
+from mmbpe.tokenizer.formats.side_files import SideFiles, read_side_files
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 
@@ -27,9 +28,12 @@ _MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME)
 
 
 def load_model(
-    source: StrPath, pattern: str | None, budget: LoadingBudget | None = None
+    source: StrPath | LoadedObject, pattern: str | None, budget: LoadingBudget | None = None
 ) -> tuple[Model, Json]:
     """The model, and what its folder records of how it was trained."""
+    if is_loaded_object(source):
+        with as_folder(source) as folder:
+            return _load(folder, pattern, budget)
     path = locate(source)
     with explained_os_errors(path):
         return _load(path, pattern, budget)
@@ -48,17 +52,21 @@ def _load(path: Path, pattern: str | None, budget: LoadingBudget | None) -> tupl
                 f"{path} does not say how text is split. Give --pattern, such as cl100k or o200k."
             )
         return tiktoken_file.read_tiktoken(path, SplitRules.from_pattern(pattern)), {}
+    is_ours = record is not None and path.name in record["files"]
     with _collector_paused():
-        model, files = _read(path, pattern)
-    if record is None or path.name not in record["files"]:
+        model, files = _read(path, pattern, read_side_files(folder, is_ours=is_ours))
+    if record is None or not is_ours:
         return model, {}
     return model, meta_of(record) if _is_as_saved(model, files, record) else {}
 
 
-def locate(source: StrPath) -> Path:
+def locate(source: object) -> Path:
     """The file or folder of this name, or else the download of the Hub's model of this name."""
     if not isinstance(source, str | os.PathLike) or source == "":
-        raise UsageError(f"A tokenizer is given by its path or its Hub name, not by {source!r}.")
+        raise UsageError(
+            "A tokenizer is given by its path or its Hub name, or as an object of `tokenizers` or "
+            f"`transformers`, not by {source!r:.80}."
+        )
     if os.path.exists(path := user_path(source)):
         return path
     if isinstance(source, str) and hub.could_be_model_name(source):
@@ -92,10 +100,9 @@ def _main_file(folder: Path, record: Json | None) -> Path:
     )
 
 
-def _read(path: Path, pattern: str | None) -> tuple[Model, list[Path]]:
+def _read(path: Path, pattern: str | None, side: SideFiles) -> tuple[Model, list[Path]]:
     """The model, and the files that it was read from."""
-    files = [path, path.with_name(hf_config.FILE_NAME)]
-    config, added = hf_config.read_config(path.parent)
+    files = [path, side.path]
     if path.suffix.lower() in (".txt", ".bpe"):
         merges_path, vocab_path = path, _partner(path, "merges", "vocab", ".json")
     else:
@@ -106,9 +113,9 @@ def _read(path: Path, pattern: str | None) -> tuple[Model, list[Path]]:
             if not isinstance(document, dict):
                 raise Malformed("it holds no JSON object")
             if isinstance(document.get("model"), dict):
-                model = hf_json.model_from_json(document, config, path)
+                model = hf_json.model_from_json(document, side.conventions, path)
                 if path.name == hf_json.FILE_NAME:
-                    model = hf_json.with_listed_tokens(model, added, files[1])
+                    model = side.completing_json(model)
                 _note_unused(pattern, model, path)
                 return model, files
             if set(map(type, document.values())) != {int}:
@@ -118,10 +125,10 @@ def _read(path: Path, pattern: str | None) -> tuple[Model, list[Path]]:
             raise Error(
                 f"{path} holds a vocabulary but no merges. Put {merges_path.name} beside it."
             )
-    rules = SplitRules.from_pattern("gpt2" if pattern is None else pattern)
+    rules = side.rules_of_merges(pattern)
     vocab = vocab_path if vocab_path.is_file() else None
-    model = gpt2_files.read_gpt2_files(merges_path, vocab, rules, added)
-    return replace(model, conventions=config), [merges_path, vocab_path, files[1]]
+    model = gpt2_files.read_gpt2_files(merges_path, vocab, rules, side.listed)
+    return side.completing(model), [merges_path, vocab_path, files[1]]
 
 
 def _partner(path: Path, own: str, other: str, suffix: str) -> Path:

@@ -1,7 +1,7 @@
 """A tokenizer as plain data, whatever file it came from: rules, a vocabulary and a segmenter."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from operator import length_hint
 from typing import Any
@@ -66,7 +66,8 @@ class Model:
         return self.segmenter
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "ids"}
+        """Without what is cached, so that use does not change a tokenizer's pickle."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def vocab_size(self) -> int:
@@ -209,6 +210,11 @@ class Model:
         """Every special token that has a role, as a chat template sees them: `bos_token`..."""
         return dict(sorted({**self.conventions.roles, **self.role_names()}.items()))
 
+    def with_conventions(self, conventions: Conventions) -> "Model":
+        model = replace(self, conventions=conventions)
+        vars(model).update(vars(self), conventions=conventions)  # nothing cached rests on them
+        return model
+
     def with_roles(
         self, *, eos: str | None = None, bos: str | None = None, pad: str | None = None
     ) -> "Model":
@@ -221,7 +227,7 @@ class Model:
                     f"--{role}-token {content!r} is not a special token. Add it with --special."
                 )
             roles[f"{role}_token"] = content
-        return replace(self, conventions=self.conventions.with_roles(roles))
+        return self.with_conventions(self.conventions.with_roles(roles))
 
     def with_merges(self, pairs: Sequence[tuple[int, int]] | Int32s) -> "Model":
         """This model with more merges, of which number k makes the id `vocab_size + k`."""

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
-from mmbpe.tokenizer.decoder import Decoder, byte_lengths
+from mmbpe.tokenizer.decoder import Decoder, DecodeStream, byte_lengths
 from mmbpe.tokenizer.encoder import AllowSpecial, BatchEncoder, warn_of_dropped
 from mmbpe.tokenizer.formats.folder import save_folder
+from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, to_transformers
 from mmbpe.tokenizer.loading import load_model
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.post_processor import frame_ids, framed
 from mmbpe.tokenizer.texts import batches_of, utf8_of
 
 # The most that remembered words may take. The table starts small and grows with the text.
@@ -55,7 +57,7 @@ class TokenBatch:
 
 
 class Tokenizer:
-    """A BPE tokenizer, from `Tokenizer.load` or `mmbpe.train`.
+    """A tokenizer, from `Tokenizer.load` or `mmbpe.train`.
 
     It never changes. Threads may share one, and it works in forked and spawned processes.
     """
@@ -73,22 +75,23 @@ class Tokenizer:
         return f"<Tokenizer of {counted(self.vocab_size, 'token')}, {self.fingerprint}>"
 
     @classmethod
-    def load(cls, source: StrPath, *, pattern: str | None = None) -> "Tokenizer":
+    def load(cls, source: "TokenizerSource", *, pattern: str | None = None) -> "Tokenizer":
         """Load a folder, a tokenizer.json, vocab.json, merges.txt or .tiktoken, or a Hub name.
 
+        `NAME@REVISION` pins the latter. An object of `tokenizers` or `transformers` is taken too.
         `pattern` is for files that hold none: `gpt2` by default, and required for .tiktoken.
 
         >>> gpt2 = Tokenizer.load("openai-community/gpt2")
         >>> gpt2.vocab_size
         50257
         """
-        model, meta = load_model(source, pattern)
-        return cls(model, meta=meta)
+        loaded = as_tokenizer(source, pattern)
+        return cls(loaded._model, meta=loaded._meta)
 
     def save(self, folder: StrPath) -> None:
         """Write tokenizer.json, tokenizer_config.json, vocab.json, merges.txt and meta.json.
 
-        A tokenizer that is already in `folder` is replaced. Other files stay.
+        A tokenizer that is already in `folder` is replaced, chat templates too. Other files stay.
         """
         save_folder(self._model, user_path(folder), self._meta)
 
@@ -117,8 +120,14 @@ class Tokenizer:
         """The id of the configured padding token, else of `<pad>`."""
         return self._model.role_id("pad")
 
-    def encode(self, text: str, *, allow_special: bool | Iterable[str] = False) -> list[int]:
-        """The ids of `text`, with nothing added at either end.
+    def encode(
+        self,
+        text: str,
+        *,
+        allow_special: bool | Iterable[str] = False,
+        add_special_tokens: bool = False,
+    ) -> list[int]:
+        """The ids of `text`. `add_special_tokens` puts the post-processor's tokens around them.
 
         A special token in the text is plain text, unless `allow_special` is True or holds it.
 
@@ -131,10 +140,14 @@ class Tokenizer:
         dropped_before = encoder.dropped
         ids = encoder.encode_text(data, allowed)
         self._put_back(encoder, dropped_before)
-        return ids
+        return [*self._frame[0], *ids, *self._frame[1]] if add_special_tokens else ids
 
     def encode_batch(
-        self, texts: Iterable[str], *, allow_special: bool | Iterable[str] = False
+        self,
+        texts: Iterable[str],
+        *,
+        allow_special: bool | Iterable[str] = False,
+        add_special_tokens: bool = False,
     ) -> TokenBatch:
         """The ids of each of `texts`: strings, or an Arrow array of them.
 
@@ -149,22 +162,44 @@ class Tokenizer:
         dropped_before = encoder.dropped
         for batch in batches:
             batch_ids, offsets = encoder.encode(batch, allow_special=allowed)
+            if add_special_tokens:
+                batch_ids, offsets = framed(batch_ids, offsets, *self._frame)
             ids += batch_ids.data
             lengths.append(np.diff(offsets))
         self._put_back(encoder, dropped_before)
         return TokenBatch(view(ids, np.int32), bounds_of(np.concatenate(lengths), np.int64))
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, special tokens included. Part of a character gives U+FFFD.
+    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
+        """The text of `ids`, with or without the special tokens. Part of a character gives U+FFFD.
 
         >>> gpt2.decode([31373, 995])
         'hello world'
         """
-        return self.decode_bytes(ids).decode(errors="replace")
+        return (self._skipping_decoder if skip_special else self._decoder).text(ids)
 
-    def decode_bytes(self, ids: Iterable[int]) -> bytes:
+    def decode_bytes(self, ids: Iterable[int], *, skip_special: bool = False) -> bytes:
         """As `decode`, in UTF-8 and with parts of characters as they are."""
-        return self._decoder.decode(ids)
+        return (self._skipping_decoder if skip_special else self._decoder).decode(ids)
+
+    def decode_batch(
+        self, rows: Iterable[Iterable[int]], *, skip_special: bool = False
+    ) -> list[str]:
+        """The text of each row: of lists, a matrix or a `TokenBatch`.
+
+        >>> gpt2.decode_batch([[31373, 995], [31373, 50256]], skip_special=True)
+        ['hello world', 'hello']
+        """
+        decoder = self._skipping_decoder if skip_special else self._decoder
+        return decoder.texts(rows)
+
+    def decode_stream(self, *, skip_special: bool = False) -> DecodeStream:
+        """For ids that come one at a time: `step` gives the new text, and "" inside a character.
+
+        >>> stream = gpt2.decode_stream()
+        >>> [stream.step(id_) for id_ in (31373, 995)]
+        ['hello', ' world']
+        """
+        return DecodeStream(self._skipping_decoder if skip_special else self._decoder)
 
     def token_to_id(self, token: str | bytes) -> int | None:
         """The id of one token, by its text or else by its name in vocab.json. None if it has none.
@@ -175,6 +210,32 @@ class Tokenizer:
         if not isinstance(token, str | bytes):
             raise UsageError(f"A token is a str or bytes, not {type(token).__name__}.")
         return self._model.find(token)
+
+    def id_to_token(self, id_: int) -> str | None:
+        """The token's name in `get_vocab`, or None for an id that is not in use.
+
+        >>> gpt2.id_to_token(995), gpt2.id_to_token(60_000)
+        ('Ġworld', None)
+        """
+        if not hasattr(id_, "__index__"):
+            raise UsageError(f"An id is a whole number, not {id_!r}.")
+        return self._model.names[id_] if 0 <= id_ < self.vocab_size else None
+
+    def get_vocab(self) -> dict[str, int]:
+        """A new dict of every token's id by its name, special and added tokens included.
+
+        >>> gpt2.get_vocab()["Ġworld"]
+        995
+        """
+        return self._model.vocabulary()
+
+    def to_transformers(self) -> Any:
+        """The tokenizer that `transformers.AutoTokenizer` would load from a saved folder.
+
+        >>> gpt2.to_transformers()("hello world").input_ids
+        [31373, 995]
+        """
+        return to_transformers(self._model)
 
     @cached_property
     def token_byte_lengths(self) -> Int64s:
@@ -189,6 +250,14 @@ class Tokenizer:
     def _decoder(self) -> Decoder:
         return Decoder(self._model)
 
+    @cached_property
+    def _skipping_decoder(self) -> Decoder:
+        return Decoder(self._model, skip_special=True)
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        return frame_ids(self._model.conventions.post_processor, self._model.ids)
+
     def _take_encoder(self) -> BatchEncoder:
         try:
             return self._idle_encoders.pop()
@@ -202,8 +271,11 @@ class Tokenizer:
             warn_of_dropped(dropped)
 
 
+TokenizerSource: TypeAlias = Tokenizer | StrPath | LoadedObject
+
+
 def as_tokenizer(
-    tokenizer: Tokenizer | StrPath, pattern: str | None = None, budget: LoadingBudget | None = None
+    tokenizer: TokenizerSource, pattern: str | None = None, budget: LoadingBudget | None = None
 ) -> Tokenizer:
     if isinstance(tokenizer, Tokenizer):
         return tokenizer

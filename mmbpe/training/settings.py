@@ -10,7 +10,7 @@ from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit
-from mmbpe.tokenizer.tokenizer import Tokenizer
+from mmbpe.tokenizer.tokenizer import TokenizerSource
 from mmbpe.training.bpe.limits import Limits, make_plain
 
 
@@ -30,7 +30,7 @@ class TrainKeywords(TypedDict, total=False):
     forbid: str | Sequence[str]
     min_word_count: int | None
     max_words: int | None
-    extend: Tokenizer | StrPath | None
+    extend: TokenizerSource | None
     keep_merges: int | None
     pattern: str | None
     hot_pairs: int | None

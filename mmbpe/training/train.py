@@ -28,7 +28,7 @@ from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit
-from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer, model_of
+from mmbpe.tokenizer.tokenizer import Tokenizer, TokenizerSource, as_tokenizer, model_of
 from mmbpe.training import workspace
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.limits import Limits
@@ -79,7 +79,7 @@ def train(
     forbid: str | Sequence[str] = (),
     min_word_count: int | None = None,
     max_words: int | None = None,
-    extend: Tokenizer | StrPath | None = None,
+    extend: TokenizerSource | None = None,
     keep_merges: int | None = None,
     pattern: str | None = None,
     hot_pairs: int | None = None,

@@ -15,7 +15,7 @@ from mmbpe.runtime.files import StrPath, explained_os_errors
 from mmbpe.runtime.profiling.profiles import profiled
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.tokenizer.loading_budget import LoadingBudget
-from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer
+from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer
 
 _INPUTS_RECORDED = 8
 
@@ -23,7 +23,7 @@ _INPUTS_RECORDED = 8
 @profiled
 def encode(
     inputs: StrPath | Iterable[StrPath] | None = None,
-    tokenizer: Tokenizer | StrPath | None = None,
+    tokenizer: TokenizerSource | None = None,
     *,
     texts: Iterable[str] | Iterable[Mapping[str, object]] | None = None,
     cache_dir: StrPath | None = None,
@@ -81,7 +81,9 @@ def encode(
         running=running,
         folder=KeyFolder(root, encoding.key),
         input_names=recorded + ["texts="] * (texts is not None),
-        tokenizer_name=None if isinstance(tokenizer, Tokenizer) else _recorded_name(tokenizer),
+        tokenizer_name=_recorded_name(tokenizer)
+        if isinstance(tokenizer, str | os.PathLike)
+        else None,
     )
     with explained_os_errors(root):
         return builder.run()

@@ -24,7 +24,7 @@ _UNFINISHED = {"unfinished": True}
 def save_folder(model: Model, folder: Path, meta: Json) -> None:
     files: dict[str, Iterable[bytes]] = {
         hf_json.FILE_NAME: hf_json.model_to_json(model),
-        hf_config.FILE_NAME: [hf_config.config_to_json(model)],
+        **hf_config.config_files(model),
     }
     if is_bpe := isinstance(model.segmenter, Bpe):
         files[gpt2_files.VOCAB_NAME] = gpt2_files.vocab_to_json(model)
@@ -58,7 +58,7 @@ def write_folder(model: Model, folder: Path, files: dict[str, Iterable[bytes]], 
             return
         drafts.write(record_path, FORMAT.dumps(_UNFINISHED))
         drafts.publish(record_path)
-        drafts.remove_old(*(folder / name for name in FILE_NAMES))
+        drafts.remove_old(*_tokenizer_paths(folder))
         drafts.publish(*(folder / name for name in reversed(files)))
         drafts.write(record_path, record)
         drafts.publish(record_path)
@@ -74,9 +74,15 @@ def _draft(drafts: Drafts, path: Path, parts: Iterable[bytes]) -> Json:
     return {"size": size, "checksum": hasher.hexdigest()}
 
 
+def _tokenizer_paths(folder: Path) -> list[Path]:
+    """With the old chat templates, which would otherwise pass for those of the new tokenizer."""
+    return [*(folder / name for name in FILE_NAMES), *hf_config.template_paths(folder).values()]
+
+
 def _holds(folder: Path, files: Json) -> bool:
     """Whether the tokenizer in `folder` is these files and no others."""
-    paths = [folder / name for name in (META_NAME, *FILE_NAMES)]
+    paths = [folder / META_NAME, *_tokenizer_paths(folder)]
+    paths += [folder / name for name in files if folder / name not in paths]
     return all(
         path.is_file()
         and not path.is_symlink()

@@ -1,7 +1,7 @@
 """Hugging Face's tokenizer.json."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +32,7 @@ from mmbpe.tokenizer.formats.named_vocabulary import (
     names_by_id,
 )
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.post_processor import with_current_ids
 from mmbpe.tokenizer.segmenters import Bpe, Segmenter
 from mmbpe.tokenizer.token_names import FALLBACK_NAMES
 
@@ -105,7 +106,7 @@ def model_from_json(document: Json, conventions: Conventions, path: Path) -> Mod
         byte_fallback=unit == "unicode" and bool(part.get("byte_fallback")),
         unknown=unknown,
         fuse_unknown=bool(pieces or part.get("fuse_unk")),
-        conventions=replace(conventions, post_processor=document.get("post_processor")),
+        conventions=_with_own_conventions(conventions, document),
     )
     if per_call := [setting for setting in ("truncation", "padding") if document.get(setting)]:
         warn(
@@ -125,19 +126,29 @@ def model_from_json(document: Json, conventions: Conventions, path: Path) -> Mod
     return model if model.unknown is None or model.unknown in ids else replace(model, unknown=None)
 
 
-def with_listed_tokens(model: Model, listed: dict[int, AddedToken], path: Path) -> Model:
-    """`model` with the tokens that only the configuration at `path` lists, as in transformers."""
-    known = {token.content for token in model.rules.added_tokens}
-    entries = [
-        {"id": id_, **vars(token)}
-        for id_, token in sorted(listed.items())
-        if token.content not in known
-    ]
+def _with_own_conventions(conventions: Conventions, document: Json) -> Conventions:
+    """transformers takes these where the configuration says nothing."""
+    per_call = {name: document.get(name) or {} for name in ("padding", "truncation")}
+    left = {f"{n}_side": "left" for n, part in per_call.items() if part.get("direction") == "Left"}
+    added = {entry["content"] for entry in document.get("added_tokens") or []}
+    pad: Any = per_call["padding"].get("pad_token")
+    return replace(
+        conventions,
+        roles={"pad_token": pad, **conventions.roles} if pad in added else conventions.roles,
+        settings=left | conventions.settings,
+        post_processor=document.get("post_processor"),
+    )
+
+
+def with_tokens(model: Model, tokens: Iterable[tuple[int | None, AddedToken]], path: Path) -> Model:
+    """`model` with tokens that the file at `path` lists, some with an id, as in transformers."""
+    own = {token.content: token for token in model.rules.added_tokens}
+    entries = [{"id": id_, **vars(t)} for id_, t in tokens if own.get(t.content) != t]
     if not entries:
         return model
     ids = dict(model.ids)
-    tokens = [*model.rules.added_tokens, *_add_tokens(entries, ids, path)]
-    return replace(model, rules=model.rules.with_tokens(tokens), names=names_by_id(ids))
+    own |= {token.content: token for token in _add_tokens(entries, ids, path)}
+    return replace(model, rules=model.rules.with_tokens(own.values()), names=names_by_id(ids))
 
 
 def added_token_from_json(entry: Json) -> AddedToken:
@@ -162,7 +173,7 @@ def model_to_json(model: Model) -> Iterator[bytes]:
             "added_tokens": [{"id": id_, **vars(token)} for id_, token in added],
             "normalizer": normalizer_json(model),
             "pre_tokenizer": pre_tokenizer_json(model),
-            "post_processor": _with_current_ids(model.conventions.post_processor, model.ids),
+            "post_processor": with_current_ids(model.conventions.post_processor, model.ids),
             "decoder": decoder_json(model),
             "model": _bpe_settings(model) if is_bpe else hf_unigram.settings(model),
         }
@@ -228,7 +239,7 @@ def _add_tokens(entries: list[Json], ids: dict[str, int], path: Path) -> list[Ad
     for entry in entries:
         if entry["content"]:
             token = tokens[entry["content"]] = added_token_from_json(entry)
-            if ids.setdefault(token.content, len(ids)) != entry["id"]:
+            if ids.setdefault(token.content, len(ids)) != entry["id"] is not None:
                 renumbered.append(entry)
     if renumbered:
         content, stated = renumbered[0]["content"], renumbered[0]["id"]
@@ -237,17 +248,3 @@ def _add_tokens(entries: list[Json], ids: dict[str, int], path: Path) -> list[Ad
             f"in Hugging Face they get others: {content!r} is {ids[content]}, not {stated}."
         )
     return list(tokens.values())
-
-
-def _with_current_ids(part: Any, ids: dict[str, int]) -> Any:
-    """A post-processor names its tokens by id too, and `--keep-merges` may have moved them."""
-    match part:
-        case [str(name), int()] if name in ids:
-            return [name, ids[name]]
-        case {"ids": list(), "tokens": list(names)} if all(str(name) in ids for name in names):
-            return {**part, "ids": [ids[str(name)] for name in names]}
-        case dict():
-            return {key: _with_current_ids(value, ids) for key, value in part.items()}
-        case list():
-            return [_with_current_ids(member, ids) for member in part]
-    return part

@@ -3,58 +3,134 @@
 import re
 from pathlib import Path
 
-from mmbpe.errors import Error
-from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_file
+from mmbpe.errors import Error, warn
+from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, side_files, tiktoken_file
 
-_MODEL_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_MODEL_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@\w[\w./-]*)?", re.ASCII)
+# The first of these sets of files that a model has is its tokenizer.
+_MAIN_FILES = ((hf_json.FILE_NAME,), (gpt2_files.VOCAB_NAME, gpt2_files.MERGES_NAME))
 
 
 def could_be_model_name(source: str) -> bool:
     """Whether to ask the Hub for a path that does not exist. A plain slip stays off the network."""
-    path = Path(source)
-    return (
-        _MODEL_NAME.fullmatch(source) is not None
-        and path.suffix.lower() not in (".json", ".txt", ".model", tiktoken_file.SUFFIX)
-        and not ("/" in source and path.parent.is_dir())
-    )
+    if (match := _MODEL_NAME.fullmatch(source)) is None:
+        return False
+    path = Path(match[1])
+    is_file_name = path.suffix.lower() in (".json", ".txt", ".model", tiktoken_file.SUFFIX)
+    return not is_file_name and not ("/" in match[1] and path.parent.is_dir())
 
 
-def download(name: str) -> Path:
-    """The folder in huggingface_hub's cache that then holds the model's tokenizer files."""
+def download(source: str) -> Path:
+    """The folder in huggingface_hub's cache that then holds the tokenizer of `NAME[@REVISION]`."""
     try:
-        import huggingface_hub
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+        from huggingface_hub import errors
     except ImportError:
         raise Error(
-            f"{name}: no such file or folder. If it is a model on the Hugging Face Hub, "
+            f"{source}: no such file or folder. If it is a model on the Hugging Face Hub, "
             "install the extra that fetches those: pip install 'mmbpe[hub]'"
         ) from None
-
-    def fetch(file_name: str, *, optional: bool = False) -> Path | None:
-        try:
-            return Path(huggingface_hub.hf_hub_download(name, file_name))
-        except EntryNotFoundError as error:
-            if isinstance(error, LocalEntryNotFoundError) and not optional:
-                raise  # the Hub is out of reach
-            return None
-
+    model = _Repository(source)
     try:
-        main = fetch(hf_json.FILE_NAME) or (
-            fetch(gpt2_files.VOCAB_NAME) and fetch(gpt2_files.MERGES_NAME)
-        )
-        if main:
-            fetch(hf_config.FILE_NAME, optional=True)
-            fetch(hf_config.OLDER_FILE_NAME, optional=True)
-            fetch(hf_config.TEMPLATE_NAME, optional=True)
-    except Exception as error:  # the classes differ with huggingface_hub's HTTP library
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        main = next(filter(None, map(model.fetch_all, _MAIN_FILES)), None)
+    except errors.GatedRepoError as error:
         raise Error(
-            f"{name}: no such file or folder, and the Hugging Face Hub did not serve a model of "
-            f"that name. Check the name and the connection.\n({reason})"
+            f"{source} is a gated model. Accept its terms on its page of the Hugging Face Hub, "
+            "and log in with `hf auth login` or by setting HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise Error(
+            f"{model.name} has no branch, tag or commit {model.revision!r} on the Hugging Face "
+            "Hub. Check what follows the @."
+        ) from error
+    except Exception as error:  # the classes differ with huggingface_hub's HTTP library
+        raise Error(
+            f"{source}: no such file or folder, and the Hugging Face Hub did not serve a model of "
+            "that name. Check the name and the connection, and for a private model log in with "
+            f"`hf auth login`.\n({_reason(error)})"
         ) from error
     if main is None:
         raise Error(
-            f"{name}: no such file or folder, and the Hugging Face Hub has no tokenizer.json or "
-            "merges.txt under that name. Check the name."
+            f"{source}: no such file or folder, and the Hugging Face Hub has no tokenizer.json or "
+            "other tokenizer file under that name. Check the name."
         )
+    model.fetch_side_files(main.parent)
     return main.parent
+
+
+class _Repository:
+    def __init__(self, source: str) -> None:
+        self.name, _, revision = source.partition("@")
+        self.revision = revision or None
+
+    def fetch(self, file_name: str) -> Path | None:
+        """None only if the model is known to have no such file."""
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file_name, revision=self.revision))
+        except errors.EntryNotFoundError as error:
+            # A mirror answers 404 without the Hub's header, which passes for an outage.
+            is_local = isinstance(error, errors.LocalEntryNotFoundError)
+            out_of_reach = is_local and not _is_404(error.__cause__)
+            if out_of_reach and not self._is_known(file_name, self.revision):
+                raise
+            return None
+
+    def fetch_all(self, file_names: tuple[str, ...]) -> Path | None:
+        path = None
+        for file_name in file_names:
+            if (path := self.fetch(file_name)) is None:
+                break
+        return path
+
+    def fetch_side_files(self, snapshot: Path) -> None:
+        """A snapshot never changes, so the Hub is asked only once about each of its files."""
+        wanted = side_files.FILE_NAMES[0]
+        try:
+            for wanted in side_files.FILE_NAMES:
+                if not self._is_known(wanted, snapshot.name):
+                    self._fetch_into(snapshot, wanted)
+            if (snapshot / hf_config.TEMPLATE_NAME).exists():
+                wanted = hf_config.TEMPLATES_FOLDER
+                for wanted in self._named_templates():
+                    self._fetch_into(snapshot, wanted)
+        except Exception as error:
+            warn(
+                f"The Hugging Face Hub did not serve {wanted} of {self.name}, nor say that there "
+                "is none. The end token, other roles and the chat template may be wrong or "
+                f"missing: try again when the Hub answers.\n({_reason(error)})"
+            )
+
+    def _fetch_into(self, snapshot: Path, file_name: str) -> None:
+        if self.fetch(file_name) not in (None, snapshot / file_name):
+            raise Error("The model changed while it was being fetched.")
+
+    def _is_known(self, file_name: str, revision: str | None) -> bool:
+        """Whether the cache holds the file, or the Hub's answer that there is none."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self.name, file_name, revision=revision) is not None
+
+    def _named_templates(self) -> list[str]:
+        from huggingface_hub import errors, list_repo_tree
+
+        folder = hf_config.TEMPLATES_FOLDER
+        try:
+            paths = [
+                each.path for each in list_repo_tree(self.name, folder, revision=self.revision)
+            ]
+        except errors.OfflineModeIsEnabled:
+            return []
+        except errors.HfHubHTTPError as error:
+            if not _is_404(error):
+                raise
+            return []
+        return [path for path in paths if path.endswith(".jinja")]
+
+
+def _is_404(error: BaseException | None) -> bool:
+    return getattr(getattr(error, "response", None), "status_code", None) == 404
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
