@@ -40,6 +40,8 @@ def describe_cache(path: StrPath) -> Json:
         "add_eos": manifest.add_eos,
         "add_bos": manifest.add_bos,
         "allow_special": manifest.allow_special,
+        "loss_mask": manifest.has_mask,
+        "chat": manifest.chat,
         "compressed": manifest.compressed,
         "segments": len(manifest.segments),
         "disk_bytes": sum(segment.size for segment in manifest.segments),

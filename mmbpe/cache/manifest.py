@@ -31,6 +31,7 @@ class Manifest:
     add_eos: bool
     allow_special: bool | list[str]
     compressed: bool
+    chat: Json | None  # how conversations were rendered; such a cache has a loss mask
     inputs: list[str]  # the first few, as they were given
     reading: Json
     shard: Json | None  # `index` and `count`, and the `job` that all its shards have in common
@@ -43,6 +44,10 @@ class Manifest:
     @property
     def dtype(self) -> np.dtype[Any]:
         return id_dtype(self.vocab_size)
+
+    @property
+    def has_mask(self) -> bool:
+        return self.chat is not None
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -65,6 +70,7 @@ class Manifest:
         numbers = {segment: number for number, segment in enumerate(self.segments)}
         record |= {
             "dtype": self.dtype.name,
+            "has_mask": self.has_mask,
             "tokens": self.tokens,
             "documents": self.documents,
             "runs": [[numbers[run.segment], *run[1:]] for run in self.runs],
@@ -78,7 +84,7 @@ class Manifest:
             if (cache / TOKEN_LENGTHS).is_file():
                 raise FORMAT.damaged(cache / MANIFEST, "the file is missing")
             raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
-        record: Json = {"sources": None} | FORMAT.read(cache / MANIFEST)
+        record: Json = {"sources": None, "chat": None} | FORMAT.read(cache / MANIFEST)
         segments = [Segment(**segment) for segment in record["segments"]]
         record["runs"] = [Run(segments[number], *bounds) for number, *bounds in record["runs"]]
         return cls(**{field.name: record[_key_of(field.name)] for field in fields(cls)})

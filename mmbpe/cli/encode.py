@@ -3,10 +3,13 @@
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from mmbpe.cli import options
 from mmbpe.cli.cache import cache_dir
+from mmbpe.cli.chat import chat_options
 from mmbpe.cli.console import log, print_path
+from mmbpe.errors import UsageError
 
 
 @click.command("encode")
@@ -35,6 +38,7 @@ from mmbpe.cli.console import log, print_path
     "--allow-special", is_flag=True, help="Turn special tokens in the text into their ids."
 )
 @click.option("--compress", is_flag=True, help="Store the ids as zstd blocks.")
+@chat_options
 @options.reading
 @options.running
 def command(inputs: tuple[str, ...], **settings: Any) -> None:
@@ -45,5 +49,10 @@ def command(inputs: tuple[str, ...], **settings: Any) -> None:
     """
     from mmbpe.cache.build.encode import encode
 
+    is_given = (
+        click.get_current_context().get_parameter_source("add_eos") != ParameterSource.DEFAULT
+    )
+    if settings["chat"] and settings["add_eos"] and is_given:
+        raise UsageError("With --chat, the template writes the end tokens. Leave out --add-eos.")
     print_path(encode(inputs, **settings).path)
     log.info("Next: give this path to mmbpe.Loader in Python, or to `mmbpe export`.")

@@ -45,7 +45,7 @@ class OutputFile:
 class TaskInput:
     """The documents of a task's pieces. Those of small files come many at a time."""
 
-    def __init__(self, pieces: list[Piece], cutter: CutFinder) -> None:
+    def __init__(self, pieces: list[Piece], cutter: CutFinder | None) -> None:
         self.pieces, self._cutter = pieces, cutter
         # Of each piece that has been read to its end.
         self.digests: list[str] = []
@@ -101,7 +101,7 @@ class Done(NamedTuple):
 
 @dataclass
 class Work(ABC):
-    cutter: CutFinder
+    cutter: CutFinder | None  # without one, documents come whole
     scratch: Path
 
     @abstractmethod

@@ -47,6 +47,7 @@ class Splitter:
 
     def __setstate__(self, rules: SplitRules) -> None:
         self.rules = rules
+        self.escape = b""  # is taken out after the search for added tokens, so it can hide one
         self._searches: dict[bool | frozenset[str], tuple[AddedTokenSearch, AddedTokenSearch]] = {}
 
     def split(
@@ -61,7 +62,7 @@ class Splitter:
         data, bounds = normalize(self.rules.normalizers, runs.data, runs.bounds)
         runs = in_normalized.cut(TextRuns(data, bounds, runs.tokens, runs.document_bounds))
 
-        data, bounds = runs.data, runs.bounds
+        data, bounds = replace_text(runs.data, runs.bounds, self.escape, b"")
         run_bounds = np.arange(len(bounds), dtype=np.int32)  # among the pieces
         if not any(isinstance(step, Split) for step in self.rules.steps):
             bounds, run_bounds = (

@@ -5,11 +5,12 @@ import os
 import tempfile
 import time
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from mmbpe.cache.build.assembly import Assembly, Content
+from mmbpe.cache.build.chat_reading import note_chats
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.encoding_work import EncodeDocuments, least_table_memory
 from mmbpe.cache.build.memos import memorize, recall
@@ -55,6 +56,12 @@ class CacheBuilder:
     _damage_reported: set[str] = field(default_factory=set)
 
     def run(self) -> TokenCache:
+        if self.encoding.chat:
+            from mmbpe.chat.renderer import Renderer  # only now, for the sake of start-up
+
+            encoding = self.encoding
+            renderer = Renderer(self.encoding.chat, encoding.model, encoding.allow_special)
+            renderer.warn_of_missing_tokens()
         stamps = self.corpus.stamps
         # Another release may read the same bytes as other documents, which only the digests show.
         memo = json_checksum([VERSION, self._settings, stamps.of_versions])
@@ -108,6 +115,7 @@ class CacheBuilder:
                 caches = self.folder.root.glob(f"{self.folder.name}-*")
                 has_older = not all(journal.note(path.name) for path in caches)
                 has_past = has_older or any(journal.outputs())
+                self._keep_first_day(journal)
             assembly = Assembly(self._cache_settings, file, is_shard=is_shard)
             policy = Reusing(journal, self.folder.segments, assembly, self._report_damage)
             with self._started(journal, scratch, one_pass=not has_past) as job:
@@ -118,10 +126,11 @@ class CacheBuilder:
                     if (cache := self._found(self._path_by_content(job))) is not None:
                         return cache
                     bytes_left = policy.bytes_left(job.pieces)
-                job.run(EncodeDocuments(self._cutter, scratch, self.encoding), policy, bytes_left)
+                job.run(self._work(scratch), policy, bytes_left)
             (draft := scratch / "cache").mkdir()
             assembly.finish(draft / SOURCES)
             self.corpus.report(assembly.statistics)
+            self._note_chats(assembly.statistics)
             if not assembly.statistics.documents and not is_shard:
                 raise self._no_document()
             cache = self._publish(assembly, draft, journal)
@@ -135,6 +144,23 @@ class CacheBuilder:
             _contents(cache),
         )
         return cache
+
+    def _work(self, scratch: Path) -> EncodeDocuments:
+        if self.encoding.chat is None:
+            return EncodeDocuments(self._cutter, scratch, self.encoding)
+        from mmbpe.cache.build.chat_work import EncodeChats
+
+        return EncodeChats(None, scratch, self.encoding)
+
+    def _keep_first_day(self, journal: Journal) -> None:
+        """Pieces of many builds make up a cache, and a template must write one date in all."""
+        if chat := self.encoding.chat:
+            journal.write_note("today", today := journal.note("today") or chat.today)
+            self.encoding = replace(self.encoding, chat=replace(chat, today=today))
+
+    def _note_chats(self, read: ReadStatistics) -> None:
+        if self.encoding.chat is None:
+            note_chats([*read.columns, *self.reading.columns])
 
     def _path_by_content(self, job: Job, *, may_read: bool = False) -> Path | None:
         """Where the cache lies if it exists. None if a piece is new for certain."""
@@ -158,7 +184,8 @@ class CacheBuilder:
     def _started(
         self, journal: Journal, scratch: Path, *, one_pass: bool = False
     ) -> AbstractContextManager[Job]:
-        cutter = None if self.reading.share else self._cutter  # a shard holds whole documents
+        # A shard holds whole documents, and a conversation is never cut.
+        cutter = None if self.reading.share or self.encoding.chat else self._cutter
         inputs = (self.corpus, self._survey, self.running)
         return start_job(
             *inputs, journal, scratch, cutter, _BYTES_WORTH_A_WORKER, one_pass=one_pass
@@ -181,6 +208,7 @@ class CacheBuilder:
             add_eos=encoding.add_eos,
             allow_special=encoding.allowed_json,
             compressed=encoding.compress,
+            chat=encoding.chat.to_json() if encoding.chat else None,
             inputs=self.input_names,
             reading=self.reading.to_json(),
             shard=self._shard,
@@ -220,6 +248,7 @@ class CacheBuilder:
             if read.skipped:
                 warn(f"Skipped {counted(read.skipped, 'bad record')} when this cache was built.")
             self.corpus.report(ReadStatistics(replaced=read.replaced, replaced_in=read.replaced_in))
+            self._note_chats(read)
             warn_of_dropped(manifest_of(cache).dropped_bytes)
             log.info("Found the cache: %s.", _contents(cache))
         return cache

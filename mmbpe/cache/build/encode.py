@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Unpack
 
 from mmbpe.cache.build.builder import CacheBuilder
+from mmbpe.cache.build.chat_reading import for_chats, messages_column
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.cache_layout import KeyFolder, cache_folder
 from mmbpe.cache.read.token_cache import TokenCache
+from mmbpe.chat.settings import ChatSettings
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
 from mmbpe.errors import UsageError
@@ -15,7 +17,7 @@ from mmbpe.runtime.files import StrPath, explained_os_errors
 from mmbpe.runtime.profiling.profiles import profiled
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.tokenizer.loading_budget import LoadingBudget
-from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer
+from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of
 
 _INPUTS_RECORDED = 8
 
@@ -33,6 +35,10 @@ def encode(
     eos_token: str | None = None,
     allow_special: bool | Collection[str] = False,
     compress: bool = False,
+    chat: bool = False,
+    chat_template: StrPath | None = None,
+    train_on: str | None = None,
+    chat_options: Mapping[str, object] | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
     ray: str | None = None,
@@ -50,6 +56,9 @@ def encode(
     `inputs` are files, folders or globs, and `texts` is any iterable of strings. `tokenizer` is a
     `Tokenizer` or what `Tokenizer.load` takes. The keywords are the options of `mmbpe encode`.
 
+    With `chat`, each record is a conversation. It is rendered by the tokenizer's chat template, or
+    by `chat_template`, and `cache.loss_mask(i)` tells which of its tokens are learned.
+
     Only what no earlier cache holds is encoded, and an interrupted call goes on where it stopped.
     Many processes may make the same call at once: one builds, and the others wait.
     """
@@ -58,17 +67,27 @@ def encode(
     options = ReadOptions(**reading)
     if options.format == "counts":
         raise UsageError("Word counts hold no documents to encode. Give the text itself.")
+    if not chat and (chat_template or train_on or chat_options):
+        raise UsageError("--chat-template, --train-on and --chat-option need --chat. Add it.")
+    if chat and add_bos:
+        raise UsageError("With --chat, the template writes the start token. Leave out --add-bos.")
+    column = messages_column(options) if chat else None
+    options = for_chats(options) if chat else options
     running = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     root = cache_folder(cache_dir)
     corpus = Corpus(inputs, texts, options, ignore=[root])
     loaded = as_tokenizer(tokenizer, pattern, LoadingBudget(running))
+    settings = None
+    if chat:
+        settings = ChatSettings.of(model_of(loaded), chat_template, train_on, chat_options, column)
     encoding = Encoding.of(
         loaded,
-        add_eos=add_eos,
+        add_eos=add_eos and not chat,
         add_bos=add_bos,
         eos_token=eos_token,
         allow_special=allow_special,
         compress=compress,
+        chat=settings,
     )
     names = corpus.inputs
     recorded = [*map(_recorded_name, names[:_INPUTS_RECORDED])]

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
+from mmbpe.chat.settings import ChatSettings
 from mmbpe.errors import Error, UsageError
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.tokenizer.encoder import end_token
@@ -23,6 +24,7 @@ class Encoding:
     add_eos: bool
     allow_special: bool | frozenset[str]
     compress: bool
+    chat: ChatSettings | None
 
     @classmethod
     def of(
@@ -34,6 +36,7 @@ class Encoding:
         eos_token: str | None,
         allow_special: bool | Collection[str],
         compress: bool,
+        chat: ChatSettings | None,
     ) -> "Encoding":
         try:
             eos_id = end_token(model_of(tokenizer), eos_token)
@@ -55,6 +58,7 @@ class Encoding:
             add_eos=bool(add_eos),
             allow_special=allowed_tokens(model_of(tokenizer), allow_special) or False,
             compress=bool(compress),
+            chat=chat,
         )
 
     @property
@@ -65,7 +69,8 @@ class Encoding:
     @cached_property
     def checksum(self) -> str:
         tokens = [self.bos_id, self.eos_id, self.add_eos, self.allowed_json]
-        return json_checksum([_KEY_VERSION, self.fingerprint, *tokens, self.compress])
+        chat = [self.chat.checksum] if self.chat else []
+        return json_checksum([_KEY_VERSION, self.fingerprint, *tokens, self.compress, *chat])
 
     @property
     def key(self) -> str:

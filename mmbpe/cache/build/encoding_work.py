@@ -12,7 +12,7 @@ from mmbpe.cache.segment import SegmentWriter
 from mmbpe.corpus.batch import Batch, size_of, slice_of
 from mmbpe.jobs.work import OutputFile, TaskInput, Work
 from mmbpe.runtime import budget
-from mmbpe.runtime.arrays import Int64s, bounds_of, id_dtype
+from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, id_dtype
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
@@ -66,12 +66,18 @@ class EncodeDocuments(Work):
             return
         ended = size_of(batch) - batch.unfinished
         counts[2, owners[0]] += encoder.dropped - dropped_before
-        np.add.at(counts[0], owners, np.diff(offsets).astype(np.int64))
-        owners = owners[:ended]
-        places = counts[1, owners] + np.arange(ended) - owners.searchsorted(owners)
-        np.add.at(counts[1], owners, 1)
         assert batch.records is not None
-        writer.append(ids, offsets[1 : ended + 1], batch.records[:ended] - places)
+        gaps = self._count(counts, offsets, owners, batch.records[:ended])
+        writer.append(ids, offsets[1 : ended + 1], gaps)
+
+    def _count(self, counts: Int64s, offsets: Int32s, owners: Int64s, records: Int64s) -> Int64s:
+        """Add documents to their pieces. `records` are of those that end, whose gaps this gives."""
+        np.add.at(counts[0], owners, np.diff(offsets).astype(np.int64))
+        owners = owners[: len(records)]
+        places = counts[1, owners] + np.arange(len(owners)) - owners.searchsorted(owners)
+        np.add.at(counts[1], owners, 1)
+        gaps: Int64s = records - places
+        return gaps
 
     def _current_encoder(self) -> BatchEncoder:
         room = budget.table_memory()

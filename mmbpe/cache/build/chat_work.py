@@ -1,0 +1,125 @@
+"""The work of `encode --chat`: one task's conversations, as ids and a loss mask in one segment."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import compress, groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmbpe.cache.build.encoding_work import EncodeDocuments
+from mmbpe.cache.segment import SegmentWriter
+from mmbpe.chat.conversation import ConversationParser
+from mmbpe.chat.encoder import ChatEncoder
+from mmbpe.chat.limits import OverLimit
+from mmbpe.chat.renderer import Rendered, Renderer
+from mmbpe.chat.settings import ChatSettings
+from mmbpe.corpus.batch import BATCH_BYTES, Batch, documents_of
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.reading.columns import Unusable
+from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.reading.whole_records import PLACE_BYTES, place_of
+from mmbpe.corpus.statistics import ReadStatistics, no_usable_record
+from mmbpe.errors import Error
+from mmbpe.jobs.work import OutputFile, TaskInput
+from mmbpe.runtime.arrays import Int64s
+from mmbpe.runtime.integrity import Json
+
+_CHARACTERS_AT_ONCE = BATCH_BYTES // 4  # a template may write far more than its records hold
+
+
+class _Waiting(NamedTuple):
+    rendered: Rendered
+    owner: int
+    record: int
+    place: bytes
+
+
+@dataclass
+class EncodeChats(EncodeDocuments):
+    _pieces: list[Piece] = field(default_factory=list, init=False)
+    _found: dict[int, ReadStatistics] = field(default_factory=dict, init=False)  # by piece
+
+    def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
+        self._pieces, self._found = task.pieces, defaultdict(ReadStatistics)
+        facts, results = super().write(task, file)
+        for number, piece in enumerate(task.pieces):
+            read, found = ReadStatistics.from_json(results[number][-1]), self._found[number]
+            # To the reader, each was a good record and all its JSON was text.
+            found.documents, found.records, read.bytes = -found.skipped, -found.skipped, 0
+            read.add(found)
+            if found.skipped and not read.records and piece.recipe.is_whole:
+                raise no_usable_record(piece.source.name, read.bad_records[0])
+            results[number] = (*results[number][:-1], read.to_brief_json())
+        return facts, results
+
+    def _encode(self, batch: Batch, owners: Int64s, writer: SegmentWriter, counts: Int64s) -> None:
+        assert batch.records is not None
+        parser, renderer = ConversationParser(self._settings.column), self._renderer
+        waiting: list[_Waiting] = []
+        size = 0
+        rows = zip(documents_of(batch), owners.tolist(), batch.records.tolist(), strict=True)
+        for document, owner, record in rows:
+            place = document[:PLACE_BYTES]
+            try:
+                conversation = parser.parse(document[PLACE_BYTES:].decode())
+                rendered = renderer.render(conversation, len(document))
+            except Unusable as fault:
+                self._reading(owner).skip(*place_of(place), str(fault))
+            except OverLimit as excess:
+                reading = self._reading(owner)
+                bad = reading.place(*place_of(place), f"the chat template {excess}")
+                raise Error(f"{reading.describe(bad)}, which is the limit. Mend it.") from None
+            else:
+                waiting.append(_Waiting(rendered, owner, record, place))
+                size += len(rendered.text)
+            if parser.replaced:
+                name = self._pieces[owner].source.name
+                self._found[owner].add(ReadStatistics(replaced=parser.replaced, replaced_in=[name]))
+                parser.replaced = 0
+            if size >= _CHARACTERS_AT_ONCE:
+                self._store(waiting, writer, counts)
+                waiting, size = [], 0
+        self._store(waiting, writer, counts)
+
+    def _store(self, waiting: list[_Waiting], writer: SegmentWriter, counts: Int64s) -> None:
+        if not waiting:
+            return
+        encoded = self._chat_encoder.encode(
+            [each.rendered for each in waiting], self._current_encoder()
+        )
+        if not encoded.is_certain.all():
+            for each in compress(waiting, ~encoded.is_certain):
+                fault = "its learned tokens cannot be found for certain"
+                self._reading(each.owner).skip(*place_of(each.place), fault)
+            self._store([*compress(waiting, encoded.is_certain)], writer, counts)
+        elif encoded.dropped and waiting[0].owner != waiting[-1].owner:
+            for _, own in groupby(waiting, attrgetter("owner")):  # to learn whose bytes those were
+                self._store(list(own), writer, counts)
+        else:
+            for each, size in zip(waiting, encoded.sizes, strict=True):
+                self._found[each.owner].bytes += size
+            owners, records = np.array([(each.owner, each.record) for each in waiting]).T
+            counts[2, owners[0]] += encoded.dropped
+            gaps = self._count(counts, encoded.offsets, owners, records)
+            writer.append(encoded.ids, encoded.offsets[1:], gaps, encoded.mask)
+
+    def _reading(self, owner: int) -> Reading:
+        """To report to. A record's place already counts the earlier parts of its stream."""
+        reading = self._pieces[owner].reading()
+        return replace(reading, records_before=0, statistics=self._found[owner])
+
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.encoding.model)
+
+    @property
+    def _settings(self) -> ChatSettings:
+        assert self.encoding.chat is not None
+        return self.encoding.chat
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self._settings, self.encoding.model, self.encoding.allow_special)
