@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import click
 
 from mmbpe.cli.console import log
-from mmbpe.corpus.read_options import DEFAULT_SEPARATOR, FORMATS
+from mmbpe.corpus.read_options import DEFAULT_SEPARATOR, FORMATS, QUOTINGS
 
 Command: TypeAlias = Callable[..., Any]
 Decorator: TypeAlias = Callable[[Command], Command]
@@ -71,7 +71,7 @@ reading = together(
     shared(
         "--format",
         type=click.Choice(FORMATS),
-        help="The format of the inputs. [default: by extension]",
+        help="The format of the inputs. [default: by extension, or else by content]",
     ),
     shared(
         "--column",
@@ -79,6 +79,14 @@ reading = together(
         multiple=True,
         type=WHOLE_TEXT,
         help="The field that holds the text, such as messages[].content. Repeat to join several.",
+    ),
+    shared("--records", metavar="PATH", help="A list whose items are the records, such as data."),
+    shared("--delimiter", metavar="CHAR", help="What stands between the cells of a CSV or TSV."),
+    shared("--no-header", is_flag=True, help="The first row is data. Columns count from 1."),
+    shared(
+        "--quoting",
+        type=click.Choice(QUOTINGS),
+        help="Whether quotes enclose cells (csv) or are text (none).",
     ),
     shared(
         "--separator",

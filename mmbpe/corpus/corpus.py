@@ -164,6 +164,10 @@ class Corpus:
         read_as = f"on {inputs}, read as {' and '.join(sorted(formats))}"
         if self._options.columns and formats <= {"text", "counts"}:
             warn(f"--column has no effect {read_as}. If there are columns, give --format.")
+        if self._options.records and formats <= {"text", "csv", "counts"}:
+            warn(f"--records has no effect {read_as}. If it is JSON, give --format.")
+        if self._options.describes_csv and "csv" not in formats:
+            warn(f"The options for CSV have no effect {read_as}. If it is CSV, give --format.")
         if self._options.lines and "text" not in formats:
             warn(f"--lines has no effect {read_as}. It applies to --format text only.")
 

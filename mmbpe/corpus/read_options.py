@@ -12,12 +12,21 @@ from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import parse_size
 
 FORMATS = ("text", "jsonl", "json", "parquet", "arrow", "csv", "counts")
+QUOTINGS = ("csv", "none")
 DEFAULT_SEPARATOR = "<|endoftext|>"
+
+_TAB_NAMES = ("tab", r"\t")
+# Recorded only where they are set, so that they change neither a cache's name nor a store.
+_LATER_OPTIONS = ("records", "delimiter", "no_header", "quoting")
 
 
 class ReadKeywords(TypedDict, total=False):
     format: str | None
-    column: str | Sequence[str] | None
+    column: str | int | Sequence[str | int] | None
+    records: str | None
+    delimiter: str | None
+    no_header: bool
+    quoting: str | None
     separator: str
     lines: bool
     encoding: str | None
@@ -35,7 +44,11 @@ class ReadOptions:
     """The fields are normalised, so that options of equal meaning are equal."""
 
     format: str | None = None
-    column: str | Sequence[str] | None = ()
+    column: str | int | Sequence[str | int] | None = ()
+    records: str | None = None
+    delimiter: str | None = None
+    no_header: bool = False
+    quoting: str | None = None
     separator: str = DEFAULT_SEPARATOR
     lines: bool = False
     encoding: str | None = None
@@ -53,6 +66,9 @@ class ReadOptions:
         sample = None if self.sample in (None, 1) else float(self.sample or 0)
         normal = {
             "column": self.columns,
+            "records": self.records and self.records.removeprefix(".").removesuffix("[]"),
+            "delimiter": "\t" if self.delimiter in _TAB_NAMES else self.delimiter,
+            "no_header": bool(self.no_header),
             "lines": bool(self.lines),
             "encoding": _codec_name(self.encoding),
             "max_bytes": self.byte_limit,
@@ -70,7 +86,12 @@ class ReadOptions:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (self.column,) if isinstance(self.column, str) else tuple(self.column or ())
+        given = [self.column] if isinstance(self.column, str | int) else self.column or ()
+        return tuple(str(column) if isinstance(column, int) else column for column in given)
+
+    @property
+    def describes_csv(self) -> bool:
+        return bool(self.delimiter or self.no_header or self.quoting)
 
     @property
     def byte_limit(self) -> int | None:
@@ -94,7 +115,7 @@ class ReadOptions:
         share = self.share
         record = {**asdict(self), "column": list(self.columns), "shard": share and list(share)}
         del record["whole_records"]  # the job's own settings tell
-        return record
+        return {key: value for key, value in record.items() if value or key not in _LATER_OPTIONS}
 
     def _check(self) -> None:
         if self.format is not None and self.format not in FORMATS:
@@ -103,6 +124,18 @@ class ReadOptions:
             raise UsageError(f"--on-error must be skip or fail, not {self.on_error!r}.")
         if not all(isinstance(column, str) and column for column in self.columns):
             raise UsageError("--column needs a name, such as text or messages[].content.")
+        if self.no_header and not all(re.fullmatch("[1-9][0-9]*", name) for name in self.columns):
+            raise UsageError("With --no-header, --column takes a number from 1.")
+        if self.records is not None and not (
+            isinstance(self.records, str) and self.records.strip(".[]")
+        ):
+            raise UsageError("--records needs the path of a list, such as data or pages[].items.")
+        if self.delimiter not in (None, *_TAB_NAMES) and not (
+            isinstance(self.delimiter, str) and re.fullmatch('[^"\r\n]', self.delimiter)
+        ):
+            raise UsageError(f"--delimiter must be one character or tab, not {self.delimiter!r}.")
+        if self.quoting not in (None, *QUOTINGS):
+            raise UsageError(f"--quoting must be csv or none, not {self.quoting!r}.")
         if not isinstance(self.separator, str) or re.search("[\ud800-\udfff]", self.separator):
             raise UsageError(f"--separator must be valid text, not {self.separator!r}.")
         if self.lines and self.separator != DEFAULT_SEPARATOR:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
+from mmbpe.corpus.listing.file_types import FileType, kind_of
 from mmbpe.corpus.source import Source
 from mmbpe.errors import Error, warn
 from mmbpe.runtime.integrity import Json
@@ -58,14 +59,24 @@ class ReadStatistics:
     replaced_in: list[str] = field(default_factory=list)
     passed_over_names: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)  # those chosen without --column
+    column_files: dict[str, str] = field(default_factory=dict)  # a file for each of those
+    left_out: float = 0.0  # the highest share of a file's text that lies in its other columns
+    # By topic, two files that could be read in another way, each with what to say of it.
+    doubts: dict[str, list[str]] = field(default_factory=dict)
 
     def skip(self, record: BadRecord) -> None:
         self.skipped += 1
         self.bad_records = sorted({*self.bad_records, record})[:EXAMPLES]
 
-    def pass_over(self, name: str) -> None:
+    def doubt(self, topic: str, *messages: str) -> None:
+        self.doubts[topic] = sorted({*self.doubts.get(topic, ()), *messages})[:2]
+
+    def pass_over(self, name: str, found: FileType | None = None) -> None:
+        """`found` is what the first bytes say that the file is."""
         self.passed_over += 1
         self.passed_over_names = sorted({*self.passed_over_names, name})[:EXAMPLES]
+        if (found := found or kind_of(name).type) and found.role in ("container", "archive"):
+            self.doubt("container", f"Passed over {found.refusal(name)}")
 
     def add(self, other: "ReadStatistics") -> None:
         self.documents += other.documents
@@ -74,6 +85,13 @@ class ReadStatistics:
         self.skipped += other.skipped
         self.replaced += other.replaced
         self.passed_over += other.passed_over
+        self.left_out = max(self.left_out, other.left_out)
+        for topic, messages in other.doubts.items():
+            self.doubt(topic, *messages)
+        for column, file in other.column_files.items():
+            self.column_files[column] = min(self.column_files.get(column, file), file)
+        if other.column_files:
+            self.column_files = dict(sorted(self.column_files.items())[:EXAMPLES])
         if other.cutoff is not None:
             self.cutoff = max(self.cutoff or 0, other.cutoff)
         for name in ("bad_records", "replaced_in", "passed_over_names", "columns"):
@@ -106,15 +124,27 @@ class ReadStatistics:
         if self.passed_over:
             names = _some(self.passed_over_names, self.passed_over)
             log.info("Passed over %s: %s.", counted(self.passed_over, "file"), names)
+        for message in self.warnings():
+            warn(message)
+
+    def warnings(self) -> Iterator[str]:
+        if len({column.lower() for column in self.column_files}) > 1:
+            files = ", ".join(f"{column} in {name}" for column, name in self.column_files.items())
+            yield (
+                f"The files disagree on the text column: {files}. Leave out those that hold no "
+                "text, or pass --column."
+            )
+        for _, (first, *others) in sorted(self.doubts.items()):
+            yield first + " There are more such files." * len(others)
         if self.skipped:
             examples = "".join(f"\n  {record.describe()}" for record in self.bad_records)
-            warn(
+            yield (
                 f"Skipped {counted(self.skipped, 'bad record')} (--on-error fail stops at the "
                 f"first):{examples}"
             )
         if self.replaced:
             more = " and maybe others" if len(self.replaced_in) == EXAMPLES else ""
-            warn(
+            yield (
                 f"Replaced {counted(self.replaced, 'invalid sequence')} with U+FFFD in "
                 f"{', '.join(self.replaced_in)}{more}. If the text is in another encoding, "
                 "name it with --encoding."

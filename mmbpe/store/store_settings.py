@@ -50,7 +50,8 @@ def first_difference(stored: Json, given: Json) -> str | None:
         return f"its special and added tokens are {tokens[0]}, not {tokens[1]}"
     if stored["defaults"] != given["defaults"]:
         return f"its template gave {stored['defaults']}, not {given['defaults']}"
-    for name, value in stored["reading"].items():
-        if given["reading"][name] != value:
-            return f"its --{name.replace('_', '-')} is {value!r}, not {given['reading'][name]!r}"
+    for name in {**stored["reading"], **given["reading"]}:
+        was, now = stored["reading"].get(name), given["reading"].get(name)
+        if was != now:
+            return f"its --{name.replace('_', '-')} is {was!r}, not {now!r}"
     return None

@@ -68,7 +68,7 @@ def test_odd_but_valid_records_are_read(tmp_path):
     "name",
     [
         *(f"b.jsonl{suffix}" for suffix in COMPRESSORS),
-        *["array.json", "a.parquet", "stream.arrow", "b.arrow.zst"],
+        *["array.json", "a.parquet", "b.arrow.zst"],
     ],
 )
 def test_a_file_cut_anywhere_is_an_error_that_names_it(tmp_path, name):

@@ -26,6 +26,7 @@ def read_records(request, tmp_path):
     return read_records
 
 
+@pytest.mark.filterwarnings("ignore:The column")
 @pytest.mark.parametrize(
     ("record", "column"),
     [

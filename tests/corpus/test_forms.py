@@ -10,7 +10,7 @@ from corpus_support import FORMS, as_arrow, as_parquet, pieces, read, saved, shr
 from support import odd_texts
 
 from mmbpe.corpus.statistics import ReadStatistics
-from mmbpe.errors import DataWarning, Error
+from mmbpe.errors import DataWarning
 from mmbpe.runtime import progress
 
 DOCUMENTS = ["first", "", "2024-01-02", "a\r\nb\rc", *odd_texts(1, 80), "long é " * 400, "last"]
@@ -113,7 +113,7 @@ def test_encodings(tmp_path):
     assert read(saved(tmp_path / "a.txt", "café".encode("cp1252")), encoding="cp1252") == ["café"]
     assert read(saved(tmp_path / "b.txt", "café".encode("utf-16")), encoding="cp1252") == ["café"]
     bare = saved(tmp_path / "c.txt", "some plain text".encode("utf-16-le"))
-    with pytest.raises(Error, match="--encoding utf-16-le"):
+    with pytest.warns(DataWarning, match="--encoding utf-16-le"):
         read(bare)
     assert read(bare, encoding="utf-16") == ["some plain text"]
 

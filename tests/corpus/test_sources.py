@@ -79,15 +79,6 @@ def test_an_input_that_gives_nothing_is_an_error(folder, name, message):
         read(folder / name)
 
 
-def test_a_file_whose_name_tells_nothing_is_not_misread_as_text(tmp_path):
-    with pytest.raises(Error, match="--format parquet"):
-        read(saved(tmp_path / "part-0", as_parquet([{"text": "a"}])))
-    path = saved(tmp_path / "part-1", '{"id": 1, "text": "a"}')
-    with pytest.raises(Error, match="--format jsonl"):
-        read(path)
-    assert read(path, column="text") == read(path, format="jsonl") == ["a"]
-
-
 def test_a_file_that_changes_under_the_job_is_an_error(folder):
     (piece,) = pieces(folder / "b.txt")
     saved(folder / "b.txt", "something else")

@@ -9,15 +9,23 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
+from flatbuffers.number_types import Uint8Flags, Uint64Flags
+from flatbuffers.table import Table
+
 from mmbpe.corpus.batch import Batch, CutFinder
 from mmbpe.corpus.formats.lean_pyarrow import pa
-from mmbpe.corpus.formats.tables import choose_columns, explained_arrow_errors, text_batches
+from mmbpe.corpus.formats.tables import (
+    choose_columns,
+    explained_arrow_errors,
+    text_batches,
+    text_sizes_in,
+)
 from mmbpe.corpus.listing.file_types import compression_of
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.compression import BLOCK_BYTES, BlockFile
+from mmbpe.corpus.reading.left_out import note_columns, wants_sizes
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Span
-from mmbpe.corpus.reading.records import note_columns
 from mmbpe.runtime.integrity import checksum
 from mmbpe.runtime.sizes import MIB, format_size
 
@@ -44,10 +52,12 @@ def read(reading: Reading) -> Iterator[Batch]:
         columns = reading.recipe.columns
         if reading.recipe.is_whole:
             columns, batches = _choose_columns(reading, schema, batches)
-        note_columns(reading, columns)
+        note_columns(reading, columns, None)
         number = 1 + (reading.recipe.part[1] if reading.recipe.part else 0)
         for rows in batches:
             rows.validate()
+            if number == 1 and wants_sizes(reading):
+                note_columns(reading, columns, text_sizes_in(rows, columns))
             yield from text_batches(reading, rows, columns, number)
             number += len(rows)
             del rows  # before the next is read
@@ -56,7 +66,7 @@ def read(reading: Reading) -> Iterator[Batch]:
 def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
     size = reading.source.size
     with explained_arrow_errors(reading), reading.open() as file:
-        messages = _messages(file)
+        messages = _messages(file, reading.aside())
         if compression_of(reading.head()) or _has_dictionary(reading):
             yield Span(0, size, reading.recipe)
             return
@@ -80,7 +90,10 @@ def other_checksums(reading: Reading) -> list[str]:
 def _has_dictionary(reading: Reading) -> bool:
     """Its rows then depend on earlier messages, so the file is read as one piece."""
     with reading.open() as file:
-        return any(message.kind != _RECORD_BATCH for message in islice(_messages(file), 1, 2))
+        return any(
+            message.kind != _RECORD_BATCH
+            for message in islice(_messages(file, reading.aside()), 1, 2)
+        )
 
 
 def _choose_columns(
@@ -115,7 +128,7 @@ def _record_batches(reading: Reading) -> tuple[Any, Iterator[Any]]:
 def _claimed(reading: Reading, file: IO[bytes]) -> Iterator[bytes]:
     """The stream as pyarrow wants it, with the memory of each message claimed beforehand."""
     dictionaries = 0
-    for message in _messages(file):
+    for message in _messages(file, reading):
         need = message.body_size
         fits = reading.claims.can_hold("message", dictionaries + need - _ORDINARY_MESSAGE)
         if fits:
@@ -143,11 +156,11 @@ def _claimed(reading: Reading, file: IO[bytes]) -> Iterator[bytes]:
     yield _END_MARK
 
 
-def _messages(file: IO[bytes]) -> Iterator[_Message]:
-    """The caller moves past each body. The mark at the end is what shows that nothing is lost."""
+def _messages(file: IO[bytes], reading: Reading) -> Iterator[_Message]:
+    """The caller moves past each body. Only a stream may lack the mark at the end."""
     position = 0
     prefix = _take(file, 8)
-    if prefix == _FILE_MAGIC:
+    if is_file := prefix == _FILE_MAGIC:
         position += 8
         while not any(prefix := _take(file, 8)):  # padding
             position += 8
@@ -167,7 +180,12 @@ def _messages(file: IO[bytes]) -> Iterator[_Message]:
         message = _parse_header(prefix + _take(file, size), position + 8 + size)
         yield message
         position = message.end
-        prefix = _take(file, 8)
+        if not (prefix := file.read(8)) and not is_file:
+            name = reading.source.name
+            warning = f"{name} has no end mark, so it may have been cut short."
+            reading.statistics.doubt("end mark", warning)
+            return
+        prefix += _take(file, 8 - len(prefix))
 
 
 def _take(file: IO[bytes], size: int) -> bytes:
@@ -177,35 +195,28 @@ def _take(file: IO[bytes], size: int) -> bytes:
 
 
 def _parse_header(header: bytes, body_start: int) -> _Message:
-    """The few fields that matter here, from the FlatBuffers tables Message and RecordBatch."""
+    """From the tables Message and RecordBatch. pyarrow shows these only after it has the body."""
 
-    def number(code: str, at: int) -> int:
-        if not 0 <= at <= len(header) - struct.calcsize(code):
-            raise ValueError("a message header makes no sense")
-        return int(struct.unpack_from(f"<{code}", header, at)[0]) if at else 0
+    def inner(table: Table, field: int) -> Table:
+        return Table(header, table.Indirect(table.Pos + table.Offset(_slot(field))))
 
-    def field(table: int, index: int) -> int:
-        """Where a field is, or 0 if it is absent."""
-        fields = table - number("i", table)
-        is_listed = 4 + 2 * index < number("H", fields)
-        offset = number("H", fields + 4 + 2 * index) if is_listed else 0
-        return table + offset if offset else 0
+    def number(table: Table, field: int, kind: Any = Uint64Flags) -> int:
+        return int(table.GetSlot(_slot(field), 0, kind))
 
-    def target(at: int) -> int:
-        return at + number("I", at)
+    try:
+        message = Table(header, Table(header, 0).Indirect(8))
+        kind, body_size = number(message, 1, Uint8Flags), number(message, 3)
+        rows, starts = 0, []
+        if kind in (_DICTIONARY, _RECORD_BATCH):
+            batch = inner(inner(message, 2), 1) if kind == _DICTIONARY else inner(message, 2)
+            rows, buffers = number(batch, 0), batch.Offset(_slot(2))
+            if batch.Offset(_slot(3)):  # it is compressed
+                extents = header[batch.Vector(buffers) :][: 16 * batch.VectorLen(buffers)]
+                starts = sorted(at for at, size in struct.iter_unpack("<QQ", extents) if size)
+    except (struct.error, TypeError):
+        raise ValueError("a message header makes no sense") from None
+    return _Message(header, kind, body_size, body_start + body_size, rows, starts)
 
-    message = target(8)
-    kind, body_size = number("B", field(message, 1)), number("Q", field(message, 3))
-    if kind not in (_DICTIONARY, _RECORD_BATCH):
-        return _Message(header, kind, body_size, body_start + body_size, 0, [])
-    batch = target(field(message, 2))
-    if kind == _DICTIONARY:
-        batch = target(field(batch, 1))
-    starts = []
-    if field(batch, 3):
-        buffers = target(field(batch, 2))
-        places = range(buffers + 4, buffers + 4 + 16 * number("I", buffers), 16)
-        starts = sorted(number("Q", at) for at in places if number("Q", at + 8))
-    return _Message(
-        header, kind, body_size, body_start + body_size, number("Q", field(batch, 0)), starts
-    )
+
+def _slot(field: int) -> int:
+    return 4 + 2 * field

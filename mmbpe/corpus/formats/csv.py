@@ -6,14 +6,21 @@ import re
 from collections.abc import Iterator
 
 from mmbpe.corpus.batch import Batch
-from mmbpe.corpus.formats.csv_layout import Layout, find_layout, is_cut_off
+from mmbpe.corpus.formats.csv_layout import (
+    LETTER,
+    MOST_WORDS_IN_NAME,
+    Layout,
+    find_layout,
+    is_cut_off,
+)
 from mmbpe.corpus.reading.claims import LONGEST_RECORD, refuse_if_too_long
 from mmbpe.corpus.reading.columns import ColumnSurvey, Unusable, quoted
 from mmbpe.corpus.reading.compression import damaged
 from mmbpe.corpus.reading.decoding import MARK_INVALID
+from mmbpe.corpus.reading.left_out import note_columns, text_sizes
 from mmbpe.corpus.reading.lines import LONG_LINE, whole_lines
 from mmbpe.corpus.reading.reading import Reading, peek
-from mmbpe.corpus.reading.records import note_columns, record_batches
+from mmbpe.corpus.reading.records import record_batches
 from mmbpe.corpus.reading.unheld import UnheldText
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import KIB, format_size
@@ -21,41 +28,56 @@ from mmbpe.runtime.sizes import KIB, format_size
 _SAMPLE_BYTES = 256 * KIB
 _ROW_COPIES = 16  # `csv` and `StringIO` each take four bytes a character, in buffers that double
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
-_LETTER = re.compile(r"[^\W\d]")  # numbers and dates are no text
-_MOST_WORDS_IN_NAME = 5
+_SENTENCE = re.compile(r"\S\s+\S+\s+\S|\w[.!?]$|[^\0-\x7f]{12}")
+_NO_QUOTING = "If quotes are text there, pass --quoting none"
 
 
 def read(reading: Reading) -> Iterator[Batch]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
-    head, blocks = peek(reading.text_blocks(), _SAMPLE_BYTES)
-    if len(head) >= _SAMPLE_BYTES:
-        head = head[: head.rfind(b"\n", 0, _SAMPLE_BYTES) + 1 or _SAMPLE_BYTES]
-    recipe = reading.recipe
-    layout = find_layout(head.decode(errors=MARK_INVALID), recipe.columns, recipe.extension)
-    if layout is not None:
-        columns = _choose_columns(reading, layout)
-        note_columns(reading, columns)
-        yield from record_batches(reading, _records(reading, blocks, layout), columns, "line")
+    start, blocks = peek(reading.text_blocks(), _SAMPLE_BYTES)
+    if not (is_all := len(start) < _SAMPLE_BYTES):
+        start = start[: start.rfind(b"\n", 0, _SAMPLE_BYTES) + 1 or _SAMPLE_BYTES]
+    head = start.decode(errors=MARK_INVALID)
+    if (layout := find_layout(head, reading.recipe, is_all=is_all)) is None:
+        return
+    if layout.doubt:
+        reading.statistics.doubt("layout", f"{reading.source.name} {layout.doubt}.")
+    columns = reading.recipe.columns
+    if not reading.recipe.whole_records:
+        rows = layout.dialect.first_rows(head).items()
+        cells = (
+            zip(layout.header, row, strict=False) for at, row in rows if at > layout.header_line
+        )
+        sample = [{column: cell for column, cell in row if LETTER.search(cell)} for row in cells]
+        columns = _choose_columns(reading, layout, sample)
+        note_columns(reading, columns, text_sizes(sample, columns))
+    yield from record_batches(reading, _records(reading, blocks, layout), columns, "line")
 
 
-def _choose_columns(reading: Reading, layout: Layout) -> tuple[str, ...]:
-    if reading.recipe.whole_records:
-        return reading.recipe.columns
+def _choose_columns(
+    reading: Reading, layout: Layout, sample: list[dict[str, str]]
+) -> tuple[str, ...]:
     name, header = reading.source.name, layout.header
     survey = ColumnSurvey(reading.recipe.columns, name)
     survey.see(dict.fromkeys(header, ""))
-    is_named = survey.is_named
-    for row in layout.sample:
-        cells = zip(header, row, strict=False)
-        survey.see({column: cell for column, cell in cells if _LETTER.search(cell)})
-    columns = survey.choice()
-    if not is_named and (
-        len(columns[0].split()) > _MOST_WORDS_IN_NAME or any(map(_NUMBER.fullmatch, header))
-    ):
-        raise Error(
-            f"{name}, line {layout.header_line} looks like data, not a header. Add a header row "
-            "or pass --column; for one text to a line, pass --format text --lines."
-        )
+    is_unsure = bool(layout.header_line) and not survey.is_named
+    for record in sample:
+        survey.see(record)
+    advice = "If it has no header, pass --no-header"
+    try:
+        columns = survey.choice()
+    except Error as error:
+        is_numbered = any(map(str.isdigit, reading.recipe.columns))
+        if layout.header_line and (is_unsure or is_numbered):
+            raise Error(f"{error}\n{advice}, and a number as --column.") from None
+        raise
+    if is_unsure:
+        doubt = f"{name}, line {layout.header_line} looks like data, not a header. {advice}"
+        if len(columns[0].split()) > MOST_WORDS_IN_NAME or any(map(_NUMBER.fullmatch, header)):
+            raise Error(f"{doubt}; if it has one, pass --column.")
+        labels = {pair for record in sample for pair in record.items() if pair[0] != columns[0]}
+        if _SENTENCE.search(columns[0]) or any(column == cell for column, cell in labels):
+            reading.statistics.doubt("header", f"{doubt}; if it has one, pass --column.")
     for column in columns:
         if header.count(column) > 1:
             raise Error(f"{name} has several columns named {quoted([column])}. Rename one.")
@@ -65,24 +87,38 @@ def _choose_columns(reading: Reading, layout: Layout) -> tuple[str, ...]:
 def _records(
     reading: Reading, blocks: Iterator[bytes], layout: Layout
 ) -> Iterator[tuple[int, object]]:
-    header = layout.header
+    header, recipe, name = layout.header, reading.recipe, reading.source.name
+    may_be_bare = not recipe.quoting and (
+        layout.dialect.delimiter == "\t" or recipe.extension == ".tsv"
+    )
     lines = _Lines(reading, blocks)
     for number, row in layout.dialect.rows(lines):
         lines.row_size = 0
         if number <= layout.header_line:
             continue
         if is_cut_off(row):
-            raise damaged(
-                reading.source.name, f"a quote in the row at line {number} is never closed"
+            raise Error(
+                f"{name}: a quote in the row at line {number} is never closed. {_NO_QUOTING}; "
+                "else the file is truncated."
             )
         if isinstance(row, csv.Error):
-            yield number, Unusable("a quote inside a quoted cell is not doubled")
+            yield number, Unusable(f"a quote inside a quoted cell is not doubled. {_NO_QUOTING}")
         elif any(row[len(header) :]):
             yield number, Unusable(f"{len(row)} cells under a header of {len(header)}")
-        elif row == header and len(header) > 1:
+        elif row == header and len(header) > 1 and layout.header_line:
             yield number, Unusable("the header again")
         elif len(header) == 1 or len(row) > 1 or row[0].strip():
+            if may_be_bare and any(_holds_rows(cell, len(header)) for cell in row):
+                doubt = f"In {name}, the quotes from line {number} make one cell of several rows"
+                reading.statistics.doubt(
+                    "quoting", f"{doubt}. {_NO_QUOTING}, or else --quoting csv."
+                )
+                may_be_bare = False
             yield number, dict(zip(header, row, strict=False))
+
+
+def _holds_rows(cell: str, width: int) -> bool:
+    return "\n" in cell and cell.count("\t") >= len(re.findall("[\r\n]+", cell)) * (width - 1)
 
 
 class _Lines:

@@ -13,10 +13,11 @@ from mmbpe.corpus.formats.text import spans_between
 from mmbpe.corpus.reading.claims import DEEPEST_NESTING
 from mmbpe.corpus.reading.columns import ColumnSurvey, Unusable, steps_of
 from mmbpe.corpus.reading.decoding import MARK_INVALID
+from mmbpe.corpus.reading.left_out import note_columns, text_sizes, wants_sizes
 from mmbpe.corpus.reading.lines import whole_lines
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Recipe, Span
-from mmbpe.corpus.reading.records import note_columns, record_batches
+from mmbpe.corpus.reading.records import record_batches
 from mmbpe.corpus.reading.unheld import UnheldText
 from mmbpe.corpus.statistics import no_usable_record
 from mmbpe.errors import Error
@@ -39,11 +40,15 @@ def read(reading: Reading, blocks_of: LineSource = Reading.text_blocks) -> Itera
     columns = reading.recipe.columns
     if reading.recipe.is_whole:
         columns = choose_columns(reading, blocks_of)
-    note_columns(reading, columns)
+    note_columns(reading, columns, None)
+    is_unseen = wants_sizes(reading)
     is_top_level = _is_top_level(columns) and not reading.recipe.whole_records
     key = columns[0].encode(errors=MARK_INVALID)
     number = 0
     for block in whole_lines(reading, blocks_of(reading), _KERNEL_COPIES, _parsed_size_of_part):
+        if is_unseen and block and not block.isspace():
+            note_columns(reading, columns, text_sizes(_first_records(block), columns))
+            is_unseen = False
         at = 0
         while at < len(block):
             end = len(block)
@@ -58,6 +63,12 @@ def read(reading: Reading, blocks_of: LineSource = Reading.text_blocks) -> Itera
                 number += block.count(b"\n", at, end)
                 at = end
         block = text = b""  # a long record must not be held while the next is gathered
+
+
+def _first_records(block: bytes) -> Iterator[object]:
+    for line in _abridged_lines(iter([block]), _LONGEST_SAMPLE // 4):
+        with suppress(ValueError, RecursionError):
+            yield _decode(line.decode(errors="replace"))
 
 
 def _is_top_level(columns: tuple[str, ...]) -> bool:
@@ -106,7 +117,7 @@ def choose_columns(reading: Reading, blocks_of: LineSource) -> tuple[str, ...]:
     if has_long_line and not seen_bytes:
         raise Error(
             f"The records of {name} are too large to look for the text. Pass --column, "
-            "or --format counts if it holds word counts."
+            "--records if they lie in a list, or --format counts if it holds word counts."
         )
     if not seen_bytes:
         raise no_usable_record(name, first_fault)
@@ -123,9 +134,9 @@ def _usual_field(start: bytes) -> str | None:
     return survey.choice()[0] if survey.is_named else None
 
 
-def _abridged_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
+def _abridged_lines(blocks: Iterator[bytes], longest: int = 4 * KIB) -> Iterator[bytes]:
     """Lines with their long strings shortened. One that is still too long is cut short."""
-    abridger = Abridger(4 * KIB)
+    abridger = Abridger(longest)
     rest = b""
     for block in blocks:
         for start in range(0, len(block), 16 * KIB):

@@ -5,25 +5,29 @@ number of the first row within the group, the number of rows, and where the data
 """
 
 import io
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder
+from mmbpe.corpus.formats.arrow_values import is_untyped, may_hold_text
 from mmbpe.corpus.formats.parquet_pages import PageHeader, extent_of, pages_between
+from mmbpe.corpus.formats.parquet_sizes import text_sizes_of
 from mmbpe.corpus.formats.parquet_views import Stopped, Unreadable, WithGap
 from mmbpe.corpus.formats.tables import (
     choose_columns,
     explained_arrow_errors,
     fields_of,
     text_batches,
+    text_sizes_in,
 )
 from mmbpe.corpus.listing.file_types import compression_of
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.hashing import HashedFile, RangeHasher
+from mmbpe.corpus.reading.left_out import MUCH, note_columns, share_left_out, wants_sizes
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Span
-from mmbpe.corpus.reading.records import note_columns
 from mmbpe.runtime.sizes import KIB, MIB, format_size
 
 _MOST_ROWS = 8192
@@ -35,7 +39,7 @@ def read(reading: Reading) -> Iterator[Batch]:
     with explained_arrow_errors(reading), _opened(reading) as files:
         table = _Table(reading, *files)
         columns = table.choose_columns() if reading.recipe.is_whole else reading.recipe.columns
-        note_columns(reading, columns)
+        note_columns(reading, columns, table.text_sizes(columns) if wants_sizes(reading) else None)
         first, stop, *pages = reading.recipe.part or (0, table.groups)
         number = 1 + sum(map(table.rows_in, range(first))) + (pages[0] if pages else 0)
         names = fields_of(columns, table.schema)
@@ -134,6 +138,17 @@ class _Table:
             return (rows for group in range(self.groups) for rows in self.rows(group, names))
 
         return choose_columns(self._reading, self.schema, first_rows)
+
+    def text_sizes(self, columns: Sequence[str]) -> Counter[str]:
+        group = next(filter(self.rows_in, range(self.groups)), None)
+        names = [field.name for field in self.schema if may_hold_text(field.type)]
+        if group is None or not names:
+            return Counter()
+        untyped = any(is_untyped(field.type) for field in self.schema)
+        sizes = text_sizes_of(self._chunks(group, names), columns)
+        if untyped and share_left_out(sizes, columns) >= MUCH:  # only rows show the paths inside
+            return text_sizes_in(next(self.rows(group, names)), columns)
+        return sizes
 
     def rows(self, group: int, names: list[str]) -> Iterator[Any]:
         if not self.rows_in(group):

@@ -1,30 +1,45 @@
 """What Parquet and Arrow share: choosing columns, and taking text out of Arrow arrays."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch, batch_spans
+from mmbpe.corpus.formats.arrow_values import (
+    OFFSET_TYPES,
+    bytes_of,
+    example_of,
+    is_untyped,
+    may_hold_text,
+    offsets_of,
+    plain_rows,
+    slices,
+)
 from mmbpe.corpus.formats.lean_pyarrow import pa
 from mmbpe.corpus.reading.claims import refuse_if_too_long
-from mmbpe.corpus.reading.columns import SAMPLE_RECORDS, ColumnSurvey, plain_name, quoted, steps_of
+from mmbpe.corpus.reading.columns import (
+    SAMPLE_RECORDS,
+    USUAL_NAMES,
+    ColumnSurvey,
+    Unusable,
+    plain_name,
+    quoted,
+    steps_of,
+)
 from mmbpe.corpus.reading.compression import damaged
+from mmbpe.corpus.reading.left_out import text_sizes
 from mmbpe.corpus.reading.lines import LONG_LINE
 from mmbpe.corpus.reading.reading import Reading
-from mmbpe.corpus.reading.records import record_batches
+from mmbpe.corpus.reading.records import inside, items_of, record_batches
 from mmbpe.corpus.reading.sizing import parts_of
+from mmbpe.errors import Error
+from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.sizes import MIB, format_size
 
-_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
-_BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
-_OFFSET_TYPES = {
-    pa.string(): np.int32,
-    pa.binary(): np.int32,
-    pa.large_string(): np.int64,
-    pa.large_binary(): np.int64,
-}
 _COPIES_AS_OBJECTS = 10  # a str takes up to four bytes a character, and is joined and encoded
 
 
@@ -50,16 +65,48 @@ def choose_columns(
         # With none of them, the first column makes each row a record that the job can refuse.
         wanted = [name for name in schema.names if plain_name(name) in reading.recipe.columns]
         return tuple(wanted or schema.names[:1])
-    survey = ColumnSurvey(reading.recipe.columns, reading.source.name)
-    survey.see({field.name: _example(field.type) for field in schema})
-    if not survey.is_named and len(survey.paths) > 1:
-        names = fields_of(survey.paths, schema)
-        slices = (part for rows in first_rows(names) for part in _slices(rows.select(names)))
-        for seen, row in enumerate(row for part in slices for row in part.to_pylist()):
-            survey.see(row)
-            if seen >= SAMPLE_RECORDS or survey.text_length > MIB:
+    recipe = reading.recipe
+    survey = ColumnSurvey(recipe.columns, reading.source.name)
+    example = {field.name: example_of(field.type) for field in schema}
+    for _, record in items_of([(0, example)], recipe.records):
+        if isinstance(record, Unusable):
+            raise Error(f"In {reading.source.name}, {record}. Check --records.")
+        survey.see(record)
+    # The type of JSON or of a map does not tell what is in it.
+    untyped = [field.name for field in schema if is_untyped(field.type)]
+    if recipe.columns:
+        untyped = [name for name in untyped if not survey.has_seen_enough()]
+    elif survey.is_named:
+        untyped = [name for name in untyped if plain_name(name) in USUAL_NAMES]
+    if untyped or (not survey.is_named and len(survey.paths) > 1):
+        names = fields_of([recipe.records] if recipe.records else survey.paths + untyped, schema)
+        for record in islice(_first_records(reading, first_rows(names), names), SAMPLE_RECORDS + 1):
+            survey.see(record)
+            if survey.text_length > MIB:
                 break
-    return survey.choice()
+    prefix = f"{recipe.records}[]." * bool(recipe.records)
+    return tuple((prefix + column).rstrip(".") if prefix else column for column in survey.choice())
+
+
+def _first_records(reading: Reading, batches: Iterable[Any], names: list[str]) -> Iterator[object]:
+    """The fields `names` as Python's objects, a few rows at a time."""
+    for rows in batches:
+        for part in slices(rows.select(names)):
+            numbered = enumerate(plain_rows(part))
+            yield from (record for _, record in items_of(numbered, reading.recipe.records))
+
+
+def text_sizes_in(rows: Any, columns: Sequence[str]) -> Counter[str]:
+    """As `text_sizes`. A row that is long or invalid is not made an object."""
+
+    def records() -> Iterator[object]:
+        names = [field.name for field in rows.schema if may_hold_text(field.type)]
+        for part in slices(rows.slice(0, SAMPLE_RECORDS).select(names)):
+            with suppress(pa.ArrowException):
+                part.validate(full=True)
+                yield from plain_rows(part) if bytes_of(part) <= LONG_LINE else ()
+
+    return text_sizes(records(), columns)
 
 
 def fields_of(columns: Sequence[str], schema: Any) -> list[str]:
@@ -68,94 +115,63 @@ def fields_of(columns: Sequence[str], schema: Any) -> list[str]:
     return list(dict.fromkeys(path if path in names else steps_of(path)[0] for path in columns))
 
 
-def _example(kind: Any) -> object:
-    """A value of this type, as far as the choice of a column cares."""
-    if kind in _STRINGS or kind in _BINARIES:
-        return "" if kind in _STRINGS else b""
-    if pa.types.is_struct(kind):
-        return {field.name: _example(field.type) for field in kind}
-    if pa.types.is_dictionary(kind):
-        return _example(kind.value_type)
-    return [_example(kind.value_type)] if hasattr(kind, "value_type") else 0
-
-
 def text_batches(
     reading: Reading, rows: Any, columns: Sequence[str], first_row: int
 ) -> Iterator[Batch]:
     """The documents of a record batch, whose first row has the number `first_row` in its file."""
-    rows = rows.select(fields_of(columns, rows.schema))
-    if (
-        list(columns) == rows.schema.names
-        and len(columns) == 1
-        and not reading.recipe.whole_records
-    ):
-        column = rows.column(0)
-        if column.type in _OFFSET_TYPES:
-            yield from _from_buffers(reading, column, quoted(columns), first_row)
-            return
-    for part in _slices(rows):
+    if (column := flat_column(reading, rows, columns)) is not None and column.type in OFFSET_TYPES:
+        return _from_buffers(reading, column, quoted(columns), first_row)
+    own = [inside(reading.recipe.records, column) for column in columns]
+    return record_batches(reading, records_of(reading, rows, columns, first_row), own, "row")
+
+
+def flat_column(reading: Reading, rows: Any, columns: Sequence[str]) -> Any:
+    """The array that is all of the text, if there is one."""
+    is_flat = len(columns) == 1 and columns[0] in rows.schema.names
+    return rows.column(columns[0]) if is_flat and not reading.recipe.whole_records else None
+
+
+def records_of(
+    reading: Reading, rows: Any, columns: Sequence[str], first_row: int
+) -> Iterator[tuple[int, object]]:
+    """Numbered records, with the fields that hold `columns`."""
+    for part in slices(rows.select(fields_of(columns, rows.schema))):
         if len(part) == 1:
-            _claim_row(reading, _size_of(part))
-        yield from record_batches(reading, enumerate(part.to_pylist(), first_row), columns, "row")
+            _claim_row(reading, bytes_of(part))
+        yield from items_of(enumerate(plain_rows(part), first_row), reading.recipe.records)
         first_row += len(part)
 
 
-def _slices(rows: Any) -> Iterator[Any]:
-    """Slices that are small as Python objects, however unevenly the text lies."""
-    if len(rows) <= 1 or (len(rows) <= 4096 and _size_of(rows) <= BATCH_BYTES):
-        yield rows
-    else:
-        yield from _slices(rows.slice(0, len(rows) // 2))
-        yield from _slices(rows.slice(len(rows) // 2))
-
-
-def _size_of(rows: Any) -> int:
-    """`nbytes` counts all that a slice shares with its array, if that has views or a dictionary."""
-    size = 0
-    for column in rows.columns:
-        if column.type in (pa.string_view(), pa.binary_view()):
-            views = np.frombuffer(
-                column.buffers()[1], np.int32, 4 * len(column), 16 * column.offset
-            )
-            size += int(views[::4].sum())
-        elif pa.types.is_dictionary(column.type) and column.type.value_type in _OFFSET_TYPES:
-            ends = _offsets_of(column.dictionary)
-            used = np.array([at for at in column.indices.to_pylist() if at is not None], np.int64)
-            size += int((ends[used + 1] - ends[used]).sum())
-        else:
-            size += column.nbytes
-    return size
-
-
-def _offsets_of(column: Any) -> Any:
-    offsets = np.frombuffer(column.buffers()[1], _OFFSET_TYPES[column.type])
-    return offsets[column.offset : column.offset + len(column) + 1]
-
-
-def _from_buffers(reading: Reading, column: Any, name: str, first_row: int) -> Iterator[Batch]:
+def string_runs(reading: Reading, column: Any) -> Iterator[tuple[Int64s, memoryview, int | None]]:
+    """The strings between nulls: their bounds in some data, and where the next null is."""
     for start in range(0, len(column), BATCH_DOCUMENTS):
         part = column.slice(start, BATCH_DOCUMENTS)
-        validity, _, data = part.buffers()
-        offsets = _offsets_of(part).astype(np.int64)
-        if offsets[0] < 0 or offsets[-1] > len(data or b"") or np.any(np.diff(offsets) < 0):
-            raise damaged(reading.source.name, f"the offsets of {name} are out of order")
-        nulls = []
+        validity, _, buffer = part.buffers()
+        offsets, data = offsets_of(part).astype(np.int64), memoryview(buffer or b"").cast("B")
+        if offsets[0] < 0 or offsets[-1] > len(data) or np.any(np.diff(offsets) < 0):
+            raise damaged(reading.source.name, "the offsets of its text are out of order")
+        first = 0
         if part.null_count:
             bits = np.frombuffer(validity, np.uint8)[part.offset // 8 :][: len(part) // 8 + 2]
             is_valid = np.unpackbits(bits, bitorder="little")[part.offset % 8 :][: len(part)]
-            nulls = np.flatnonzero(is_valid == 0).tolist()
-        after_null = 0
-        for null in [*nulls, len(part)]:
-            for first, stop in batch_spans(offsets, after_null, null):
-                low, high = int(offsets[first]), int(offsets[stop])
-                if high - low > BATCH_BYTES:
-                    yield from parts_of(memoryview(data).cast("B")[low:high])
-                else:
-                    text = data[low:high].to_pybytes() if high > low else b""
-                    yield Batch(text, (offsets[first : stop + 1] - low).astype(np.int32))
-            if null < len(part):
-                reading.skip("row", first_row + start + null, f"{name} is null or missing")
-            after_null = null + 1
+            for null in np.flatnonzero(is_valid == 0).tolist():
+                yield offsets[first : null + 1], data, start + null
+                first = null + 1
+        yield offsets[first:], data, None
+
+
+def _from_buffers(reading: Reading, column: Any, name: str, first_row: int) -> Iterator[Batch]:
+    for offsets, data, null in string_runs(reading, column):
+        for first, stop in batch_spans(offsets, 0, len(offsets) - 1):
+            low, high = int(offsets[first]), int(offsets[stop])
+            if high - low > BATCH_BYTES:
+                yield from parts_of(data[low:high])
+            else:
+                yield Batch(
+                    bytes(data[low:high]), (offsets[first : stop + 1] - low).astype(np.int32)
+                )
+        if null is not None:
+            reading.skip("row", first_row + null, f"{name} is null or missing")
 
 
 def _claim_row(reading: Reading, size: int) -> None:

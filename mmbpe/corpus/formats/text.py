@@ -1,16 +1,20 @@
 """Plain text: documents between separators, or one to a line."""
 
-import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO
 
 import numpy as np
 
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder, batch_of
+from mmbpe.corpus.listing.file_types import HEAD_BYTES, type_of
 from mmbpe.corpus.reading import reading as layout
-from mmbpe.corpus.reading.decoding import character_start, encoding_of
+from mmbpe.corpus.reading.claims import ARROW_BYTES
+from mmbpe.corpus.reading.decoding import character_start
+from mmbpe.corpus.reading.first_bytes import TELLING_BYTES, format_of
+from mmbpe.corpus.reading.pipeline import reader_of
 from mmbpe.corpus.reading.reading import Reading, peek
-from mmbpe.corpus.reading.recipe import Span
+from mmbpe.corpus.reading.recipe import Recipe, Span
 from mmbpe.errors import Error
 from mmbpe.kernels.plain_text import is_utf8, split_documents
 from mmbpe.runtime.arrays import view
@@ -18,16 +22,17 @@ from mmbpe.runtime.sizes import KIB
 
 _WINDOW = 64 * KIB
 _WINDOWS_BEFORE_CUT = 4  # a separator is the better boundary, if one is near
-_JSON_RECORD = re.compile(rb'(\xef\xbb\xbf)?\{(".{0,999})?"(?i:text|content)": ?"')
-_BINARY_FORMATS = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 
 
 def read(reading: Reading) -> Iterator[Batch]:
     """A long document comes in parts, the first of which has at least half a batch's bytes."""
     recipe = reading.recipe
-    head, blocks = peek(reading.inflated_blocks())
-    if recipe.is_head and _is_passed_over(reading, head):
-        return
+    blocks = reading.inflated_blocks()
+    if recipe.is_head and recipe.is_guess:
+        head, blocks = peek(blocks, HEAD_BYTES if reading.end is None else TELLING_BYTES)
+        if (format := format_of(head, recipe.encoding)) != "text":
+            yield from _read_as(format, reading, head)
+            return
     separator = recipe.separator.encode()
     continued = recipe.continued
     rest = b""
@@ -47,30 +52,44 @@ def read(reading: Reading) -> Iterator[Batch]:
         yield batch_of([rest], continued=continued, unfinished=recipe.unfinished)
 
 
-def _is_passed_over(reading: Reading, head: bytes) -> bool:
-    recipe, name = reading.recipe, reading.source.name
-    if recipe.is_guess and not recipe.is_optional and _JSON_RECORD.match(head):
-        raise Error(f"{name} looks like JSON Lines. Pass --format jsonl, or else --format text.")
-    if not _may_be_binary(reading, head):
-        return False
-    for magic, format in _BINARY_FORMATS.items():
-        if head.startswith(magic) and not recipe.is_optional:
-            raise Error(f"{name} is not text. Pass --format {format}.")
-    if recipe.is_optional:
-        reading.statistics.pass_over(f"{name} (not text)")
-    return recipe.is_optional
+def _read_as(format: str | None, reading: Reading, head: bytes) -> Iterator[Batch]:
+    """A file whose name tells nothing, and whose first bytes say that it is no plain text."""
+    name, found = reading.source.name, type_of(head)
+    if format is None:
+        if reading.recipe.is_optional and not (found and found.role == "dump"):
+            reading.statistics.pass_over(name if found else f"{name} (not text)", found)
+            return
+        remedy = "If it is, pass --format text, or name its --encoding."
+        raise found.refusal(name) if found else Error(f"{name} is not text. {remedy}")
+    if reading.end is None:  # what has been read of a stream cannot be read again
+        format = "jsonl" if format == "json" else format
+        raise Error(f"{name} looks like {format}. Pass --format {format}, or else --format text.")
+    if format != "json":
+        reading.claims.claim("pyarrow", ARROW_BYTES, f"for reading {name}")
+    reading.recipe = _recipe_as(format, reading.recipe)
+    yield from reader_of(format).read(reading)
 
 
-def _may_be_binary(reading: Reading, head: bytes) -> bool:
-    is_utf8_file = encoding_of(head, reading.recipe.encoding)[0] is None
-    return reading.recipe.is_guess and is_utf8_file and b"\0" in head[:KIB]
+def _recipe_as(format: str, recipe: Recipe) -> Recipe:
+    return recipe._replace(
+        format=format, is_guess=False, is_optional=False, separator="", lines=False
+    )
 
 
 def plan(reading: Reading, cutter: CutFinder | None) -> Iterator[Span]:
-    recipe = reading.recipe
-    if reading.is_plain_utf8() and not _may_be_binary(reading, reading.head()):
-        return spans_between(reading, recipe.separator.encode(), cutter)
-    return iter([Span(0, reading.source.size, recipe)])
+    recipe, format = reading.recipe, None
+    if reading.is_plain_utf8():
+        format = (
+            format_of(reading.source.read(0, TELLING_BYTES), None) if recipe.is_guess else "text"
+        )
+    if format == "text":
+        yield from spans_between(reading, recipe.separator.encode(), cutter)
+    elif format == "json":
+        yield from reader_of(format).plan(
+            replace(reading, recipe=_recipe_as(format, recipe)), cutter
+        )
+    else:
+        yield Span(0, reading.source.size, recipe)
 
 
 def spans_between(reading: Reading, separator: bytes, cutter: CutFinder | None) -> Iterator[Span]:

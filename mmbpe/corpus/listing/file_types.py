@@ -31,9 +31,17 @@ class FileType(NamedTuple):
         return self.role not in ("format", "compression")
 
     def refusal(self, file_name: str) -> Error:
-        return Error(f"{file_name}: mmbpe does not read {self.name}. {self.remedy}.")
+        extension = kind_of(file_name).extension
+        what = f"{extension} files ({self.name})" if extension in self.extensions.split() else ""
+        return Error(f"{file_name}: mmbpe does not read {what or self.name}. {self.remedy}.")
 
 
+LFS_POINTER = FileType(
+    "a Git LFS pointer, which stands in for the real file",
+    "dump",
+    signature=rb"version https://git-lfs\.github\.com/spec/v1\r?\n",
+    remedy="Fetch that with `git lfs pull`",
+)
 _UNPACK = "Unpack it"
 _LEAVE_OUT = "Leave it out"
 _TYPES = (
@@ -56,12 +64,7 @@ _TYPES = (
         "tar", "archive", ".tar .tgz .tbz2 .txz .tzst", rb".{257}ustar(?:\x0000|  \0)", _UNPACK
     ),
     FileType("zip", "archive", ".zip", rb"PK(?:\x03\x04|\x05\x06)", _UNPACK),
-    FileType(
-        "a Git LFS pointer, which stands in for the real file",
-        "dump",
-        signature=rb"version https://git-lfs\.github\.com/spec/v1\r?\n",
-        remedy="Fetch that with `git lfs pull`",
-    ),
+    LFS_POINTER,
     FileType("WARC or WET web archives", "dump", ".warc .wet .wat", rb"WARC/[01]\.\d+\r?\n"),
     FileType("MediaWiki XML dumps", "dump", "", rb"(?:<\?xml[^>]*>\s*)?<mediawiki\s[^>]*xmlns"),
     FileType("Feather V1", "container", "", rb"FEA1(?=.{0,60}\0)", "Save it as Feather V2"),
@@ -120,8 +123,8 @@ class Kind(NamedTuple):
 
     @property
     def is_unreadable(self) -> bool:
-        """An archive, an office document, a picture or the like."""
-        return self.type is not None and self.type.is_unreadable
+        """An archive, an office document, a picture or the like, which a folder may well hold."""
+        return self.type is not None and self.type.is_unreadable and self.type.role != "dump"
 
 
 def kind_of(name: str) -> Kind:

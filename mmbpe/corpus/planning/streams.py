@@ -1,7 +1,7 @@
 """Spools what can be read only once into small files, each of which is a piece."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, count
@@ -11,21 +11,19 @@ from typing import IO
 from mmbpe.corpus.batch import BATCH_DOCUMENTS, Batch, CutFinder, batch_of, size_of
 from mmbpe.corpus.formats import json, jsonl, spool
 from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.planning.texts import batches_of_texts
 from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.claims import refuse_if_too_long
-from mmbpe.corpus.reading.columns import WHOLE_RECORD, ColumnSurvey
 from mmbpe.corpus.reading.pipeline import reader_of
 from mmbpe.corpus.reading.reading import Reading, peek
 from mmbpe.corpus.reading.recipe import Recipe, recipe_for
-from mmbpe.corpus.reading.records import note_columns, record_batches
 from mmbpe.corpus.reading.sizing import divided
 from mmbpe.corpus.source import Source, Stream, StreamPart
 from mmbpe.corpus.statistics import ReadStatistics, no_usable_record
-from mmbpe.errors import Error, UsageError
+from mmbpe.errors import UsageError
 from mmbpe.kernels.plain_text import is_utf8
 from mmbpe.runtime.files import explained_os_errors
-from mmbpe.runtime.sizes import MIB
 
 TEXTS = Stream(name="texts", location="texts")
 
@@ -56,11 +54,8 @@ class Spooler:
             raise UsageError("texts= takes documents. For word counts, use a file or Trainer.")
         recipe = recipe_for(TEXTS, replace(options, format="jsonl"))
         reading = Reading(TEXTS, 0, None, recipe)
-        columns, items = _columns_of(_drawn(texts), reading)
         most = min(self._most_documents, BATCH_DOCUMENTS // 4)
-        yield from self._parts(
-            reading, record_batches(reading, enumerate(items, 1), columns, "item", most)
-        )
+        yield from self._parts(reading, batches_of_texts(texts, reading, most))
 
     def _parts(self, reading: Reading, batches: Iterator[Batch]) -> Iterator[Piece]:
         recipe = Recipe(
@@ -134,7 +129,7 @@ class Spooler:
         head, blocks = peek(reading.text_blocks(), json.HEAD_BYTES)
         recipe = reading.recipe._replace(format="jsonl", is_head=False, is_whole=False)
         if not json.looks_like_lines(head, reading.recipe):
-            blocks, recipe = json.relined(reading, blocks, "["), recipe._replace(line_unit="record")
+            blocks, recipe = json.as_lines(reading, blocks), recipe._replace(line_unit="record")
         lines = 0
         rest: bytes | None = b""
         is_first = True
@@ -181,43 +176,3 @@ class Spooler:
         size = os.path.getsize(file.name)
         part = StreamPart(name=reading.source.name, location="", size=size, path=file.name)
         return Piece(part, 0, size, recipe)
-
-
-def _drawn(texts: Iterable[object]) -> Iterator[object]:
-    """Keeps a streaming dataset's network error from being blamed on the spool file."""
-    try:
-        yield from texts
-    except OSError as error:
-        raise Error(f"Reading texts= failed: {error!r}. Call again to go on.") from error
-
-
-def _columns_of(
-    items: Iterator[object], reading: Reading
-) -> tuple[tuple[str, ...], Iterator[object]]:
-    """The columns of rows, or the whole record for strings, and all the items again."""
-    if reading.recipe.whole_records:
-        return reading.recipe.columns, items
-    survey = ColumnSurvey(reading.recipe.columns, TEXTS.name)
-    seen: list[object] = []
-    has_rows = False
-    for item in items:
-        seen.append(item)
-        has_rows |= isinstance(item, Mapping)
-        if not has_rows and isinstance(item, str | bytes):
-            break
-        if item is not None:
-            survey.see(item)
-        if survey.has_seen_enough(is_tired=survey.text_length > MIB) or len(seen) >= 1000:
-            break
-        if survey.text_length > 4 * MIB:
-            break
-    if not has_rows and not any(isinstance(item, list | tuple) for item in seen):
-        return (WHOLE_RECORD,), chain(seen, items)
-    if not has_rows and not reading.recipe.columns:
-        raise UsageError(
-            "texts= takes strings or dicts, not lists. Flatten batches with "
-            "itertools.chain.from_iterable."
-        )
-    columns = survey.choice()
-    note_columns(reading, columns)
-    return columns, chain(seen, items)

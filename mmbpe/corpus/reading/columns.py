@@ -18,7 +18,10 @@ _PLAINLY_LONGER = 3
 _MOST_PATHS = 1000
 _DEEPEST_PATH = 8
 _LONGEST_LIST = 160  # characters of the columns that an error lists
+_WORDS = re.compile(r"[A-Za-z][.,:;!?]?\s+[A-Za-z]|[^\W\0-\x7f]")
 _EACH = "[]"
+_PART_TEXT = "[].text"
+_TURN_TEXT = re.compile(r"(?i)\[\]\.(text|content|content\[\]\.text|value)$")
 
 
 class Unusable(Exception):
@@ -29,7 +32,7 @@ def text_of(record: object, columns: Sequence[str]) -> bytes:
     """The strings at `columns`, joined by line feeds. Some may be null or missing, but not all."""
     strings: list[str] = []
     for column in columns:
-        for value in _values_at(record, column):
+        for value in _texts_at(record, column):
             if isinstance(value, str):
                 strings.append(value)
             elif isinstance(value, bytes):
@@ -41,7 +44,18 @@ def text_of(record: object, columns: Sequence[str]) -> bytes:
     return "\n".join(strings).encode(errors=MARK_INVALID)
 
 
-def _values_at(record: object, column: str) -> list[object]:
+def _texts_at(record: object, column: str) -> list[object]:
+    """A turn's content is a string, or else a list of parts, of which some have a `text`."""
+    if not column.endswith(("content", f"content{_PART_TEXT}")):
+        return values_at(record, column)
+    texts: list[object] = []
+    for value in values_at(record, column.removesuffix(_PART_TEXT)):
+        has_parts = isinstance(value, list | tuple) and all(isinstance(v, Mapping) for v in value)
+        texts += values_at(value, _PART_TEXT) if has_parts else [value]
+    return texts
+
+
+def values_at(record: object, column: str) -> list[object]:
     if isinstance(record, dict | Mapping) and column in record:  # a name may hold a dot
         return [record[column]]
     values = [record]
@@ -71,17 +85,20 @@ class ColumnSurvey:
         self._records = 0
         self._looks_like_counts = False
         self._lengths: Counter[str] = Counter()  # of all the text at each path that has strings
+        self._prose: set[str] = set()  # the paths that have more than ids, labels and addresses
         self._others: dict[str, None] = {}
 
     def see(self, record: object) -> None:
         self._records += 1
         self._looks_like_counts = self._records == 1 and _maps_to_counts(record)
-        for path, value in _leaves(record, "", _DEEPEST_PATH):
+        for path, value in leaves(record):
             if len(self._lengths) + len(self._others) > _MOST_PATHS and not self._is_asked(path):
                 continue
             # Bytes are text only by their column's name, since they may as well be a picture.
             if isinstance(value, str) or (isinstance(value, bytes) and self._is_asked(path)):
                 self._lengths[path] += len(value)
+                if path not in self._prose and is_prose(value):
+                    self._prose.add(path)
             else:
                 self._others[path] = None
 
@@ -120,8 +137,16 @@ class ColumnSurvey:
             return (usual,)
         if any(plain_name(path) == USUAL_NAMES[0] for path in self._others) or not self._lengths:
             raise self._refusal("has no usable record, for want of a text column")
-        (longest, length), *others = self._lengths.most_common(2)
-        if others and length <= _PLAINLY_LONGER * others[0][1]:
+        lengths = self._lengths.copy()
+        for path in self._lengths:
+            lengths[path] += lengths.pop(path + _PART_TEXT, 0)
+        (longest, length), *others = lengths.most_common(2)
+        is_plain = not others or length > _PLAINLY_LONGER * others[0][1]
+        # Short turns may be no longer than their roles, or than the id of their conversation.
+        turns = [path for path in lengths if lengths[path] and _TURN_TEXT.search(path)]
+        if len(turns) == 1 and not (is_plain and longest in self._prose):
+            return (turns[0],)
+        if not is_plain:
             raise self._refusal("has several columns that could be the text")
         return (longest,)
 
@@ -135,7 +160,10 @@ class ColumnSurvey:
         if column in self._lengths:
             return column
         names = (plain_name(column), plain_name(column).removeprefix("."))  # as jq spells a path
-        return next((path for path in self._lengths if plain_name(path) in names), None)
+        found = next((path for path in self._lengths if plain_name(path) in names), None)
+        if not found and self._wanted and column.endswith("content"):
+            return self._find(column + _PART_TEXT)
+        return found
 
     def _refusal(self, problem: str) -> Error:
         others = [f"{path} (not text)" for path in self._others if path not in self._lengths]
@@ -155,16 +183,24 @@ def _maps_to_counts(record: object) -> bool:
     return isinstance(record, dict) and set(map(type, record.values())) in ({int}, {float})
 
 
+def is_prose(value: object) -> bool:
+    """Whether a value has words, unlike an id, a label, a date or an address."""
+    return isinstance(value, str) and _WORDS.search(value, 0, 1000) is not None
+
+
 def plain_name(name: str) -> str:
     return name.strip().lower()
 
 
-def _leaves(value: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
+def leaves(
+    value: object, path: str = "", depth: int = _DEEPEST_PATH
+) -> Iterator[tuple[str, object]]:
+    """`leaves({"a": [{"b": 1}]})` gives `("a[].b", 1)`."""
     if depth and value.__class__ is not str and isinstance(value, Mapping) and value:
         for name, item in value.items():
-            yield from _leaves(item, f"{path}.{name}" if path else str(name), depth - 1)
+            yield from leaves(item, f"{path}.{name}" if path else str(name), depth - 1)
     elif depth and isinstance(value, list | tuple) and value:
         for item in value[:SAMPLE_RECORDS]:
-            yield from _leaves(item, path + _EACH, depth - 1)
+            yield from leaves(item, path + _EACH, depth - 1)
     else:
         yield path or WHOLE_RECORD, value

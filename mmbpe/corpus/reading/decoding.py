@@ -11,7 +11,6 @@ from itertools import chain
 import numpy as np
 
 from mmbpe.corpus.batch import Batch, documents_of, with_documents
-from mmbpe.errors import Error
 from mmbpe.kernels.plain_text import is_utf8
 
 MARK_INVALID = "mmbpe.mark_invalid"  # as `errors=`; in a str, the mark is a lone surrogate
@@ -44,29 +43,17 @@ def encoding_of(head: bytes, default: str | None) -> tuple[str | None, int]:
     return f"{default}-le" if default in ("utf-16", "utf-32") else default, 0
 
 
-def as_utf8(
-    head: bytes, blocks: Iterator[bytes], default: str | None, name: str
-) -> Iterator[bytes]:
+def as_utf8(head: bytes, blocks: Iterator[bytes], default: str | None) -> Iterator[bytes]:
     """A file's first block and the others, without the BOM and in UTF-8."""
     encoding, bom_size = encoding_of(head, default)
     blocks = chain([head[bom_size:]], blocks)
     if encoding is None:
-        _refuse_bare_utf16(head[:512], name)
         yield from blocks
         return
     decoder = codecs.getincrementaldecoder(encoding)(MARK_INVALID)
     for block in blocks:
         yield decoder.decode(block).encode(errors=MARK_INVALID)
     yield decoder.decode(b"", final=True).encode(errors=MARK_INVALID)
-
-
-def _refuse_bare_utf16(head: bytes, name: str) -> None:
-    """Latin text in UTF-16 is valid UTF-8 too, so nothing else would notice."""
-    if b"\0" not in head:
-        return
-    for order, high, low in (("le", head[1::2], head[::2]), ("be", head[::2], head[1::2])):
-        if len(high) >= 8 and high.count(0) > 0.8 * len(high) and low.count(0) < 0.1 * len(low):
-            raise Error(f"{name} looks like UTF-16 with no BOM. Pass --encoding utf-16-{order}.")
 
 
 def character_start(data: bytes | memoryview, position: int) -> int:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from mmbpe.corpus.listing.file_types import compression_of
+from mmbpe.corpus.listing.file_types import HEAD_BYTES, LFS_POINTER, compression_of, type_of
 from mmbpe.corpus.reading import compression
 from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.corpus.reading.decoding import as_utf8, encoding_of
+from mmbpe.corpus.reading.first_bytes import refuse_other_type
 from mmbpe.corpus.reading.hashing import RangeHasher
 from mmbpe.corpus.reading.recipe import Recipe, Span
 from mmbpe.corpus.source import Opened, Source
@@ -17,7 +18,6 @@ from mmbpe.errors import Error
 from mmbpe.runtime.sizes import MIB
 
 PIECE_BYTES = 8 * MIB
-_HEAD_BYTES = 1024  # enough to tell what a file is
 _BLOCKS_KEPT = 2  # of a file's start, at which its reader looks more than once
 
 
@@ -79,24 +79,40 @@ class Reading:
             return blocks
         head, blocks = peek(blocks)
         if found := compression_of(head):
-            return _full(compression.inflate(blocks, found, self.source.name, self.claims))
-        if self.recipe.compression:
+            inflated = compression.inflate(blocks, found, self.source.name, self.claims)
+            head, blocks = peek(_full(inflated))
+        self._check_type(head)
+        if self.recipe.compression and not found:
             raise compression.damaged(self.source.name, f"it is not {self.recipe.compression} data")
         return blocks
+
+    def _check_type(self, head: bytes) -> None:
+        recipe = self.recipe
+        if not recipe.is_guess or (recipe.compression and type_of(head) is LFS_POINTER):
+            refuse_other_type(head, self.source.name, recipe.format, is_forced=recipe.is_forced)
 
     def text_blocks(self, inflated: Iterator[bytes] | None = None) -> Iterator[bytes]:
         """The stretch in UTF-8, not yet checked. A block may end inside a character."""
         blocks = self.inflated_blocks() if inflated is None else inflated
         if not self.recipe.is_head:
             return blocks
-        head = _take(blocks, _HEAD_BYTES)
-        return as_utf8(head, blocks, self.recipe.encoding, self.source.name)
+        head = _take(blocks, HEAD_BYTES)
+        start = head[:HEAD_BYTES]
+        if 4 * start.count(0) > len(start) and not encoding_of(head, self.recipe.encoding)[0]:
+            message = (
+                f"{self.source.name} is full of NUL bytes. If it is text with no BOM, name its "
+                "encoding, as in --encoding utf-16-le."
+            )
+            if self.recipe.format != "text":
+                raise Error(message)
+            self.statistics.doubt("encoding", message)
+        return as_utf8(head, blocks, self.recipe.encoding)
 
     def head(self) -> bytes:
-        """The first raw bytes of the file."""
-        if self._is_small:
-            return peek(self.raw_blocks())[0][:_HEAD_BYTES]
-        return self.source.read(0, _HEAD_BYTES)
+        """The first raw bytes of the file, which are of no other type than its recipe says."""
+        head = peek(self.raw_blocks())[0] if self._is_small else self.source.read(0, HEAD_BYTES)
+        self._check_type(head)
+        return head[:HEAD_BYTES]
 
     def is_plain_utf8(self) -> bool:
         """Whether reading can begin in the middle of the file."""
@@ -120,7 +136,7 @@ class Reading:
         self.statistics.skip(record)
 
 
-def peek(blocks: Iterator[bytes], least: int = _HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
+def peek(blocks: Iterator[bytes], least: int = HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
     """The first bytes, and all the blocks again."""
     head = _take(blocks, least)
     return head, chain([head], blocks)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from mmbpe.corpus.listing.file_types import Kind, kind_of
+from mmbpe.corpus.listing.file_types import HEAD_BYTES, Kind, compression_of, kind_of
 from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.reading.claims import MemoryClaims
+from mmbpe.corpus.reading.compression import inflate
+from mmbpe.corpus.reading.first_bytes import format_of
 from mmbpe.corpus.source import Source
-from mmbpe.errors import Error
 from mmbpe.runtime.integrity import canonical_json, checksum
 
 
@@ -17,12 +19,17 @@ class Recipe(NamedTuple):
     extension: str = ""  # only where the reader goes by it
     is_guess: bool = False  # nothing says that this is text, so the first bytes may say otherwise
     is_optional: bool = False  # if they do, pass it over
+    is_forced: bool = False  # by --format. It only lifts refusals, so digests leave it out.
     encoding: str | None = None
     separator: str = ""
     lines: bool = False
     columns: tuple[str, ...] = ()
     columns_chosen: bool = False  # by the planner, for all the pieces of a file
     whole_records: bool = False  # a document is JSON, with those of `columns` that its record has
+    records: str = ""
+    delimiter: str = ""
+    no_header: bool = False
+    quoting: str = ""
     on_error: str = "skip"
     # Where in its file the piece lies.
     is_head: bool = True
@@ -48,7 +55,7 @@ def recipe_json(recipe: Recipe) -> bytes:
         {
             name: value
             for name, value, default in zip(Recipe._fields, recipe, Recipe(""), strict=True)
-            if value != default or name in ("continued", "unfinished")
+            if (value != default and name != "is_forced") or name in ("continued", "unfinished")
         }
     )
 
@@ -67,22 +74,38 @@ class Span(NamedTuple):
 
 
 def recipe_for(source: Source, options: ReadOptions) -> Recipe:
-    """The recipe of a whole source, as far as its name tells."""
+    """The recipe of a whole source, as far as its name and the options tell."""
     kind = kind_of(source.name)
-    if options.format is None and kind.is_unreadable:
-        raise Error(
-            f"{source.name}: mmbpe does not read {kind.extension} files. Unpack or convert it, or "
-            "name its format with --format."
-        )
-    return _recipe_for(kind, source.is_named, options)
+    format = options.format or kind.format
+    if format is None and kind.type and kind.type.is_unreadable:
+        raise kind.type.refusal(source.name)
+    if options.whole_records and format == "text":
+        format = "json"
+    elif format is None and options.describes_csv:
+        format = "csv"
+    elif format is None and (options.columns or options.records or options.whole_records):
+        format = _format_with_records(source, options)
+    return _recipe_for(kind, format, source.is_named, options)
+
+
+def _format_with_records(source: Source, options: ReadOptions) -> str | None:
+    """A recipe for text has no columns, so this cannot be left to the worker."""
+    found = None
+    if not source.is_stream:
+        head = source.read(0, HEAD_BYTES)
+        if compression := compression_of(head):
+            inflated = inflate(source.blocks(), compression, source.name, MemoryClaims())
+            head = next(filter(None, inflated), b"")
+        found = format_of(head, options.encoding, expects_records=True)
+    if found not in (None, "text"):
+        return found
+    return "json" if source.is_named or options.whole_records else None
 
 
 @lru_cache(maxsize=64)  # a folder has many files of few kinds
-def _recipe_for(kind: Kind, is_named: bool, options: ReadOptions) -> Recipe:
-    format = options.format or kind.format or "text"
-    is_guess = options.format is None and kind.format is None
-    if (is_guess and is_named and options.columns) or (options.whole_records and format == "text"):
-        format, is_guess = "json", False
+def _recipe_for(kind: Kind, format: str | None, is_named: bool, options: ReadOptions) -> Recipe:
+    is_guess, format = format is None, format or "text"
+    is_csv = format == "csv"
     is_text = format == "text"
     return Recipe(
         format=format,
@@ -90,11 +113,16 @@ def _recipe_for(kind: Kind, is_named: bool, options: ReadOptions) -> Recipe:
         extension=kind.extension if format in ("csv", "counts") else "",
         is_guess=is_guess,
         is_optional=is_guess and not is_named,
+        is_forced=options.format is not None,
         encoding=options.encoding,
         separator=("\n" if options.lines else options.separator) if is_text else "",
         lines=is_text and options.lines,
         columns=() if is_text else options.columns,
         whole_records=options.whole_records,
+        records="" if is_text or is_csv else options.records or "",
+        delimiter=(options.delimiter or "") * is_csv,
+        no_header=options.no_header and is_csv,
+        quoting=(options.quoting or "") * is_csv,
         on_error=options.on_error,
         sample=options.sample,
         seed=options.seed,

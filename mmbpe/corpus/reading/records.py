@@ -3,15 +3,28 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch, batch_of
-from mmbpe.corpus.reading.columns import Unusable, quoted, text_of
+from mmbpe.corpus.reading.columns import Unusable, quoted, text_of, values_at
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.whole_records import document_of
 
 
-def note_columns(reading: Reading, columns: Sequence[str]) -> None:
-    """Have the summary name columns that the user did not."""
-    if reading.recipe.columns_chosen or not reading.recipe.columns:
-        reading.statistics.columns = [quoted(columns)]
+def items_of(rows: Iterable[tuple[int, object]], path: str) -> Iterable[tuple[int, object]]:
+    """For --records: the items of the list at `path` in each row, under that row's number."""
+    if not path:
+        return rows
+    missing = [Unusable(f"there is no list at {quoted([path])}")]
+    return (
+        (number, item)
+        for number, row in rows
+        for items in values_at(row, path)
+        for item in (items if isinstance(items, list | tuple) else missing)
+    )
+
+
+def inside(records: str, column: str) -> str:
+    """A path from a row as one from its records: `data` and `data[].text` give `text`."""
+    prefix = f"{records}[]"
+    return (column[len(prefix) + 1 :] or ".") if records and column.startswith(prefix) else column
 
 
 def record_batches(

@@ -5,22 +5,21 @@ For those, the layers of reading would take five times as long as opening the fi
 
 from functools import lru_cache
 
-from mmbpe.corpus.listing.file_types import compression_of
+from mmbpe.corpus.listing.file_types import type_of
+from mmbpe.corpus.reading.first_bytes import RECORD_START
 from mmbpe.corpus.reading.recipe import Recipe
 from mmbpe.kernels.plain_text import is_utf8
 from mmbpe.runtime.sizes import KIB
 
 SMALL_FILE_BYTES = 32 * KIB
 
-_TELLING_STARTS = (b"{", "\ufeff".encode())
+_HARMLESS = ("is_guess", "is_optional", "is_forced", "separator", "on_error")
+_BOM = "\ufeff".encode()
 
 
 @lru_cache(maxsize=64)
 def takes_text_as_it_is(recipe: Recipe) -> bool:
-    harmless = {
-        name: getattr(recipe, name) for name in ("is_guess", "is_optional", "separator", "on_error")
-    }
-    return recipe == Recipe("text", **harmless)
+    return recipe == Recipe("text", **{name: getattr(recipe, name) for name in _HARMLESS})
 
 
 def is_one_document(data: bytes, recipe: Recipe) -> bool:
@@ -28,8 +27,9 @@ def is_one_document(data: bytes, recipe: Recipe) -> bool:
     return (
         bool(data)
         and b"\0" not in data
-        and not data.startswith(_TELLING_STARTS)
+        and not data.startswith(_BOM)
+        and not (recipe.is_guess and RECORD_START.match(data))
         and not (recipe.separator and recipe.separator.encode() in data)
         and (data.isascii() or is_utf8(data))
-        and not compression_of(data)
+        and not type_of(data)
     )
