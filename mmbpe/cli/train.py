@@ -49,6 +49,14 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 @click.option("--eos-token", metavar="TOKEN", help="The end token. [default: <|endoftext|>]")
 @click.option("--bos-token", metavar="TOKEN", help="The start token.")
 @click.option("--pad-token", metavar="TOKEN", help="The padding token.")
+@click.option(
+    "--chat-template",
+    metavar="FILE|chatml",
+    help="The chat template to save. chatml also reserves its tokens.",
+)
+@click.option("--auto-bos", is_flag=True, help="Have transformers put the start token first.")
+@click.option("--auto-eos", is_flag=True, help="Have transformers put the end token last.")
+@_number("--max-length", "The model's context, to which transformers truncates.")
 @_number("--min-frequency", "Stop when no pair stands N times.", default=0)
 @_number("--max-token-bytes", "Learn no token longer than N bytes.")
 @_number("--max-token-words", "Learn no token of more than N space-separated words.")

@@ -24,12 +24,12 @@ from mmbpe.store.long_words import WordLimitCutter
 from mmbpe.store.overwriting import finish_overwriting, overwriting
 from mmbpe.store.store import Store
 from mmbpe.store.store_layout import LOCK, MANIFEST, REPLACEMENT, SCRATCH, WHOLE_REPLACEMENT
-from mmbpe.store.store_settings import rules_and_defaults
+from mmbpe.store.store_settings import rules_and_settings, stored_settings
 from mmbpe.store.word_counting import CountWords
 from mmbpe.store.writer import StoreWriter, writing
 
 if TYPE_CHECKING:
-    from mmbpe.tokenizer.tokenizer import Tokenizer
+    from mmbpe.tokenizer.tokenizer import TokenizerSource
 
 _OWN_NEEDS = Needs(driver=16 * MIB, tables=24 * MIB)
 _BYTES_WORTH_A_WORKER = 3 * MIB
@@ -42,7 +42,7 @@ def ingest(
     *,
     texts: Iterable[str] | Iterable[Mapping[str, object]] | None = None,
     pattern: str | Sequence[str] | None = None,
-    template: "Tokenizer | StrPath | None" = None,
+    template: "TokenizerSource | None" = None,
     special: str | Sequence[str] | None = None,
     added_token: str | Sequence[str] = (),
     overwrite: bool = False,
@@ -69,11 +69,12 @@ def ingest(
     folder = user_path(output)
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     options = ReadOptions(**reading)
-    rules, defaults = rules_and_defaults(pattern, template, special, added_token)
+    stored = None if overwrite else stored_settings(folder)
+    rules, settings = rules_and_settings(pattern, template, special, added_token, stored)
     splitter = Splitter(rules)
     corpus = Corpus(inputs, texts, options, ignore=[folder])
     survey = corpus.survey(run, _OWN_NEEDS)
-    settings = {"rules": rules.to_json(), "defaults": defaults, "reading": options.to_json()}
+    settings["reading"] = options.to_json()
     with _opened(folder, settings, corpus, overwrite=overwrite) as (writer, scratch):
         inputs_now = None if corpus.has_stream else corpus.stamps.of_versions
         if inputs_now and writer.was_finished_with(inputs_now):

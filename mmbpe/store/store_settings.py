@@ -1,43 +1,69 @@
 """The settings that a store is made with, and has to keep."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmbpe.errors import UsageError
-from mmbpe.pretokenize.rules import AddedToken, SplitRules
-from mmbpe.runtime.files import StrPath
+from mmbpe.errors import Error, UsageError
+from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.run_options import strings
+from mmbpe.store.contents import read_manifest
+from mmbpe.tokenizer.token_names import BYTE_NAMES, FALLBACK_NAMES
 
 if TYPE_CHECKING:
-    from mmbpe.tokenizer.tokenizer import Tokenizer
+    from mmbpe.tokenizer.tokenizer import TokenizerSource
 
 _DEFAULT_PATTERN = "cl100k"
 _DEFAULT_SPECIAL = ("<|endoftext|>",)
 
 
-def rules_and_defaults(
+def stored_settings(folder: Path) -> Json | None:
+    """Those of the store in `folder`, if it has any. The writer reports what is wrong with it."""
+    try:
+        settings: Json = read_manifest(folder)["settings"]
+    except (Error, OSError):
+        return None
+    return settings
+
+
+def rules_and_settings(
     pattern: str | Sequence[str] | None,
-    template: "Tokenizer | StrPath | None",
+    template: "TokenizerSource | None",
     special: str | Sequence[str] | None,
     added: str | Sequence[str],
+    stored: Json | None,
 ) -> tuple[SplitRules, Json]:
-    """How the store splits, and the options of `train` that a template gives other defaults."""
+    """How the store splits, and its settings but for reading. `stored` are those it has so far.
+
+    A template gives other `defaults` to options of `train`, and `conventions` to its result.
+    """
     if template is None:
         special = _DEFAULT_SPECIAL if special is None else special
         chosen = _DEFAULT_PATTERN if pattern is None else pattern
-        return SplitRules.from_pattern(chosen, strings(special), strings(added)), {}
-    from mmbpe.tokenizer.tokenizer import as_tokenizer, model_of
-
-    if pattern is not None and not isinstance(pattern, str):
+        rules = SplitRules.from_pattern(chosen, strings(special), strings(added))
+        settings: Json = {"defaults": {}}
+    elif pattern is not None and not isinstance(pattern, str):
         raise UsageError("With --template, one --pattern may name the rules of a file without any.")
-    model = model_of(as_tokenizer(template, pattern))
-    tokens = [token for token in model.rules.added_tokens if special is None or not token.special]
-    tokens += [AddedToken(content, special=True) for content in strings(special or ())]
-    tokens += [AddedToken(content, special=False) for content in strings(added)]
-    contents = {token.content for token in tokens}
-    roles = {role: name for role, name in model.role_names().items() if name in contents}
-    return model.rules.with_tokens(tokens), {"unit": model.unit, **roles}
+    else:
+        from mmbpe.store.template import from_template
+
+        new_special = None if special is None else strings(special)
+        rules, settings = from_template(template, pattern, new_special, strings(added), stored)
+    if stored is None:
+        _refuse_names_of_bytes(rules, settings["defaults"].get("unit", "byte"))
+    return rules, {"rules": rules.to_json(), **settings}
+
+
+def _refuse_names_of_bytes(rules: SplitRules, unit: str) -> None:
+    """`train` would, but only after the whole corpus was counted with them cut out."""
+    names = set(BYTE_NAMES if unit == "byte" else FALLBACK_NAMES)
+    for token in rules.added_tokens:
+        if token.content in names:
+            raise UsageError(
+                f"{token.content!r} cannot be a special or added token, because the alphabet has "
+                "a token of that name, for a byte. Choose a longer one."
+            )
 
 
 def first_difference(stored: Json, given: Json) -> str | None:
@@ -50,6 +76,9 @@ def first_difference(stored: Json, given: Json) -> str | None:
         return f"its special and added tokens are {tokens[0]}, not {tokens[1]}"
     if stored["defaults"] != given["defaults"]:
         return f"its template gave {stored['defaults']}, not {given['defaults']}"
+    for name, value in stored.get("conventions", {}).items():
+        if given["conventions"][name] != value:
+            return f"its template differed in its {name.replace('_', ' ')}"
     for name in {**stored["reading"], **given["reading"]}:
         was, now = stored["reading"].get(name), given["reading"].get(name)
         if was != now:

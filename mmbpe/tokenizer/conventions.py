@@ -1,7 +1,7 @@
 """What travels with a tokenizer beside its vocabulary and its rules."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from mmbpe.runtime.integrity import Json
 
@@ -26,6 +26,13 @@ class Conventions:
         """The template that transformers would choose."""
         name = "tool_use" if with_tools and "tool_use" in self.chat_templates else DEFAULT_TEMPLATE
         return self.chat_templates.get(name)
+
+    def to_json(self) -> Json:
+        return asdict(self) | {"extra_special_tokens": list(self.extra_special_tokens)}
+
+    @classmethod
+    def from_json(cls, record: Json) -> "Conventions":
+        return replace(cls(**record), extra_special_tokens=tuple(record["extra_special_tokens"]))
 
     def with_roles(self, roles: Mapping[str, str]) -> "Conventions":
         return replace(self, roles={**self.roles, **roles})

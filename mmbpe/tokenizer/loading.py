@@ -127,7 +127,7 @@ def _read(path: Path, pattern: str | None, side: SideFiles) -> tuple[Model, list
             )
     rules = side.rules_of_merges(pattern)
     vocab = vocab_path if vocab_path.is_file() else None
-    model = gpt2_files.read_gpt2_files(merges_path, vocab, rules, side.listed)
+    model = gpt2_files.read_gpt2_files(merges_path, vocab, rules, side.listed_for_merges)
     return side.completing(model), [merges_path, vocab_path, files[1]]
 
 

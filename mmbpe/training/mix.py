@@ -3,7 +3,10 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
+from decimal import Context
 from fractions import Fraction
+from itertools import chain
+from operator import mul
 from typing import Any, NamedTuple, TypeAlias
 
 from mmbpe.errors import Error, UsageError, warn
@@ -13,10 +16,14 @@ from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.store.contents import Contents
 from mmbpe.store.store import Store
 from mmbpe.store.store_layout import CHUNKS, MOST_FILES_LISTED, MOST_TEXT_BYTES
+from mmbpe.tokenizer.conventions import Conventions
 from mmbpe.training.weighted_chunks import WeightedChunk
 
 _One: TypeAlias = StrPath | tuple[StrPath, float]
 Stores: TypeAlias = _One | Iterable[_One] | Mapping[Any, float]
+
+_FLOAT_ERROR = Fraction(1, 10**14)
+_MOST_DIGITS, _LEAST_DIGITS = 12, 4  # of a weight that has to be rounded
 
 
 class Part(NamedTuple):
@@ -39,6 +46,8 @@ class Mix:
         tokens = [part.store.rules.added_tokens for part in self.parts]
         self.rules = first.rules.with_tokens(token for some in tokens for token in some)
         self.defaults: Json = first.settings["defaults"]
+        self.conventions = _conventions(self.parts)
+        self.parts = _within_64_bits(self.parts)
         self.scale = math.lcm(*(part.weight.denominator for part in self.parts))
         self.sources = [
             WeightedChunk(store.folder / CHUNKS, chunk, int(weight * self.scale))
@@ -52,7 +61,7 @@ class Mix:
         if self.text_bytes > MOST_TEXT_BYTES:
             raise Error(
                 "The weighted counts add up to more than 64 bits hold. Use smaller weights, "
-                "with fewer decimals."
+                "that lie closer together."
             )
 
     @property
@@ -102,6 +111,33 @@ def _check_rules(parts: list[Part]) -> None:
         )
 
 
+def _within_64_bits(parts: list[Part]) -> list[Part]:
+    """The parts, with their weights rounded if the counts would overflow at the exact ones."""
+    sizes = [sum(chunk.word_bytes for chunk in part.store.chunks) for part in parts]
+    exact = [part.weight for part in parts]
+    rounded = (
+        [Fraction(Context(digits).divide(each.numerator, each.denominator)) for each in exact]
+        for digits in range(_MOST_DIGITS, _LEAST_DIGITS - 1, -1)
+    )
+    for weights in chain([exact], rounded):
+        scale = math.lcm(*(weight.denominator for weight in weights))
+        if sum(map(mul, sizes, weights)) * scale <= MOST_TEXT_BYTES:
+            return [part._replace(weight=w) for part, w in zip(parts, weights, strict=True)]
+    return parts
+
+
+def _conventions(parts: list[Part]) -> Conventions:
+    """Those of the first store that was made with a template."""
+    given = [(name, store.settings.get("conventions")) for name, store, _ in parts]
+    templated = [(name, record) for name, record in given if record]
+    if any(record != templated[0][1] for _, record in templated):
+        warn(
+            "The stores were made with different templates. The roles, chat template and "
+            f"post-processor are those of {templated[0][0]}."
+        )
+    return Conventions.from_json(templated[0][1]) if templated else Conventions()
+
+
 def _check_shards(parts: list[Part]) -> None:
     shards = []
     for name, store, _ in parts:
@@ -137,8 +173,8 @@ def _opened(given: _One, most_files: int) -> Part:
         exact = Fraction(0)
     if exact <= 0:
         raise UsageError(f"The weight of {name} must be a number above 0, not {weight!r}.")
-    if float(simple := exact.limit_denominator()) == float(exact):
-        exact = simple  # the float 1 / 3 means a third
+    if abs((simple := exact.limit_denominator()) - exact) <= exact * _FLOAT_ERROR:
+        exact = simple  # the float 1 / 3 means a third, and 1 - 0.7 three tenths
     return Part(name, Contents.of(path, most_files), exact)
 
 

@@ -24,6 +24,10 @@ class TrainKeywords(TypedDict, total=False):
     eos_token: str | None
     bos_token: str | None
     pad_token: str | None
+    chat_template: StrPath | None
+    auto_bos: bool
+    auto_eos: bool
+    max_length: int | None
     min_frequency: int
     max_token_bytes: int | None
     max_token_words: int | None
@@ -61,6 +65,10 @@ class Settings:
     min_word_count: int | None
     max_words: int | None
     keep_merges: int | None
+    chat_template: str | None = None  # the Jinja itself
+    auto_bos: bool = False
+    auto_eos: bool = False
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         if not self.vocab_sizes:
@@ -73,6 +81,7 @@ class Settings:
         require_at_least(0, "--min-word-count", self.min_word_count)
         require_at_least(1, "--max-words", self.max_words)
         require_at_least(0, "--keep-merges", self.keep_merges)
+        require_at_least(1, "--max-length", self.max_length)
         make_plain(self)
 
     @property

@@ -8,8 +8,13 @@ from mmbpe.pretokenize.rules import AddedToken, SplitRules
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.words import WordList
+from mmbpe.tokenizer.chat_templates import CHATML, CHATML_TOKENS
+from mmbpe.tokenizer.conventions import Conventions
 from mmbpe.tokenizer.extension import base_for_extension
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.post_processor import named_ids
+from mmbpe.tokenizer.word_rules import rules_for_training
+from mmbpe.training.chosen_conventions import with_chosen_conventions
 from mmbpe.training.settings import Settings
 from mmbpe.training.weighted_chunks import WeightedChunk, shared_out
 
@@ -17,7 +22,11 @@ _CODE_POINTS = 0x110000
 
 
 def starting_model(
-    settings: Settings, base: Model | None, rules: SplitRules, characters: list[int]
+    settings: Settings,
+    base: Model | None,
+    rules: SplitRules,
+    characters: list[int],
+    of_template: Conventions,
 ) -> Model:
     """`characters` is the alphabet of the Unicode unit, or what to add to that of `base`."""
     roles = {"eos": settings.eos_token, "bos": settings.bos_token, "pad": settings.pad_token}
@@ -25,19 +34,31 @@ def starting_model(
     tokens += [AddedToken(content, special=True) for content in settings.special]
     tokens += [AddedToken(content, special=False) for content in settings.added_token]
     known = {token.content for token in (*tokens, *(base.rules.added_tokens if base else ()))}
+    needed = [*roles.values(), *CHATML_TOKENS * (settings.chat_template == CHATML)]
+    if base is None:  # one character would be in the alphabet
+        needed += [name for name, _ in named_ids(of_template.post_processor) if len(name) > 1]
     tokens += [
         AddedToken(content, special=True)
-        for content in roles.values()
+        for content in needed
         if content is not None and content not in known
     ]
-    rules = rules.with_tokens(tokens)
     if base is None:
-        return Model.initial(rules, settings.unit or "byte", characters).with_roles(**roles)
-    return base_for_extension(base, rules, settings.keep_merges, characters).with_roles(**roles)
+        model = Model.initial(rules.with_tokens(tokens), settings.unit or "byte", characters)
+        model = model.with_conventions(of_template)
+    else:
+        rules = base.rules if _splits_as_base(base, rules) else rules
+        model = base_for_extension(
+            base, rules.with_tokens(tokens), settings.keep_merges, characters
+        )
+    return with_chosen_conventions(model.with_roles(**roles), settings)
+
+
+def _splits_as_base(base: Model, rules: SplitRules) -> bool:
+    return base.rules.splits_like(rules) or rules_for_training(base).splits_like(rules)
 
 
 def warn_of_other_splitting(base: Model, rules: SplitRules) -> None:
-    if not base.rules.splits_like(rules):
+    if not _splits_as_base(base, rules):
         warn(
             f"The base tokenizer splits by {base.rules.describe()}, and the store by "
             f"{rules.describe()}. The result splits as the store does."

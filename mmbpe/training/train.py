@@ -24,6 +24,7 @@ from mmbpe.runtime.profiling.profiles import profiled
 from mmbpe.runtime.progress import show_progress
 from mmbpe.runtime.run_options import RunOptions, strings
 from mmbpe.runtime.sizes import counted
+from mmbpe.tokenizer.chat_templates import read_chat_template
 from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
@@ -73,6 +74,10 @@ def train(
     eos_token: str | None = None,
     bos_token: str | None = None,
     pad_token: str | None = None,
+    chat_template: StrPath | None = None,
+    auto_bos: bool = False,
+    auto_eos: bool = False,
+    max_length: int | None = None,
     min_frequency: int = 0,
     max_token_bytes: int | None = None,
     max_token_words: int | None = None,
@@ -110,6 +115,10 @@ def train(
         eos_token=eos_token,
         bos_token=bos_token,
         pad_token=pad_token,
+        chat_template=None if chat_template is None else read_chat_template(chat_template),
+        auto_bos=auto_bos,
+        auto_eos=auto_eos,
+        max_length=max_length,
         min_frequency=min_frequency,
         limits=Limits(
             max_token_bytes=max_token_bytes, max_token_words=max_token_words, forbid=strings(forbid)
@@ -192,7 +201,7 @@ class _Training:
             characters = []
             if (self.base.unit if self.base else settings.unit) == "unicode":
                 characters = frequent_characters(sources, settings.alphabet_size, pool)
-            start = starting_model(settings, self.base, mix.rules, characters)
+            start = starting_model(settings, self.base, mix.rules, characters, mix.conventions)
             _require_room(start, min(settings.vocab_sizes), extends=self.base is not None)
             learned = Learned.load(place.checkpoint)
             if learned:

@@ -1,4 +1,4 @@
-"""Real tokenizers from the Hub. Skipped where they cannot be fetched."""
+"""Real tokenizers from the Hub. A download that fails is a failure."""
 
 import functools
 import json
@@ -24,15 +24,11 @@ PUBLISHED = [GPT2, ROBERTA, SMOL, "EleutherAI/pythia-70m", "openai/whisper-tiny"
 
 
 def fetch(name, file_name="tokenizer.json"):
-    try:
-        return hf_hub_download(name, file_name)
-    except Exception as error:
-        pytest.skip(f"{name} cannot be fetched: {error}")
+    return hf_hub_download(name, file_name)
 
 
 @functools.cache
 def published(name):
-    fetch(name)
     return Tokenizer.load(name)
 
 

@@ -29,9 +29,16 @@ _LOOKS_SPECIAL = re.compile(r"<.+>|\[.+\]")
 
 
 def read_gpt2_files(
-    merges_path: Path, vocab_path: Path | None, rules: SplitRules, added: dict[int, AddedToken]
+    merges_path: Path,
+    vocab_path: Path | None,
+    rules: SplitRules,
+    added: dict[int, AddedToken] | None,
 ) -> Model:
-    """`added` holds the tokens that a configuration beside the files lists, by id."""
+    """`added` holds the tokens that a configuration beside the files lists, by id.
+
+    Where nothing says, the special tokens are told by their looks.
+    """
+    is_told, added = added is not None, added or {}
     with reading(merges_path):
         text = merges_path.read_text(encoding="utf-8-sig")
         lines = [line for line in text.split("\n") if line]
@@ -48,7 +55,7 @@ def read_gpt2_files(
         bpe = Bpe(joined_merges([merge_rows(parts, ids)]))
     unmade = ids.keys() - merged - set(FALLBACK_NAMES)
     special = sorted(filter(_LOOKS_SPECIAL.fullmatch, unmade), key=ids.__getitem__)
-    tokens = list(added.values()) or [AddedToken(content, True) for content in special]
+    tokens = added.values() if is_told else [AddedToken(content, True) for content in special]
     return Model(unit, rules.with_tokens(tokens), names, bpe, byte_fallback=unit == "unicode")
 
 

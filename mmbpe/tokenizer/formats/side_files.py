@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mmbpe.errors import Error, printable
+from mmbpe.errors import Error
 from mmbpe.pretokenize.rules import AddedToken, MarkSpaces, SplitRules, Step, Transform
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer import post_processor
@@ -42,6 +42,11 @@ class SideFiles:
     def _class_roles(self) -> dict[str, str]:
         return {role: name for role, name in self._class.roles.items() if role not in self.config}
 
+    @property
+    def listed_for_merges(self) -> dict[int, AddedToken] | None:
+        """None where nothing says which tokens are special."""
+        return self.listed if self.listed or self._class.pattern else None
+
     def rules_of_merges(self, pattern: str | None) -> SplitRules:
         """For a merges.txt, which holds none. `pattern` takes the place of the class's own."""
         unknown = self.class_name if self._class.pattern is None else None
@@ -71,7 +76,7 @@ class SideFiles:
         listed = [
             (i, t) for i, t in sorted(self.listed.items()) if prevails or t.content not in own
         ]
-        model = self._with_named(hf_json.with_tokens(model, listed, self.path))
+        model = self._with_special(hf_json.with_tokens(model, listed, self.path), self.named)
         self._note_other_rules(model)
         processor = model.conventions.post_processor
         if self.class_name == "GPTNeoXTokenizer" and not any(post_processor.named_ids(processor)):
@@ -80,19 +85,19 @@ class SideFiles:
 
     def completing(self, model: Model) -> Model:
         """`model`, from a file that holds no more than a vocabulary, with what these files add."""
-        roles = self._class_roles | dict(self.conventions.roles)
-        conventions = self.conventions.with_roles({**model.conventions.roles, **roles})
-        model = self._with_named(
-            model.with_conventions(conventions),
-            [AddedToken(name, special=True) for name in self._class_roles.values()],
-        )
+        roles = {**model.conventions.roles, **self._class_roles, **self.conventions.roles}
+        model = model.with_conventions(replace(self.conventions, roles=roles))
+        flagged = {token.content: token for token in self.named}
+        in_order = [roles[role] for role in hf_config.ROLES if role in roles]
+        tokens = [flagged.get(name) or AddedToken(name, special=True) for name in in_order]
+        model = self._with_special(model, [*tokens, *self.named])
         return self._finished(model, self._class_processor(model, self.config))
 
-    def _with_named(self, model: Model, more: list[AddedToken] | None = None) -> Model:
+    def _with_special(self, model: Model, tokens: list[AddedToken]) -> Model:
         """transformers makes a special token of each that has a role."""
         own = {token.content for token in model.rules.added_tokens}
-        new = [token for token in (*self.named, *(more or ())) if token.content not in own]
-        return hf_json.with_tokens(model, [(None, token) for token in new], self.path)
+        new = [(None, token) for token in tokens if token.content not in own]
+        return hf_json.with_tokens(model, new, self.path)
 
     def _finished(self, model: Model, processor: Json | None) -> Model:
         settings = self._class.settings | model.conventions.settings
@@ -149,13 +154,13 @@ class SideFiles:
         else:
             return
         if not rebuilt.splits_like(model.rules):
-            note = (
-                f"The ids follow tokenizer.json, as in `tokenizers`: {model.rules.describe()}. "
-                f"transformers 5 loads this model as {self.class_name}, which has rules of its own "
-                "and gives other ids for some texts. It agrees on a folder that mmbpe saved, and "
-                "Tokenizer.load(AutoTokenizer.from_pretrained(...)) takes its rules."
+            log.warning(
+                "The ids are those of tokenizer.json, as in `tokenizers`. transformers 5 loads "
+                "this model as %s, which builds rules of its own and gives other ids for some "
+                "texts. For those, load AutoTokenizer's object. On a folder that mmbpe saved, "
+                "both agree.",
+                self.class_name,
             )
-            log.warning("%s", printable(note))
 
 
 def read_side_files(folder: Path, *, is_ours: bool = False) -> SideFiles:

@@ -1,0 +1,33 @@
+"""The words to train on, for a tokenizer whose rules cut none."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from mmbpe.pretokenize.regex.pattern import compiled
+from mmbpe.pretokenize.rules import Split, SplitRules
+from mmbpe.pretokenize.splitter import Splitter
+from mmbpe.tokenizer.decoder import space_mark
+from mmbpe.tokenizer.model import Model
+
+_MOST_SPANNING = 0.01  # of the tokens. Gemma has one that spans words.
+
+
+def rules_for_training(model: Model) -> SplitRules:
+    """The model's rules, and a cut before each word if only its vocabulary keeps words apart.
+
+    So it is with Llama 2: SentencePiece cut words while training, and needs no cut to encode.
+    """
+    rules, probe = model.rules, b"ab cd"
+    if len(Splitter(rules).split(probe, np.array([0, len(probe)], np.int32)).bounds) > 2:
+        return rules
+    mark = marking.mark if (marking := space_mark(rules)) else " "
+    texts = (token.decode(errors="replace") for token in model.spellings())
+    spanning = sum(mark in text.lstrip(mark) for text in texts)
+    if spanning > _MOST_SPANNING * model.vocab_size:
+        return rules
+    space = mark if mark == " " else re.escape(mark)
+    letter = rf"[^{space}\s]"
+    words = compiled(rf"{space}?{letter}+|{space}+(?!{letter})|{space}+|\s+")
+    return replace(rules, steps=(*rules.steps, Split(words.portable)))

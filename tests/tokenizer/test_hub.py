@@ -1,0 +1,90 @@
+"""Fetching from a stand-in for the Hugging Face Hub, on loopback."""
+
+import functools
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote
+
+import huggingface_hub
+import pytest
+
+from mmbpe import DataWarning, Error, Tokenizer
+
+pytestmark = pytest.mark.filterwarnings("error::mmbpe.DataWarning")
+
+
+@pytest.fixture
+def hub(train_hf, tmp_path, monkeypatch):
+    """Serves `files` by revision and name. A number among them is the status to answer."""
+    state = SimpleNamespace(files={"main": {"tokenizer.json": json.dumps(train_hf())}}, code=None)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            kind, revision, name = self.path.removeprefix("/api/models").split("/", 5)[3:]
+            files, name = state.files.get(unquote(revision)), unquote(name).partition("?")[0]
+            content, code = (files or {}).get(name, 404), state.code
+            if kind == "tree" and (paths := [path for path in files if path.startswith(name)]):
+                content = json.dumps(
+                    [{"type": "file", "path": p, "size": 1, "oid": ""} for p in paths]
+                )
+            if content == 404:
+                code = "EntryNotFound" if files else "RevisionNotFound"
+            status, body = (content, b"") if isinstance(content, int) else (200, content.encode())
+            self.send_response(status)
+            self.send_header("X-Error-Code", code or "")
+            self.send_header("X-Repo-Commit", hashlib.sha1(revision.encode()).hexdigest())
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False}
+        download = functools.partial(huggingface_hub.hf_hub_download, **options)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        api = huggingface_hub.HfApi(**options)
+        monkeypatch.setattr(huggingface_hub, "list_repo_tree", api.list_repo_tree)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield state
+        server.shutdown()
+
+
+def test_a_revision_and_its_templates_are_fetched_and_then_load_offline(hub, monkeypatch):
+    templates = {"chat_template.jinja": "a", "additional_chat_templates/tool_use.jinja": "b"}
+    hub.files["refs/pr/1.0"] = hub.files["main"] | templates
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        assert not Tokenizer.load("some/model")._model.conventions.chat_templates
+        pinned = Tokenizer.load("some/model@refs/pr/1.0")._model.conventions
+        assert pinned.chat_templates == {"default": "a", "tool_use": "b"}
+
+
+def test_a_missing_revision_is_named(hub):
+    with pytest.raises(Error, match="no branch, tag or commit 'v2'"):
+        Tokenizer.load("some/model@v2")
+
+
+def test_an_outage_of_a_side_file_draws_a_warning_until_it_ends(hub):
+    hub.files["main"]["tokenizer_config.json"] = 503
+    with pytest.warns(DataWarning, match="did not serve tokenizer_config.json"):
+        Tokenizer.load("some/model")
+    hub.files["main"]["tokenizer_config.json"] = json.dumps({"eos_token": "<end>"})
+    tokenizer = Tokenizer.load("some/model")
+    assert tokenizer.id_to_token(tokenizer.eos_id) == "<end>"
+
+
+def test_a_gated_model_asks_to_log_in(hub):
+    hub.files["main"]["tokenizer.json"], hub.code = 401, "GatedRepo"
+    with pytest.raises(Error, match=r"gated model.*hf auth login"):
+        Tokenizer.load("some/model")
