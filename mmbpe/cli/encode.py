@@ -40,6 +40,7 @@ from mmbpe.errors import UsageError
 @click.option("--compress", is_flag=True, help="Store the ids as zstd blocks.")
 @chat_options
 @options.reading
+@options.storage
 @options.running
 def command(inputs: tuple[str, ...], **settings: Any) -> None:
     """Encode a corpus into a token cache, and print the cache's path.

@@ -37,6 +37,7 @@ from mmbpe.errors import printable
     help="Also write a page with charts and samples.",
 )
 @options.reading
+@options.storage
 @options.memory
 @options.workers
 @options.quiet
@@ -63,13 +64,15 @@ def command(
     from mmbpe.runtime.run_options import RunOptions
     from mmbpe.tokenizer.tokenizer import Tokenizer
 
+    storage_options = reading.pop("storage_options")
     read_options = ReadOptions(**reading)
     run = RunOptions(memory=memory, workers=workers, progress=progress)
     if html:
         require_writable_file(html)
     names = [*sources] if baseline is None or baseline in sources else [baseline, *sources]
     candidates = [Candidate(name, Tokenizer.load(name, pattern=pattern)) for name in names]
-    corpora = [(name, Corpus(name, None, read_options)) for name in inputs]
+    each = (Corpus(name, None, read_options, storage_options=storage_options) for name in inputs)
+    corpora = [(corpus.inputs[0], corpus) for corpus in each]
     evaluation = evaluate(corpora, candidates, run, names.index(baseline or names[0]))
     if as_json:
         click.echo(json.dumps(evaluation.to_json(), indent=2))

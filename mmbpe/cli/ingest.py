@@ -41,6 +41,7 @@ from mmbpe.runtime.sizes import counted, format_size
 )
 @click.option("--overwrite", is_flag=True, help="Replace the store instead of adding to it.")
 @options.reading
+@options.storage
 @options.running
 def command(pattern: tuple[str, ...], special: tuple[str, ...], **keywords: Any) -> None:
     """Count the words of a corpus into a store.

@@ -66,6 +66,23 @@ running = together(
     shared("--memory-profile", metavar="FILE", help="Write a trace of each process's memory."),
 )
 
+
+def _storage_options(_context: click.Context, _option: click.Parameter, pairs: list[str]) -> Any:
+    from mmbpe.corpus.remote.addresses import parse_storage_options
+
+    return parse_storage_options(pairs)
+
+
+storage = shared(
+    "--storage-option",
+    "storage_options",
+    metavar="KEY=VALUE",
+    multiple=True,
+    type=WHOLE_TEXT,
+    callback=_storage_options,
+    help="A setting for remote inputs, such as anon=true or endpoint_url=URL. Repeatable.",
+)
+
 # These arrive as the keywords of `ReadOptions`.
 reading = together(
     shared(

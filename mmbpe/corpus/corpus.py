@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mmbpe.corpus.batch import CutFinder
 from mmbpe.corpus.listing.walk import is_stream, list_sources
@@ -19,6 +19,7 @@ from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.claims import ARROW_BYTES, ARROW_PRIVATE_BYTES, ORDINARY_BYTES
 from mmbpe.corpus.reading.recipe import recipe_for
+from mmbpe.corpus.remote.addresses import protocol_of, shown
 from mmbpe.corpus.source import Source
 from mmbpe.corpus.statistics import ReadStatistics, counted_from_start
 from mmbpe.errors import UsageError, warn
@@ -31,6 +32,7 @@ from mmbpe.runtime.sizes import MIB
 
 _LISTING_BYTES = 8 * MIB
 _FILES_SAMPLED = 32  # and then each whose number is a power of two, since every shard reads them
+_FILES_PLANNED_AHEAD = 3
 _DEFAULT_RUN = RunOptions()
 _NO_NEEDS = Needs(driver=0, tables=0)
 
@@ -56,9 +58,11 @@ class Corpus:
         options: ReadOptions,
         *,
         ignore: Sequence[Path] = (),
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """`ignore` names the job's own output folders, which may lie among the inputs."""
-        self.inputs = _names_of(inputs)
+        names = _names_of(inputs)
+        self.inputs = [*map(shown, names)]
         if texts is not None and (
             isinstance(texts, str | bytes | Mapping) or not _is_iterable(texts)
         ):
@@ -73,11 +77,18 @@ class Corpus:
         self._texts, self._options = texts, options
         self._passed_over = ReadStatistics()
         self.has_pipe = any(map(is_stream, self.inputs))
-        self.has_stream = self.has_pipe or texts is not None
-        listing = list_sources(self.inputs, ignore, self._passed_over)
+        self._has_address = any(map(protocol_of, names))
+        listing = list_sources(names, ignore, self._passed_over, storage_options)
         # Every input in order, streams too. They are listed once, and nothing is read.
         self.sources = Replay(self._stamped(chain(listing, [TEXTS] * (texts is not None))))
         self._stamps: Stamps | None = None
+
+    @cached_property
+    def has_stream(self) -> bool:
+        """A remote file is one if its server gives it no size or no version."""
+        if self.has_pipe or self._texts is not None:
+            return True
+        return self._has_address and any(source.is_stream for source in self.sources)
 
     @property
     def stamps(self) -> Stamps:
@@ -98,13 +109,14 @@ class Corpus:
         """Refuses a budget that is too small. With a limit, this reads as far as that reaches."""
         options = self._options
         names = Hasher(json_checksum({**options.to_json(), "shard": None}).encode())
-        files = size = 0
+        files = size = clients = 0
         driver_reads = self.has_stream or self._is_limited
         planning_memory = _LISTING_BYTES + ORDINARY_BYTES * driver_reads
         needs_arrow = plans_with_arrow = False
         formats: set[str] = set()
         for source in self.sources:
             files, size = files + 1, size + source.size
+            clients = max(clients, source.memory) if self._has_address else 0
             if options.shard:
                 name = os.fsencode(os.path.basename(source.location))
                 names.update(b"%b\0%d\0" % (name, source.size))
@@ -120,10 +132,12 @@ class Corpus:
                 needs_arrow = True
                 plans_with_arrow |= driver_reads or source.size > layout.PIECE_BYTES
         self._warn_of_idle_options(formats)
+        planning_memory += ARROW_PRIVATE_BYTES * plans_with_arrow
         needs = replace(
             own_needs,
-            driver=own_needs.driver + planning_memory + ARROW_PRIVATE_BYTES * plans_with_arrow,
-            reserve=ORDINARY_BYTES + ARROW_BYTES * needs_arrow,
+            driver=own_needs.driver + planning_memory + clients,
+            copied=own_needs.copied + clients,
+            reserve=ORDINARY_BYTES + ARROW_BYTES * needs_arrow + clients,
             reason="for reading Parquet or Arrow" if needs_arrow else "",
         )
         with alone_in_budget(run, needs):
@@ -209,8 +223,13 @@ class Corpus:
     def _pieces_of_files(self, cutter: CutFinder | None) -> Iterator[Piece]:
         share = self._options.share
         low, high = self._share_of(self._total_bytes() if share else 0)
+        coming = (
+            islice(self._files(), _FILES_PLANNED_AHEAD, None) if self._has_address else iter(())
+        )
         for source, last in self._files_taken():
             size = last.end if last else source.size
+            if (later := next(coming, None)) and (share is None or low <= 0 < high):
+                planner.fetch_for_planning(later, self._options)
             pieces = pieces_of(source, self._options, cutter)
             if last is not None:
                 pieces = planner.up_to(last, pieces)

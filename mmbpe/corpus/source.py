@@ -40,6 +40,14 @@ class Source(ABC):
     def require_unchanged(self) -> None:  # noqa: B027
         """Call after reading: what was read belongs to `version` only if that is still true."""
 
+    def fetch_ahead(self, start: int, end: int) -> bool:
+        """Say that this stretch will soon be read. False asks to be told again later."""
+        return True
+
+    def for_a_glance(self) -> "Source":
+        """The same, for a reader that will stop well before the `end` that it names."""
+        return self
+
     def discard(self) -> None:  # noqa: B027
         """Say that no more will be read."""
 
@@ -50,6 +58,21 @@ class Source(ABC):
     def replaces(self, location: str) -> bool:
         """Whether an equal file that lay at `location` has become this one, and is no copy."""
         return False
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each read is a round trip. Its `version` then stands for its bytes."""
+        return False
+
+    @property
+    def can_seek(self) -> bool:
+        """Whether `open` reaches `start` without going through all that lies before."""
+        return True
+
+    @property
+    def memory(self) -> int:
+        """What reading it takes in a process, beyond what reading a local file does."""
+        return 0
 
     @property
     def inode(self) -> int:

@@ -31,7 +31,13 @@ class BadRecord(NamedTuple):
 
 
 def counted_from_start(records: Iterable[BadRecord], source: Source) -> Iterator[BadRecord]:
-    """A piece does not know its first line, so the lines are counted only for a message."""
+    """A piece does not know its first line, so the lines are counted only for a message.
+
+    That is not worth fetching a file again, so there a record's place stays "after byte N".
+    """
+    if source.is_remote:
+        yield from records
+        return
     position = lines = 0
     for record in sorted(records):
         if record.start > position:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmbpe.corpus.batch import Batch, documents_of, size_of
-from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.planning.piece import Piece, fetched_ahead
 from mmbpe.corpus.planning.planner import AnyCharacter
 from mmbpe.corpus.reading.sizing import evened
 from mmbpe.corpus.statistics import ReadStatistics
@@ -66,7 +66,7 @@ class Measure:
             self._meters += [_TokenMeter(tokenizer, cache_bytes) for tokenizer in self.tokenizers]
         text, statistics = _TextMeter(), ReadStatistics()
         uses = [TokenUse.none(tokenizer.vocab_size) for tokenizer in self.tokenizers]
-        for piece in task.pieces:
+        for piece in fetched_ahead(task.pieces):
             batches = map(text.add, piece.read(AnyCharacter(), statistics))
             for number, batch in _cut_for_each([m.cutter for m in self._meters], batches, piece):
                 self._meters[number].add(batch, uses[number])

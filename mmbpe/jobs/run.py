@@ -139,5 +139,5 @@ def _with_streams_named(pieces: Iterable[Piece]) -> Iterator[Piece]:
         if piece.source.is_stream:
             so_far.update((digest := piece.digest()).encode())
             source = replace(piece.source, location=f"stream {so_far.hexdigest()}")
-            piece = replace(piece, source=source, known_digest=digest)
+            piece = replace(piece, source=source, stream_digest=digest)
         yield piece

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder, batch_of, in_groups, joined, size_of
-from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.planning.piece import Piece, fetched_ahead
 from mmbpe.corpus.reading.small_files import SMALL_FILE_BYTES, is_one_document
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
@@ -61,7 +61,7 @@ class TaskInput:
             yield joined(group), owners
 
     def _batches(self) -> Iterator[Batch]:
-        for number, piece in enumerate(self.pieces):
+        for number, piece in enumerate(fetched_ahead(self.pieces)):
             content, digest = piece.read_small() or (None, piece.known_digest)
             is_plain = content is not None and is_one_document(content, piece.recipe)
             if self._plain and (not is_plain or len(self._plain) == _MOST_PLAIN_FILES):

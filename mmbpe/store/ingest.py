@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
@@ -46,6 +46,7 @@ def ingest(
     special: str | Sequence[str] | None = None,
     added_token: str | Sequence[str] = (),
     overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
     ray: str | None = None,
@@ -72,7 +73,7 @@ def ingest(
     stored = None if overwrite else stored_settings(folder)
     rules, settings = rules_and_settings(pattern, template, special, added_token, stored)
     splitter = Splitter(rules)
-    corpus = Corpus(inputs, texts, options, ignore=[folder])
+    corpus = Corpus(inputs, texts, options, ignore=[folder], storage_options=storage_options)
     survey = corpus.survey(run, _OWN_NEEDS)
     settings["reading"] = options.to_json()
     with _opened(folder, settings, corpus, overwrite=overwrite) as (writer, scratch):

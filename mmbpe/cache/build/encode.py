@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping
-from typing import Unpack
+from typing import Any, Unpack
 
 from mmbpe.cache.build.builder import CacheBuilder
 from mmbpe.cache.build.chat_reading import for_chats, messages_column
@@ -39,6 +39,7 @@ def encode(
     chat_template: StrPath | None = None,
     train_on: str | None = None,
     chat_options: Mapping[str, object] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
     ray: str | None = None,
@@ -75,7 +76,7 @@ def encode(
     options = for_chats(options) if chat else options
     running = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     root = cache_folder(cache_dir)
-    corpus = Corpus(inputs, texts, options, ignore=[root])
+    corpus = Corpus(inputs, texts, options, ignore=[root], storage_options=storage_options)
     loaded = as_tokenizer(tokenizer, pattern, LoadingBudget(running))
     settings = None
     if chat:

@@ -12,8 +12,9 @@ from typing import IO, Any
 
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder
 from mmbpe.corpus.formats.arrow_values import is_untyped, may_hold_text
-from mmbpe.corpus.formats.parquet_pages import PageHeader, extent_of, pages_between
+from mmbpe.corpus.formats.parquet_pages import ColumnPages, PageHeader, extent_of, pages_between
 from mmbpe.corpus.formats.parquet_sizes import text_sizes_of
+from mmbpe.corpus.formats.parquet_streams import StreamedChunks
 from mmbpe.corpus.formats.parquet_views import Stopped, Unreadable, WithGap
 from mmbpe.corpus.formats.tables import (
     choose_columns,
@@ -26,8 +27,9 @@ from mmbpe.corpus.listing.file_types import compression_of
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.hashing import HashedFile, RangeHasher
 from mmbpe.corpus.reading.left_out import MUCH, note_columns, share_left_out, wants_sizes
-from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.reading.reading import Reading, temporary_copy
 from mmbpe.corpus.reading.recipe import Span
+from mmbpe.corpus.remote.downloads import WINDOW_BYTES
 from mmbpe.runtime.sizes import KIB, MIB, format_size
 
 _MOST_ROWS = 8192
@@ -43,7 +45,9 @@ def read(reading: Reading) -> Iterator[Batch]:
         first, stop, *pages = reading.recipe.part or (0, table.groups)
         number = 1 + sum(map(table.rows_in, range(first))) + (pages[0] if pages else 0)
         names = fields_of(columns, table.schema)
+        told = first
         for group in range(first, stop):
+            told = table.fetch_ahead(max(told, group), stop, names)
             for rows in table.page_rows(group, names) if pages else table.rows(group, names):
                 yield from text_batches(reading, rows, columns, number)
                 number += len(rows)
@@ -89,10 +93,7 @@ def _opened(reading: Reading) -> Iterator[tuple[IO[bytes], Any]]:
         with reading.open() as file:
             yield file, HashedFile(file, reading.hasher) if reading.hasher else file
         return
-    import tempfile
-
-    with tempfile.TemporaryFile() as inflated:
-        inflated.writelines(reading.inflated_blocks())
+    with temporary_copy(reading.inflated_blocks()) as inflated:
         yield inflated, inflated
 
 
@@ -118,11 +119,17 @@ def _parquet_file(file: Any, metadata: Any = None) -> Any:
     )
 
 
+def _rows_in_a_batch(row_bytes: float) -> int:
+    return max(min(int(BATCH_BYTES / row_bytes), _MOST_ROWS), 1)
+
+
 class _Table:
     def __init__(self, reading: Reading, file: IO[bytes], pages: IO[bytes]) -> None:
         self._reading, self._file, self._pages = reading, file, pages
         need = max(_footer_size(file) * _FOOTER_COPIES - MIB, 0)
         reading.claims.claim("footer", need, f"for the footer of {reading.source.name}")
+        is_copy = reading.opens_a_copy or compression_of(reading.head())
+        self._is_streamed = reading.source.is_remote and not is_copy
         self._metadata = _parquet_file(file).metadata
         self._parquet = _parquet_file(pages, self._metadata)
         self._unreadable = _parquet_file(Unreadable(file, 0, 0, 0), self._metadata)
@@ -153,14 +160,51 @@ class _Table:
     def rows(self, group: int, names: list[str]) -> Iterator[Any]:
         if not self.rows_in(group):
             return
-        chunks = [extent_of(chunk) for chunk in self._chunks(group, names)]
-        step = self._claim(self.rows_in(group), [[extent] for extent in chunks], group, names)
         taken = 0
-        for rows in self._parquet.iter_batches(step, [group], names, use_threads=False):
+        for rows in (self._streamed if self._is_streamed else self._measured)(group, names):
             taken += len(rows)
             yield rows
         if taken != self.rows_in(group):
             raise ValueError(f"row group {group} has lost rows")
+
+    def fetch_ahead(self, first: int, stop: int, names: list[str]) -> int:
+        """Gives the first row group that there was no room for."""
+        for group in range(first, stop) if self._is_streamed else ():
+            extents = map(extent_of, self._chunks(group, names) if self.rows_in(group) else ())
+            if not all(self._reading.source.fetch_ahead(*extent) for extent in extents):
+                return group
+        return stop
+
+    def _measured(self, group: int, names: list[str]) -> Iterator[Any]:
+        chunks = [extent_of(chunk) for chunk in self._chunks(group, names)]
+        step = self._claim(self.rows_in(group), [[extent] for extent in chunks], group, names)
+        yield from self._parquet.iter_batches(step, [group], names, use_threads=False)
+
+    def _streamed(self, group: int, names: list[str]) -> Iterator[Any]:
+        """The size of a batch goes by the first pages, and a denser page claims the rest."""
+        source, chunks, step = self._reading.source, self._chunks(group, names), 1
+        columns = [ColumnPages() for _ in chunks]
+        values_in_a_row = [chunk.num_values / self.rows_in(group) for chunk in chunks]
+
+        def row_bytes() -> float:
+            densest = (max(each.densest, each.dictionary.value_bytes) for each in columns)
+            return 1 + sum(map(float.__mul__, values_in_a_row, densest))
+
+        def claim(column: int, page: PageHeader) -> None:
+            columns[column].add(page)
+            pages = sum(each.need + each.stored for each in columns) - _ORDINARY_PAGES
+            batch = max(step * row_bytes() - BATCH_BYTES, row_bytes())
+            streams = sum(min(chunk.total_compressed_size, WINDOW_BYTES) for chunk in chunks[1:])
+            need = max(pages + 3 * int(batch), 0) + streams
+            reason = f"for the pages of {source.name}, which take {format_size(need)}"
+            self._reading.claims.claim("pages", need, reason)
+
+        with StreamedChunks(source, [*map(extent_of, chunks)], claim) as file:
+            file.see_first_pages()
+            mean = sum(chunk.total_uncompressed_size for chunk in chunks) / self.rows_in(group)
+            step = _rows_in_a_batch(max(row_bytes(), mean))
+            parquet = _parquet_file(file, self._metadata)
+            yield from parquet.iter_batches(step, [group], names, use_threads=False)
 
     def page_rows(self, group: int, names: list[str]) -> Iterator[Any]:
         """pyarrow cannot skip rows, so it gets a view of the file without the earlier pages."""
@@ -193,7 +237,7 @@ class _Table:
         for group in groups:
             chunks = self._chunks(group, names)
             added = sum(chunk.total_uncompressed_size for chunk in chunks)
-            is_large = is_flat and added > 2 * layout.PIECE_BYTES
+            is_large = is_flat and not self._is_streamed and added > 2 * layout.PIECE_BYTES
             if size and (is_large or size + added > 1.5 * layout.PIECE_BYTES):
                 yield end, (first, group)
                 first, size = group, 0
@@ -248,26 +292,16 @@ class _Table:
                 need = max(need, self._measure(self.rows_in(other), extents)[0])
             reason = f"for the pages of {self._reading.source.name}, which take {format_size(need)}"
             claims.claim("pages", need, reason)
-        return max(min(int(BATCH_BYTES / row_bytes), _MOST_ROWS), 1)
+        return _rows_in_a_batch(row_bytes)
 
     def _measure(self, rows: int, columns: list[list[tuple[int, int]]]) -> tuple[int, float]:
         """The memory that the pages need, and the bytes of a row where they are densest."""
         need, row_bytes = 0, 1.0
         for extents in columns:
-            dictionary = PageHeader(0, 0, 0, 0, True, False)
-            stored = inflated = values = 0
-            densest = 0.0
+            pages = ColumnPages()
             for extent in extents:
                 for page in pages_between(self._file, *extent):
-                    stored = max(stored, page.end - page.start)
-                    inflated = max(inflated, page.inflated)
-                    if page.is_dictionary:
-                        dictionary = page
-                        continue
-                    values += page.values
-                    source = dictionary if page.uses_dictionary else page
-                    densest = max(densest, source.inflated / max(source.values, 1))
-            # Read through Python, a stored page is held twice. A dictionary is kept as a copy.
-            need += 2 * stored + inflated + dictionary.inflated + 16 * dictionary.values
-            row_bytes += densest * values / max(rows, 1)
+                    pages.add(page)
+            need += pages.need
+            row_bytes += pages.densest * pages.values / max(rows, 1)
         return max(need + 3 * int(row_bytes) - _ORDINARY_PAGES, 0), row_bytes

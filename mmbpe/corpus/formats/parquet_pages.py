@@ -1,6 +1,7 @@
 """Reads the headers of a Parquet column's pages, which pyarrow does not show."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 _DICTIONARY_PAGE = 2
@@ -14,6 +15,37 @@ class PageHeader(NamedTuple):
     values: int  # the rows, in a column that is not nested
     is_dictionary: bool
     uses_dictionary: bool
+
+    @property
+    def value_bytes(self) -> float:
+        return self.inflated / max(self.values, 1)
+
+
+@dataclass
+class ColumnPages:
+    """What the pages seen so far say of the memory that reading a column takes."""
+
+    stored: int = 0
+    inflated: int = 0
+    values: int = 0
+    densest: float = 0.0  # the bytes of a value
+    dictionary: PageHeader = PageHeader(0, 0, 0, 0, True, False)  # noqa: RUF009
+
+    def add(self, page: PageHeader) -> None:
+        self.stored = max(self.stored, page.end - page.start)
+        self.inflated = max(self.inflated, page.inflated)
+        if page.is_dictionary:
+            self.dictionary = page
+            return
+        self.values += page.values
+        source = self.dictionary if page.uses_dictionary else page
+        self.densest = max(self.densest, source.value_bytes)
+
+    @property
+    def need(self) -> int:
+        """Read through Python, a stored page is held twice. A dictionary is kept as a copy."""
+        dictionary = self.dictionary.inflated + 16 * self.dictionary.values
+        return 2 * self.stored + self.inflated + dictionary
 
 
 def extent_of(chunk: Any) -> tuple[int, int]:

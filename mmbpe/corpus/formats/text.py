@@ -15,12 +15,14 @@ from mmbpe.corpus.reading.first_bytes import TELLING_BYTES, format_of
 from mmbpe.corpus.reading.pipeline import reader_of
 from mmbpe.corpus.reading.reading import Reading, peek
 from mmbpe.corpus.reading.recipe import Recipe, Span
+from mmbpe.corpus.source import Source
 from mmbpe.errors import Error
 from mmbpe.kernels.plain_text import is_utf8, split_documents
 from mmbpe.runtime.arrays import view
 from mmbpe.runtime.sizes import KIB
 
 _WINDOW = 64 * KIB
+_LOOKS_AT_ONCE = 12
 _WINDOWS_BEFORE_CUT = 4  # a separator is the better boundary, if one is near
 
 
@@ -98,10 +100,22 @@ def spans_between(reading: Reading, separator: bytes, cutter: CutFinder | None) 
     start, continued = 0, False
     with reading.open() as file:
         while start < size:
-            end, unfinished = _boundary(file, start + layout.PIECE_BYTES, size, separator, cutter)
+            position = _next_look(reading.source, start, len(separator))
+            end, unfinished = _boundary(file, position, size, separator, cutter)
             recipe = reading.recipe._replace(continued=continued, unfinished=unfinished)
             yield reading.span(start, end, recipe)
             start, continued = end, unfinished
+
+
+def _next_look(source: Source, start: int, separator_bytes: int) -> int:
+    """In a remote file the places are fixed beforehand, so that many can be asked for at once."""
+    step = layout.PIECE_BYTES
+    if not source.is_remote:
+        return start + step
+    places = range(start - start % step + step, source.size + step, step)
+    for place in places[:_LOOKS_AT_ONCE]:
+        source.fetch_ahead(place, place + _WINDOW + 2 * (separator_bytes + 4))
+    return places[0]
 
 
 def _boundary(

@@ -1,9 +1,10 @@
 """A stretch of one source that a worker can read by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mmbpe.corpus.batch import Batch, CutFinder, size_of
+from mmbpe.corpus.reading.compression import BLOCK_BYTES
 from mmbpe.corpus.reading.hashing import RangeHasher
 from mmbpe.corpus.reading.pipeline import documents, reader_of
 from mmbpe.corpus.reading.reading import Reading
@@ -16,6 +17,7 @@ from mmbpe.errors import Error
 from mmbpe.runtime import progress
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import checksum
+from mmbpe.runtime.sizes import KIB
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,16 @@ class Piece:
     records_before: int = 0
     spooling: ReadStatistics | None = None
     skipped_before: tuple[int, ...] = ()
-    known_digest: str | None = None
+    stream_digest: str | None = None
+
+    @property
+    def known_digest(self) -> str | None:
+        """Without reading. Hashing a remote file would fetch the columns that nobody wants."""
+        source = self.source
+        if not source.is_remote:
+            return self.stream_digest
+        place = ascii((source.location, source.version, self.start, self.end))
+        return digest_of(self.recipe, [checksum(place.encode())])
 
     @property
     def size(self) -> int:
@@ -57,11 +68,18 @@ class Piece:
         self.source.require_unchanged()
         return digest_of(self.recipe, checksums)
 
+    def fetch_ahead(self) -> bool:
+        """As `Source.fetch_ahead`, for what is read first."""
+        source = self.source
+        if self.recipe.format == "parquet" and source.can_seek and source.size > BLOCK_BYTES:
+            return fetch_ends(source, is_parquet=True)
+        return source.fetch_ahead(self.start, self.end)
+
     def read_small(self) -> tuple[bytes, str] | None:
         """The bytes and the digest of a small text file. None for any other piece."""
         if self.source.size <= SMALL_FILE_BYTES and takes_text_as_it_is(self.recipe):
             data = self.source.read_small()
-            return data, digest_of(self.recipe, [checksum(data)])
+            return data, self.known_digest or digest_of(self.recipe, [checksum(data)])
         return None
 
     def read(
@@ -85,6 +103,8 @@ class Piece:
 
         reading = self.reading()
         reading.advance, reading.hasher = advance, hasher
+        if memory := self.source.memory:
+            reading.claims.claim("client", memory, f"for fetching {self.source.name}")
         if content:
             reading.first_blocks.append(content)
         try:
@@ -111,6 +131,24 @@ class Piece:
             records_before=self.records_before,
             skipped_before=self.skipped_before,
         )
+
+
+def fetched_ahead(pieces: Sequence[Piece]) -> Iterator[Piece]:
+    """Each piece, with it and those after it on their way as far as there is room."""
+    told = 0 if any(piece.source.is_remote for piece in pieces) else len(pieces)
+    for number, piece in enumerate(pieces):
+        told = max(told, number)
+        while told < len(pieces) and pieces[told].fetch_ahead():
+            told += 1
+        yield piece
+
+
+def fetch_ends(source: Source, *, is_parquet: bool) -> bool:
+    """Ask for what tells a file's layout: its first block, or its signature and its footer."""
+    if not is_parquet:
+        return source.fetch_ahead(0, BLOCK_BYTES)
+    footer = max(source.size - 64 * KIB, 0)
+    return source.fetch_ahead(0, 4 * KIB) and source.fetch_ahead(footer, source.size)
 
 
 def _count(batch: Batch, statistics: ReadStatistics) -> None:

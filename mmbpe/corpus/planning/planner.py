@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from mmbpe.corpus.batch import CutFinder, size_of
-from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.planning.piece import Piece, fetch_ends
 from mmbpe.corpus.read_options import ReadOptions
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.pipeline import documents, reader_of
 from mmbpe.corpus.reading.reading import Reading
-from mmbpe.corpus.reading.recipe import recipe_for
+from mmbpe.corpus.reading.recipe import Recipe, recipe_for
 from mmbpe.corpus.source import Source
 from mmbpe.runtime.files import explained_os_errors
 
@@ -17,12 +17,29 @@ from mmbpe.runtime.files import explained_os_errors
 def pieces_of(source: Source, options: ReadOptions, cutter: CutFinder | None) -> Iterator[Piece]:
     """A small source is not even opened: its worker finds its encoding and its columns."""
     recipe = recipe_for(source, options)
-    if source.size <= layout.PIECE_BYTES or not hasattr(reader_of(recipe.format), "plan"):
+    if source.size <= layout.PIECE_BYTES or not _is_divided(source, recipe):
         yield Piece(source, 0, source.size, recipe)
         return
     with explained_os_errors(source.name):
-        for span in reader_of(recipe.format).plan(Reading(source, 0, source.size, recipe), cutter):
+        reading = Reading(source.for_a_glance(), 0, source.size, recipe)
+        for span in reader_of(recipe.format).plan(reading, cutter):
             yield Piece(source, *span)
+
+
+def _is_divided(source: Source, recipe: Recipe) -> bool:
+    if source.is_remote:  # it must be worth the look, and need no round trip for each header
+        is_sealed = recipe.compression and recipe.format != "parquet"
+        if is_sealed or recipe.format in ("arrow", "tar") or source.size <= 2 * layout.PIECE_BYTES:
+            return False
+    return source.can_seek and hasattr(reader_of(recipe.format), "plan")
+
+
+def fetch_for_planning(source: Source, options: ReadOptions) -> None:
+    """Ask for what `pieces_of` will look at first."""
+    if source.size > layout.PIECE_BYTES and _is_divided(
+        source, each := recipe_for(source, options)
+    ):
+        fetch_ends(source, is_parquet=each.format == "parquet")
 
 
 def numbered(pieces: Iterator[Piece]) -> Iterator[Piece]:

@@ -2,8 +2,10 @@
 
 import io
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import IO
 
 from mmbpe.corpus.listing.file_types import HEAD_BYTES, LFS_POINTER, compression_of, type_of
 from mmbpe.corpus.reading import compression
@@ -48,7 +50,11 @@ class Reading:
         """For a reader that seeks."""
         if self._is_small:
             return io.BytesIO(b"".join(self.raw_blocks()))
-        return self.source.open()
+        return self.source.open() if self.source.can_seek else temporary_copy(self.raw_blocks())
+
+    @property
+    def opens_a_copy(self) -> bool:
+        return self._is_small or not self.source.can_seek
 
     def raw_blocks(self) -> Iterator[bytes]:
         position = self.start
@@ -134,6 +140,16 @@ class Reading:
         if self.recipe.on_error == "fail":
             raise Error(f"{self.describe(record)}. Mend it, or pass --on-error skip.")
         self.statistics.skip(record)
+
+
+@contextmanager
+def temporary_copy(blocks: Iterator[bytes]) -> Iterator[IO[bytes]]:
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        file.writelines(blocks)
+        file.seek(0)
+        yield file
 
 
 def peek(blocks: Iterator[bytes], least: int = HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:

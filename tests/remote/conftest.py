@@ -1,0 +1,118 @@
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import count
+
+import pytest
+from corpus_support import BeforeSpaces, documents_in
+from stand_ins import CloudStorage, Hub, Site
+
+from bench.servers import DUMMY_KEYS, Server, moto_bucket, serving
+from mmbpe.corpus.corpus import Corpus
+from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.statistics import ReadStatistics
+
+# No client may look for credentials, or call, anywhere but on the servers that the tests start.
+CONFINED = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "NO_GCE_CHECK": "true",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "NETRC": os.devnull,
+    "no_proxy": "127.0.0.1",
+}
+_prefixes = count()
+
+
+@dataclass
+class Place:
+    """A folder on a service."""
+
+    address: str
+    server: Server  # that sends the files
+    put: object
+    options: dict = field(default_factory=dict)
+    stand_in: object = None
+
+    @property
+    def flags(self):
+        return [f"--storage-option={key}={value}" for key, value in self.options.items()]
+
+    def read(self, path="", scratch=None, **options):
+        address = f"{self.address}/{path}"
+        corpus = Corpus(address, None, ReadOptions(**options), storage_options=self.options)
+        statistics = ReadStatistics()
+        pieces = corpus.pieces(BeforeSpaces(), scratch)
+        found = documents_in(b for piece in pieces for b in piece.read(BeforeSpaces(), statistics))
+        corpus.report(statistics)
+        return found
+
+
+@pytest.fixture(autouse=True)
+def confined(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in CONFINED.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("mmbpe.corpus.remote.client.FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        for name, value in CONFINED.items():
+            patch.setenv(name, value)
+        started = stack.enter_context(moto_bucket("corpus"))
+        patch.undo()
+        yield started
+
+
+@pytest.fixture
+def s3(moto):
+    (server, put), prefix = moto, f"test{next(_prefixes)}"
+    server.meddle = lambda _, answer: answer
+    server.forget()
+    options = {"endpoint_url": server.url, **DUMMY_KEYS}
+    return Place(f"s3://corpus/{prefix}", server, lambda k, v: put(f"{prefix}/{k}", v), options)
+
+
+@pytest.fixture
+def web():
+    with serving(site := Site()) as server:
+
+        def put(path, data):
+            site.files[f"data/{path}"] = data
+
+        yield Place(f"{server.url}/data", server, put, stand_in=site)
+
+
+@pytest.fixture
+def hub(web, monkeypatch):
+    with serving(stand_in := Hub(web.server.url, web.stand_in)) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+
+        def put(path, data):
+            stand_in.commit(stand_in.commits.get(stand_in.branches.get("main"), {}) | {path: data})
+
+        stand_in.token = "hf_dummy_token"
+        options = {"endpoint": server.url, "token": stand_in.token}
+        yield Place("hf://datasets/org/data", web.server, put, options, stand_in)
+
+
+@pytest.fixture
+def gcs():
+    with serving(storage := CloudStorage()) as server:
+
+        def put(path, data):
+            storage.files[f"data/{path}"] = data
+
+        options = {"endpoint_url": server.url, "token": "anon", "project": "dummy"}
+        yield Place("gs://bucket/data", server, put, options)
+
+
+@pytest.fixture(params=["s3", "web", "hub", "gcs"])
+def place(request):
+    return request.getfixturevalue(request.param)
