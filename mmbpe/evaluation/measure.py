@@ -20,6 +20,7 @@ from mmbpe.runtime import budget
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
+from mmbpe.tokenizer.token_bounds import cutter_of
 from mmbpe.tokenizer.tokenizer import Tokenizer, decoder_of, model_of
 
 SAMPLES = 6
@@ -147,7 +148,7 @@ class _TokenMeter:
         self.cache_bytes = cache_bytes
         self._encoder = BatchEncoder(model_of(tokenizer), cache_bytes)
         self._decoder = decoder_of(tokenizer)
-        self.cutter = Cutter(self._encoder.splitter)
+        self.cutter = cutter_of(model_of(tokenizer))
         self._last_was_changed = False
 
     def add(self, batch: Batch, use: TokenUse) -> None:

@@ -2,12 +2,15 @@
 
 A unit is a character, or a byte where the alphabet is of bytes. Among equal sums the path whose
 last piece is the longest wins, as in SentencePiece and Hugging Face.
+
+Hugging Face sums each word from zero. SentencePiece keeps one sum of single precision through a
+whole text, so its rounding decides between close paths. `single_precision` does the same.
 """
 
 from typing import Final, final
 
 from librt.vecs import vec
-from mypy_extensions import i32, i64, u64
+from mypy_extensions import i32, i64, u8, u64
 
 from mmbpe.kernels.alphabet import Alphabet, character_width, code_point
 from mmbpe.kernels.buffers import Array, assert_within
@@ -21,13 +24,21 @@ _SPREAD: Final = 0x2545F4914F6CDD1D
 
 _UNKNOWN: Final = -1  # in place of a node
 _UNREACHED: Final = -1e300
+_RESTART: Final = 100_000.0  # SentencePiece sets a sum beyond this back to zero
+_ROUNDING: Final = 1 / 128  # so this is the most that a unit can move two sums apart
 _STRETCH: Final = 2048  # units of a long word that are worked on at a time
 
 
 @final
 class BestPath:
     def __init__(
-        self, alphabet: Alphabet, pieces: bytes, bounds: Array, scores: Array, unknown_score: float
+        self,
+        alphabet: Alphabet,
+        pieces: bytes,
+        bounds: Array,
+        scores: Array,
+        unknown_score: float,
+        single_precision: bool,
     ) -> None:
         """Id k spells `pieces[bounds[k]:bounds[k + 1]]`, or is no piece if that is empty.
 
@@ -37,6 +48,9 @@ class BestPath:
         self.alphabet = alphabet
         self.by_byte = len(alphabet.character_ids) == 0
         self.unknown_score = unknown_score
+        self.single_precision = single_precision
+        self.total = 0.0  # with single precision: the sum of the text so far
+        self.is_sure = True  # whether the last word has the same path after any text
         self.shift: i64 = 0
         self.nodes = vec[i64]()
         self.node_ids = vec[i32]()
@@ -48,8 +62,14 @@ class BestPath:
         self.sums = vec[float]([])
         self.last_nodes = vec[i32]()
         self.origins = vec[i32]()
+        self.is_close = vec[u8]()  # and whether rounding could make another path the best
         self._widen(_STRETCH)
         edges, by_id = vec[i32](bounds), vec[float](scores)
+        self.scores = by_id
+        self.widest_score = abs(unknown_score)
+        for id_ in range(len(by_id)):
+            if edges[id_] < edges[id_ + 1]:
+                self.widest_score = max(self.widest_score, abs(by_id[id_]))
         bits: i64 = 4
         while 1 << bits < 3 * len(by_id):
             bits += 1
@@ -58,16 +78,36 @@ class BestPath:
 
     def segment(self, data: bytes, start: i64, end: i64, out: vec[i32], size: i64) -> i64:
         """Write the ids of `data[start:end]` at `out[size:]`, and return the new size."""
-        total = 0.0
+        return self._segment(data, start, end, out, size, False)
+
+    def segment_in_text(self, data: bytes, start: i64, end: i64, out: vec[i32], size: i64) -> i64:
+        """As `segment`, for the text's next word."""
+        return self._segment(data, start, end, out, size, self.single_precision)
+
+    def may_restart_within(self, length: i64) -> bool:
+        return abs(self.total) + self.widest_score * float(length + 1) > _RESTART
+
+    def pass_over(self, ids: vec[i32], first: i64, last: i64) -> None:
+        """Add the ids of the text's next word, which was sure, to the sum."""
+        for index in range(first, last):
+            self.total = _single(self.total + self.scores[i64(ids[index])])
+
+    def _segment(
+        self, data: bytes, start: i64, end: i64, out: vec[i32], size: i64, rounds: bool
+    ) -> i64:
+        self.is_sure = True
+        total = self.total if rounds else 0.0
         most: i64 = _STRETCH
         while start < end:
             units = self._read(data, start, end, most)
-            settled = self._find_paths(units, total, i64(self.starts[units]) == end)
+            settled = self._find_paths(units, total, i64(self.starts[units]) == end, rounds)
             if settled == 0:
                 most *= 4
                 continue
             size = self._write_path(data, settled, out, size)
             total, start = self.sums[settled], i64(self.starts[settled])
+        if rounds:
+            self.total = total
         if len(self.codes) > _STRETCH + 2:
             self._widen(_STRETCH)
         return size
@@ -121,10 +161,10 @@ class BestPath:
         starts[units] = i32(start)
         return units
 
-    def _find_paths(self, units: i64, total: float, ends_word: bool) -> i64:
+    def _find_paths(self, units: i64, total: float, ends_word: bool, rounds: bool) -> i64:
         """The last unit that every path passes, whatever follows, or 0."""
         nodes, scores, shift = self.nodes, self.node_scores, self.shift
-        codes, sums, last_nodes, origins = self.codes, self.sums, self.last_nodes, self.origins
+        codes, sums, last_nodes = self.codes, self.sums, self.last_nodes
         sums[0] = total
         settled: i64 = 0
         reach: i64 = 0  # of the pieces so far, and of those that may go on past the stretch
@@ -132,6 +172,11 @@ class BestPath:
             if reach == origin and not ends_word and last_nodes[origin] != _UNKNOWN:
                 settled = origin
             before = sums[origin]
+            if rounds and abs(before) > _RESTART:
+                for unit in range(origin, reach + 1):
+                    if sums[unit] > _UNREACHED:
+                        sums[unit] = _single(sums[unit] - before)
+                before = 0.0
             node, unit, is_known = len(nodes), origin, False
             while True:
                 assert_within(unit, len(codes))
@@ -141,26 +186,35 @@ class BestPath:
                 if flags & _IS_PIECE:
                     is_known = is_known or unit == origin + 1
                     reach = max(reach, unit)
-                    if (candidate := before + scores[node]) > sums[unit]:
-                        sums[unit], last_nodes[unit] = candidate, i32(node)
-                        origins[unit] = i32(origin)
+                    self._offer(origin, unit, node, before + scores[node], rounds)
                 if not flags & _HAS_CHILDREN:
                     break
                 if unit == units:
                     reach = units
                     break
             if not is_known:
-                unit = origin + 1
-                reach = max(reach, unit)
-                if (candidate := before + self.unknown_score) > sums[unit]:
-                    sums[unit], last_nodes[unit], origins[unit] = candidate, _UNKNOWN, i32(origin)
+                reach = max(reach, origin + 1)
+                self._offer(origin, origin + 1, _UNKNOWN, before + self.unknown_score, rounds)
         return units if ends_word else settled
+
+    def _offer(self, origin: i64, unit: i64, node: i64, total: float, rounds: bool) -> None:
+        if rounds:
+            total = _single(total)
+        elif self.single_precision:
+            lead, doubt = total - self.sums[unit], _ROUNDING * float(unit + 1)
+            if lead > -doubt:
+                self.is_close[unit] = u8(lead < doubt)
+        if total > self.sums[unit]:
+            self.sums[unit] = total
+            self.last_nodes[unit], self.origins[unit] = i32(node), i32(origin)
 
     def _write_path(self, data: bytes, last: i64, out: vec[i32], size: i64) -> i64:
         starts, last_nodes, origins = self.starts, self.last_nodes, self.origins
         following = self.codes  # which have served
         unit = last
         while unit > 0:
+            if self.single_precision and (self.is_close[unit] or last_nodes[unit] == _UNKNOWN):
+                self.is_sure = False
             following[i64(origins[unit])] = i32(unit)
             unit = i64(origins[unit])
         while unit < last:
@@ -180,6 +234,13 @@ class BestPath:
         self.sums = vec[float]([0.0] * (units + 2))
         self.last_nodes = vec[i32]([0] * (units + 2))
         self.origins = vec[i32]([0] * (units + 2))
+        self.is_close = vec[u8]([0] * (units + 2))
+
+
+def _single(value: float) -> float:
+    """Rounded to single precision, ties to even, by Veltkamp's splitting."""
+    scaled = value * 536870912.0 + value  # 2 ** 29
+    return scaled - (scaled - value)
 
 
 def _slot_of(nodes: vec[i64], shift: i64, key: i64) -> i64:

@@ -16,6 +16,7 @@ from mmbpe.kernels.word_ids import (
     IDS_IN_A_VALUE,
     WordIds,
     count_in,
+    is_kept,
     write_three,
 )
 from mmbpe.kernels.word_keys import PADDING
@@ -43,6 +44,7 @@ class Encoder:
         self.known = WordIds(alphabet, merges, whole_words, cache_bytes, best_path)
         # A part must not be taken for a whole word, and only merges tell where to cut.
         self.cuts_words = not whole_words and best_path is None
+        self.summing = best_path if best_path is not None and best_path.single_precision else None
         self.hot = HotWords()  # of words whose first value in `known` holds all their ids
         self.cutter = SubwordCutter(alphabet, merges)
         self.slots = vec[i32]([0] * BLOCK)  # scratch: in `known`, of a block's missed words
@@ -53,12 +55,12 @@ class Encoder:
         return self.known.dropped
 
     def encode(
-        self, data: bytes, bounds: Array, run_ends: Array, run_ids: Array
+        self, data: bytes, bounds: Array, run_ends: Array, run_ids: Array, continued: bool = False
     ) -> tuple[vec[i32], vec[i32]]:
         """The ids of the words `data[bounds[k]:bounds[k + 1]]`, and where each run's ids end.
 
         Run r is the words before index `run_ends[r]`, then the id `run_ids[r]` unless that is -1.
-        All three are int32.
+        All three are int32. With `continued`, the first run goes on from the last call's last.
         """
         padded = data + PADDING
         edges, word_ends, closing_ids = vec[i32](bounds), vec[i32](run_ends), vec[i32](run_ids)
@@ -67,6 +69,8 @@ class Encoder:
         size: i64 = 0
         first: i64 = 0
         for run in range(len(word_ends)):
+            if run > 0 or not continued:
+                self._begin_text()
             size = self._encode_words(padded, edges, first, i64(word_ends[run]), size)
             first = i64(word_ends[run])
             self.ids[size] = closing_ids[run]
@@ -78,12 +82,17 @@ class Encoder:
 
     def encode_text(self, scanner: Scanner, data: bytes) -> list[int]:
         """The ids of one text, with none of the arrays that would take longer than a short one."""
+        self._begin_text()
         words = scanner.split_one(data)
         self.ids = with_room(self.ids, len(data) + _OVERRUN)
         size = self._encode_words(data + PADDING, scanner.bounds, 0, words, 0)
         ids = [int(self.ids[index]) for index in range(size)]
         self._drop_large_scratch()
         return ids
+
+    def _begin_text(self) -> None:
+        if (summing := self.summing) is not None:
+            summing.total = 0.0
 
     def _encode_words(self, data: bytes, bounds: vec[i32], first: i64, last: i64, size: i64) -> i64:
         """Write the ids of these words at `ids[size:]`, and return the new size."""
@@ -106,7 +115,10 @@ class Encoder:
             if misses > 0:
                 self.known.locate(data, bounds, first, self.hot.missed, misses)
                 self._answer_misses(misses)
-            size = self._write_block(data, bounds, first, count, size)
+            if (summing := self.summing) is None:
+                size = self._write_block(data, bounds, first, count, size)
+            else:
+                size = self._write_and_sum(summing, data, bounds, first, count, size)
             first += count
         return size
 
@@ -130,6 +142,26 @@ class Encoder:
             else:
                 slot = i64(self.slots[index])
                 size += self.known.write_all(slot, data, bounds, first + index, ids, size)
+        return size
+
+    def _write_and_sum(
+        self, summing: BestPath, data: bytes, bounds: vec[i32], first: i64, count: i64, size: i64
+    ) -> i64:
+        """As `_write_block`, where a word's ids may depend on the sum of the scores before it."""
+        ids = self.ids
+        for index in range(count):
+            value, word = self.hot.values[index], first + index
+            start, end = i64(bounds[word]), i64(bounds[word + 1])
+            if not is_kept(value) or summing.may_restart_within(end - start):
+                size += self.known.write_anew(data, start, end, ids, size)
+                continue
+            write_three(value, ids, size)
+            written = count_in(value)
+            if value > HIGHEST_WHOLE_VALUE:
+                slot = i64(self.slots[index])
+                written = self.known.write_all(slot, data, bounds, word, ids, size)
+            summing.pass_over(ids, size, size + written)
+            size += written
         return size
 
     def _drop_large_scratch(self) -> None:

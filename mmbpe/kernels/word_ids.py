@@ -83,16 +83,16 @@ class WordIds:
             for offset in range(count):
                 ids[size + offset] = listed[where + offset]
         else:
-            count = self._write_anew(data, i64(bounds[word]), i64(bounds[word + 1]), ids, size)
+            count = self.write_anew(data, i64(bounds[word]), i64(bounds[word + 1]), ids, size)
         return count
 
-    def _write_anew(self, data: bytes, start: i64, end: i64, ids: vec[i32], size: i64) -> i64:
+    def write_anew(self, data: bytes, start: i64, end: i64, ids: vec[i32], size: i64) -> i64:
         if (whole := self._whole(data, start, end)) >= 0:
             ids[size] = i32(whole)
             return 1
         if (best_path := self.best_path) is not None:
             self.alphabet.dropped = 0
-            count = best_path.segment(data, start, end, ids, size) - size
+            count = best_path.segment_in_text(data, start, end, ids, size) - size
             self.dropped += self.alphabet.dropped
             return count
         spelled = self._spell(data, start, end)
@@ -111,7 +111,7 @@ class WordIds:
         if (best_path := self.best_path) is not None:
             self.alphabet.dropped = 0
             count = best_path.segment(data, start, end, self.tokens, 0)
-            if self.alphabet.dropped == 0:
+            if self.alphabet.dropped == 0 and best_path.is_sure:
                 self._keep_tokens(slot, count)
             return
         spelled = self._spell(data, start, end)
@@ -162,6 +162,10 @@ class WordIds:
 
 def count_in(first_value: u64) -> i64:
     return i64(first_value >> _COUNT_SHIFT)
+
+
+def is_kept(first_value: u64) -> bool:
+    return count_in(first_value) != _UNKEPT
 
 
 def write_three(value: u64, ids: vec[i32], size: i64) -> None:

@@ -9,12 +9,11 @@ from mmbpe.kernels.seam_search import SeamSearch
 from mmbpe.pretokenize import unicode
 from mmbpe.pretokenize.regex.classes import MOST_CLASSES, Classes
 from mmbpe.pretokenize.regex.pattern import Pattern, compiled
-from mmbpe.pretokenize.rules import MarkSpaces, Split
-from mmbpe.pretokenize.seams import Seam, SeamProver, steps_allow
+from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitAtWhitespace, acts_on_the_start
+from mmbpe.pretokenize.seams import SeamProver, seam_at, steps_allow
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s
 
-_SEAM_BYTES = 128  # what a proof sees on each side
 _MOST_SEAMS_TRIED = 100
 _MOST_BOUNDS_OFFERED = 256
 _MOST_BOUNDS_CHECKED = 8  # each check splits the text again
@@ -22,7 +21,10 @@ _MOST_SPECIAL_TOKENS = 16  # and so does each special token that occurs in it
 
 
 class Cutter:
-    """Its cuts hold whichever special tokens are allowed. It pickles as its splitter."""
+    """Its cuts hold whichever special tokens are allowed. It pickles as its splitter.
+
+    The part after a cut must be split as `continued`.
+    """
 
     def __init__(self, splitter: Splitter) -> None:
         self._splitter = splitter
@@ -43,7 +45,7 @@ class Cutter:
             at = self._search.last_seam(window, before)
             if not at:
                 break
-            if self._prover.allows(_seam_at(window, at)):
+            if self._prover.allows(seam_at(window, at)):
                 return at
             before = at - _stride(tries)
         return None
@@ -56,6 +58,8 @@ class Cutter:
         """
         if cut := self.cut_within(text):
             return cut
+        if any(map(acts_on_the_start, self._rules.normalizers)):
+            return None  # it is not known which of the two starts this is
         for index, step in enumerate(self._rules.steps):
             if isinstance(step, Split) and (cut := self._settled_cut(text, index, step)):
                 return cut
@@ -72,7 +76,9 @@ class Cutter:
         for step in self._rules.steps:
             if isinstance(step, MarkSpaces):
                 sets += [unicode.set_of(" "), unicode.set_of(step.mark)]
-            else:
+            elif isinstance(step, SplitAtWhitespace):
+                sets.append(unicode.property_set("White_Space"))
+            elif isinstance(step, Split):
                 sets += compiled(step.pattern).classes.members
         classes = Classes(sets)
         if classes.count > MOST_CLASSES:
@@ -94,7 +100,7 @@ class Cutter:
                 end -= 1
             if end <= 0:
                 return None
-            if self._prover.allows(_seam_at(text, end), parted_by=index):
+            if self._prover.allows(seam_at(text, end), parted_by=index):
                 break
         else:
             return None
@@ -110,7 +116,7 @@ class Cutter:
         # Normalizing mostly keeps the number of characters, so that is how to guess the position.
         for characters in sorted(set(offers[0]).intersection(*offers) if offers else ()):
             cut = _before_last(known, characters)
-            if not cut or not self._prover.allows(_seam_at(text, cut), parted_by=index):
+            if not cut or not self._prover.allows(seam_at(text, cut), parted_by=index):
                 continue
             if all(
                 piece.is_cut_before(_last_piece(earlier, known[cut:], choice, only=True))
@@ -184,11 +190,6 @@ def _before_last(text: bytes, characters: int) -> int:
     """Where the last so many characters begin."""
     tail = text[-4 * characters :].decode(errors="ignore")[-characters:]
     return len(text) - len(tail.encode())
-
-
-def _seam_at(text: bytes, at: int) -> Seam:
-    left, right = text[max(0, at - _SEAM_BYTES) : at], text[at : at + _SEAM_BYTES]
-    return Seam(left.decode(errors="ignore"), right.decode(errors="ignore"))  # parts of characters
 
 
 def _stride(tries: int) -> int:

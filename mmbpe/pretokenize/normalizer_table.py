@@ -13,7 +13,18 @@ from mmbpe.runtime.integrity import Json
 TABLE_VERSION = 1
 
 # "normalized" is what NFC and its kin know of: the characters of Unicode 9.
-ClassName: TypeAlias = Literal["normalized", "accent", "whitespace", "digit", "punctuation", "word"]
+# The last three are parts of a grapheme cluster.
+ClassName: TypeAlias = Literal[
+    "normalized",
+    "accent",
+    "whitespace",
+    "digit",
+    "punctuation",
+    "word",
+    "extend",
+    "prepend",
+    "control",
+]
 
 
 @cache

@@ -3,6 +3,7 @@
 The stretches are `data[bounds[i]:bounds[i + 1]]`. What needs no change is returned as it is.
 """
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -12,10 +13,22 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.pretokenize.character_map import mapper
 from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges, lowercase_forms
-from mmbpe.pretokenize.rules import Normalizer, Prepend, Replace, Transform
+from mmbpe.pretokenize.rules import (
+    COLLAPSE_SPACES,
+    TRIM_END,
+    TRIM_START,
+    CharacterMap,
+    Normalizer,
+    Prepend,
+    Replace,
+    SplitRules,
+    Transform,
+    acts_on_the_start,
+)
 from mmbpe.pretokenize.unicode import CODE_POINTS
-from mmbpe.runtime.arrays import Int32s, bounds_of
+from mmbpe.runtime.arrays import Int32s, bounds_of, view
 
 Stretches: TypeAlias = tuple[bytes, Int32s]
 _Form: TypeAlias = Literal["NFC", "NFD", "NFKC", "NFKD"]
@@ -23,14 +36,46 @@ _Form: TypeAlias = Literal["NFC", "NFD", "NFKC", "NFKD"]
 _DOTTED_I = "İ"  # the one letter whose lowercase is two characters
 
 
-def normalize(normalizers: Iterable[Normalizer], data: bytes, bounds: Int32s) -> Stretches:
+def _trim_end(text: bytes) -> bytes:
+    text = text.rstrip(b" ")
+    return text.decode().rstrip(" ▁").encode() if text.endswith("▁".encode()) else text
+
+
+_QUICK_REPLACEMENTS: dict[Normalizer, Callable[[bytes], bytes]] = {
+    TRIM_START: lambda text: text.lstrip(b" "),
+    TRIM_END: _trim_end,
+    COLLAPSE_SPACES: partial(re.compile(b"  +").sub, b" "),
+}
+
+
+def normalize(
+    normalizers: Iterable[Normalizer], data: bytes, bounds: Int32s, *, continued: bool = False
+) -> Stretches:
+    """With `continued`, the first stretch goes on from a cut in a long document."""
     for normalizer in normalizers:
-        data, bounds = _apply(normalizer, data, bounds)
+        if continued and acts_on_the_start(normalizer):
+            size = bounds[1]
+            rest, later = _apply(normalizer, data[size:], bounds[1:] - size)
+            data, bounds = data[:size] + rest, np.r_[bounds[:1], later + size]
+        else:
+            data, bounds = _apply(normalizer, data, bounds)
     return data, bounds
 
 
 def normalize_texts(normalizers: Iterable[Normalizer], texts: Iterable[str]) -> list[bytes]:
     return _parts(*normalize(normalizers, *_joined([text.encode() for text in texts])))
+
+
+def token_spellings(rules: SplitRules) -> tuple[list[bytes], list[bytes]]:
+    """By added token, what is looked for before normalizing and what after. One is empty."""
+    tokens = rules.added_tokens
+    contents = (token.content if token.normalized else "" for token in tokens)
+    raw, normal = [], normalize_texts(rules.normalizers, contents)
+    for index, token in enumerate(tokens):
+        if is_symbol := rules.user_symbols and not token.special:
+            normal[index] = token.content.encode()
+        raw.append(b"" if token.normalized or is_symbol else token.content.encode())
+    return raw, normal
 
 
 def replace_text(data: bytes, bounds: Int32s, old: bytes, new: bytes) -> Stretches:
@@ -68,6 +113,11 @@ def _apply(normalizer: Normalizer, data: bytes, bounds: Int32s) -> Stretches:
             return add_prefix(data, bounds, text.encode(), bounds[1:] > bounds[:-1])
         case Replace(old, new, is_regex=False):
             return replace_text(data, bounds, old.encode(), new.encode())
+        case Replace() if normalizer in _QUICK_REPLACEMENTS:
+            return _joined(list(map(_QUICK_REPLACEMENTS[normalizer], _parts(data, bounds))))
+        case CharacterMap():
+            data, new_bounds = mapper(normalizer).rewrite(data, bounds.astype(np.int32))
+            return data, view(new_bounds, np.int32)
         case Replace(old, new):
             from mmbpe.pretokenize.regex_replace import replacer
 

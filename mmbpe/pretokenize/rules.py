@@ -4,7 +4,7 @@ Added tokens are cut out, what is left is normalized, and then the steps run in 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from mmbpe.errors import UsageError
@@ -54,10 +54,34 @@ class Replace:
 
 
 @dataclass(frozen=True)
+class CharacterMap:
+    """SentencePiece's normalizer, which Hugging Face calls `Precompiled` and reads otherwise."""
+
+    table: str = field(repr=False)  # the precompiled_charsmap, in base64
+    longest_match: bool = False  # as in SentencePiece
+    kept: tuple[str, ...] = ()  # its user-defined symbols, which are not rewritten
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kept", tuple(self.kept))  # JSON has only lists
+
+
+@dataclass(frozen=True)
 class Split:
     """Makes a piece of each match of `pattern`, and of each stretch between matches."""
 
     pattern: str  # in the portable spelling
+
+
+@dataclass(frozen=True)
+class SplitByteNames:
+    """As `Split`, after ByteLevel: `pattern` sees each byte as the character that names it."""
+
+    pattern: str
+
+
+@dataclass(frozen=True)
+class SplitAtWhitespace:
+    """Makes a piece of each stretch between whitespace, and drops the whitespace."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +96,13 @@ class MarkSpaces:
     prefix: Literal["always", "first", "never"]
 
 
-Normalizer: TypeAlias = Transform | Prepend | Replace
-Step: TypeAlias = Split | MarkSpaces
+Normalizer: TypeAlias = Transform | Prepend | Replace | CharacterMap
+Step: TypeAlias = Split | SplitByteNames | SplitAtWhitespace | MarkSpaces
+
+# Together, SentencePiece's `remove_extra_whitespaces`.
+TRIM_START = Replace(r"\A +", "", is_regex=True)
+TRIM_END = Replace(r"[ ▁]+\z", "", is_regex=True)
+COLLAPSE_SPACES = Replace(" {2,}", " ", is_regex=True)
 
 # The keys are stored, so they never change.
 _KINDS: dict[str, type[Normalizer | Step]] = {
@@ -82,6 +111,9 @@ _KINDS: dict[str, type[Normalizer | Step]] = {
     "replace": Replace,
     "split": Split,
     "mark_spaces": MarkSpaces,
+    "character_map": CharacterMap,
+    "split_byte_names": SplitByteNames,
+    "split_at_whitespace": SplitAtWhitespace,
 }
 _KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
 
@@ -91,6 +123,9 @@ class SplitRules:
     normalizers: tuple[Normalizer, ...] = ()
     steps: tuple[Step, ...] = ()
     added_tokens: tuple[AddedToken, ...] = ()
+    # Added tokens that are not special are SentencePiece's user-defined symbols: they are looked
+    # for after normalizing, as they are written.
+    user_symbols: bool = False
 
     @classmethod
     def from_pattern(
@@ -127,6 +162,7 @@ class SplitRules:
             "normalizers": [_part_to_json(part) for part in self.normalizers],
             "steps": [_part_to_json(part) for part in self.steps],
             "added_tokens": [dict(vars(token)) for token in self.added_tokens],
+            **({"user_symbols": True} if self.user_symbols else {}),
         }
 
     @classmethod
@@ -135,6 +171,7 @@ class SplitRules:
             tuple(map(_part_from_json, record["normalizers"])),
             tuple(map(_part_from_json, record["steps"])),
             tuple(AddedToken(**token) for token in record["added_tokens"]),
+            record.get("user_symbols", False),
         )
 
     def describe(self) -> str:
@@ -145,6 +182,11 @@ class SplitRules:
         preset = next(presets, None)
         steps = [preset] if preset else [*map(_describe, self.steps)] or ["no splitting"]
         return ", then ".join([*map(_describe, self.normalizers), *steps])
+
+
+def acts_on_the_start(normalizer: Normalizer) -> bool:
+    """Such a one leaves alone a stretch that goes on from a cut."""
+    return isinstance(normalizer, Prepend) or normalizer == TRIM_START
 
 
 def _part_to_json(part: Normalizer | Step) -> Json:
@@ -166,5 +208,11 @@ def _describe(part: Normalizer | Step) -> str:
             return f"replace {old!r} with {new!r}"
         case Split(pattern):
             return next((name for name in PRESETS if PRESETS[name] == (pattern,)), pattern)
+        case CharacterMap():
+            return "SentencePiece's character map"
+        case SplitByteNames(pattern):
+            return f"on bytes, {_describe(Split(pattern))}"
+        case SplitAtWhitespace():
+            return "split at whitespace"
         case MarkSpaces(mark, prefix):
             return f"spaces as {mark!r} (prefix: {prefix})"

@@ -6,6 +6,7 @@ are allowed. Where an added token borders on the seam, the text is parted there 
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,19 +15,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmbpe.pretokenize import unicode
-from mmbpe.pretokenize.normalizers import normalize_texts
+from mmbpe.pretokenize.character_map import later_bytes
+from mmbpe.pretokenize.normalizers import class_mask, normalize_texts, token_spellings
 from mmbpe.pretokenize.regex.automaton import DEAD, Automaton
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import (
+    TRIM_END,
+    TRIM_START,
     AddedToken,
+    CharacterMap,
     MarkSpaces,
     Normalizer,
+    Prepend,
     Replace,
+    SplitAtWhitespace,
+    SplitByteNames,
     SplitRules,
     Step,
     Transform,
+    acts_on_the_start,
 )
 
+_SEAM_BYTES = 128  # what a proof sees on each side
 _NORMALIZED_CHARACTERS = 12  # on each side; every normalizer costs one
 _HANGUL_VOWELS_AND_TAILS = (0x1160, 0x1200)
 
@@ -36,6 +46,11 @@ class Seam(NamedTuple):
 
     left: str
     right: str
+
+
+def seam_at(text: bytes, at: int) -> Seam:
+    left, right = text[max(0, at - _SEAM_BYTES) : at], text[at : at + _SEAM_BYTES]
+    return Seam(left.decode(errors="ignore"), right.decode(errors="ignore"))  # parts of characters
 
 
 class _PairProofs(NamedTuple):
@@ -88,6 +103,11 @@ def steps_allow(steps: Sequence[Step], left: str, right: str, parted_by: int | N
             right = step.mark if step.prefix == "always" else right
         elif index == parted_by:
             parted = True
+        elif isinstance(step, SplitAtWhitespace):
+            parted = parted or _is_space(left) or _is_space(right)
+        elif isinstance(step, SplitByteNames):
+            if not parted:
+                return False
         elif not parted:
             independent, parted = _proven(step.pattern, left, right)
             if not independent:
@@ -98,25 +118,30 @@ def steps_allow(steps: Sequence[Step], left: str, right: str, parted_by: int | N
 class SeamProver:
     def __init__(self, rules: SplitRules) -> None:
         self._rules = rules
-        raw = [token for token in rules.added_tokens if not token.normalized]
-        normalized = [token for token in rules.added_tokens if token.normalized]
-        spellings = normalize_texts(rules.normalizers, (token.content for token in normalized))
-        self._raw_tokens = _TokenReach((token, token.content) for token in raw)
-        self._normalized_tokens = _TokenReach(
-            zip(normalized, map(bytes.decode, spellings), strict=True)
+        tokens = rules.added_tokens
+        splits = not all(isinstance(step, MarkSpaces) for step in rules.steps)
+        if not splits or any(map(acts_on_the_start, rules.normalizers)):
+            # What follows a token is a new start, and what follows a cut is none: keep them apart.
+            tokens = tuple(replace(token, single_word=True) for token in tokens)
+        self._raw_tokens, self._normalized_tokens = (
+            _TokenReach((t, text.decode()) for t, text in zip(tokens, texts, strict=True) if text)
+            for texts in token_spellings(rules)
         )
 
     def allows(self, seam: Seam, parted_by: int | None = None) -> bool:
         """Whether a cut here leaves the words as they are. See `steps_allow` for `parted_by`."""
+        pair = self.meeting(seam)
+        return pair is not None and steps_allow(self._rules.steps, *pair, parted_by)
+
+    def meeting(self, seam: Seam) -> tuple[str, str] | None:
+        """The characters that the steps get on each side, if all before them allows a cut."""
         if not all(seam) or self._raw_tokens.may_cross(seam):
-            return False
+            return None
         for normalizer in self._rules.normalizers:
             seam = _normalized(normalizer, seam)
             if not all(seam):
-                return False
-        return not self._normalized_tokens.may_cross(seam) and steps_allow(
-            self._rules.steps, seam.left[-1], seam.right[0], parted_by
-        )
+                return None
+        return None if self._normalized_tokens.may_cross(seam) else (seam.left[-1], seam.right[0])
 
 
 class _TokenReach:
@@ -162,6 +187,10 @@ class _TokenReach:
 
 def _normalized(normalizer: Normalizer, seam: Seam) -> Seam:
     """What is known after normalizing: the characters that are rewritten each on its own."""
+    if isinstance(normalizer, Prepend):  # which passes over the part after a cut
+        return seam
+    if normalizer in (TRIM_START, TRIM_END):
+        return Seam("", "") if seam.left[-1] in " ▁" else seam
     if not _keeps_apart(normalizer, seam.left[-1], seam.right[0]):
         return Seam("", "")
     sides = []
@@ -200,7 +229,15 @@ def _keeps_apart(normalizer: Normalizer, left: str, right: str) -> bool:
             return bool(old) and left + right not in old
         case Replace(old):
             return not compiled(old).can_be_empty and _proven(old, left, right)[0]
-    return False  # Prepend would add its text again
+        case CharacterMap(kept=kept):
+            return not (
+                right.encode()[0] in later_bytes(normalizer)
+                or any(left + right in text for text in kept)
+                or left + right == "\r\n"
+                or class_mask("prepend")[ord(left)]
+                or class_mask("extend")[ord(right)]
+            )
+    return False
 
 
 def _is_space(character: str) -> bool:

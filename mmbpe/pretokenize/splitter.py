@@ -1,23 +1,29 @@
 """Turns a batch of documents into words, by a tokenizer's or a store's rules."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from mmbpe.errors import warn
+from mmbpe.kernels.whitespace import split_at_whitespace
+from mmbpe.pretokenize.byte_names import split_by_names
 from mmbpe.pretokenize.normalizers import (
     Stretches,
     add_prefix,
+    class_mask,
     normalize,
-    normalize_texts,
     replace_text,
+    token_spellings,
 )
 from mmbpe.pretokenize.regex.pattern import compiled
-from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitRules
+from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitAtWhitespace, SplitByteNames, SplitRules
 from mmbpe.pretokenize.token_finder import AddedTokenSearch, TextRuns
-from mmbpe.runtime.arrays import Int32s
+from mmbpe.runtime.arrays import Int32s, view
 
 _MOST_SEARCHES_KEPT = 16
+# The steps of T5 and XLM-R, which one pass carries out.
+_MARKED_WORDS = (SplitAtWhitespace(), MarkSpaces("▁", "always"), Split("(?:▁)[^▁]*|[^▁]+"))
 
 
 class Words(NamedTuple):
@@ -51,15 +57,25 @@ class Splitter:
         self._searches: dict[bool | frozenset[str], tuple[AddedTokenSearch, AddedTokenSearch]] = {}
 
     def split(
-        self, data: bytes, offsets: Int32s, allow_special: bool | frozenset[str] = True
+        self,
+        data: bytes,
+        offsets: Int32s,
+        allow_special: bool | frozenset[str] = True,
+        *,
+        continued: bool = False,
     ) -> Words:
-        """The words of the documents `data[offsets[i]:offsets[i + 1]]`, which tile `data`."""
+        """The words of the documents `data[offsets[i]:offsets[i + 1]]`, which tile `data`.
+
+        With `continued`, the first goes on from a cut in a long document.
+        """
         in_raw, in_normalized = self._searches_for(allow_special)
         documents = np.arange(len(offsets), dtype=np.int32)
         runs = in_raw.cut(
             TextRuns(data, offsets, np.full(len(offsets) - 1, -1, np.int32), documents)
         )
-        data, bounds = normalize(self.rules.normalizers, runs.data, runs.bounds)
+        data, bounds = normalize(
+            self.rules.normalizers, runs.data, runs.bounds, continued=continued
+        )
         runs = in_normalized.cut(TextRuns(data, bounds, runs.tokens, runs.document_bounds))
 
         data, bounds = replace_text(runs.data, runs.bounds, self.escape, b"")
@@ -68,12 +84,22 @@ class Splitter:
             bounds, run_bounds = (
                 a.astype(np.int32) for a in np.unique(bounds, return_inverse=True)
             )
-        for step in self.rules.steps:
+        is_fused = self.rules.steps == _MARKED_WORDS
+        for step in self.rules.steps[: 1 if is_fused else None]:
+            if isinstance(step, MarkSpaces):
+                goes_on = continued and run_bounds[1] > 0
+                openings = run_bounds, runs.document_bounds
+                data, bounds = _mark_spaces(step, data, bounds, *openings, goes_on)
+                continue
             if isinstance(step, Split):
                 bounds, places = compiled(step.pattern).split(data, bounds)
-                run_bounds = places[run_bounds]
+            elif isinstance(step, SplitByteNames):
+                bounds, places = split_by_names(compiled(step.pattern), data, bounds)
             else:
-                data, bounds = _mark_spaces(step, data, bounds, run_bounds, runs.document_bounds)
+                mark = "▁".encode() if is_fused else b""
+                data, *vecs = split_at_whitespace(data, bounds, _is_space(), mark)
+                bounds, places = (view(items, np.int32) for items in vecs)
+            run_bounds, continued = places[run_bounds], False
         return Words(data, bounds, run_bounds[1:], runs.tokens, runs.document_bounds[1:])
 
     def may_find_tokens(self, data: bytes, allow_special: bool | frozenset[str]) -> bool:
@@ -88,9 +114,7 @@ class Splitter:
         if searches := self._searches.get(allowed):
             return searches
         tokens = self.rules.added_tokens
-        raw = [b"" if token.normalized else token.content.encode() for token in tokens]
-        contents = (token.content if token.normalized else "" for token in tokens)
-        normalized = normalize_texts(self.rules.normalizers, contents)
+        raw, normalized = token_spellings(self.rules)
         if len(self._searches) >= _MOST_SEARCHES_KEPT:
             self._searches.clear()
         searches = self._searches[allowed] = (
@@ -100,8 +124,18 @@ class Splitter:
         return searches
 
 
+@cache
+def _is_space() -> bytes:
+    return class_mask("whitespace").tobytes()
+
+
 def _mark_spaces(
-    step: MarkSpaces, data: bytes, bounds: Int32s, run_bounds: Int32s, document_bounds: Int32s
+    step: MarkSpaces,
+    data: bytes,
+    bounds: Int32s,
+    run_bounds: Int32s,
+    document_bounds: Int32s,
+    goes_on: bool,
 ) -> Stretches:
     mark = step.mark.encode()
     data, bounds = replace_text(data, bounds, b" ", mark)
@@ -117,4 +151,6 @@ def _mark_spaces(
         opens_document = np.zeros_like(chosen)
         opens_document[starts[starts < ends]] = True
         chosen &= opens_document
+    if goes_on:  # the first piece with any text began before a cut
+        chosen[np.argmax(bounds[1:] > 0)] &= bounds[run_bounds[1]] == 0
     return add_prefix(data, bounds, mark, chosen)

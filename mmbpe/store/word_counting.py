@@ -62,7 +62,7 @@ class CountWords(Work):
 
     def _words_of(self, batch: Batch) -> tuple[bytes, Int32s, Int64s | None]:
         if batch.counts is None:
-            words = self.splitter.split(batch.data, batch.offsets)
+            words = self.splitter.split(batch.data, batch.offsets, continued=batch.continued)
             return words.data, words.bounds, None
         # Imported words are taken as they are, but for the special and added tokens in them.
         words = self._token_splitter.split(batch.data, batch.offsets)

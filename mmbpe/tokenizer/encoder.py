@@ -14,6 +14,7 @@ from mmbpe.runtime.arrays import Int32s, bounds_of, view
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Bpe
+from mmbpe.tokenizer.token_bounds import encoding_rules
 from mmbpe.tokenizer.token_names import spelling_of
 
 AllowSpecial = bool | frozenset[str]
@@ -25,8 +26,8 @@ class BatchEncoder:
     """For one thread at a time. It remembers the ids of words within `cache_bytes`."""
 
     def __init__(self, model: Model, cache_bytes: int) -> None:
-        self.splitter = Splitter(model.rules)
-        self._scanner = _lone_scanner(model.rules)
+        self.splitter = Splitter(encoding_rules(model))
+        self._scanner = _lone_scanner(self.splitter.rules)
         self._normalizes = bool(model.rules.normalizers)
         # Indexed by a run's token, where -1, for none, picks the last.
         self._run_ids = np.array([*model.added_ids, -1], np.int32)
@@ -46,7 +47,9 @@ class BatchEncoder:
         eos: int | None = None,
     ) -> tuple[Int32s, Int32s]:
         """The ids, and their offsets by document. Only a document's true ends get `bos`, `eos`."""
-        words = self.splitter.split(batch.data, batch.offsets, allow_special)
+        words = self.splitter.split(
+            batch.data, batch.offsets, allow_special, continued=batch.continued
+        )
         run_ends, run_ids = words.run_ends, self._run_ids[words.run_tokens]
         document_ends = words.document_ends
         if eos is not None:  # a document's last run ends in no added token
@@ -56,7 +59,9 @@ class BatchEncoder:
             run_ends = np.insert(run_ends, first_runs, np.r_[0, run_ends][first_runs])
             run_ids = np.insert(run_ids, first_runs, bos)
             document_ends = document_ends + np.arange(len(document_ends)) + (not batch.continued)
-        ids, id_ends = self._kernel.encode(words.data, words.bounds, run_ends, run_ids)
+        ids, id_ends = self._kernel.encode(
+            words.data, words.bounds, run_ends, run_ids, batch.continued
+        )
         offsets = np.zeros(len(document_ends) + 1, np.int32)
         offsets[1:] = view(id_ends, np.int32)[document_ends - 1]
         return view(ids, np.int32), offsets
@@ -82,11 +87,19 @@ def _kernel_for(model: Model, cache_bytes: int) -> Encoder:
         return Encoder(alphabet, segmenter.merges.ravel(), whole_words, cache_bytes)
     names = model.names[: len(segmenter.scores)]
     pieces = [spelling_of(name or "", model.unit) or b"" for name in names]
-    for id_ in model.special_ids.values():  # which plain text never yields
+    # Plain text never yields a special token.
+    for id_ in [*model.special_ids.values(), *np.flatnonzero(~segmenter.usable()).tolist()]:
         if id_ < len(pieces):
             pieces[id_] = b""
     bounds = bounds_of(list(map(len, pieces)), np.int32)
-    paths = BestPath(alphabet, b"".join(pieces), bounds, segmenter.scores, segmenter.unknown_score)
+    paths = BestPath(
+        alphabet,
+        b"".join(pieces),
+        bounds,
+        segmenter.scores,
+        segmenter.unknown_score,
+        segmenter.single_precision,
+    )
     return Encoder(alphabet, Bpe().merges.ravel(), {}, cache_bytes, paths)
 
 

@@ -108,7 +108,9 @@ def _require_bytes_and_patterns(format: str, model: Model) -> None:
     if model.rules.normalizers:
         raise _cannot_hold(format, f"it has a normalizer ({model.rules.describe()})")
     if not all(isinstance(step, Split) for step in model.rules.steps):
-        raise _cannot_hold(format, "it has add_prefix_space or Metaspace")
+        raise _cannot_hold(
+            format, "it has add_prefix_space, Metaspace or another step that is no regex"
+        )
     if model.unknown is not None and model.byte_coverage < 256:
         raise _cannot_hold(format, "it has an unk_token")
 

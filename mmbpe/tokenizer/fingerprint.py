@@ -34,7 +34,8 @@ def _segmenter_fields(segmenter: Segmenter) -> Json:
     if isinstance(segmenter, Bpe):
         merges = checksum(segmenter.merges.astype("<i4").tobytes())
         return {"merges": merges, "ignore_merges": segmenter.ignore_merges}
-    return {"scores": checksum(segmenter.scores.astype("<f8").tobytes())}
+    scores = checksum(segmenter.scores.astype("<f8").tobytes())
+    return {"scores": scores, "single_precision": segmenter.single_precision}
 
 
 def _canonical(rules: SplitRules) -> SplitRules:

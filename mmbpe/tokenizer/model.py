@@ -29,7 +29,7 @@ _CUSTOMARY = {"eos": ("<|endoftext|>", "</s>"), "bos": ("<s>",), "pad": ("<pad>"
 
 _UNKNOWN = "<unk>"
 # Such scores are read and summed without rounding, so every library breaks their ties alike.
-_SCORE_STEP = 2.0**-8
+_SCORE_STEP = 2.0**-7
 
 _CHARACTERS_IN_A_SLICE = 1 << 18
 _CHARACTERS_AROUND_A_NAME = 32

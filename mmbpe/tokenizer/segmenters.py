@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from mmbpe.runtime.arrays import Int32s
 
 UNKNOWN_PENALTY = 10.0  # below the lowest score, in SentencePiece and in Hugging Face
+NO_PIECE = -1e30  # the score of a token that is never looked for in the text
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +30,15 @@ class Unigram:
     name: ClassVar[str] = "Unigram"
 
     scores: NDArray[np.float64]  # log probabilities by id. Only added tokens have later ids.
+    single_precision: bool = False  # sums run through a text and are rounded, as in SentencePiece
+
+    def usable(self) -> NDArray[np.bool_]:
+        return self.scores > NO_PIECE
 
     @property
     def unknown_score(self) -> float:
         """Of a character that is no piece."""
-        return float(self.scores.min()) - UNKNOWN_PENALTY
+        return float(self.scores.min(initial=np.inf, where=self.usable())) - UNKNOWN_PENALTY
 
 
 Segmenter: TypeAlias = Bpe | Unigram

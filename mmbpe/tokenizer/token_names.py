@@ -7,13 +7,11 @@ writes text as it is, and a byte on its own as `<0x41>`.
 import codecs
 from typing import Literal, TypeAlias
 
+from mmbpe.pretokenize.byte_names import BYTE_NAMES as BYTE_NAMES
+
 Unit: TypeAlias = Literal["byte", "unicode"]
 
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_OTHERS = sorted(set(range(256)).difference(_PRINTABLE))
-
 # By byte.
-BYTE_NAMES = "".join(chr(256 + _OTHERS.index(b) if b in _OTHERS else b) for b in range(256))
 FALLBACK_NAMES = tuple(f"<0x{byte:02X}>" for byte in range(256))
 
 BYTE_NAMES_IN_GPT2_ORDER = tuple(sorted(BYTE_NAMES))

@@ -48,8 +48,10 @@ def cutter_for(pattern, special=()):
 
 def words_and_tokens(splitter, parts, allow_special):
     items = []
-    for part in parts:
-        words = splitter.split(part, np.array([0, len(part)], np.int32), allow_special)
+    for index, part in enumerate(parts):
+        words = splitter.split(
+            part, np.array([0, len(part)], np.int32), allow_special, continued=index > 0
+        )
         texts = [words.data[start:end] for start, end in pairwise(words.bounds.tolist())]
         runs = pairwise([0, *words.run_ends.tolist()])
         for (first, last), token in zip(runs, words.run_tokens.tolist(), strict=True):

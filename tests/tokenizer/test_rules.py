@@ -140,7 +140,7 @@ def test_the_common_path_copies_no_text():
         (pre.Split(" ", "removed"), "Removed"),
         (pre.Split(Regex("a+"), "removed", invert=True), "Removed, inverted"),
         (pre.Split("ab", "merged_with_next"), "MergedWithNext"),
-        (pre.Sequence([pre.ByteLevel(), pre.Digits()]), "Digits after ByteLevel"),
+        (pre.Sequence([pre.ByteLevel(), pre.Metaspace()]), "Metaspace after ByteLevel"),
     ],
 )
 def test_other_rules_are_refused_by_name(part, name, train_hf, write_json):

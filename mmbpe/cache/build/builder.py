@@ -27,13 +27,13 @@ from mmbpe.errors import Error, warn
 from mmbpe.jobs.journal import Journal
 from mmbpe.jobs.run import Job, in_chunks, start_job
 from mmbpe.pretokenize.cuts import Cutter
-from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import require_writable_folder, sync_file, sync_folder, user_path
 from mmbpe.runtime.integrity import Damaged, Json, checksum, file_checksum, json_checksum
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted, format_size
 from mmbpe.tokenizer.encoder import encoder_memory, warn_of_dropped
+from mmbpe.tokenizer.token_bounds import cutter_of
 from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.version import VERSION
 
@@ -291,7 +291,7 @@ class CacheBuilder:
 
     @cached_property
     def _cutter(self) -> Cutter:
-        return Cutter(Splitter(self.encoding.model.rules))
+        return cutter_of(self.encoding.model)
 
     @cached_property
     def _survey(self) -> Survey:

@@ -91,7 +91,7 @@ def model_from_json(document: Json, conventions: Conventions, path: Path) -> Mod
     names = names_by_id(ids)
     segmenter: Segmenter
     if pieces:
-        segmenter, unknown = pieces.segmenter(), pieces.unknown(part.get("unk_id"))
+        segmenter, unknown = pieces.segmenter(part), pieces.unknown(part.get("unk_id"))
     else:
         merges = joined_merges(
             rows if isinstance(rows, np.ndarray) else merge_rows(rows, ids)
@@ -175,7 +175,10 @@ def model_to_json(model: Model) -> Iterator[bytes]:
             "pre_tokenizer": pre_tokenizer_json(model),
             "post_processor": with_current_ids(model.conventions.post_processor, model.ids),
             "decoder": decoder_json(model),
-            "model": _bpe_settings(model) if is_bpe else hf_unigram.settings(model),
+            "model": {
+                **(_bpe_settings(model) if is_bpe else hf_unigram.settings(model)),
+                **({"user_symbols": True} if model.rules.user_symbols else {}),
+            },
         }
     )
     yield settings.removesuffix(_MODEL_END)

@@ -4,15 +4,19 @@ import re
 from collections.abc import Iterator
 
 from mmbpe.errors import Error
+from mmbpe.pretokenize.character_map import mapper
 from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.regex.pattern import Pattern, compiled
 from mmbpe.pretokenize.rules import (
+    CharacterMap,
     MarkSpaces,
     Normalizer,
     Prepend,
     Replace,
     Split,
+    SplitAtWhitespace,
+    SplitByteNames,
     SplitRules,
     Step,
     Transform,
@@ -38,15 +42,20 @@ def read_rules(document: Json) -> tuple[Unit, SplitRules]:
     unit: Unit = "unicode"
     steps: list[Step] = []
     for part in _flattened(document.get("pre_tokenizer"), "pretokenizers"):
-        if unit == "byte":  # it would see the bytes' names, not the text
-            raise Unsupported(f"the pre-tokenizer {part['type']} after ByteLevel")
+        if unit == "byte":  # it sees the bytes' names, not the text
+            splits = [step for step in _steps(part) if isinstance(step, Split)]
+            if part["type"] not in ("Digits", "Punctuation", "Split"):
+                raise Unsupported(f"the pre-tokenizer {part['type']} after ByteLevel")
+            steps += [SplitByteNames(split.pattern) for split in splits]
+            continue
         if part["type"] == "ByteLevel":
             unit = "byte"
         for step in _steps(part):
             if isinstance(step, MarkSpaces) and step.prefix == "first":
                 _require_plain_start(normalizers, steps)
             steps.append(step)
-    return unit, SplitRules(tuple(normalizers), tuple(steps))
+    user_symbols = bool(document.get("model", {}).get("user_symbols"))
+    return unit, SplitRules(tuple(normalizers), tuple(steps), user_symbols=user_symbols)
 
 
 def split_before(mark: str) -> Split:
@@ -73,6 +82,13 @@ def _normalizers(part: Json) -> list[Normalizer]:
             return [*left, Transform("StripRight")] if part["strip_right"] else left
         case "Prepend":
             return [Prepend(_text(part["prepend"]))] if part["prepend"] else []
+        case "Precompiled":
+            if not (table := part["precompiled_charsmap"]):
+                return []
+            kept = tuple(map(_text, part.get("kept", ())))
+            normalizer = CharacterMap(table, bool(part.get("longest_match")), kept)
+            mapper(normalizer)  # checks it
+            return [normalizer]
         case "Replace":
             return [_replace(part["pattern"], _text(part["content"]))]
     raise Unsupported(f"the normalizer {part['type']}")
@@ -97,6 +113,8 @@ def _steps(part: Json) -> list[Step]:
             return [*prefix, GPT2_SPLIT] if part.get("use_regex", True) else prefix
         case "Metaspace":
             return _metaspace(part)
+        case "WhitespaceSplit":
+            return [SplitAtWhitespace()]
         case "Digits":
             behavior = "Isolated" if part["individual_digits"] else "Contiguous"
             return [_split(_regex_class("digit"), behavior)]
@@ -126,7 +144,7 @@ def _require_plain_start(normalizers: list[Normalizer], earlier: list[Step]) -> 
         isinstance(normalizer, Transform) and normalizer.name in _KEEP_THE_START
         for normalizer in normalizers
     )
-    if not keep_the_start or (normalizers and earlier):
+    if not keep_the_start or (normalizers and earlier) or SplitAtWhitespace() in earlier:
         raise Unsupported('Metaspace with prepend_scheme "first" after these normalizers')
 
 

@@ -1,6 +1,16 @@
 """Writes `SplitRules` as the `normalizer`, `pre_tokenizer` and `decoder` of a tokenizer.json."""
 
-from mmbpe.pretokenize.rules import MarkSpaces, Normalizer, Prepend, Replace, Split, Transform
+from mmbpe.pretokenize.rules import (
+    CharacterMap,
+    MarkSpaces,
+    Normalizer,
+    Prepend,
+    Replace,
+    Split,
+    SplitAtWhitespace,
+    SplitByteNames,
+    Transform,
+)
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.decoder import space_mark
 from mmbpe.tokenizer.formats.hf_rules_reader import GPT2_SPLIT, PREFIX_SPACE, split_before
@@ -12,7 +22,7 @@ def normalizer_json(model: Model) -> Json | None:
 
 
 def pre_tokenizer_json(model: Model) -> Json | None:
-    steps = list(model.rules.steps)
+    steps = [step for step in model.rules.steps if not isinstance(step, SplitByteNames)]
 
     def take_last(step: Split | MarkSpaces) -> bool:
         return steps[-1:] == [step] and bool(steps.pop())
@@ -22,6 +32,7 @@ def pre_tokenizer_json(model: Model) -> Json | None:
     if model.unit == "byte":
         use_regex = take_last(GPT2_SPLIT)
         last = [_byte_level(add_prefix_space=take_last(PREFIX_SPACE), use_regex=use_regex)]
+        last += [_split(s.pattern) for s in model.rules.steps if isinstance(s, SplitByteNames)]
     parts: list[Json] = []
     for previous, step in zip([None, *steps], steps, strict=False):
         if isinstance(step, MarkSpaces):
@@ -29,9 +40,10 @@ def pre_tokenizer_json(model: Model) -> Json | None:
             parts.append({"type": "Metaspace", **metaspace})
         elif isinstance(previous, MarkSpaces) and step == split_before(previous.mark):
             parts[-1]["split"] = True
+        elif isinstance(step, SplitAtWhitespace):
+            parts.append({"type": "WhitespaceSplit"})
         else:
-            split = {"pattern": {"Regex": step.pattern}, "behavior": "Isolated", "invert": False}
-            parts.append({"type": "Split", **split})
+            parts.append(_split(step.pattern))
     return _sequence("pretokenizers", [*parts, *last])
 
 
@@ -54,6 +66,10 @@ def _sequence(members: str, parts: list[Json]) -> Json | None:
     return parts[0] if parts else None
 
 
+def _split(regex: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+
+
 def _byte_level(*, add_prefix_space: bool, use_regex: bool) -> Json:
     return {
         "type": "ByteLevel",
@@ -70,6 +86,9 @@ def _normalizer(normalizer: Normalizer) -> Json:
         case Replace(old, new, is_regex):
             pattern = {"Regex" if is_regex else "String": old}
             return {"type": "Replace", "pattern": pattern, "content": new}
+        case CharacterMap(table, longest_match, kept):
+            own = {"longest_match": True, "kept": list(kept)} if longest_match else {}
+            return {"type": "Precompiled", "precompiled_charsmap": table, **own}
         case Transform("StripLeft" | "StripRight" as name):
             left = name == "StripLeft"
             return {"type": "Strip", "strip_left": left, "strip_right": not left}

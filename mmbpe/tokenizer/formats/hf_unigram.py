@@ -26,11 +26,11 @@ class Pieces:
             raise Unsupported(f"the piece {twice!r} twice")
         return ids
 
-    def segmenter(self) -> Unigram:
+    def segmenter(self, settings: Json) -> Unigram:
         scores = np.array(self.scores, np.float64)
         if not (np.abs(scores) < 1e100).all():
             raise Malformed("a score is not a finite number")
-        return Unigram(scores)
+        return Unigram(scores, bool(settings.get("single_precision")))
 
     def unknown(self, unk_id: int | None) -> str | None:
         if unk_id is not None and not 0 <= unk_id < len(self.names):
@@ -47,7 +47,14 @@ def read_pieces(stream: JsonStream) -> Pieces:
 
 
 def settings(model: Model) -> Json:
-    return {"type": "Unigram", "unk_id": model.unknown_id, "byte_fallback": model.byte_fallback}
+    assert isinstance(model.segmenter, Unigram)
+    own = {"single_precision": True} if model.segmenter.single_precision else {}
+    return {
+        "type": "Unigram",
+        "unk_id": model.unknown_id,
+        "byte_fallback": model.byte_fallback,
+        **own,
+    }
 
 
 def vocab_text(model: Model) -> Iterator[str]:

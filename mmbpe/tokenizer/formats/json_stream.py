@@ -9,9 +9,11 @@ from typing import Any, TextIO
 
 _WINDOW = 1 << 17  # characters
 _SPACE = re.compile(r"[ \t\n\r]*")
-# The last comma that seems to follow a member: of a vocabulary, of a list of lists, of strings.
+# The last comma that seems to follow a member: of a vocabulary, of a list of lists or objects,
+# of strings.
 _LAST_AFTER_NUMBER = re.compile(r'.*\d\s*(,)\s*"(?!:)', re.DOTALL)
-_LAST_AFTER_LIST = re.compile(r'.*"\s*\]\s*(,)\s*\[', re.DOTALL)
+_LAST_AFTER_LIST = re.compile(r'.*["\d]\s*\]\s*(,)\s*\[', re.DOTALL)
+_LAST_AFTER_OBJECT = re.compile(r".*\}\s*(,)\s*\{", re.DOTALL)
 _LAST_AFTER_STRING = re.compile(r'.*"\s*(,)\s*"', re.DOTALL)
 
 _decode = json.JSONDecoder().raw_decode
@@ -100,7 +102,7 @@ class JsonStream:
         first = self.peek()
         if len(self._text) - self._at < _WINDOW // 2:
             self._read_more()
-        last_comma = _LAST_AFTER_LIST if first == "[" else _LAST_AFTER_STRING
+        last_comma = {"[": _LAST_AFTER_LIST, "{": _LAST_AFTER_OBJECT}.get(first, _LAST_AFTER_STRING)
         end = self._at + 2 * _WINDOW
         for _ in range(8):
             match = (_LAST_AFTER_NUMBER if opening == "{" else last_comma).match(

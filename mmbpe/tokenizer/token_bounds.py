@@ -1,0 +1,128 @@
+"""Where a token must end, by the vocabulary alone: between characters that no token joins.
+
+Llama 2, Mistral, Gemma and every SentencePiece file have no splitting step, so a document is one
+word. These bounds give the word cache words to remember, and a long document places to be cut.
+"""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from mmbpe.pretokenize.cuts import Cutter
+from mmbpe.pretokenize.normalizers import code_points
+from mmbpe.pretokenize.regex.pattern import compiled
+from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitRules
+from mmbpe.pretokenize.seams import SeamProver, seam_at
+from mmbpe.pretokenize.splitter import Splitter
+from mmbpe.runtime.arrays import Int64s
+from mmbpe.tokenizer.model import Model, short_slices
+from mmbpe.tokenizer.segmenters import Bpe, Unigram
+from mmbpe.tokenizer.token_names import name_of, spelling_of
+
+_MARK = "▁"
+_BEFORE_A_MARK = re.compile(f"(?<=([^{_MARK}])){_MARK}")
+_MOST_JOINED_TO_MARKS = 100
+_BYTES_SEARCHED_AT_A_TIME = 4096
+_MOST_SEAMS_TRIED = 200
+
+
+def encoding_rules(model: Model) -> SplitRules:
+    """Rules that give the model's ids. If it splits nothing, they split before `▁`."""
+    if not _has_token_bounds(model) or _MARK not in model.character_ids:
+        return model.rules
+    names = (name for name in model.names if name and name.find(_MARK, 1) > 0)
+    joined = {before for name in names for before in _BEFORE_A_MARK.findall(name)}
+    if len(joined) > _MOST_JOINED_TO_MARKS:
+        return model.rules
+    # A word is its marks and what follows them, where a character of `joined` takes more along.
+    joiners = "".join(rf"\x{{{ord(character):X}}}" for character in sorted(joined))
+    other = f"(?:[{joiners}]{_MARK}+|[^{_MARK}])" if joined else f"[^{_MARK}]"
+    split = Split(compiled(f"{_MARK}+{other}*|{other}+").portable)
+    return replace(model.rules, steps=(*model.rules.steps, split))
+
+
+def cutter_of(model: Model) -> Cutter:
+    """Finds where a long document can be cut without changing its ids."""
+    return _TokenCutter(model) if _has_token_bounds(model) else Cutter(Splitter(model.rules))
+
+
+def _has_token_bounds(model: Model) -> bool:
+    if not all(isinstance(step, MarkSpaces) for step in model.rules.steps):
+        return False
+    if not isinstance(bpe := model.segmenter, Bpe):
+        return True
+    # These tokens' names are not their text.
+    stand_ins = [model.unknown_id or -1, *(model.byte_ids if model.unit == "unicode" else [])]
+    return not bpe.ignore_merges and not np.isin(bpe.merges[:, :2], stand_ins).any()
+
+
+class _TokenCutter(Cutter):
+    """It holds the pairs of characters that tokens join, and not the model."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(Splitter(model.rules))
+        self._unit = model.unit
+        self._joined = _joined_pairs(model)
+        # Unknown characters are fused or dropped, so those on both sides must have tokens.
+        self._known = None if model.byte_coverage == 256 else _alphabet_of(model)
+        # Such a sum runs through the whole document, so one encoder must get all of its parts.
+        self._in_order = isinstance(model.segmenter, Unigram) and model.segmenter.single_precision
+
+    def __reduce__(self) -> tuple[object, tuple[type], dict[str, object]]:  # type: ignore[override]
+        state = {name: value for name, value in vars(self).items() if name != "_prover"}
+        return object.__new__, (_TokenCutter,), state
+
+    def cut_within(self, window: bytes) -> int | None:
+        return None if self._in_order else self.last_cut(window)
+
+    def last_cut(self, text: bytes) -> int | None:
+        tries = 0
+        for end in range(len(text), 0, -_BYTES_SEARCHED_AT_A_TIME):
+            for at in self._candidates(text, max(0, end - _BYTES_SEARCHED_AT_A_TIME), end)[::-1]:
+                if (pair := self._prover.meeting(seam_at(text, at))) and self._are_apart(*pair):
+                    return at
+                if (tries := tries + 1) == _MOST_SEAMS_TRIED:
+                    return None
+        return None
+
+    @cached_property
+    def _prover(self) -> SeamProver:
+        return SeamProver(self._rules)
+
+    def _candidates(self, text: bytes, start: int, end: int) -> list[int]:
+        """A few positions between characters that look apart before they are normalized."""
+        while start < end and text[start] & 0xC0 == 0x80:
+            start += 1
+        part = text[start:end].decode(errors="ignore")
+        codes = code_points(part.replace(" ", _MARK)).astype(np.int64)
+        is_apart = ~self._joins(codes[:-1] << 32 | codes[1:]) & (codes[:-1] != codes[1:])
+        return [start + len(part[: at + 1].encode()) for at in np.flatnonzero(is_apart)[-20:]]
+
+    def _are_apart(self, left: str, right: str) -> bool:
+        for step in self._rules.steps:
+            assert isinstance(step, MarkSpaces)
+            left, right = (step.mark if side == " " else side for side in (left, right))
+        left = (name_of(left.encode(), self._unit) or "")[-1]
+        right = (name_of(right.encode(), self._unit) or "")[0]
+        if self._known is not None and not (left in self._known and right in self._known):
+            return False
+        return not self._joins(np.array([ord(left) << 32 | ord(right)]))[0]
+
+    def _joins(self, pairs: Int64s) -> np.ndarray:
+        return np.equal(self._joined[self._joined.searchsorted(pairs)], pairs)
+
+
+def _joined_pairs(model: Model) -> Int64s:
+    """`left << 32 | right` of the neighbours in every name, sorted, and then a higher number."""
+    pairs = [np.array([1 << 62])]
+    for part in short_slices(model.name_lengths()):
+        codes = code_points("\0".join(filter(None, model.names[part]))).astype(np.int64)
+        pairs.append(np.unique(codes[:-1] << 32 | codes[1:]))
+    return np.unique(np.concatenate(pairs))
+
+
+def _alphabet_of(model: Model) -> str:
+    names = (name for name in model.ids if len(name) == 1 and name not in model.special_ids)
+    return "".join(name for name in names if spelling_of(name, model.unit))
