@@ -105,3 +105,40 @@ def test_the_same_encode_finds_its_cache_and_a_loader_goes_on(first, tmp_path):
         loader = mmbpe.Loader([cache], batch_size=2, block_size=8, seed=3)
         loader.load_state_dict(saved["state"])
         assert [next(loader)[0].tolist() for _ in range(3)] == saved["inputs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [("words.csv", ["apple", "pear", "response", "banana"]), ("wiki", ["the cat", "the mat"])],
+)
+@pytest.mark.parametrize("more", [None, []], ids=["files", "with a stream"])
+def test_a_cache_of_misread_files_opens_but_is_not_handed_out(first, name, texts, more):
+    root, tokenizer = first / "misread/caches", mmbpe.Tokenizer.load(first / "tokenizer")
+    old = {path: files_in(path) for path in root.glob("*-*")}
+    for _ in range(3):
+        cache = mmbpe.encode(root.parent / "corpus" / name, tokenizer, texts=more, cache_dir=root)
+        assert [ids.tolist() for ids in cache] == [[*tokenizer.encode(t), 0] for t in texts]
+        shutil.rmtree(next(root.glob("shared/*")) / "memos", ignore_errors=True)
+    assert set(root.glob("*-*")) == {*old, cache.path}
+    for path, files in old.items():
+        assert (len(mmbpe.TokenCache.open(path)), files_in(path)) == (1, files)
+    with pytest.raises(mmbpe.Error, match="Git LFS"):
+        mmbpe.encode(root.parent / "corpus/pointer", tokenizer, cache_dir=root)
+
+
+def test_whoever_finds_a_cache_hears_what_it_leaves_out(first, tmp_path):
+    root = first / "misread/caches"
+    old, found = set(root.glob("*-*")), []
+    for folder in (root, root, tmp_path / "fresh", tmp_path / "fresh"):
+        with pytest.warns(mmbpe.DataWarning, match="leaves out about 67%"):
+            cache = mmbpe.encode(
+                root.parent / "corpus/pairs.csv", first / "tokenizer", cache_dir=folder
+            )
+        found.append(cache.path)
+    assert found[0] == found[1] and found[0] in old
+    assert found[2].name == found[0].name
+
+
+def test_a_store_refuses_an_option_that_it_was_made_without(first):
+    with pytest.raises(mmbpe.Error, match="its --records is None, not 'data'"):
+        mmbpe.ingest(texts=TEXTS, output=first / "store", pattern="gpt2", records="data")

@@ -15,7 +15,18 @@ import click
 from mmbpe.errors import DataWarning, Error, UsageError, printable
 
 # In the order of use. Each is the `command` of the module of its name.
-_COMMANDS = ("ingest", "train", "encode", "export", "info", "verify", "cache", "show", "eval")
+_COMMANDS = (
+    "peek",
+    "ingest",
+    "train",
+    "encode",
+    "export",
+    "info",
+    "verify",
+    "cache",
+    "show",
+    "eval",
+)
 _INTERRUPTED = 130
 
 # The library's notes and a command's summary. `--quiet` raises this logger's level.

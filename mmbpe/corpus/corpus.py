@@ -75,10 +75,10 @@ class Corpus:
         if options.format == "counts" and (options.max_doc_chars or options.max_bytes):
             raise UsageError("--max-bytes and --max-doc-chars would cut the words of word counts.")
         self._texts, self._options = texts, options
-        self._passed_over = ReadStatistics()
+        self.passed_over = ReadStatistics()
         self.has_pipe = any(map(is_stream, self.inputs))
         self._has_address = any(map(protocol_of, names))
-        listing = list_sources(names, ignore, self._passed_over, storage_options)
+        listing = list_sources(names, ignore, self.passed_over, storage_options)
         # Every input in order, streams too. They are listed once, and nothing is read.
         self.sources = Replay(self._stamped(chain(listing, [TEXTS] * (texts is not None))))
         self._stamps: Stamps | None = None
@@ -161,7 +161,7 @@ class Corpus:
     def report(self, statistics: ReadStatistics) -> None:
         """Log the columns chosen and the files passed over, and warn of what was lost."""
         whole = ReadStatistics()
-        whole.add(self._passed_over)
+        whole.add(self.passed_over)
         whole.add(statistics)
         inside = {record.location for record in whole.bad_records if record.start}
         for source in self.sources if inside else ():

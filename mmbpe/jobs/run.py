@@ -79,7 +79,7 @@ class Job:
                 progress.advance(sum(p.size for p in chunk) - sum(p.size for p in wanted))
                 yield from wanted
 
-        with self._progress("Hashing"):
+        with self.progress("Hashing"):
             for pieces, digests in self.pool.map(hash_pieces, in_chunks(unknown())):
                 with journal.opened():
                     journal.record_digests(zip(pieces, digests, strict=True))
@@ -87,7 +87,7 @@ class Job:
     def run(self, work: Work, policy: Policy, bytes_left: int | None) -> None:
         workers = max(self.pool.shares.workers, policy.least_workers_planned)
         tasks = group_pieces(policy.not_done(self.pieces), bytes_left, workers, policy.wave_share)
-        with self._progress(policy.label):
+        with self.progress(policy.label):
             for pieces, done in self.pool.map(work, tasks):
                 policy.accept(pieces, done)
                 with self.journal.opened():
@@ -97,7 +97,7 @@ class Job:
                 for piece in pieces:
                     piece.source.discard()
 
-    def _progress(self, label: str) -> AbstractContextManager[None]:
+    def progress(self, label: str) -> AbstractContextManager[None]:
         total, enabled = self.total_bytes, self.shows_progress
         return progress.show_progress(label, total, progress.BYTES, enabled=enabled)
 

@@ -4,16 +4,18 @@ import logging
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from mmbpe.cache.build import rereading
 from mmbpe.cache.build.assembly import Assembly, Content
 from mmbpe.cache.build.chat_reading import note_chats
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.encoding_work import EncodeDocuments, least_table_memory
-from mmbpe.cache.build.memos import memorize, recall
+from mmbpe.cache.build.memos import Memo, memorize, recall
 from mmbpe.cache.build.reusing import Reusing
 from mmbpe.cache.cache_info import is_cache
 from mmbpe.cache.cache_layout import FORMAT, OWN_FILES, SOURCES, TOKEN_LENGTHS, KeyFolder
@@ -54,6 +56,7 @@ class CacheBuilder:
     input_names: list[str]
     tokenizer_name: str | None
     _damage_reported: set[str] = field(default_factory=set)
+    _reread: Json | None = None  # what reading found, in place of an older cache's own statistics
 
     def run(self) -> TokenCache:
         if self.encoding.chat:
@@ -80,11 +83,14 @@ class CacheBuilder:
                 return cache  # built by the process that this one waited for
             cache = self._find_or_build(scratch)
             if not self.corpus.has_stream:
-                memorize(self.folder, memo, cache.path)
+                memorize(self.folder, memo, Memo(cache.path, self._reread))
         return cache
 
     def _recalled(self, memo: str) -> TokenCache | None:
-        return None if self.corpus.has_stream else self._found(recall(self.folder, memo))
+        if self.corpus.has_stream or (found := recall(self.folder, memo)) is None:
+            return None
+        self._reread = found.read
+        return self._found(found.cache)
 
     def _find_read_only(self) -> TokenCache:
         with (
@@ -164,15 +170,31 @@ class CacheBuilder:
 
     def _path_by_content(self, job: Job, *, may_read: bool = False) -> Path | None:
         """Where the cache lies if it exists. None if a piece is new for certain."""
-        content = Content(self._cache_settings)
+        content, streamed = Content(self._cache_settings), ReadStatistics()
         for chunk in in_chunks(job.pieces):
             with job.journal.opened():
                 for piece in chunk:
                     if (digest := job.journal.digest(piece)) is None and not may_read:
                         return None
                     content.add(digest or piece.digest())
+                    if self.corpus.has_stream:  # which does not pass again
+                        streamed.add(rereading.statistics_of([piece]))
                     piece.source.discard()
-        return self.folder.cache_path(content.identity())
+        read = (lambda: streamed) if self.corpus.has_stream else (lambda: rereading.read_again(job))
+        return self.folder.cache_path(self._identity(content, read))
+
+    def _identity(self, content: Content, read: Callable[[], ReadStatistics]) -> str:
+        """That of the content, unless a cache of version 1 has it and holds other documents."""
+        identity, self._reread = content.identity(), None
+        if is_cache(self.folder.cache_path(beside := rereading.identity_beside(identity))):
+            return beside
+        cache = self._opened(self.folder.cache_path(identity))
+        if cache is None or manifest_of(cache).sources:
+            return identity
+        if not rereading.agrees(manifest_of(cache), statistics := read()):
+            return beside
+        self._reread = statistics.to_brief_json()
+        return identity
 
     def _no_document(self) -> Error:
         root, remedy = self.folder.root, "Check the inputs and the options that select from them."
@@ -196,8 +218,12 @@ class CacheBuilder:
         encoding = self.encoding
         lengths = self.tokenizer.token_byte_lengths.astype(LENGTH).tobytes()
         sources = draft / SOURCES
+        identity = self._identity(assembly.content, lambda: assembly.statistics)
+        if identity != (misread := assembly.content.identity()):
+            old = self.folder.cache_path(misread)
+            log.info("An earlier release misread these inputs for %s, which is not used.", old)
         manifest = Manifest(
-            identity=assembly.content.identity(),
+            identity=identity,
             encoding_key=self.folder.name,
             fingerprint=encoding.fingerprint,
             tokenizer=self.tokenizer_name,
@@ -244,10 +270,10 @@ class CacheBuilder:
         """The cache at `path`, with the warnings that building it gave."""
         cache = None if path is None else self._opened(path)
         if cache is not None:
-            read = ReadStatistics.from_json(manifest_of(cache).statistics)
+            read = ReadStatistics.from_json(self._reread or manifest_of(cache).statistics)
             if read.skipped:
                 warn(f"Skipped {counted(read.skipped, 'bad record')} when this cache was built.")
-            self.corpus.report(ReadStatistics(replaced=read.replaced, replaced_in=read.replaced_in))
+            self.corpus.report(replace(read, skipped=0, bad_records=[], columns=[]))
             self._note_chats(read)
             warn_of_dropped(manifest_of(cache).dropped_bytes)
             log.info("Found the cache: %s.", _contents(cache))

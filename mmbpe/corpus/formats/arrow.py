@@ -23,7 +23,7 @@ from mmbpe.corpus.formats.tables import (
 from mmbpe.corpus.listing.file_types import compression_of
 from mmbpe.corpus.reading import reading as layout
 from mmbpe.corpus.reading.compression import BLOCK_BYTES, BlockFile
-from mmbpe.corpus.reading.left_out import note_columns, wants_sizes
+from mmbpe.corpus.reading.left_out import note_columns
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.recipe import Span
 from mmbpe.runtime.integrity import checksum
@@ -56,7 +56,7 @@ def read(reading: Reading) -> Iterator[Batch]:
         number = 1 + (reading.recipe.part[1] if reading.recipe.part else 0)
         for rows in batches:
             rows.validate()
-            if number == 1 and wants_sizes(reading):
+            if number == 1 and not reading.recipe.whole_records:
                 note_columns(reading, columns, text_sizes_in(rows, columns))
             yield from text_batches(reading, rows, columns, number)
             number += len(rows)

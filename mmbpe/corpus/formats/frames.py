@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 1000
 
 
 def frame_batches(reading: Reading, frames: Iterable[Any], most: int) -> Iterator[Batch]:
-    batches = filter(len, chain.from_iterable(map(_record_batches, frames)))
+    batches: Iterator[Any] = filter(len, chain.from_iterable(map(_record_batches, frames)))
     if (first := next(batches, None)) is None:
         return
     columns = tables.choose_columns(reading, first.schema, lambda _names: [first])

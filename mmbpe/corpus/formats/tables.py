@@ -66,7 +66,7 @@ def choose_columns(
         wanted = [name for name in schema.names if plain_name(name) in reading.recipe.columns]
         return tuple(wanted or schema.names[:1])
     recipe = reading.recipe
-    survey = ColumnSurvey(recipe.columns, reading.source.name)
+    survey = ColumnSurvey([inside(recipe.records, c) for c in recipe.columns], reading.source.name)
     example = {field.name: example_of(field.type) for field in schema}
     for _, record in items_of([(0, example)], recipe.records):
         if isinstance(record, Unusable):

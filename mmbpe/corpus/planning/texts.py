@@ -48,7 +48,7 @@ def _drawn(texts: Iterable[Any]) -> Iterator[Any]:
 
 def _is_table(value: Any) -> bool:
     """Whether it holds Arrow's columns, or can give them. No library is imported to tell."""
-    if isinstance(value, getattr(sys.modules.get("datasets"), "Dataset", ())):
+    if getattr(sys.modules.get("datasets"), "Dataset", None) in type(value).__mro__:
         return bool(value.format["type"] != "custom")  # a transform is applied to rows
     if type(value).__module__.startswith("pyarrow"):
         return hasattr(value, "__arrow_c_stream__") or hasattr(value, "__arrow_c_array__")
@@ -70,7 +70,10 @@ def _is_batch(item: object, reading: Reading) -> bool:
 
 
 def _has_columns(item: Mapping[Any, Any]) -> bool:
-    lengths = {len(v) if isinstance(v, list) or getattr(v, "ndim", 0) else 0 for v in item.values()}
+    lengths = {
+        len(v) if isinstance(v, list) or (isinstance(v, np.ndarray) and v.ndim) else 0
+        for v in item.values()
+    }
     return len(lengths) == 1 and lengths != {0}
 
 
