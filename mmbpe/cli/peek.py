@@ -21,7 +21,8 @@ _CHARACTERS_IN_LINE = 86
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @options.reading
-def command(inputs: Sequence[str], as_json: bool, **reading: Any) -> None:
+@options.storage
+def command(inputs: Sequence[str], as_json: bool, storage_options: Any, **reading: Any) -> None:
     """Show how the inputs would be read, before a long job.
 
     It lists them all, and reads the start of one file of each kind.
@@ -31,7 +32,9 @@ def command(inputs: Sequence[str], as_json: bool, **reading: Any) -> None:
     from mmbpe.corpus.read_options import ReadOptions
 
     read_options = ReadOptions(**reading)
-    seen = preview(Corpus(inputs, None, read_options), read_options)
+    seen = preview(
+        Corpus(inputs, None, read_options, storage_options=storage_options), read_options
+    )
     if as_json:
         click.echo(json.dumps(asdict(seen), indent=2))
     else:

@@ -49,7 +49,8 @@ class DataFiles:
 
     _entries: Iterable[str]
     outputs: frozenset[str]  # the entries that mmbpe wrote, or a tokenizer's
-    _listed: Listed
+    _saved: frozenset[str]  # what `save_to_disk` wrote last, if it wrote this folder
+    _listed: Listed  # by a dataset card, here or above
     _has_tables: bool | None = None
 
     @classmethod
@@ -67,20 +68,24 @@ class DataFiles:
             source = source_of(name) if name in marks else None
             return source.read(0, _LONGEST_LIST) if source else b""
 
-        saved = _saved_files(content("state.json"), content("dataset_dict.json"))
-        if saved and (missing := set(saved).difference(entries)):
+        saved = frozenset(_saved_files(content("state.json"), content("dataset_dict.json")))
+        if saved and (missing := saved.difference(entries)):
             record = source_of("state.json" if "state.json" in marks else "dataset_dict.json")
             name = record.name if record else "A dataset"
             raise Error(f"{name} lists {min(missing)}, which is missing. Copy or save it again.")
-        listed = dict.fromkeys(saved) or _card_files(content("README.md"), entries) or listed
-        return cls(entries, outputs.output_entries(marks, content), listed)
+        listed = _card_files(content("README.md"), entries) or listed
+        return cls(entries, outputs.output_entries(marks, content), saved, listed)
 
     def takes(self, name: str) -> bool:
         """Whether the file or folder `name` is data."""
+        return self.allows(name) and (self._listed is None or self.below(name) != {})
+
+    def allows(self, name: str) -> bool:
+        """As `takes`, for a glob, which may choose other files than the dataset card does."""
         if is_side_file(name) or name in self.outputs:
             return False
-        if self._listed is not None:
-            return self.below(name) != {}
+        if self._saved:
+            return name in self._saved
         if name[0] in "_c" and _BESIDE_TABLES.fullmatch(name):
             if self._has_tables is None:
                 self._has_tables = any(map(_TABLE.match, self._others()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import GeneratorType
 from typing import TypeAlias, TypeVar, Union
 
-from mmbpe.corpus.listing.data_files import DataFiles, Listed, is_side_file
+from mmbpe.corpus.listing.data_files import DataFiles, Listed
 from mmbpe.corpus.listing.folders import Folder, Listing, Reached
 from mmbpe.corpus.source import Source
 
@@ -73,12 +73,12 @@ class Glob:
             for entry in listing.names:
                 if part == "**":
                     # A last part of * has already taken each folder here, with all that is in it.
-                    if list(rest) != ["*"] and data.takes(entry):
+                    if list(rest) != ["*"] and data.allows(entry):
                         for child in _if_there(listing, entry):
                             if child[1].startswith(folder.real + entry):  # else it is a link
                                 yield self._unless_output(child, parts, entry in data.outputs)
                 elif fnmatch.fnmatch(entry, part):
-                    if not is_side_file(entry) or (entry[0] == part[0] == "."):
+                    if data.allows(entry) or entry[0] == part[0] in "._":
                         for child in _if_there(listing, entry):
                             yield self._unless_output(child, rest, entry in data.outputs)
                     elif not rest:
