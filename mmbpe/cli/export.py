@@ -9,7 +9,7 @@ from mmbpe.errors import UsageError
 from mmbpe.runtime.files import explained_os_errors, names_a_folder, user_path
 
 _FORMATS = {
-    "tokenizer": ("hf", "gpt2", "tiktoken"),
+    "tokenizer": ("hf", "gpt2", "tiktoken", "sentencepiece"),
     "store": ("json", "tsv"),
     "cache": ("megatron", "nanogpt", "llmc", "datatrove"),
 }
@@ -38,7 +38,7 @@ def command(source: str, format: str, output: str, pattern: str | None, progress
 
     if output == "-":
         raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
-    if format in ("json", "tsv", "tiktoken") and names_a_folder(output):
+    if format in ("json", "tsv", "tiktoken", "sentencepiece") and names_a_folder(output):
         raise UsageError(f"{output} is a folder, and this format is one file. Add the file's name.")
     local, written = user_path(source), [user_path(output)]
     with explained_os_errors(output):

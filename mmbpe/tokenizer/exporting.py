@@ -12,10 +12,12 @@ from mmbpe.runtime.files import StrPath, atomic_write, make_folder, user_path
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_file
 from mmbpe.tokenizer.formats.folder import write_folder
 from mmbpe.tokenizer.formats.hf_rules_reader import GPT2_SPLIT
+from mmbpe.tokenizer.formats.ranked_tokens import OtherIds
+from mmbpe.tokenizer.formats.sentencepiece_writer import model_to_sentencepiece
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer
 
-FORMATS = ("hf", "gpt2", "tiktoken")
+FORMATS = ("hf", "gpt2", "tiktoken", "sentencepiece")
 
 _TOKENS_SHOWN = 8
 _REFERS_TO_A_GROUP = re.compile(r"\\[1-9k]|\(\?P?<\w")  # then it cannot be written twice
@@ -34,6 +36,11 @@ def export_tokenizer(tokenizer: Tokenizer, format: str, path: StrPath) -> None:
         _export_gpt2(tokenizer, path)
     elif format == "tiktoken":
         _export_tiktoken(model, path)
+    elif format == "sentencepiece":
+        try:
+            _write_file(path, [model_to_sentencepiece(model)])
+        except OtherIds as reason:
+            raise _cannot_hold(format, str(reason)) from None
     else:
         raise UsageError(f"A tokenizer exports as {', '.join(FORMATS)}, not as {format}.")
 
@@ -74,7 +81,7 @@ def _export_tiktoken(model: Model, path: Path) -> None:
         raise _cannot_hold("tiktoken", f"only {model.byte_coverage} of the 256 bytes have a token")
     try:
         data = tiktoken_file.model_to_tiktoken(model)
-    except tiktoken_file.OtherIds as reason:
+    except OtherIds as reason:
         raise _cannot_hold("tiktoken", str(reason)) from None
     _write_file(path, [data])
 

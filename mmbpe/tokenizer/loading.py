@@ -10,7 +10,7 @@ from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
-from mmbpe.tokenizer.formats import gpt2_files, hf_json, hub, tiktoken_file
+from mmbpe.tokenizer.formats import gpt2_files, hf_json, hub, llama_ranks, tekken, tiktoken_file
 from mmbpe.tokenizer.formats.folder import (
     FORMAT,
     META_NAME,
@@ -20,11 +20,12 @@ from mmbpe.tokenizer.formats.folder import (
 )
 from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, as_folder, is_loaded_object
 from mmbpe.tokenizer.formats.named_vocabulary import Malformed, reading
+from mmbpe.tokenizer.formats.sentencepiece_reader import is_model_file, model_from_sentencepiece
 from mmbpe.tokenizer.formats.side_files import SideFiles, read_side_files
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 
-_MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME)
+_MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME, tekken.FILE_NAME)
 
 
 def load_model(
@@ -47,11 +48,8 @@ def _load(path: Path, pattern: str | None, budget: LoadingBudget | None) -> tupl
     if budget is not None:
         budget.check(path)
     if path.suffix.lower() == tiktoken_file.SUFFIX:
-        if pattern is None:
-            raise UsageError(
-                f"{path} does not say how text is split. Give --pattern, such as cl100k or o200k."
-            )
-        return tiktoken_file.read_tiktoken(path, SplitRules.from_pattern(pattern)), {}
+        with reading(path):
+            return _from_ranks(path, path.read_bytes(), pattern), {}
     is_ours = record is not None and path.name in record["files"]
     with _collector_paused():
         model, files = _read(path, pattern, read_side_files(folder, is_ours=is_ours))
@@ -92,10 +90,14 @@ def _main_file(folder: Path, record: Json | None) -> Path:
             return path
         if record and path.name in record["files"]:
             raise FORMAT.damaged(path, "the file is missing")
-    if len(ranks := list(folder.glob(f"*{tiktoken_file.SUFFIX}"))) == 1:
-        return ranks[0]
+    others = [p for p in folder.iterdir() if p.suffix == tiktoken_file.SUFFIX or is_model_file(p)]
+    if len(others) == 1:
+        return others[0]
+    if others:
+        names = ", ".join(sorted(path.name for path in others))
+        raise Error(f"{folder} holds several tokenizers: {names}. Give one of these files.")
     raise Error(
-        f"{folder} is not a tokenizer: it holds no tokenizer.json and no merges.txt. "
+        f"{folder} is not a tokenizer: it holds no tokenizer.json, merges.txt or .model. "
         "Give a folder that `mmbpe train` wrote, or a tokenizer's file."
     )
 
@@ -107,8 +109,8 @@ def _read(path: Path, pattern: str | None, side: SideFiles) -> tuple[Model, list
         merges_path, vocab_path = path, _partner(path, "merges", "vocab", ".json")
     else:
         with reading(path):
-            if path.suffix.lower() == ".model":
-                raise Error(f"{path}: SentencePiece's own format is not read. Use tokenizer.json.")
+            if is_model_file(path):
+                return side.completing(_from_model_file(path, pattern, side)), files
             document = hf_json.read_document(path)
             if not isinstance(document, dict):
                 raise Malformed("it holds no JSON object")
@@ -118,6 +120,10 @@ def _read(path: Path, pattern: str | None, side: SideFiles) -> tuple[Model, list
                     model = side.completing_json(model)
                 _note_unused(pattern, model, path)
                 return model, files
+            if isinstance(document.get("vocab"), list):
+                model = tekken.model_from_tekken(document)
+                _note_unused(pattern, model, path)
+                return side.completing(model), files
             if set(map(type, document.values())) != {int}:
                 raise Malformed("it holds neither a model nor a vocabulary")
         merges_path, vocab_path = _partner(path, "vocab", "merges", ".txt"), path
@@ -129,6 +135,36 @@ def _read(path: Path, pattern: str | None, side: SideFiles) -> tuple[Model, list
     vocab = vocab_path if vocab_path.is_file() else None
     model = gpt2_files.read_gpt2_files(merges_path, vocab, rules, side.listed_for_merges)
     return side.completing(model), [merges_path, vocab_path, files[1]]
+
+
+def _from_model_file(path: Path, pattern: str | None, side: SideFiles) -> Model:
+    if tiktoken_file.holds_ranks(data := path.read_bytes()):
+        model = _from_ranks(path, data, pattern)
+    else:
+        model = model_from_sentencepiece(data)
+        _note_unused(pattern, model, path)
+        if side.class_name is not None:
+            warn(
+                f"The ids of {path} are those of `sentencepiece`. transformers loads this model as "
+                f"{side.class_name}, which may number or split otherwise: for its ids, load the "
+                "model's tokenizer.json, or AutoTokenizer's result."
+            )
+    # A token that the file has keeps its kind.
+    listed = [(id_, t) for id_, t in sorted(side.listed.items()) if t.content not in model.ids]
+    return hf_json.with_tokens(model, listed, side.path)
+
+
+def _from_ranks(path: Path, data: bytes, pattern: str | None) -> Model:
+    ranks = tiktoken_file.read_ranks(data)
+    if is_model_file(path) and (llama := llama_ranks.recognize(ranks)):
+        model = tiktoken_file.model_from_ranks(ranks, llama.rules, len(ranks))
+        _note_unused(pattern, model, path)
+        return model.with_conventions(llama.conventions)
+    if pattern is None:
+        raise UsageError(
+            f"{path} does not say how text is split. Give --pattern, such as cl100k or o200k."
+        )
+    return tiktoken_file.model_from_ranks(ranks, SplitRules.from_pattern(pattern), len(ranks))
 
 
 def _partner(path: Path, own: str, other: str, suffix: str) -> Path:

@@ -7,6 +7,8 @@ from mmbpe.errors import Error
 from mmbpe.runtime.budget import PROCESS_BYTES, budget_of
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, format_size, size_option
+from mmbpe.tokenizer.formats.sentencepiece_reader import is_model_file
+from mmbpe.tokenizer.formats.tiktoken_file import holds_ranks
 
 _LEAST_WORTH_A_LOOK = MIB // 4  # a smaller file loads within what any process is allowed
 _ORDINARY_JOB_BYTES = 160 * MIB  # with Parquet input
@@ -30,11 +32,18 @@ class LoadingBudget(NamedTuple):
             )
 
 
+def _holds_ranks(path: Path) -> bool:
+    with path.open("rb") as file:
+        return holds_ranks(file.readline(MIB))
+
+
 def _memory_to_load(path: Path) -> int:
     """An upper estimate from the file's punctuation, which is far quicker than parsing it."""
     is_streamed = path.suffix.lower() == ".json" and path.stem not in ("vocab", "encoder")
     if is_streamed:  # a name with its id, a part of a merge, and a space that only indents
         per_byte, per_mark = 2, {b":": 160, b",": 20, b" ": -2}
+    elif is_model_file(path) and not _holds_ranks(path):  # a piece has two tags that look like this
+        per_byte, per_mark = 6, {b"\n": 220}
     else:  # a merge with its parts and its token, as objects
         per_byte, per_mark = 10, {b"\n": 500, b'":': 500}
     need = 0

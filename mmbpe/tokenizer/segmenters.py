@@ -38,7 +38,8 @@ class Unigram:
     @property
     def unknown_score(self) -> float:
         """Of a character that is no piece."""
-        return float(self.scores.min(initial=np.inf, where=self.usable())) - UNKNOWN_PENALTY
+        score = float(self.scores.min(initial=np.inf, where=self.usable())) - UNKNOWN_PENALTY
+        return float(np.float32(score)) if self.single_precision else score
 
 
 Segmenter: TypeAlias = Bpe | Unigram

@@ -14,7 +14,7 @@ from mmbpe.pretokenize.rules import AddedToken
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.conventions import Conventions
-from mmbpe.tokenizer.formats import hf_unigram
+from mmbpe.tokenizer.formats import hf_unigram, tekken
 from mmbpe.tokenizer.formats.hf_rules_reader import read_rules
 from mmbpe.tokenizer.formats.hf_rules_writer import (
     decoder_json,
@@ -42,12 +42,17 @@ _MODEL_END = b"\n  }\n}\n"
 
 
 def read_document(path: Path) -> Any:
-    """What a JSON file holds, but with a model's merges as `_read_merges` gives them."""
+    """What a JSON file holds, but with its long lists in compact forms."""
     with json_stream(path) as stream:
         if stream.peek() != "{":
             return stream.value()
-        keys = stream.keys()
-        return {key: _read_model(stream) if key == "model" else stream.value() for key in keys}
+        document: Json = {}
+        for key in stream.keys():  # noqa: SIM118
+            if key == "vocab" and stream.peek() == "[":
+                document[key] = tekken.read_vocab(stream)
+            else:
+                document[key] = _read_model(stream) if key == "model" else stream.value()
+        return document
 
 
 def _read_model(stream: JsonStream) -> Any:
