@@ -18,17 +18,38 @@ _PROSE_PACKAGES = (
     *(f"fortunes-{language}" for language in ("zh", "ru", "de")),
 )
 _NOT_PROSE = {".index", ".svg", ".css"}
+_LANGUAGE_IN_PATH = re.compile(
+    r"/(?:html|man)/([a-z]{2})(?:[-_][A-Z]{2})?/|/fortunes[-/](de|ru)/|/freedict-(deu|jpn)-"
+    r"|/fortunes/(chinese|song100|tang300)"
+)
+_SAME_LANGUAGE = {"deu": "de", "jpn": "ja", "chinese": "zh", "song100": "zh", "tang300": "zh"}
 _LEAST_CHARACTERS = 16_000
 _RARE_WORDS_IN_A_DOCUMENT = 1000
 
 
 def prose(scratch: Path) -> list[str]:
     """Dictionaries, books and manuals in some 25 languages, shuffled."""
+    return [text for _, text in tagged_prose(scratch)]
+
+
+def tagged_prose(scratch: Path) -> list[tuple[str, str]]:
+    """Each document of the prose after its language, which a rule derives from the file's path."""
     with _unpacked(_PROSE_PACKAGES, scratch) as root:
         files = [path for path in sorted(root.rglob("*")) if _holds_prose(path)]
-        documents = [part for path in files for part in cut_into_documents(_prose_of(path))]
+        documents = [
+            (language_of(path.relative_to(root).as_posix()), part)
+            for path in files
+            for part in cut_into_documents(_prose_of(path))
+        ]
     random.Random(0).shuffle(documents)
     return documents
+
+
+def language_of(path: str) -> str:
+    """A page that was left untranslated, or a bilingual dictionary, has just one label too."""
+    match = _LANGUAGE_IN_PATH.search(path)
+    code = match[match.lastindex or 0] if match else "en"
+    return _SAME_LANGUAGE.get(code, code)
 
 
 def code(scratch: Path) -> Iterator[str]:

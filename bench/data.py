@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
@@ -37,6 +39,23 @@ class Data:
             with atomic_write(path) as file:
                 _write(texts, form, file)
         return path
+
+    def languages(self) -> list[Path]:
+        """The documents of prose, in a file for each language."""
+        folder = self.folder / "prose-languages"
+        if not folder.exists():
+            log.info("Building %s", folder.name)
+            kept = sum(1 for _ in documents(self.file("prose.txt")))
+            by_language = defaultdict(list)
+            for language, text in corpora.tagged_prose(self.root)[:kept]:
+                by_language[language].append(text)
+            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                (draft := Path(scratch, "draft")).mkdir()
+                for language, texts in by_language.items():
+                    with (draft / f"{language}.txt").open("wb") as file:
+                        _write(texts, "txt", file)
+                draft.rename(folder)
+        return sorted(folder.iterdir())
 
     def identity(self, path: Path) -> Json:
         def read() -> Json:

@@ -52,15 +52,25 @@ def train(
     max_token_bytes=None,
     max_token_words=None,
     forbid=(),
+    keeps=bool,
+    choosers=None,
 ):
-    """The merges that follow `base`, as pairs of bytes, and their counts."""
+    """The merges that follow `base`, as pairs of bytes, and their counts.
+
+    Only a token that `keeps` accepts is learned. With `choosers`, `counts` is a list of texts, and
+    `choosers(merges so far, each text's tokens)` lists the sets of texts that may choose, in turn.
+    """
     order = BYTE_ALPHABET if characters is None else [char.encode() for char in characters]
     ids = {token: index for index, token in enumerate(order)}
-    words = [(units_of(word, characters), count) for word, count in counts.items()]
+    texts = [
+        [(units_of(word, characters), count) for word, count in text.items()]
+        for text in (counts if choosers else [counts])
+    ]
 
     def apply(pair):
         ids[b"".join(pair)] = len(ids)
-        words[:] = [(merge_pair(tokens, pair), count) for tokens, count in words]
+        for words in texts:
+            words[:] = [(merge_pair(tokens, pair), count) for tokens, count in words]
 
     def allowed(pair):
         if None in pair:
@@ -69,6 +79,7 @@ def train(
         return (
             token not in ids
             and token not in taken
+            and keeps(token)
             and len(token) <= (max_token_bytes or len(token))
             and sum(map(bool, token.split(b" "))) <= (max_token_words or len(token))
             and not any(text.encode() in token for text in forbid)
@@ -78,15 +89,34 @@ def train(
         apply(pair)
     merges, merge_counts = [], []
     while len(merges) < most_merges:
-        pairs = Counter()
-        for tokens, count in words:
-            for pair in pairwise(tokens):
-                pairs[pair] += count
-        candidates = [pair for pair in pairs if pairs[pair] >= min_frequency and allowed(pair)]
-        if not candidates:
+        sizes = [sum(len(tokens) * count for tokens, count in words) for words in texts]
+        for chosen in choosers(len(merges), sizes) if choosers else [[0]]:
+            pairs = Counter()
+            for tokens, count in (word for number in chosen for word in texts[number]):
+                for pair in pairwise(tokens):
+                    pairs[pair] += count
+            if candidates := [p for p in pairs if pairs[p] >= min_frequency and allowed(p)]:
+                break
+        else:
             break
         best = min(candidates, key=lambda pair: (-pairs[pair], ids[pair[0]], ids[pair[1]]))
         merges.append(best)
         merge_counts.append(pairs[best])
         apply(best)
     return merges, merge_counts
+
+
+def train_for_parity(languages, most_merges, *, targets=None, dev=(), global_merges=0, **options):
+    """Each merge is the best pair of the worst language that has one."""
+    numbers = range(len(languages))
+    sizes = [sum(len(word.encode()) * n for word, n in counts.items()) for counts in languages]
+
+    def choosers(merges, tokens):
+        if merges < global_merges:
+            return [numbers]
+        if dev:
+            return [[n] for n in sorted(numbers, key=lambda n: -tokens[len(languages) + n])]
+        rates = [sizes[n] / tokens[n] / (targets[n] if targets else 1) for n in numbers]
+        return [[n] for n in sorted(numbers, key=rates.__getitem__)]
+
+    return train([*languages, *dev], most_merges, choosers=choosers, **options)[0]

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.cases import budget, encoding, release, training, variants
+from bench.cases import budget, encoding, parity, release, training, variants
 from bench.cases.case import Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
@@ -55,6 +55,9 @@ CASES = {
         "Train on tail in 512M", budget.tail, ("tail20.txt", "tail20.lines"), ("gigabpe", ORACLE)
     ),
     "superbpe": Case("SuperBPE on prose in 512M", budget.superbpe, _PROSE),
+    "parity": Case(
+        "Parity-aware BPE on prose in 512M", parity.against_peer, _PROSE, (ORACLE,), parity.prepare
+    ),
     "tail-growth": Case("Ten times the tail in 512M", budget.growth, ("tail5.txt", "tail50.txt")),
     "workers-code": _workers("code"),
     "release-prose": _against_release("prose"),

@@ -30,6 +30,18 @@ def encode_batch(tool: str, corpus: str, gpt2: str) -> Answer:
     return {"seconds": perf_counter() - started} | hash_ids(ids.astype("u2") for ids in encoded)
 
 
+def train_for_parity(corpora: list[str], vocab_size: int, memory: str) -> Answer:
+    """Timed from outside, as its peer is. Leaves the stores and the tokenizer."""
+    import mmbpe
+
+    stores = [
+        mmbpe.ingest(corpus, f"{number}.store", pattern="gpt2", memory=memory)
+        for number, corpus in enumerate(corpora)
+    ]
+    mmbpe.train(stores, "tokenizer", vocab_size=vocab_size, parity=True, memory=memory)
+    return {}
+
+
 def encode_short(tool: str, corpus: str | None, gpt2: str) -> Answer:
     """The time of one call: on one sentence again and again, or on a corpus's short lines."""
     from array import array

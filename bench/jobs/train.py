@@ -64,6 +64,22 @@ def tokenizers(corpus: str, vocab_size: int) -> Answer:
     return {}
 
 
+def parity(corpora: list[str], merges: int) -> Answer:
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.ParityBpeTrainer(
+        num_merges=merges,
+        special_tokens=[SEPARATOR],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    trainer.train_from_iterator(tokenizer, [*map(documents, corpora)], ratio=[1.0] * len(corpora))
+    tokenizer.model.save(".")
+    return {}
+
+
 def _save(merges: Iterable[Sequence[str]]) -> Answer:
     Path("merges.txt").write_text("".join(f"{left} {right}\n" for left, right in merges), "utf-8")
     return {}

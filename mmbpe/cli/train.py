@@ -12,7 +12,9 @@ from mmbpe.cli.console import log
 from mmbpe.runtime.sizes import counted
 
 
-def _sizes(_context: click.Context, _option: click.Parameter, text: str) -> list[int]:
+def _sizes(_context: click.Context, _option: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
     try:
         return list(dict.fromkeys(int(size) for size in text.split(",")))
     except ValueError:
@@ -29,7 +31,6 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 @click.option(
     "--vocab-size",
     metavar="N[,N...]",
-    required=True,
     callback=_sizes,
     help="Tokens in all. Several sizes go to DIR/N.",
 )
@@ -65,6 +66,31 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 @_number("--max-words", "Keep only the N most frequent words. Changes the result.")
 @click.option("--extend", metavar="TOKENIZER", help="Keep its ids and merges, and learn more.")
 @_number("--keep-merges", "With --extend, keep only the first N merges.")
+@_number("--add-tokens", "With --extend, N more tokens than it has, in place of --vocab-size.")
+@click.option(
+    "--script",
+    metavar="NAME",
+    multiple=True,
+    help="With --extend, learn only tokens with a piece of this script, such as Cyrillic.",
+)
+@click.option(
+    "--balance",
+    type=float,
+    metavar="ALPHA",
+    help="Give the stores shares in proportion to bytes ** ALPHA, from 0 to 1.",
+)
+@click.option(
+    "--parity",
+    is_flag=True,
+    help="Each merge serves the store that is compressed worst. WEIGHT is its target rate.",
+)
+@click.option(
+    "--parity-dev",
+    metavar="FILE",
+    multiple=True,
+    help="A parallel text for each store, in order. --parity evens out their tokens instead.",
+)
+@_number("--global-merges", "With --parity, learn N merges of plain BPE first.", default=0)
 @options.tokenizer_pattern
 @_number("--hot-pairs", "The most pairs that a round follows. Never changes the result.")
 @click.option("--report", metavar="FILE", help="Write time and memory by phase and round, as JSON.")
@@ -72,7 +98,9 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
     "--work-dir", metavar="DIR", help="For scratch files and the checkpoint. [default: beside DIR]"
 )
 @options.running
-def command(stores: tuple[str, ...], output: str, vocab_size: list[int], **keywords: Any) -> None:
+def command(
+    stores: tuple[str, ...], output: str, vocab_size: list[int] | None, **keywords: Any
+) -> None:
     """Learn a tokenizer from one or more stores.
 
     WEIGHT multiplies a store's counts. Run the same command again to resume it.
@@ -80,9 +108,10 @@ def command(stores: tuple[str, ...], output: str, vocab_size: list[int], **keywo
     from mmbpe.training.train import train
 
     started = time.monotonic()
-    tokenizers = train(list(stores), output, vocab_size=vocab_size, **keywords)
-    several = len(vocab_size) > 1
-    folders = [os.path.join(output, str(size)) if several else output for size in vocab_size]
+    trained = train(list(stores), output, vocab_size=vocab_size, **keywords)
+    tokenizers = trained if isinstance(trained, list) else [trained]
+    sizes = vocab_size or []
+    folders = [os.path.join(output, str(size)) for size in sizes] if len(sizes) > 1 else [output]
     for folder, tokenizer in zip(folders, tokenizers, strict=True):
         log.info("%s holds %s.", folder, counted(tokenizer.vocab_size, "token"))
     log.info(

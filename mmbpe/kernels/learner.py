@@ -18,6 +18,15 @@ BYTES_PER_RECORD: Final = 160
 _INSIDE: Final = -2
 _LEFT: Final = 0
 _RIGHT: Final = 1
+_INSISTED_ON: Final = -1
+
+
+def keys_at_seam(contact: i64, key: i64, merged: i64) -> tuple[i64, i64]:
+    """The pair that stood at a contact before `key` became `merged`, and the one there now."""
+    neighbour, left, right = contact >> 1, key >> ID_BITS, key & ID_MASK
+    if contact & 1 == _RIGHT:
+        return pair_key(right, neighbour), pair_key(merged, neighbour)
+    return pair_key(right if neighbour == merged else neighbour, left), pair_key(neighbour, merged)
 
 
 @final
@@ -68,9 +77,10 @@ class Learner:
             if count < noted_count:
                 if self._beats_floor(count, key):
                     self.heap.push(count, key)
-            elif self.vocabulary.within_limits(key) and self.vocabulary.is_new(key):
+            elif self.vocabulary.within_limits(key) and self.vocabulary.is_learnable(key):
                 self.last_count = count
-                self._merge(key, record)
+                first, last = self.join(key, record)
+                self.follow_new_pairs(key, record, first, last)
                 return key
         return -1
 
@@ -119,7 +129,8 @@ class Learner:
                 self.places[i64(places_end[record])] = i32(cell)
                 places_end[record] += 1
 
-    def _merge(self, key: i64, record: i64) -> None:
+    def join(self, key: i64, record: i64) -> tuple[i64, i64]:
+        """The first half of a merge. Returns the stretch of `places` where the new token is."""
         left, right = key >> ID_BITS, key & ID_MASK
         merged = self.vocabulary.add(key)
         self.spans = append(self.spans, self.spans[left] + self.spans[right])
@@ -128,16 +139,28 @@ class Learner:
             self.contact_sizes = append(self.contact_sizes, 0)
             self.contact_cursors = append(self.contact_cursors, 0)
         first = i64(self.places_end[record - 1])
-        last = self._rewrite_cells(left, right, merged, first, i64(self.places_end[record]))
-        contacts = self._gather_contacts(merged, first, last)
+        return first, self._rewrite_cells(left, right, merged, first, i64(self.places_end[record]))
+
+    def follow_new_pairs(self, key: i64, record: i64, first: i64, last: i64) -> None:
+        """The second half of a merge."""
+        merged = i64(len(self.spans)) - 1
+        contacts = self.gather_contacts(merged, first, last)
         for index in range(contacts):
-            self._move_count(i64(self.contacts[index]), left, right, merged)
+            self._move_count(i64(self.contacts[index]), key, merged)
         self._list_new_places(merged, first, last)
         for index in range(contacts):
             contact = i64(self.contacts[index])
-            self.contact_weights[contact] = 0
-            self.contact_sizes[contact] = self.contact_cursors[contact] = 0
+            self.forget(contact)
+            self.contact_cursors[contact] = 0
         self.counts[record] = 0
+
+    def insist_on(self, contact: i64) -> None:
+        """Between the halves: have this contact's new pair followed, whatever its count."""
+        self.contact_cursors[contact] = _INSISTED_ON
+
+    def forget(self, contact: i64) -> None:
+        self.contact_weights[contact] = 0
+        self.contact_sizes[contact] = 0
 
     def _rewrite_cells(self, left: i64, right: i64, merged: i64, first: i64, last: i64) -> i64:
         """Merge where the pair still stands, and keep only those places. Returns their end."""
@@ -153,7 +176,7 @@ class Learner:
                 kept += 1
         return kept
 
-    def _gather_contacts(self, merged: i64, first: i64, last: i64) -> i64:
+    def gather_contacts(self, merged: i64, first: i64, last: i64) -> i64:
         """Sum up the new token's neighbours, and return how many `contacts` there are."""
         self.contacts = with_room(self.contacts, len(self.contact_sizes))
         cells, places, span = self.cells, self.places, i64(self.spans[merged])
@@ -174,21 +197,19 @@ class Learner:
         self.contact_sizes[contact] += 1
         return contacts + i64(self.contact_sizes[contact] == 1)
 
-    def _move_count(self, contact: i64, left: i64, right: i64, merged: i64) -> None:
+    def _move_count(self, contact: i64, key: i64, merged: i64) -> None:
         """Take a contact's weight from the pair that stood at its seam, and start the new pair."""
-        neighbour, weight = contact >> 1, self.contact_weights[contact]
-        if contact & 1 == _RIGHT:
-            old_key, new_key = pair_key(right, neighbour), pair_key(merged, neighbour)
-        else:
-            old_key = pair_key(right if neighbour == merged else neighbour, left)
-            new_key = pair_key(neighbour, merged)
+        weight = self.contact_weights[contact]
+        old_key, new_key = keys_at_seam(contact, key, merged)
         record = self.record_of.count_of(old_key)
         if record > 0:
             self.counts[record] -= weight
-        if self._beats_floor(weight, new_key):
+        may_win = self._beats_floor(weight, new_key)
+        if may_win or self.contact_cursors[contact] == _INSISTED_ON:
             start = self.places_end[-1]
             self.contact_cursors[contact] = start
             self._add_record(new_key, weight, i64(start + self.contact_sizes[contact]))
+        if may_win:
             self.heap.push(weight, new_key)
 
     def _list_new_places(self, merged: i64, first: i64, last: i64) -> None:

@@ -1,9 +1,12 @@
 """A heap of pairs in the order that BPE prefers them."""
 
-from typing import final
+from typing import Final, final
 
 from librt.vecs import append, vec
 from mypy_extensions import i64
+
+LAST_KEY: Final = (1 << 63) - 1  # loses every tie, so a floor with this key admits its own count
+NO_COUNT_REACHES: Final = (1 << 63) - 1
 
 
 def beats(count: i64, key: i64, other_count: i64, other_key: i64) -> bool:

@@ -7,6 +7,7 @@ from mypy_extensions import i64
 
 from mmbpe.kernels.buffers import Array
 from mmbpe.kernels.pairs import ID_BITS, ID_MASK
+from mmbpe.kernels.script_pieces import ScriptPieces
 
 UNLIMITED: Final = 0
 
@@ -21,6 +22,7 @@ class Vocabulary:
         most_bytes: i64,
         most_words: i64,
         forbidden: list[bytes],
+        script: ScriptPieces | None,
     ) -> None:
         """`spellings` is by id, and empty for a token that joins no merge. `taken` holds what no
         new token may spell. A token's words are its non-empty parts between two `space`."""
@@ -30,9 +32,10 @@ class Vocabulary:
         self.most_bytes = most_bytes
         self.most_words = most_words
         self.forbidden = forbidden
+        self.script = script
 
     def __reduce__(self) -> tuple[object, ...]:
-        limits = self.space, self.most_bytes, self.most_words, self.forbidden
+        limits = self.space, self.most_bytes, self.most_words, self.forbidden, self.script
         return Vocabulary, (self.spellings, self.taken, *limits)
 
     def __len__(self) -> int:
@@ -54,8 +57,10 @@ class Vocabulary:
                 return False
         return not any(text in token for text in self.forbidden)
 
-    def is_new(self, key: i64) -> bool:
-        return self.spelling(key) not in self.taken
+    def is_learnable(self, key: i64) -> bool:
+        """Whether it spells a new token, of the script if there is one. If not, a longer may."""
+        token = self.spelling(key)
+        return token not in self.taken and (self.script is None or self.script.found_in(token))
 
     def add(self, key: i64) -> i64:
         """Make the pair a token, and return its id."""
@@ -65,14 +70,16 @@ class Vocabulary:
         return len(self.spellings) - 1
 
     def first_within_limits(self, keys: Array, wanted: i64) -> tuple[vec[i64], bool]:
-        """The places of the int64 `keys` that are within the limits, up to the `wanted`-th that
-        is new, and whether there were that many."""
+        """The places of the int64 `keys` that are within the limits: the first `wanted`, and the
+        first learnable one if it comes later. Also whether all of those were there."""
         listed = vec[i64](keys)
         places = vec[i64]()
+        has_learnable = False
         for place in range(len(listed)):
-            if wanted == 0:
-                break
             if self.within_limits(listed[place]):
-                places = append(places, place)
-                wanted -= i64(self.is_new(listed[place]))
-        return places, wanted == 0
+                has_learnable = has_learnable or self.is_learnable(listed[place])
+                if has_learnable or len(places) < wanted:
+                    places = append(places, place)
+                if has_learnable and len(places) >= wanted:
+                    return places, True
+        return places, False

@@ -70,6 +70,11 @@ def property_set(name: str) -> CharacterSet:
     return tuple(accumulate(int(length, 16) for length in lengths.split()))
 
 
+def scripts() -> list[str]:
+    """The properties that are scripts, by their canonical names."""
+    return str(_table()["scripts"]).split()
+
+
 @cache
 def _case_groups() -> dict[str, str]:
     return {character: group for group in _table()["cases"].split() for character in group}

@@ -15,15 +15,16 @@ from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.store.contents import Contents
 from mmbpe.store.store import Store
-from mmbpe.store.store_layout import CHUNKS, MOST_FILES_LISTED, MOST_TEXT_BYTES
+from mmbpe.store.store_layout import MOST_FILES_LISTED, MOST_TEXT_BYTES
 from mmbpe.tokenizer.conventions import Conventions
-from mmbpe.training.weighted_chunks import WeightedChunk
+from mmbpe.training.weighted_chunks import WeightedChunk, chunks_of
 
 _One: TypeAlias = StrPath | tuple[StrPath, float]
 Stores: TypeAlias = _One | Iterable[_One] | Mapping[Any, float]
 
 _FLOAT_ERROR = Fraction(1, 10**14)
 _MOST_DIGITS, _LEAST_DIGITS = 12, 4  # of a weight that has to be rounded
+_BALANCE_STEPS = 1000  # a balancing weight is 1 or more, so this rounds it by 0.05% at most
 
 
 class Part(NamedTuple):
@@ -31,15 +32,25 @@ class Part(NamedTuple):
     store: Contents
     weight: Fraction
 
+    @property
+    def text_bytes(self) -> int:
+        return sum(chunk.word_bytes for chunk in self.store.chunks)
+
 
 class Mix:
     """Counts are multiplied by `scale` as well as by their weight, which keeps them whole."""
 
-    def __init__(self, stores: Stores) -> None:
+    def __init__(self, stores: Stores, balance: float | None = None, *, weigh: bool = True) -> None:
+        """Without `weigh`, the weights are kept for another use and every count stays as it is."""
         given = _listed(stores)
         if not given:
             raise UsageError("There is no store to train on. Make one with `mmbpe ingest`.")
         self.parts = [_opened(store, MOST_FILES_LISTED // len(given)) for store in given]
+        self.given_weights = [part.weight for part in self.parts]
+        if not weigh:
+            self.parts = [part._replace(weight=Fraction(1)) for part in self.parts]
+        if balance is not None:
+            self.parts = _balanced(self.parts, balance)
         _check_rules(self.parts)
         _check_shards(self.parts)
         first = self.parts[0].store
@@ -49,12 +60,7 @@ class Mix:
         self.conventions = _conventions(self.parts)
         self.parts = _within_64_bits(self.parts)
         self.scale = math.lcm(*(part.weight.denominator for part in self.parts))
-        self.sources = [
-            WeightedChunk(store.folder / CHUNKS, chunk, int(weight * self.scale))
-            for _, store, weight in self.parts
-            for chunk in store.chunks
-            if chunk.distinct_words
-        ]
+        self.sources = [source for part in self.parts for source in self.sources_of(part)]
         self.text_bytes = sum(source.chunk.word_bytes * source.factor for source in self.sources)
         if not self.sources:
             raise Error("The stores are empty: they hold no text to train on. Ingest some first.")
@@ -75,10 +81,12 @@ class Mix:
         cutoffs = [(part.store.read["cutoff"], part.weight) for part in self.parts]
         return max((cutoff * weight for cutoff, weight in cutoffs if cutoff), default=None)
 
+    def sources_of(self, part: Part) -> list[WeightedChunk]:
+        return chunks_of(part.store, int(part.weight * self.scale))
+
     def share_of(self, part: Part) -> float:
         """Of the weighted text."""
-        text_bytes = sum(chunk.word_bytes for chunk in part.store.chunks)
-        return float(part.weight * self.scale * text_bytes / self.text_bytes)
+        return float(part.weight * self.scale * part.text_bytes / self.text_bytes)
 
     def describe(self) -> list[Json]:
         """For each store, what it takes to make it again."""
@@ -93,6 +101,20 @@ class Mix:
             }
             for part in self.parts
         ]
+
+
+def _balanced(parts: list[Part], alpha: float) -> list[Part]:
+    """With shares in proportion to weight times bytes ** alpha. The largest keeps its weight."""
+    if not 0 <= alpha <= 1:
+        raise UsageError(
+            f"--balance must be from 0, for equal shares, to 1, for shares by size, not {alpha}."
+        )
+    largest = max(1, *(part.text_bytes for part in parts))
+    gains = [(largest / (part.text_bytes or largest)) ** (1 - float(alpha)) for part in parts]
+    return [
+        part._replace(weight=part.weight * Fraction(round(gain * _BALANCE_STEPS), _BALANCE_STEPS))
+        for part, gain in zip(parts, gains, strict=True)
+    ]
 
 
 def _check_rules(parts: list[Part]) -> None:

@@ -53,7 +53,7 @@ class Outcome:
             counted(self._merges(vocab_size), "merge"),
             counted(rounds, "round"),
         )
-        if len(self.mix.parts) > 1:
+        if len(self.mix.parts) > 1 and not self.settings.parity:
             for part in self.mix.parts:
                 log.info(
                     "%s: %.1f%% of the weighted text.", part.name, 100 * self.mix.share_of(part)

@@ -1,6 +1,6 @@
 """The options of `train`, and the part of them that decides its result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TypedDict
 
@@ -12,6 +12,7 @@ from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import TokenizerSource
 from mmbpe.training.bpe.limits import Limits, make_plain
+from mmbpe.training.languages import Parity
 
 
 class TrainKeywords(TypedDict, total=False):
@@ -36,6 +37,12 @@ class TrainKeywords(TypedDict, total=False):
     max_words: int | None
     extend: TokenizerSource | None
     keep_merges: int | None
+    add_tokens: int | None
+    script: str | Sequence[str]
+    balance: float | None
+    parity: bool
+    parity_dev: StrPath | Sequence[StrPath]
+    global_merges: int
     pattern: str | None
     hot_pairs: int | None
     report: StrPath | None
@@ -69,6 +76,9 @@ class Settings:
     auto_bos: bool = False
     auto_eos: bool = False
     max_length: int | None = None
+    script: tuple[str, ...] = ()
+    balance: float | None = None
+    parity: Parity | None = None
 
     def __post_init__(self) -> None:
         if not self.vocab_sizes:
@@ -82,6 +92,13 @@ class Settings:
         require_at_least(1, "--max-words", self.max_words)
         require_at_least(0, "--keep-merges", self.keep_merges)
         require_at_least(1, "--max-length", self.max_length)
+        if self.parity and self.balance is not None:
+            raise UsageError("--parity and --balance are two ways to even out stores. Choose one.")
+        if self.parity and self.prunes:
+            raise UsageError(
+                "--min-word-count and --max-words sum the stores, which --parity keeps apart. "
+                "Leave them out: the budget holds without them."
+            )
         make_plain(self)
 
     @property
@@ -99,6 +116,8 @@ class Settings:
         """`base` is the tokenizer to extend."""
         if base is None and self.keep_merges is not None:
             raise UsageError("--keep-merges goes with --extend.")
+        if base is None and self.script:
+            raise UsageError("--script goes with --extend.")
         if base is not None and self.unit not in (None, base.unit):
             raise UsageError(f"The tokenizer to extend has the unit {base.unit}. Leave --unit out.")
         require_unit(base.unit if base else self.unit or "byte", self.alphabet_size)
@@ -106,6 +125,20 @@ class Settings:
     @property
     def prunes(self) -> bool:
         return self.min_word_count is not None or self.max_words is not None
+
+
+def asked_sizes(
+    vocab_size: int | Sequence[int] | None, add_tokens: int | None, *, extends: bool
+) -> tuple[int, ...]:
+    """With --add-tokens, the size of the base has yet to be added."""
+    if add_tokens is None:
+        if vocab_size is None:
+            raise UsageError("Give --vocab-size, or --add-tokens with --extend.")
+        return tuple(vocab_size) if isinstance(vocab_size, Iterable) else (vocab_size,)
+    if vocab_size is not None or not extends:
+        raise UsageError("--add-tokens goes with --extend, in place of --vocab-size.")
+    require_at_least(1, "--add-tokens", add_tokens)
+    return (add_tokens,)
 
 
 def require_unit(unit: str, alphabet_size: int | None) -> None:

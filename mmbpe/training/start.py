@@ -14,6 +14,7 @@ from mmbpe.tokenizer.extension import base_for_extension
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.post_processor import named_ids
 from mmbpe.tokenizer.word_rules import rules_for_training
+from mmbpe.training.bpe.scripts import mask_of
 from mmbpe.training.chosen_conventions import with_chosen_conventions
 from mmbpe.training.settings import Settings
 from mmbpe.training.weighted_chunks import WeightedChunk, shared_out
@@ -65,12 +66,14 @@ def warn_of_other_splitting(base: Model, rules: SplitRules) -> None:
         )
 
 
-def frequent_characters(sources: list[WeightedChunk], most: int | None, pool: Pool) -> list[int]:
+def frequent_characters(
+    sources: list[WeightedChunk], most: int | None, pool: Pool, scripts: tuple[str, ...] = ()
+) -> list[int]:
     counts = np.zeros(_CODE_POINTS, np.int64)
     shares = shared_out(sources, pool.shares.workers, lambda source: source)
     for _, (codes, part) in pool.map(_count_characters, shares):
         counts[codes] += part
-    return most_frequent(counts, most)
+    return most_frequent(counts * mask_of(scripts) if scripts else counts, most)
 
 
 def character_counts(words: WordList) -> Int64s:

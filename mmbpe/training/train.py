@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Unpack, overload
 
@@ -34,12 +35,14 @@ from mmbpe.training import workspace
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.limits import Limits
 from mmbpe.training.bpe.rounds import Rounds
+from mmbpe.training.bpe.scripts import script_names
 from mmbpe.training.bpe.token_room import TokenRoom
+from mmbpe.training.languages import Languages, Parity
 from mmbpe.training.mix import Mix, Stores
 from mmbpe.training.outcome import Outcome
 from mmbpe.training.rare_words import prune
 from mmbpe.training.report import Report
-from mmbpe.training.settings import Settings, TrainKeywords
+from mmbpe.training.settings import Settings, TrainKeywords, asked_sizes
 from mmbpe.training.start import frequent_characters, starting_model, warn_of_other_splitting
 
 log = logging.getLogger(__name__)
@@ -50,7 +53,7 @@ def train(
     stores: Stores,
     output: StrPath | None = None,
     *,
-    vocab_size: int,
+    vocab_size: int | None = None,
     **options: Unpack[TrainKeywords],
 ) -> Tokenizer: ...
 @overload
@@ -66,7 +69,7 @@ def train(
     stores: Stores,
     output: StrPath | None = None,
     *,
-    vocab_size: int | Sequence[int],
+    vocab_size: int | Sequence[int] | None = None,
     unit: Unit | None = None,
     alphabet_size: int | None = None,
     special: str | Sequence[str] = (),
@@ -86,6 +89,12 @@ def train(
     max_words: int | None = None,
     extend: TokenizerSource | None = None,
     keep_merges: int | None = None,
+    add_tokens: int | None = None,
+    script: str | Sequence[str] = (),
+    balance: float | None = None,
+    parity: bool = False,
+    parity_dev: StrPath | Sequence[StrPath] = (),
+    global_merges: int = 0,
     pattern: str | None = None,
     hot_pairs: int | None = None,
     report: StrPath | None = None,
@@ -105,7 +114,9 @@ def train(
     >>> train("corpus.store", vocab_size=32_000).vocab_size
     32000
     """
-    sizes = tuple(vocab_size) if isinstance(vocab_size, Iterable) else (vocab_size,)
+    sizes = asked_sizes(vocab_size, add_tokens, extends=extend is not None)
+    dev = [*map(user_path, [parity_dev] if isinstance(parity_dev, str | PathLike) else parity_dev)]
+    mix = Mix(stores, balance, weigh=not parity or bool(dev))
     settings = Settings(
         vocab_sizes=sizes,
         unit=unit,
@@ -126,10 +137,12 @@ def train(
         min_word_count=min_word_count,
         max_words=max_words,
         keep_merges=keep_merges,
+        script=script_names(strings(script)),
+        balance=balance,
+        parity=Parity.of(mix, parity, dev, global_merges),
     )
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     require_at_least(1, "--hot-pairs", hot_pairs)
-    mix = Mix(stores)
     budget = LoadingBudget(run, workspace.memory_needs(mix, settings.vocab_sizes, None).total)
     base = None if extend is None else model_of(as_tokenizer(extend, pattern, budget))
     if base is None:
@@ -138,6 +151,8 @@ def train(
             warn("--pattern is only for the tokenizer of --extend. The store's rules are used.")
     else:
         warn_of_other_splitting(base, mix.rules)
+        if add_tokens is not None:
+            settings = replace(settings, vocab_sizes=(base.vocab_size + add_tokens,))
     settings.check_base(base)
     folder = None if output is None else user_path(output).absolute()
     if folder is not None:
@@ -151,7 +166,7 @@ def train(
         work_dir = folder.parent if folder else user_cache_folder()
 
     with MemoryGauge() if report else nullcontext() as gauge:
-        training = _Training(settings, mix, base, hot_pairs, run, Report(gauge, mix.scale))
+        training = _Training(settings, mix, base, hot_pairs, run, Report(gauge, mix.scale), dev)
         tokenizers = training.run(user_path(work_dir), folder, report_path)
     return tokenizers if isinstance(vocab_size, Iterable) else tokenizers[0]
 
@@ -164,12 +179,18 @@ class _Training:
     hot_pairs: int | None
     options: RunOptions
     report: Report
+    dev: list[Path]
+    languages: Languages | None = None
 
     def run(self, work_dir: Path, output: Path | None, report: Path | None) -> list[Tokenizer]:
         sizes = self.settings.vocab_sizes
         first_size = self.base.vocab_size if self.base else 0
         disk_bytes = workspace.disk_needs(self.mix, first_size, prunes=self.settings.prunes)
         with workspace.entered(work_dir, self._name(output), disk_bytes) as place:
+            if parity := self.settings.parity:
+                self.languages = Languages.of(
+                    self.mix, parity, self.dev, place.scratch, self.options
+                )
             needs = workspace.memory_needs(self.mix, sizes, self.base)
             with start_workers(self.options, needs) as pool:
                 outcome = self._learn(pool, place)
@@ -200,7 +221,9 @@ class _Training:
             sources = pruned.sources if pruned else mix.sources
             characters = []
             if (self.base.unit if self.base else settings.unit) == "unicode":
-                characters = frequent_characters(sources, settings.alphabet_size, pool)
+                characters = frequent_characters(
+                    sources, settings.alphabet_size, pool, settings.script
+                )
             start = starting_model(settings, self.base, mix.rules, characters, mix.conventions)
             _require_room(start, min(settings.vocab_sizes), extends=self.base is not None)
             learned = Learned.load(place.checkpoint)
@@ -209,7 +232,7 @@ class _Training:
             standing = workspace.standing_memory(mix, settings.vocab_sizes, self.base)
             rounds = Rounds(
                 model=start,
-                vocabulary=settings.limits.vocabulary(start),
+                vocabulary=settings.limits.vocabulary(start, settings.script),
                 learned=learned,
                 sources=sources,
                 vocab_size=vocab_size,
@@ -221,11 +244,15 @@ class _Training:
                 pool=pool,
                 place=place,
                 report=self.report,
+                scripts=settings.script,
+                languages=self.languages,
             )
         left = max(vocab_size - len(rounds.vocabulary), 0)
         with show_progress("Training", left, "merges", enabled=self.options.progress):
             rounds.run()
         self.report.close_bucket()
+        if self.languages and rounds.tokens:
+            self.languages.report(mix, rounds.tokens)
         return Outcome(settings, mix, self.base, start, pruned, learned)
 
 
@@ -240,7 +267,8 @@ def _require_room(start: Model, vocab_size: int, *, extends: bool) -> None:
         base = "the tokenizer to extend, " * extends
         lower = ", or lower --keep-merges" * extends
         lower += ", or lower --alphabet-size" * (start.unit == "unicode")
+        asked = f"A vocabulary of {vocab_size}" if extends else f"--vocab-size {vocab_size}"
         raise Error(
-            f"--vocab-size {vocab_size} is too small: {base}the alphabet and the special tokens "
+            f"{asked} is too small: {base}the alphabet and the special tokens "
             f"take {start.vocab_size} ids. Ask for at least that many{lower}."
         )

@@ -8,6 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from mmbpe.store.chunks import Chunk
+from mmbpe.store.contents import Contents
+from mmbpe.store.store_layout import CHUNKS
 from mmbpe.store.words import WordList
 
 Item = TypeVar("Item")
@@ -22,6 +24,7 @@ class WeightedChunk:
     factor: int = 1
     above: int = 0  # keeps the words that count more than this,
     ties: int = 0  # and the first this many of those that count just as much
+    text: int = 0  # parity-aware BPE counts each language, and each parallel text, by itself
 
     def read(self) -> Iterator[WordList]:
         ties = self.ties
@@ -34,6 +37,11 @@ class WeightedChunk:
                 ties -= len(tied)
                 page = page.where(keep)
             yield page
+
+
+def chunks_of(store: Contents, factor: int) -> list[WeightedChunk]:
+    chunks = (chunk for chunk in store.chunks if chunk.distinct_words)
+    return [WeightedChunk(store.folder / CHUNKS, chunk, factor) for chunk in chunks]
 
 
 def shared_out(

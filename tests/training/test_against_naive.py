@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import naive
 import pytest
-from stores import expected_counts, merges_of, store_of
+from stores import expected_counts, merges_of, random_counts, random_limits, store_of
 from support import odd_texts
 
 import mmbpe
@@ -15,28 +15,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
 
 FIRST_MERGE_ID = 257
 HOT_PAIRS = [None, 1, 3]
-
-
-def random_counts(rng, letters=None):
-    """Few letters and small counts, so that runs and ties are everywhere."""
-    letters = letters or rng.choice(["ab", "abc", "aab ", "a b:", "abcdefgh", "aé中 "])
-    most = rng.choice([1, 3, 50])
-    return {
-        "".join(rng.choices(letters, k=rng.randint(2, rng.choice([4, 12, 40])))): rng.randint(
-            1, most
-        )
-        for _ in range(rng.randint(1, 25))
-    }
-
-
-def random_limits(rng):
-    limits = {
-        "min_frequency": rng.choice([0, 2, 5]),
-        "max_token_bytes": rng.choice([2, 3, 6]),
-        "max_token_words": rng.choice([1, 2]),
-        "forbid": rng.choice([[": "], ["aa"], ["b", "a "]]),
-    }
-    return {name: value for name, value in limits.items() if rng.random() < 0.35}
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -1,4 +1,7 @@
-"""The second pass of a round: cut the words at cold pairs, and sum the equal fragments."""
+"""The second pass of a round: cut the words at cold pairs, and sum the equal fragments.
+
+Where several texts are kept apart, a fragment of text n ends in `BREAK - n`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,12 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mmbpe.kernels.fragments import cut_fragments
-from mmbpe.kernels.pairs import PairRanks
+from mmbpe.kernels.pairs import BREAK, PairRanks
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime import progress
-from mmbpe.runtime.arrays import Int64s, view
+from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import attempt_path
 from mmbpe.training.bpe.pages import Page, read_pages, symbol_dtype, writing_pages
@@ -29,6 +33,8 @@ class Cutting:
     ranked_keys: Int64s  # the best pairs, best first
     vocab_size: int
     most_symbols: int  # that the learner can take
+    several_texts: bool
+    needed_ids: NDArray[np.bool_] | None  # if given, a fragment without one of them is left out
 
 
 class FragmentTable:
@@ -40,6 +46,7 @@ class FragmentTable:
     def __init__(self, cutting: Cutting, hot: int, memory: int) -> None:
         self.hot = hot
         self._most_symbols = cutting.most_symbols
+        self._several_texts, self._needed_ids = cutting.several_texts, cutting.needed_ids
         self._ranks = PairRanks(cutting.ranked_keys[:hot])
         self._dtype = symbol_dtype(cutting.vocab_size)
         self._table = WordCounts(int(memory * _SHARE_FOR_THE_TABLE))
@@ -51,13 +58,14 @@ class FragmentTable:
     def symbols(self) -> int:
         return self._table.word_bytes() // self._dtype.itemsize
 
-    def add(self, page: Page) -> None:
-        waiting = [page]
+    def add(self, page: Page, text: int = 0) -> None:
+        """Whole words belong to `text`. Fragments say themselves which text is theirs."""
+        waiting = [(page, text)]
         while waiting:
-            left_over = self._add_what_fits(waiting.pop())
+            left_over = self._add_what_fits(*waiting.pop())
             if len(left_over.weights) or self.symbols > self._most_symbols:
                 self.hot = self.hot * 5 // 8
-                waiting += [left_over, *self.pages()]
+                waiting += [(each, 0) for each in (left_over, *self.pages())]
                 self._table.clear()
 
     def pages(self) -> Iterator[Page]:
@@ -66,16 +74,28 @@ class FragmentTable:
             data, _, weights = self._table.words(entries[first : first + _FRAGMENTS_IN_A_PAGE])
             yield Page(np.frombuffer(data, self._dtype).astype(np.int32), view(weights, np.int64))
 
-    def _add_what_fits(self, page: Page) -> Page:
+    def _cut(self, page: Page) -> tuple[np.ndarray, Int32s, Int64s]:
         cut = cut_fragments(*page, self._ranks, self.hot)
-        symbols, bounds, weights = (
-            view(cut[0], np.int32),
-            view(cut[1], np.int32),
-            view(cut[2], np.int64),
-        )
-        data = symbols.astype(self._dtype).tobytes()
-        fitted = self._table.add(data, bounds * self._dtype.itemsize, weights)
-        return Page(symbols[bounds[fitted] :], weights[fitted:])
+        symbols: np.ndarray = view(cut[0], np.int32).astype(self._dtype)
+        bounds, weights = view(cut[1], np.int32), view(cut[2], np.int64)
+        if self._needed_ids is None or not len(weights):
+            return symbols, bounds, weights
+        keep = np.logical_or.reduceat(self._needed_ids[symbols] & (symbols >= 0), bounds[:-1])
+        lengths = np.diff(bounds)
+        return symbols[keep.repeat(lengths)], bounds_of(lengths[keep], np.int32), weights[keep]
+
+    def _add_what_fits(self, page: Page, text: int) -> Page:
+        if self._several_texts and page.symbols.min(initial=BREAK) < BREAK:
+            numbered = Page(np.maximum(page.symbols, BREAK), np.arange(len(page.weights)))
+            symbols, bounds, origins = self._cut(numbered)
+            symbols[bounds[1:] - 1] = page.symbols[page.symbols < 0][origins]
+            weights = page.weights[origins]
+        else:
+            symbols, bounds, weights = self._cut(page)
+            if text:
+                symbols[bounds[1:] - 1] = BREAK - text
+        fitted = self._table.add(symbols.tobytes(), bounds * self._dtype.itemsize, weights)
+        return Page(symbols[bounds[fitted] :].astype(np.int32), weights[fitted:])
 
 
 class Fragments(NamedTuple):
@@ -93,7 +113,7 @@ class CollectFragments:
         table = FragmentTable(self.cutting, self.hot, table_memory())
         for words in portion:
             for page in read_pages(words.path):
-                table.add(page)
+                table.add(page, words.source.text)
             progress.keep_alive()
         path = attempt_path(self.scratch, ".fragments")
         with writing_pages(path, self.cutting.vocab_size) as write:
@@ -110,6 +130,19 @@ def combine(parts: list[Fragments], cutting: Cutting, memory: int) -> tuple[Page
             table.add(page)
         part.path.unlink()
     return joined(list(table.pages())), table.hot
+
+
+def text_by_text(fragments: Page, texts: int) -> tuple[Int64s, Int64s]:
+    """Sort in place, with plain breaks. Returns where each text's symbols and words end."""
+    symbols, weights = fragments
+    breaks = np.flatnonzero(symbols < 0)
+    word_texts = (BREAK - symbols[breaks]).astype(np.int16)
+    symbol_texts = np.repeat(word_texts, np.diff(breaks, prepend=-1))
+    symbols[breaks] = BREAK
+    symbols[:] = symbols[np.argsort(symbol_texts, kind="stable")]
+    weights[:] = weights[np.argsort(word_texts, kind="stable")]
+    symbol_ends = np.bincount(symbol_texts, minlength=texts).cumsum()
+    return symbol_ends, np.bincount(word_texts, minlength=texts).cumsum()
 
 
 def joined(pages: list[Page]) -> Page:

@@ -8,6 +8,7 @@ from mmbpe.errors import UsageError, require_at_least
 from mmbpe.kernels.vocabulary import UNLIMITED, Vocabulary
 from mmbpe.pretokenize.rules import MarkSpaces, Replace, SplitRules
 from mmbpe.tokenizer.model import Model
+from mmbpe.training.bpe.scripts import pieces_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,7 @@ class Limits:
             raise UsageError("--forbid needs some text: every token holds the empty string.")
         make_plain(self)
 
-    def vocabulary(self, model: Model) -> Vocabulary:
+    def vocabulary(self, model: Model, scripts: tuple[str, ...] = ()) -> Vocabulary:
         space = _space_of(model.rules)
         return Vocabulary(
             model.spellings(),
@@ -32,6 +33,7 @@ class Limits:
             self.max_token_bytes or UNLIMITED,
             self.max_token_words or UNLIMITED,
             [text.replace(" ", space).encode(errors="surrogatepass") for text in self.forbid],
+            pieces_of(scripts) if scripts else None,
         )
 
 

@@ -7,6 +7,7 @@ each range of hashes can then be summed by itself.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -26,6 +27,7 @@ from mmbpe.runtime.integrity import Format
 from mmbpe.store.words import WordList
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.pages import Page, read_pages, writing_pages
+from mmbpe.training.bpe.scripts import words_with
 from mmbpe.training.bpe.word_files import Portion, WordFile
 
 _MOST_PAIRS_IN_TABLE = 1 << 20  # more would spill less often, but this table sets the peak
@@ -38,6 +40,8 @@ class PairSpill(NamedTuple):
     size: int
     pairs: int  # a pair may stand in several runs
     symbols: int  # in the words that were counted
+    text: int  # that they belong to
+    total: int  # of the counts
 
 
 @dataclass
@@ -47,27 +51,33 @@ class CountPairs:
     new_keys: Int64s  # of the last of them: all that some file has not seen yet
     vocab_size: int  # with those merges
     start: Model | None  # if a source has no file yet
+    first_bytes: bytes  # if there are any, a word without one of them is left out
     _appliers: dict[int, LearnedMerges] = field(default_factory=dict)
 
-    def __call__(self, portion: Portion) -> PairSpill:
-        path = attempt_path(self.scratch, ".pairs")
+    def __call__(self, portion: Portion) -> list[PairSpill]:
         table: PairCounts | PairGrid
         if self.vocab_size <= MOST_GRID_IDS:
             table = PairGrid(self.vocab_size)
         else:
             table = PairCounts(min(table_memory() // BYTES_PER_PAIR, _MOST_PAIRS_IN_TABLE))
-        pairs = symbols = 0
+        texts = groupby(sorted(portion, key=_text_of), _text_of)
+        return [self._count(list(files), text, table) for text, files in texts]
+
+    def _count(self, files: Portion, text: int, table: PairCounts | PairGrid) -> PairSpill:
+        path = attempt_path(self.scratch, ".pairs")
+        runs, symbols = [], 0
         with atomic_write(path, durable=False) as file:
-            for words in portion:
+            for words in files:
                 for page in self._merged_pages(words):
                     symbols += len(page.symbols)
                     position = 0
                     while (position := table.add_words(*page, position)) < len(page.symbols):
-                        pairs += _spill(table, file)
+                        runs.append(_spill(table, file))
                 progress.keep_alive()
-            pairs += _spill(table, file)
+            runs.append(_spill(table, file))
             size = file.tell()
-        return PairSpill(path, size, pairs, symbols)
+        pairs, total = map(sum, zip(*runs, strict=True))
+        return PairSpill(path, size, pairs, symbols, text, total)
 
     def _applier(self, unseen: int) -> LearnedMerges:
         """For the last `unseen` merges. Only after a restart do files differ in that."""
@@ -90,7 +100,10 @@ class CountPairs:
             yield from read_pages(new)
             return
         if words.merges is None:
-            pages: Iterator[Page] = map(self._speller, words.source.read())
+            lists = words.source.read()
+            if self.first_bytes:
+                lists = (words_with(self.first_bytes, each) for each in lists)
+            pages: Iterator[Page] = map(self._speller, lists)
         else:
             pages = read_pages(words.path)
         draft = attempt_path(self.scratch, ".words")
@@ -123,15 +136,19 @@ def pair_hashes(keys: Int64s) -> NDArray[np.uint64]:
     return keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
-def _spill(table: PairCounts | PairGrid, file: BinaryIO) -> int:
-    """A block is some keys, then their counts."""
+def _text_of(words: WordFile) -> int:
+    return words.source.text
+
+
+def _spill(table: PairCounts | PairGrid, file: BinaryIO) -> tuple[int, int]:
+    """A block is some keys, then their counts. Returns how many, and the counts' sum."""
     keys, counts = (view(column, np.int64) for column in table.drain())
 
     def pack(rows: Integers) -> bytes:
         return b"".join((keys.take(rows).data, counts.take(rows).data))
 
     append_run(file, pair_hashes(keys), pack, _LEAST_PAIRS_IN_BLOCK)
-    return len(keys)
+    return len(keys), int(counts.sum())
 
 
 def spilled_pairs(spill: PairSpill, partitions: range) -> Iterator[tuple[Int64s, Int64s]]:

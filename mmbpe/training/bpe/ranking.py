@@ -1,6 +1,6 @@
 """Sums the spilled pair counts, and finds the best pairs that the limits allow."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,55 +26,55 @@ class Pairs(NamedTuple):
 
 
 def rank_pairs(
-    spills: list[PairSpill],
+    spills: list[list[PairSpill]],
     vocabulary: Vocabulary,
-    wanted: int,
+    wanted: list[int],
     least_count: int,
     pool: Pool | None,
-) -> Pairs:
-    """The best pairs within the limits, best first, up to the `wanted`-th that is a new token.
+) -> list[Pairs]:
+    """For each text, its `wanted` best pairs within the limits, best first.
 
-    Pairs that would spell an existing token are listed too: longer tokens may reach across them.
-    Without a pool, this process does the work.
+    Pairs that cannot be learned are listed too: longer tokens may reach across them. If none
+    of the `wanted` can, the best that can is added. Without a pool, this process does the work.
     """
-    pairs = sum(spill.pairs for spill in spills)
-    step = max(PARTITIONS * _PAIRS_IN_ONE_SUM // max(pairs, _PAIRS_IN_ONE_SUM), 1)
-    sums = [range(start, min(start + step, PARTITIONS)) for start in range(0, PARTITIONS, step)]
+    tasks = []
+    for text, own in enumerate(spills):
+        pairs = sum(spill.pairs for spill in own)
+        step = max(PARTITIONS * _PAIRS_IN_ONE_SUM // max(pairs, _PAIRS_IN_ONE_SUM), 1)
+        sums = [range(start, min(start + step, PARTITIONS)) for start in range(0, PARTITIONS, step)]
+        workers = min(pool.shares.workers if pool else 1, len(sums))
+        tasks += [_Share(text, sums[worker::workers]) for worker in range(workers)]
     job = _RankPartitions(spills, vocabulary, wanted, least_count)
     if pool is None:
-        return job(sums)
-    workers = min(pool.shares.workers, len(sums))
-    ranked = pool.map(job, [sums[worker::workers] for worker in range(workers)])
-    return job.best_of(best for _, best in ranked)
+        return list(map(job, tasks))
+    rankings = [_Ranking(vocabulary, each, least_count) for each in wanted]
+    for task, best in pool.map(job, tasks):
+        rankings[task.text].add(best)
+    return [ranking.best()[0] for ranking in rankings]
 
 
-@dataclass(frozen=True)
-class _RankPartitions:
-    spills: list[PairSpill]
-    vocabulary: Vocabulary
-    wanted: int
-    least_count: int
+class _Share(NamedTuple):
+    text: int
+    sums: list[range]  # of partitions
 
-    def __call__(self, sums: list[range]) -> Pairs:
-        table = PairCounts(table_memory() // 2 // BYTES_PER_PAIR)
-        return self.best_of(part for each in sums for part in self._summed(table, each, 1, 0))
 
-    def best_of(self, lists: Iterable[Pairs]) -> Pairs:
-        """No pair may stand in two of the lists."""
-        held = [Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64))]
-        least_count = self.least_count
-        for pairs in lists:
-            held.append(pairs.take(pairs.counts >= least_count))
-            if sum(len(part.keys) for part in held) > 4 * self.wanted:
-                best, is_full = self._best(held)
-                held = [best]
-                if is_full:
-                    least_count = int(best.counts[-1])
-        return self._best(held)[0]
+class _Ranking:
+    def __init__(self, vocabulary: Vocabulary, wanted: int, least_count: int) -> None:
+        self.vocabulary, self.wanted, self.least_count = vocabulary, wanted, least_count
+        self.held = [Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64))]
 
-    def _best(self, lists: list[Pairs]) -> tuple[Pairs, bool]:
+    def add(self, pairs: Pairs) -> None:
+        """No pair may be added twice."""
+        self.held.append(pairs.take(pairs.counts >= self.least_count))
+        if sum(len(part.keys) for part in self.held) > 4 * self.wanted:
+            best, is_full = self.best()
+            self.held = [best]
+            if is_full:
+                self.least_count = int(best.counts[-1])
+
+    def best(self) -> tuple[Pairs, bool]:
         """The ranking, and whether it reached the wanted length."""
-        pairs = Pairs(*map(np.concatenate, zip(*lists, strict=True)))
+        pairs = Pairs(*map(np.concatenate, zip(*self.held, strict=True)))
         sorted_at_once = self.wanted + self.wanted // 8
         while True:
             top = pairs
@@ -87,18 +87,34 @@ class _RankPartitions:
                 return top.take(view(places, np.int64)), is_full
             sorted_at_once *= 4
 
+
+@dataclass(frozen=True)
+class _RankPartitions:
+    spills: list[list[PairSpill]]
+    vocabulary: Vocabulary
+    wanted: list[int]
+    least_count: int
+
+    def __call__(self, share: _Share) -> Pairs:
+        table = PairCounts(table_memory() // 2 // BYTES_PER_PAIR)
+        ranking = _Ranking(self.vocabulary, self.wanted[share.text], self.least_count)
+        for partitions in share.sums:
+            for pairs in self._summed(share.text, table, partitions, 1, 0):
+                ranking.add(pairs)
+        return ranking.best()[0]
+
     def _summed(
-        self, table: PairCounts, partitions: range, modulus: int, remainder: int
+        self, text: int, table: PairCounts, partitions: range, modulus: int, remainder: int
     ) -> Iterator[Pairs]:
         """The exact counts of the pairs whose hash leaves `remainder`, in halves if need be."""
-        for spill in self.spills:
+        for spill in self.spills[text]:
             for keys, counts in spilled_pairs(spill, partitions):
                 if modulus > 1:
                     keep = (pair_hashes(keys) >> 24) % modulus == remainder
                     keys, counts = keys[keep], counts[keep]
                 if table.add_all(keys, counts) < len(keys):
                     table.drain()
-                    yield from self._summed(table, partitions, 2 * modulus, remainder)
-                    yield from self._summed(table, partitions, 2 * modulus, remainder + modulus)
+                    for half in (remainder, remainder + modulus):
+                        yield from self._summed(text, table, partitions, 2 * modulus, half)
                     return
         yield Pairs(*(view(column, np.int64) for column in table.drain()))

@@ -1,27 +1,31 @@
 """The rounds: count the pairs, cut the words at the cold ones, and merge down to the floor."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
-from mmbpe.kernels.learner import BYTES_PER_RECORD, BYTES_PER_SYMBOL, Learner
+from mmbpe.kernels.learner import BYTES_PER_RECORD, BYTES_PER_SYMBOL
+from mmbpe.kernels.pair_heap import LAST_KEY
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import Shares, within
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.checkpoint import Learned
+from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair
 from mmbpe.training.bpe.cutting import CollectFragments, Cutting, combine
 from mmbpe.training.bpe.pages import Page
 from mmbpe.training.bpe.pair_counting import CountPairs, PairSpill
+from mmbpe.training.bpe.parity import WorstLanguage
 from mmbpe.training.bpe.ranking import Pairs, rank_pairs
+from mmbpe.training.bpe.scripts import first_bytes_of, tokens_with
 from mmbpe.training.bpe.token_room import TokenRoom
 from mmbpe.training.bpe.word_files import portions_of
+from mmbpe.training.languages import Languages
 from mmbpe.training.report import Report
 from mmbpe.training.weighted_chunks import WeightedChunk
 from mmbpe.training.workspace import Workspace, vocabulary_copy_memory
-
-LAST_KEY = (1 << 63) - 1  # loses every tie, so a floor with this key admits its own count
 
 _SYMBOLS_PER_RECORD = 8
 _MERGES_BETWEEN_CLOCK_READINGS = 256
@@ -42,17 +46,36 @@ class Rounds:
     pool: Pool
     place: Workspace
     report: Report
+    scripts: tuple[str, ...] = ()  # of `vocabulary`
+    languages: Languages | None = None  # for parity-aware BPE
 
     def __post_init__(self) -> None:
         for key in self.learned.keys:
             self.room.add(self.vocabulary.spellings[self.vocabulary.add(key)])
-        self._portions = portions_of(self.sources, self.place.words, len(self.learned), self.pool)
         self._number = 0
         self._hot_guess = self.learned.hot_guess or _FIRST_HOT_PAIRS
+        self._first_bytes = first_bytes_of(self.scripts) if self.scripts else b""
+        self.tokens: list[int] | None = None  # that each language takes in the end, if known
 
     def run(self) -> None:
         """Learn until the vocabulary is full or no pair is left, saving after each round."""
-        while len(self.vocabulary) < self.vocab_size and self._round():
+        plain = BestPair(self.sources, self.vocabulary, self.least_count)
+        if self.languages is None:
+            self._learn(plain, self.vocab_size)
+        else:
+            first = self.model.vocab_size + self.languages.global_merges
+            self._learn(plain, min(first, self.vocab_size))
+            fair = WorstLanguage(self.languages, self.vocabulary, self.least_count)
+            self._learn(fair, self.vocab_size)
+            self.tokens = fair.tokens
+
+    def _learn(self, chooser: Chooser, size: int) -> None:
+        if len(self.vocabulary) < size:
+            self._chooser, self._size = chooser, size
+            self._hot_per_merge = chooser.hot_pairs_per_merge
+            merges = len(self.learned)
+            self._portions = portions_of(chooser.sources, self.place.words, merges, self.pool)
+        while len(self.vocabulary) < size and self._round():
             self.learned.save(self.place.checkpoint)
 
     def _round(self) -> bool:
@@ -64,71 +87,87 @@ class Rounds:
         self._most_symbols = self._memory // per_symbol
         self._most_records = self._most_symbols // _SYMBOLS_PER_RECORD
         spills = self._count_pairs()
-        symbols = sum(spill.symbols for spill in spills)
+        symbols = sum(spill.symbols for text in spills for spill in text)
         capacity, hot = self._plan(symbols)
         with self.report.phase("rank"):
-            ranked = self._rank(spills, hot + 1)
-        for spill in spills:
+            rankings = self._rank(spills, self._chooser.wanted(hot))
+            all_pairs = [sum(spill.total for spill in text) for text in spills]
+            keys, best, overlap = self._chooser.candidates(rankings, all_pairs)
+        for spill in chain(*spills):
             spill.path.unlink()
-        best = next((i for i, key in enumerate(ranked.keys) if self.vocabulary.is_new(key)), None)
         if best is None:
             return False
 
-        tried = min(hot, len(ranked.keys))
-        fragments, hot = self._collect(Cutting(ranked.keys, len(self.vocabulary), capacity), tried)
-        self._guess_again(tried, hot, len(fragments.symbols) / capacity)
-        floor = self._floor(ranked, hot)
-        before = len(self.learned)
+        tried = min(hot, len(keys))
+        needed = tokens_with(self._first_bytes, self.vocabulary.spellings) if self.scripts else None
+        cutting = Cutting(keys, len(self.vocabulary), capacity, len(spills) > 1, needed)
+        fragments, hot = self._collect(cutting, tried)
+        self._guess_again(tried, hot, len(fragments.symbols) / capacity, overlap)
+        floors = self._chooser.floors(hot)
+        before, left = len(self.learned), self._size - len(self.vocabulary)
         with self.report.phase("merge"):
-            ran_out = self._merge(fragments, floor)
+            ran_out = self._merge(fragments, floors)
+        self._chooser.end_round(has_learned=len(self.learned) > before)
         if len(self.learned) == before:
             # Not even the best pair's fragments fit. Its count is exact, so it is next anyway.
-            self.vocabulary.add(ranked.keys[best])
-            self._note_merge(int(ranked.keys[best]), int(ranked.counts[best]))
+            self.vocabulary.add(best.key)
+            self._note_merge(best.key, best.frequency)
             ran_out = False
+        if self._meant_to_finish and hot == tried and 2 * (len(self.learned) - before) < left:
+            self._hot_per_merge *= 2  # as when few of the hot pairs are of the script
         self.report.end_round(
-            floor=floor[0],
+            floor=max(floor.frequency for floor in floors),
             hot_pairs=hot,
             symbols=symbols,
             fragments=len(fragments.weights),
             fragment_symbols=len(fragments.symbols),
             merges=len(self.learned) - before,
         )
-        return not (ran_out and hot == len(ranked.keys))
+        return not (ran_out and all(floor.key == LAST_KEY for floor in floors))
 
-    def _count_pairs(self) -> list[PairSpill]:
+    def _count_pairs(self) -> list[list[PairSpill]]:
+        """By text."""
         seen = [words.merges for portion in self._portions for words in portion]
         merges, start = len(self.learned), self.model if None in seen else None
         new_keys = np.array(self.learned.keys[min(each or 0 for each in seen) :], np.int64)
-        job = CountPairs(self.place.scratch, merges, new_keys, len(self.vocabulary), start)
+        needed = b"" if self.languages else self._first_bytes  # parity counts every word's tokens
+        job = CountPairs(self.place.scratch, merges, new_keys, len(self.vocabulary), start, needed)
+        spills: list[list[PairSpill]] = [[] for _ in range(self._chooser.texts)]
         with self.report.phase("count"):
-            spills = [spill for _, spill in self.pool.map(job, self._portions)]
+            for _, some in self.pool.map(job, self._portions):
+                for spill in some:
+                    spills[spill.text].append(spill)
         self._portions = [[words.after(merges) for words in portion] for portion in self._portions]
         return spills
 
-    def _rank(self, spills: list[PairSpill], wanted: int) -> Pairs:
+    def _rank(self, spills: list[list[PairSpill]], wanted: list[int]) -> list[Pairs]:
         """In the workers, if each has room for a copy of the vocabulary."""
         copy = vocabulary_copy_memory(len(self.vocabulary), self.room.size)
         pool = self.pool if copy <= min(self.pool.shares.reserve, self._memory) else None
         with within(Shares(1, 0, self._memory, 0)):
-            return rank_pairs(spills, self.vocabulary, wanted, self.least_count, pool)
+            return rank_pairs(
+                spills[: len(wanted)], self.vocabulary, wanted, self.least_count, pool
+            )
 
     def _plan(self, symbols: int) -> tuple[int, int]:
         """How many symbols of fragments to gather, and how many hot pairs to begin with."""
+        self._meant_to_finish = False
         if self.most_hot_pairs is not None:
             return self._most_symbols, min(self.most_hot_pairs, self._most_records // 2)
         # Merging is serial and slows outside the processor's cache, so more rounds can be quicker.
         capacity = min(self._most_symbols, max(symbols // 8, _LEAST_SYMBOLS_WORTH_A_ROUND))
         hot = capacity
         if symbols > capacity:
-            # A hot pair yields about 3/4 of a merge. It is worth a stretch to save a last round.
-            to_finish = (self.vocab_size - len(self.vocabulary)) * 3 // 2 + _FIRST_HOT_PAIRS
-            hot = to_finish if to_finish <= self._hot_guess * 3 // 2 else self._hot_guess
+            # It is worth a stretch to save a last round.
+            left = self._size - len(self.vocabulary)
+            to_finish = int(left * self._hot_per_merge) + _FIRST_HOT_PAIRS
+            self._meant_to_finish = to_finish <= self._hot_guess * 3 // 2
+            hot = to_finish if self._meant_to_finish else self._hot_guess
         return capacity, min(hot, self._most_records // 2)
 
-    def _guess_again(self, tried: int, hot: int, filled: float) -> None:
+    def _guess_again(self, tried: int, hot: int, filled: float, overlap: float) -> None:
         growth = 2 if hot < tried else min(2 / max(filled, 0.01) ** 0.5, 8)
-        self._hot_guess = self.learned.hot_guess = max(int(hot * growth), 2)
+        self._hot_guess = self.learned.hot_guess = max(int(hot * growth * overlap), 2)
 
     def _collect(self, cutting: Cutting, hot: int) -> tuple[Page, int]:
         job = CollectFragments(self.place.scratch, cutting, hot)
@@ -137,16 +176,10 @@ class Rounds:
         with self.report.phase("combine"):
             return combine(parts, cutting, self._memory)
 
-    def _floor(self, ranked: Pairs, hot: int) -> tuple[int, int]:
-        """The count and key of the best cold pair, which a merge has to beat."""
-        if hot < len(ranked.keys):
-            return int(ranked.counts[hot]), int(ranked.keys[hot])
-        return self.least_count, LAST_KEY
-
-    def _merge(self, fragments: Page, floor: tuple[int, int]) -> bool:
+    def _merge(self, fragments: Page, floors: list[CountedPair]) -> bool:
         """Returns whether it stopped because no pair beats the floor."""
-        learner = Learner(*fragments, self.vocabulary, *floor)
-        while len(self.vocabulary) < self.vocab_size and learner.records() <= self._most_records:
+        learner = self._chooser.learner(fragments, floors)
+        while len(self.vocabulary) < self._size and learner.records() <= self._most_records:
             if (key := learner.step()) < 0:
                 return True
             self._note_merge(key, learner.last_count)

@@ -7,6 +7,7 @@ import numpy as np
 
 from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.kernels.learner import Learner
+from mmbpe.kernels.pair_heap import LAST_KEY
 from mmbpe.kernels.pairs import MOST_IDS
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.arrays import bounds_of
@@ -19,7 +20,6 @@ from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.limits import Limits
 from mmbpe.training.bpe.pair_counting import Speller
-from mmbpe.training.bpe.rounds import LAST_KEY
 from mmbpe.training.settings import require_unit
 from mmbpe.training.start import character_counts, most_frequent
 

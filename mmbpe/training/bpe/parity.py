@@ -1,0 +1,76 @@
+"""Parity-aware BPE: the language that is served worst chooses. docs/parity.md has the proof."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mmbpe.kernels.parity_learner import Language, ParityLearner
+from mmbpe.kernels.vocabulary import Vocabulary
+from mmbpe.training.bpe.choosing import Candidates, Chooser, CountedPair
+from mmbpe.training.bpe.cutting import text_by_text
+from mmbpe.training.bpe.pages import Page
+from mmbpe.training.bpe.ranking import Pairs
+from mmbpe.training.languages import Languages
+
+_EVEN_SHARE = 0.25  # of the hot pairs. The rest follow what each language used in the last round.
+
+
+class WorstLanguage(Chooser):
+    hot_pairs_per_merge = 4
+
+    def __init__(self, languages: Languages, vocabulary: Vocabulary, least_count: int) -> None:
+        self._texts = [*languages.training, *languages.parallel]
+        sources = [replace(each, text=n) for n, text in enumerate(self._texts) for each in text]
+        super().__init__(sources, vocabulary, least_count)
+        self.texts, self._given = len(self._texts), languages
+        self._used = np.ones(len(languages.training))  # how deep each went into its ranking
+        self.tokens: list[int] | None = None  # of each language's measured text, if known
+
+    def wanted(self, hot: int) -> list[int]:
+        shares = _EVEN_SHARE / len(self._used) + (1 - _EVEN_SHARE) * self._used / self._used.sum()
+        self._wanted = [int(hot * share) + 2 for share in shares]
+        return self._wanted
+
+    def candidates(self, rankings: list[Pairs], all_pairs: list[int]) -> Candidates:
+        self._languages = [self._language(number, all_pairs) for number in range(len(rankings))]
+        self.tokens = [language.tokens for language in self._languages]
+        # A language with no pair to learn never gains one, so it needs no hot pairs.
+        bests = [self._best_learnable(ranking) for ranking in rankings]
+        self._rankings = {n: rankings[n] for n, best in enumerate(bests) if best is not None}
+        worst_first = sorted(self._rankings, key=lambda number: self._languages[number].standing())
+        if not worst_first:
+            return Candidates(np.zeros(0, np.int64), None)
+        # Interleaved, so that fewer hot pairs take from each language in proportion.
+        lists = [(rankings[n].keys[: self._wanted[n] - 1], self._wanted[n]) for n in worst_first]
+        depths = np.concatenate([np.arange(len(keys)) / wanted for keys, wanted in lists])
+        listed = np.concatenate([keys for keys, _ in lists])[np.argsort(depths, kind="stable")]
+        self._keys = listed[np.sort(np.unique(listed, return_index=True)[1])]
+        return Candidates(self._keys, bests[worst_first[0]], len(listed) / len(self._keys))
+
+    def floors(self, hot: int) -> list[CountedPair]:
+        hot_keys, floors = np.sort(self._keys[:hot]), []
+        for number, ranking in self._rankings.items():
+            keys = ranking.keys[: self._wanted[number] - 1]  # a full ranking has one more
+            is_cold = np.searchsorted(hot_keys, keys) == np.searchsorted(hot_keys, keys, "right")
+            floors.append(self._floor_at(ranking, int(np.append(is_cold, True).argmax())))
+        return floors
+
+    def learner(self, fragments: Page, floors: list[CountedPair]) -> ParityLearner:
+        for number, floor in zip(self._rankings, floors, strict=True):
+            self._languages[number].floor_count, self._languages[number].floor_key = floor
+        ends = text_by_text(fragments, len(self._texts))
+        return ParityLearner(*fragments, *ends, self.vocabulary, self._languages)
+
+    def end_round(self, *, has_learned: bool) -> None:
+        self.tokens = [language.tokens for language in self._languages] if has_learned else None
+        self._used = np.ones(len(self._used))
+        for number, ranking in self._rankings.items():
+            self._used[number] += (ranking.counts >= self._languages[number].last_count).sum()
+
+    def _language(self, number: int, all_pairs: list[int]) -> Language:
+        measured_on = number + len(self._given.parallel)
+        chunks = [source.chunk for source in self._texts[measured_on]]
+        # A word has one token more than it has pairs.
+        tokens = max(sum(chunk.words for chunk in chunks) + all_pairs[measured_on], 1)
+        size = 1 if self._given.parallel else sum(chunk.word_bytes for chunk in chunks)
+        return Language(measured_on, float(size), tokens, self._given.targets[number])
