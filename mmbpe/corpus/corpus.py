@@ -172,7 +172,7 @@ class Corpus:
         whole.report()
 
     def _warn_of_idle_options(self, formats: set[str]) -> None:
-        if not formats or "texts" in formats:  # which may be strings or rows
+        if not formats or formats & {"texts", "tar"}:  # which may hold anything
             return
         inputs = self.inputs[0] if len(self.inputs) == 1 else "these inputs"
         read_as = f"on {inputs}, read as {' and '.join(sorted(formats))}"

@@ -33,7 +33,7 @@ def read(reading: Reading) -> Iterator[Batch]:
     if recipe.is_head and recipe.is_guess:
         head, blocks = peek(blocks, HEAD_BYTES if reading.end is None else TELLING_BYTES)
         if (format := format_of(head, recipe.encoding)) != "text":
-            yield from _read_as(format, reading, head)
+            yield from _read_as(format, reading, head, blocks)
             return
     separator = recipe.separator.encode()
     continued = recipe.continued
@@ -54,9 +54,15 @@ def read(reading: Reading) -> Iterator[Batch]:
         yield batch_of([rest], continued=continued, unfinished=recipe.unfinished)
 
 
-def _read_as(format: str | None, reading: Reading, head: bytes) -> Iterator[Batch]:
+def _read_as(
+    format: str | None, reading: Reading, head: bytes, blocks: Iterator[bytes]
+) -> Iterator[Batch]:
     """A file whose name tells nothing, and whose first bytes say that it is no plain text."""
     name, found = reading.source.name, type_of(head)
+    if format == "tar":
+        reading.recipe = reading.recipe._replace(format=format, is_guess=False)
+        yield from reader_of(format).read(reading, blocks)
+        return
     if format is None:
         if reading.recipe.is_optional and not (found and found.role == "dump"):
             reading.statistics.pass_over(name if found else f"{name} (not text)", found)

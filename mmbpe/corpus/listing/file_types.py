@@ -61,9 +61,19 @@ _TYPES = (
     FileType("xz", "compression", ".xz", rb"\xfd7zXZ\0"),
     FileType("bzip2", "compression", ".bz2", rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)"),
     FileType(
-        "tar", "archive", ".tar .tgz .tbz2 .txz .tzst", rb".{257}ustar(?:\x0000|  \0)", _UNPACK
+        "tar",
+        "archive",
+        ".tar .tgz .tbz2 .txz .tzst",
+        rb".{257}ustar(?:\x0000|  \0)",
+        "It does if the name ends in .tar",
     ),
-    FileType("zip", "archive", ".zip", rb"PK(?:\x03\x04|\x05\x06)", _UNPACK),
+    FileType(
+        "zip",
+        "archive",
+        ".zip",
+        rb"PK(?:\x03\x04|\x05\x06)",
+        "It does if the name ends in .zip, outside a tar",
+    ),
     LFS_POINTER,
     FileType("WARC or WET web archives", "dump", ".warc .wet .wat", rb"WARC/[01]\.\d+\r?\n"),
     FileType("MediaWiki XML dumps", "dump", "", rb"(?:<\?xml[^>]*>\s*)?<mediawiki\s[^>]*xmlns"),

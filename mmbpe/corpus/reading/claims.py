@@ -56,6 +56,12 @@ class MemoryClaims:
             return False
         return True
 
+    def nested(self) -> "MemoryClaims":
+        """For a read inside this one, whose claims end with it."""
+        inner = MemoryClaims()
+        inner.cutter, inner._sizes = self.cutter, {"outer": sum(self._sizes.values())}
+        return inner
+
     def release(self, holder: str) -> None:
         self._sizes.pop(holder, None)
         self._beside_refused.pop(holder, None)

@@ -13,7 +13,7 @@ from mmbpe.runtime.sizes import KIB, MIB, format_size
 
 BLOCK_BYTES = 512 * KIB
 
-_ORDINARY_WINDOW = 9 * MIB  # `zstd -19` and `xz -6`
+ORDINARY_WINDOW = 9 * MIB  # `zstd -19` and `xz -6`
 _ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
 
 
@@ -48,7 +48,7 @@ def inflate(
 ) -> Iterator[bytes]:
     def claim_window(size: int) -> None:
         reason = f"for the {format_size(size)} {compression} window of {name}"
-        claims.claim("window", max(size - _ORDINARY_WINDOW, 0), reason)
+        claims.claim("window", max(size - ORDINARY_WINDOW, 0), reason)
 
     file = io.BufferedReader(BlockFile(blocks), 64 * KIB)
     try:
@@ -80,7 +80,7 @@ def _xz(file: IO[bytes], claim_window: Callable[[int], None]) -> Iterator[bytes]
 
     def start(head: bytes) -> lzma.LZMADecompressor:
         # The library tells what a stream needs only by refusing a lower limit.
-        limit = _ORDINARY_WINDOW
+        limit = ORDINARY_WINDOW
         while True:
             try:
                 lzma.LZMADecompressor(lzma.FORMAT_XZ, limit).decompress(head, 1)

@@ -19,7 +19,7 @@ _RECORD_WITH_TEXT = re.compile(
 def format_of(head: bytes, encoding: str | None, *, expects_records: bool = False) -> str | None:
     """The format of a file whose name tells nothing. None if it is not one that can be read."""
     if found := type_of(head):
-        return found.name if found.role == "format" else None
+        return found.name if found.role == "format" or found.name == "tar" else None
     if encoding_of(head, encoding)[0] is None and b"\0" in (start := head[:HEAD_BYTES]):
         odd = start.count(0) + start[:-3].decode(errors="replace").count("\ufffd")
         if odd > max(len(start) // 64, 1):  # text may have a stray NUL

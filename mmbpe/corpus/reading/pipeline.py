@@ -69,5 +69,7 @@ def _valid(reading: Reading) -> Iterator[Batch]:
             statistics.records += size_of(batch) - batch.unfinished
             yield batch._replace(records=np.arange(first, first + size_of(batch), dtype=np.int64))
         del unchecked  # a long record must not be held while the next is read
-    if is_empty and recipe.is_whole and reading.recipe.format != "text":  # as it turned out
+    if (
+        is_empty and recipe.is_whole and reading.recipe.format not in ("text", "tar")
+    ):  # as it turned out
         raise no_usable_record(reading.source.name, min(statistics.bad_records, default=None))

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mmbpe.corpus.listing.file_types import HEAD_BYTES, Kind, compression_of, kind_of
-from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.read_options import DEFAULT_SEPARATOR, ReadOptions
 from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.corpus.reading.compression import inflate
 from mmbpe.corpus.reading.first_bytes import format_of
@@ -30,6 +30,7 @@ class Recipe(NamedTuple):
     delimiter: str = ""
     no_header: bool = False
     quoting: str = ""
+    member_format: str | None = None  # of a tar, if --format gives one
     on_error: str = "skip"
     # Where in its file the piece lies.
     is_head: bool = True
@@ -77,9 +78,11 @@ def recipe_for(source: Source, options: ReadOptions) -> Recipe:
     """The recipe of a whole source, as far as its name and the options tell."""
     kind = kind_of(source.name)
     format = options.format or kind.format
-    if format is None and kind.type and kind.type.is_unreadable:
+    if _is_tar(source, kind, options):
+        format = "tar"
+    elif format is None and kind.type and kind.type.is_unreadable:
         raise kind.type.refusal(source.name)
-    if options.whole_records and format == "text":
+    elif options.whole_records and format == "text":
         format = "json"
     elif format is None and options.describes_csv:
         format = "csv"
@@ -88,15 +91,45 @@ def recipe_for(source: Source, options: ReadOptions) -> Recipe:
     return _recipe_for(kind, format, source.is_named, options)
 
 
+def member_options(tar: Recipe) -> ReadOptions:
+    """The options that apply to each member by itself, as opposed to all the documents."""
+    return ReadOptions(
+        format=tar.member_format,
+        column=tar.columns,
+        records=tar.records or None,
+        delimiter=tar.delimiter or None,
+        no_header=tar.no_header,
+        quoting=tar.quoting or None,
+        separator=DEFAULT_SEPARATOR if tar.lines else tar.separator,
+        lines=tar.lines,
+        encoding=tar.encoding,
+        on_error=tar.on_error,
+        whole_records=tar.whole_records,
+    )
+
+
+def _is_tar(source: Source, kind: Kind, options: ReadOptions) -> bool:
+    """As far as must be known now. With no such options, the worker finds a nameless one."""
+    if kind.type:
+        return kind.type.name == "tar"
+    if source.is_stream or not kind.compression or not (options.format or options.describes_csv):
+        return False
+    return format_of(_first_bytes(source), options.encoding) == "tar"
+
+
+def _first_bytes(source: Source) -> bytes:
+    head = source.read(0, HEAD_BYTES)
+    if compression := compression_of(head):
+        blocks = source.for_a_glance().blocks()
+        return next(filter(None, inflate(blocks, compression, source.name, MemoryClaims())), b"")
+    return head
+
+
 def _format_with_records(source: Source, options: ReadOptions) -> str | None:
     """A recipe for text has no columns, so this cannot be left to the worker."""
     found = None
     if not source.is_stream:
-        head = source.read(0, HEAD_BYTES)
-        if compression := compression_of(head):
-            inflated = inflate(source.blocks(), compression, source.name, MemoryClaims())
-            head = next(filter(None, inflated), b"")
-        found = format_of(head, options.encoding, expects_records=True)
+        found = format_of(_first_bytes(source), options.encoding, expects_records=True)
     if found not in (None, "text"):
         return found
     return "json" if source.is_named or options.whole_records else None
@@ -105,8 +138,8 @@ def _format_with_records(source: Source, options: ReadOptions) -> str | None:
 @lru_cache(maxsize=64)  # a folder has many files of few kinds
 def _recipe_for(kind: Kind, format: str | None, is_named: bool, options: ReadOptions) -> Recipe:
     is_guess, format = format is None, format or "text"
-    is_csv = format == "csv"
-    is_text = format == "text"
+    is_tar = format == "tar"  # whose members may be of any format
+    is_csv, is_text = is_tar or format == "csv", is_tar or format == "text"
     return Recipe(
         format=format,
         compression=kind.compression,
@@ -117,12 +150,13 @@ def _recipe_for(kind: Kind, format: str | None, is_named: bool, options: ReadOpt
         encoding=options.encoding,
         separator=("\n" if options.lines else options.separator) if is_text else "",
         lines=is_text and options.lines,
-        columns=() if is_text else options.columns,
+        columns=() if format == "text" else options.columns,
         whole_records=options.whole_records,
-        records="" if is_text or is_csv else options.records or "",
+        records="" if format in ("text", "csv") else options.records or "",
         delimiter=(options.delimiter or "") * is_csv,
         no_header=options.no_header and is_csv,
         quoting=(options.quoting or "") * is_csv,
+        member_format=options.format if is_tar else None,
         on_error=options.on_error,
         sample=options.sample,
         seed=options.seed,
