@@ -41,6 +41,7 @@ CASES = {
     ),
     "short-string": Case("`encode` of one short string", encoding.short_strings, (), _TIKTOKEN),
     "short-lines": Case("`encode` of a line of prose", encoding.short_strings, _PROSE, _TIKTOKEN),
+    "short-decode": Case("`decode` of a line of prose", encoding.short_lists, _PROSE, _TIKTOKEN),
     "patterns": Case("Other patterns on prose", variants.patterns, _PROSE, (ORACLE,)),
     "workers-prose": _workers("prose"),
     "help": Case("Start-up", variants.start_up),

@@ -35,7 +35,15 @@ def batch(lab: Lab, corpus: Path) -> Outcome:
 
 
 def short_strings(lab: Lab, corpus: Path | None = None) -> Outcome:
-    rows = compete(lab, _with_tiktoken(lab, "library.encode_short", corpus), [])
+    return _short_calls(lab, "encode", corpus)
+
+
+def short_lists(lab: Lab, corpus: Path) -> Outcome:
+    return _short_calls(lab, "decode", corpus)
+
+
+def _short_calls(lab: Lab, method: str, corpus: Path | None) -> Outcome:
+    rows = compete(lab, _with_tiktoken(lab, f"library.{method}_short", corpus, method), [])
     require_equal(rows[0].output, rows[1].output, "tiktoken")
     rows[0].note = "ids of tiktoken"
     return Outcome(rows, [against_fastest_peer(rows, 1)])
@@ -72,11 +80,11 @@ def loader(lab: Lab, corpus: Path) -> Outcome:
     return Outcome(rows, [time_ratio(ours, slicing, 1)])
 
 
-def _with_tiktoken(lab: Lab, job: str, corpus: Path | None) -> list[Contender]:
+def _with_tiktoken(lab: Lab, job: str, corpus: Path | None, step: str = "encode") -> list[Contender]:
     return [
         Contender(
             tool,
-            {"encode": lab.job(tool, job, tool=tool, corpus=corpus, gpt2=lab.gpt2())},
+            {step: lab.job(tool, job, tool=tool, corpus=corpus, gpt2=lab.gpt2())},
             is_peer=tool != OURS,
         )
         for tool in (OURS, "tiktoken")

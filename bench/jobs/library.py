@@ -1,6 +1,7 @@
 """Calls that are timed inside one process, without the imports and the loading of their inputs."""
 
 import os
+from array import array
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -44,13 +45,8 @@ def train_for_parity(corpora: list[str], vocab_size: int, memory: str) -> Answer
 
 def encode_short(tool: str, corpus: str | None, gpt2: str) -> Answer:
     """The time of one call: on one sentence again and again, or on a corpus's short lines."""
-    from array import array
-
     _use_one_core()
-    texts = [_SENTENCE] * _SHORT_CALLS
-    if corpus:
-        lines = (line for text in documents(corpus) for line in text.split("\n"))
-        texts = list(islice((line for line in lines if 20 <= len(line) <= 80), _SHORT_CALLS))
+    texts = _short_texts(corpus)
     is_peer = tool == "tiktoken"
     encode = tiktoken_encoding(gpt2).encode_ordinary if is_peer else _our_tokenizer(gpt2).encode
     encode("Anything that is set up on first use is not timed.")
@@ -59,6 +55,29 @@ def encode_short(tool: str, corpus: str | None, gpt2: str) -> Answer:
         encode(text)
     seconds = (perf_counter() - started) / len(texts)
     return {"seconds": seconds} | hash_ids(array("H", encode(text)) for text in texts)
+
+
+def decode_short(tool: str, corpus: str | None, gpt2: str) -> Answer:
+    """The time of one call, on the lists of ids that `encode_short` makes."""
+    _use_one_core()
+    texts = _short_texts(corpus)
+    tokenizer = tiktoken_encoding(gpt2) if tool == "tiktoken" else _our_tokenizer(gpt2)
+    encode = tokenizer.encode_ordinary if tool == "tiktoken" else tokenizer.encode
+    rows, decode = list(map(encode, texts)), tokenizer.decode
+    if list(map(decode, rows)) != texts:
+        raise AssertionError(f"{tool} does not give the texts back.")
+    started = perf_counter()
+    for ids in rows:
+        decode(ids)
+    seconds = (perf_counter() - started) / len(rows)
+    return {"seconds": seconds} | hash_ids(array("H", ids) for ids in rows)
+
+
+def _short_texts(corpus: str | None) -> list[str]:
+    if not corpus:
+        return [_SENTENCE] * _SHORT_CALLS
+    lines = (line for text in documents(corpus) for line in text.split("\n"))
+    return list(islice((line for line in lines if 20 <= len(line) <= 80), _SHORT_CALLS))
 
 
 def encode_corpus(corpus: str, gpt2: str, cache_dir: str, is_loaded: bool) -> Answer:

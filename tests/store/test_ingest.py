@@ -238,3 +238,22 @@ def test_equal_files_are_added_in_linear_time(ingest, tmp_path, monkeypatch, tex
     assert ["Counted 200 files" in str(warning.message) for warning in said] == [True] * (not moved)
     assert store.documents == 1 + bool(text) * (200 if moved else 400)
     assert len(looks) < 10 * 200
+
+
+@pytest.mark.parametrize("option", ["special", "added_token"])
+def test_a_token_that_names_a_byte_is_refused_before_any_text_is_read(option, tmp_path):
+    texts = iter(["a"])
+    with pytest.raises(mmbpe.UsageError, match="'č' cannot be"):
+        mmbpe.ingest(texts=texts, output=tmp_path / "store", **{option: "č"})
+    assert list(texts) == ["a"] and not (tmp_path / "store").exists()
+
+
+def test_weights_may_be_any_floats(ingest):
+    a, b = ingest(texts=["ab " * 3000], name="a"), ingest(texts=["cd " * 7000], name="b")
+
+    def first_merge(*weights):
+        return mmbpe.train(zip([a, b], weights, strict=True), vocab_size=258).id_to_token(257)
+
+    assert first_merge(0.7, 1 - 0.7) == first_merge(0.7, 0.3) == "ab"  # a tie
+    assert first_merge(2**-0.5, 0.3031 + 1e-4 * 3**-0.5) == "cd"
+    assert first_merge(2**-0.5, 0.3029 + 1e-4 * 3**-0.5) == "ab"
