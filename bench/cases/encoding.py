@@ -80,7 +80,9 @@ def loader(lab: Lab, corpus: Path) -> Outcome:
     return Outcome(rows, [time_ratio(ours, slicing, 1)])
 
 
-def _with_tiktoken(lab: Lab, job: str, corpus: Path | None, step: str = "encode") -> list[Contender]:
+def _with_tiktoken(
+    lab: Lab, job: str, corpus: Path | None, step: str = "encode"
+) -> list[Contender]:
     return [
         Contender(
             tool,

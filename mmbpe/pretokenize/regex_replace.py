@@ -22,6 +22,9 @@ class RegexReplacer:
         """Replaces each match in a text by `new`. The texts share one allowance of work."""
         return partial(self._replace, new, WorkAllowance())
 
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        return list(self._backtracker.match_spans(text, WorkAllowance()))
+
     def _replace(self, new: str, allowance: WorkAllowance, text: str) -> str:
         spans = self._backtracker.match_spans(text, allowance)
         edges = [0, *(edge for span in spans for edge in span)]

@@ -68,7 +68,7 @@ class Splitter:
 
         With `continued`, the first goes on from a cut in a long document.
         """
-        in_raw, in_normalized = self._searches_for(allow_special)
+        in_raw, in_normalized = self.searches(allow_special)
         documents = np.arange(len(offsets), dtype=np.int32)
         runs = in_raw.cut(
             TextRuns(data, offsets, np.full(len(offsets) - 1, -1, np.int32), documents)
@@ -104,12 +104,10 @@ class Splitter:
 
     def may_find_tokens(self, data: bytes, allow_special: bool | frozenset[str]) -> bool:
         """False only if no added token is cut out of `data`, which is already normal."""
-        in_raw, in_normalized = self._searches_for(allow_special)
+        in_raw, in_normalized = self.searches(allow_special)
         return in_raw.may_find(data) or in_normalized.may_find(data)
 
-    def _searches_for(
-        self, allowed: bool | frozenset[str]
-    ) -> tuple[AddedTokenSearch, AddedTokenSearch]:
+    def searches(self, allowed: bool | frozenset[str]) -> tuple[AddedTokenSearch, AddedTokenSearch]:
         """The searches before and after normalizing."""
         if searches := self._searches.get(allowed):
             return searches

@@ -6,6 +6,7 @@ from pathlib import Path
 from mmbpe.errors import Error
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.checked_rows import verify_rows
+from mmbpe.pretokenize.wording import in_words
 from mmbpe.runtime.integrity import Json, faults_of
 from mmbpe.store.contents import Contents
 from mmbpe.store.store_layout import CHUNKS, DATABASE, STORE
@@ -18,7 +19,7 @@ def describe_store(path: Path) -> Json:
         **store.totals,
         "replaced": store.read["replaced"],
         "longest_word": max((chunk.longest_word for chunk in store.chunks), default=0),
-        "splitting": store.rules.describe(),
+        "splitting": in_words(store.rules),
         **store.rules.token_lists(),
         "files": store.inputs["count"],
         "reading": store.settings["reading"],

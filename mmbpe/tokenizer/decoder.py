@@ -12,7 +12,7 @@ from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Replace, SplitRules
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.tokenizer.model import Model
 
-_NOT_PLAIN_IDS = (TypeError, OverflowError, LookupError)
+_NOT_PLAIN_IDS = (TypeError, ValueError, OverflowError, LookupError)
 _NOT_FLAT = "decode takes one flat sequence of ids, such as [1, 2]. For rows, use decode_batch."
 
 

@@ -9,7 +9,7 @@ from mmbpe.kernels.encode import Encoder
 from mmbpe.kernels.scan import Scanner
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import Split, SplitRules, Transform
-from mmbpe.pretokenize.splitter import Splitter
+from mmbpe.pretokenize.splitter import Splitter, Words
 from mmbpe.runtime.arrays import Int32s, bounds_of, view
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.model import Model
@@ -65,6 +65,14 @@ class BatchEncoder:
         offsets = np.zeros(len(document_ends) + 1, np.int32)
         offsets[1:] = view(id_ends, np.int32)[document_ends - 1]
         return view(ids, np.int32), offsets
+
+    def encode_words(self, words: Words) -> tuple[Int32s, Int32s]:
+        """The ids of the words alone, without added tokens, and their offsets by word."""
+        each = np.arange(len(words.bounds), dtype=np.int32)
+        ids, ends = self._kernel.encode(
+            words.data, words.bounds, each, np.full_like(each, -1), False
+        )
+        return view(ids, np.int32), view(ends, np.int32)
 
     def encode_text(self, data: bytes, allow_special: AllowSpecial) -> list[int]:
         """The ids of one document. A short one spends most of `encode` on setting up arrays."""

@@ -20,6 +20,7 @@ from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, to_transformers
 from mmbpe.tokenizer.loading import load_model
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.offsets import OffsetFinder
 from mmbpe.tokenizer.post_processor import frame_ids, framed
 from mmbpe.tokenizer.texts import batches_of, utf8_of
 
@@ -169,6 +170,26 @@ class Tokenizer:
         self._put_back(encoder, dropped_before)
         return TokenBatch(view(ids, np.int32), bounds_of(np.concatenate(lengths), np.int64))
 
+    def encode_with_offsets(
+        self,
+        text: str,
+        *,
+        allow_special: bool | Iterable[str] = False,
+        add_special_tokens: bool = False,
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids as `encode` gives them, and for each its start and end among the characters.
+
+        >>> gpt2.encode_with_offsets("hello world")
+        ([31373, 995], [(0, 5), (5, 11)])
+        """
+        allowed, data = allowed_tokens(self._model, allow_special), utf8_of(text)
+        encoder = self._take_encoder()
+        dropped_before = encoder.dropped
+        ids, spans = self._offset_finder.encode(encoder, text, data, allowed)
+        self._put_back(encoder, dropped_before)
+        before, after = self._frame if add_special_tokens else ([], [])
+        return [*before, *ids, *after], [(0, 0)] * len(before) + spans + [(0, 0)] * len(after)
+
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         """The text of `ids`, with or without the special tokens. Part of a character gives U+FFFD.
 
@@ -253,6 +274,10 @@ class Tokenizer:
     @cached_property
     def _skipping_decoder(self) -> Decoder:
         return Decoder(self._model, skip_special=True)
+
+    @cached_property
+    def _offset_finder(self) -> OffsetFinder:
+        return OffsetFinder(self._model, self._decoder)
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:

@@ -1,15 +1,21 @@
 """`mmbpe info` and `mmbpe verify` for a tokenizer."""
 
 from mmbpe.errors import Error
+from mmbpe.pretokenize.wording import in_words
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.formats.folder import check_listed_file, read_record
+from mmbpe.tokenizer.post_processor import frame
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.tokenizer import Tokenizer
+
+_NO_LIMIT = 10**20  # transformers writes a larger length for none
 
 
 def describe_tokenizer(tokenizer: Tokenizer) -> Json:
     model = tokenizer._model
+    conventions = model.conventions
+    length = conventions.settings.get("model_max_length")
     return {
         "vocab_size": model.vocab_size,
         "fingerprint": model.fingerprint,
@@ -17,11 +23,23 @@ def describe_tokenizer(tokenizer: Tokenizer) -> Json:
         "algorithm": model.segmenter.name,
         **({"merges": len(model.segmenter.merges)} if isinstance(model.segmenter, Bpe) else {}),
         "byte_coverage": model.byte_coverage,
-        "splitting": model.rules.describe(),
+        "splitting": in_words(model.rules),
         **model.rules.token_lists(),
         **dict.fromkeys(["eos_token", "bos_token", "pad_token"]),
-        **model.role_names(),
+        **model.roles,
+        "post_processor": _post_processor_in_words(conventions.post_processor),
+        "chat_templates": list(conventions.chat_templates),
+        "max_length": length if length and length < _NO_LIMIT else None,
+        "padding_side": conventions.settings.get("padding_side"),
     }
+
+
+def _post_processor_in_words(processor: Json | None) -> str | None:
+    try:
+        before, after = frame(processor)
+    except Error:
+        return "not applied by mmbpe"
+    return " ".join([*before, "TEXT", *after]) if before or after else None
 
 
 def verify_tokenizer(folder: StrPath) -> list[Error]:

@@ -5,6 +5,7 @@ import numpy as np
 from mmbpe.errors import warn
 from mmbpe.kernels.alphabet import count_characters
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
+from mmbpe.pretokenize.wording import in_words
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.words import WordList
@@ -61,8 +62,8 @@ def _splits_as_base(base: Model, rules: SplitRules) -> bool:
 def warn_of_other_splitting(base: Model, rules: SplitRules) -> None:
     if not _splits_as_base(base, rules):
         warn(
-            f"The base tokenizer splits by {base.rules.describe()}, and the store by "
-            f"{rules.describe()}. The result splits as the store does."
+            f"The base tokenizer splits by {in_words(base.rules)}, and the store by "
+            f"{in_words(rules)}. The result splits as the store does."
         )
 
 
