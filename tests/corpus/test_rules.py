@@ -44,6 +44,7 @@ def test_source_code_stays_text(tmp_path):
     files = {"__init__.py": "x = 1", "_b.rb": "{a}", "c.map": '{"version":3}', "d.en": "a\0b c"}
     for name, text in files.items():
         saved(tmp_path / name, text)
+    saved(tmp_path / "framed", (3000).to_bytes(8, "little") + b"a record " * 400)
     assert read(tmp_path) == list(files.values())
 
 
@@ -118,6 +119,7 @@ def test_files_that_disagree_on_the_column_are_named(tmp_path):
         ("word\napple\npear\nresponse\nbanana\n", ["apple", "pear", "response", "banana"]),
         ("sentence\nHello; world\nfoo; bar\n", ["Hello; world", "foo; bar"]),
         ("sentence\nHello, world\nfoo\nbar\n", ["Hello, world", "foo", "bar"]),
+        ("label,review\ngood,a fine film\nbad,dull\n", ["a fine film", "dull"]),
         (",sentence\n0,one\n1,two\n", ["one", "two"]),
         ("Corpus\nid;body\n1;a, b\n2;c, d\n", ["a, b", "c, d"]),
         ("My corpus, 2024\nid;text\n1;a, b\n2;c, d\n", ["a, b", "c, d"]),
@@ -128,6 +130,12 @@ def test_plain_tables(tmp_path, table, documents):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*read as one column.*--delimiter")
         assert read(saved(tmp_path / "a.csv", table)) == documents
+
+
+@pytest.mark.parametrize("title", ['My corpus\n""\n', "My corpus\n\n", "# Source: me\n"])
+def test_a_title_above_one_column(tmp_path, title):
+    with told("--column"):
+        assert read(saved(tmp_path / "a.csv", f"{title}sentence\none\ntwo\n")) == ["one", "two"]
 
 
 def test_a_delimiter_settles_what_could_be_either(tmp_path):

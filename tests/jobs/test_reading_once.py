@@ -101,6 +101,7 @@ def test_a_segment_keeps_a_loss_mask(tmp_path, reader):
 @pytest.mark.parametrize("name", ["{}.txt", "{}"])
 def test_the_short_way_through_small_files_changes_nothing(tmp_path, monkeypatch, name):
     odd = [b"", b"\xff", b"a\0b", b"a<|endoftext|>b", gzip.compress(b"packed"), b"{a}", b"BZh"]
+    odd += [b' {"text": "a record"}', b'[{"text": "in a list"}]', b'{"version": 1}']
     odd += ["marked".encode(encoding) for encoding in ("utf-8-sig", "utf-16")]
     contents = [*(text.encode() for text in odd_texts(0, 60)), *odd]
     random.Random(0).shuffle(contents)

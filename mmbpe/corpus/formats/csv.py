@@ -61,7 +61,7 @@ def _choose_columns(
     survey = ColumnSurvey(reading.recipe.columns, name)
     survey.see(dict.fromkeys(header, ""))
     is_unsure = bool(layout.header_line) and not survey.is_named
-    for record in sample:
+    for record in filter(None, sample):
         survey.see(record)
     advice = "If it has no header, pass --no-header"
     try:

@@ -153,15 +153,21 @@ def _table(head: str, dialect: Dialect, names: set[str]) -> Layout | None:
 
 def _one_column(head: str, dialect: Dialect, names: set[str]) -> Layout | None:
     """A word further down is the header only under a title, and not in a list of words."""
-    top = [(line, row[0]) for line, row in islice(dialect.first_rows(head).items(), 5)]
-    for at, (line, cell) in enumerate(top):
-        if (name := plain_name(cell)) in names:
-            above = [" " in title.strip() for _, title in top[:at]]
-            if len(names) < len(USUAL_NAMES) or all(above[name == USUAL_NAMES[0] :]):
-                doubt = f"is read from line {line}. If its header is above, pass that as --column"
-                is_clear = len(names) < len(USUAL_NAMES) or all(above)
-                return Layout(dialect, line, [cell], True, "" if is_clear else doubt)
-    return Layout(dialect, top[0][0], [top[0][1]]) if top else None
+    cells = {line: row[0] for line, row in dialect.first_rows(head).items() if row[0]}
+    is_given = names != set(USUAL_NAMES)
+    titles: list[bool] = []  # whether each row so far could be one
+    for line, cell in islice(cells.items(), 5):
+        name = plain_name(cell)
+        if name in names and (is_given or all(titles)):
+            return Layout(dialect, line, [cell], is_named=True)
+        is_set_off = cells.get(line - 1, "#").startswith("#") and line + 1 in cells
+        if (name == USUAL_NAMES[0] and all(titles[1:])) or (
+            titles and all(titles) and is_set_off and " " not in name and not is_given
+        ):
+            doubt = f"is read from line {line}. If its header is above, pass that as --column"
+            return Layout(dialect, line, [cell], name in names, doubt)
+        titles.append(" " in name)
+    return next((Layout(dialect, line, [cell]) for line, cell in cells.items()), None)
 
 
 def _faults(head: str, layout: Layout, is_all: bool) -> int:

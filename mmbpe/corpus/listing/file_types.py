@@ -75,14 +75,14 @@ _TYPES = (
         "It does if the name ends in .zip, outside a tar",
     ),
     LFS_POINTER,
-    FileType("WARC or WET web archives", "dump", ".warc .wet .wat", rb"WARC/[01]\.\d+\r?\n"),
+    FileType("WARC or WET web archives", "dump", ".warc .wet", rb"WARC/[01]\.\d+\r?\n"),
     FileType("MediaWiki XML dumps", "dump", "", rb"(?:<\?xml[^>]*>\s*)?<mediawiki\s[^>]*xmlns"),
     FileType("Feather V1", "container", "", rb"FEA1(?=.{0,60}\0)", "Save it as Feather V2"),
     FileType("ORC", "container", ".orc", rb"ORC[\0-\x08\n\x11](?=.*\0)"),
     FileType("Avro", "container", ".avro", rb"Obj\x01"),
-    FileType("SQLite", "container", ".sqlite .sqlite3", rb"SQLite format 3\0"),
-    FileType("DuckDB", "container", ".duckdb", rb".{8}DUCK.\0\0"),
-    FileType("HDF5", "container", ".h5 .hdf5", rb"\x89HDF\r\n"),
+    FileType("SQLite", "container", ".sqlite", rb"SQLite format 3\0"),
+    FileType("DuckDB", "container", "", rb".{8}DUCK.\0\0"),
+    FileType("HDF5", "container", "", rb"\x89HDF\r\n"),
     FileType("TFRecord", "container", ".tfrecord .tfrecords"),
     FileType("MDS shards", "container", ".mds"),
     FileType("Lance", "container", ".lance"),
@@ -110,9 +110,7 @@ _TYPES = (
         _LEAVE_OUT,
     ),
     FileType("programs", "binary", ".pyc .pyo .so .dll .exe .jar .whl", rb"\x7fELF", _LEAVE_OUT),
-    FileType(
-        "arrays or weights", "binary", ".npy .npz .pt .pth .safetensors .mdb", b"", _LEAVE_OUT
-    ),
+    FileType("arrays or weights", "binary", ".npy .npz .pt .safetensors .mdb", b"", _LEAVE_OUT),
 )
 _BY_EXTENSION = {extension: each for each in _TYPES for extension in each.extensions.split()}
 _SIGNED = [each for each in _TYPES if each.signature]

@@ -15,6 +15,7 @@ WHOLE_RECORD = "."  # the column of a record that is a bare string
 SAMPLE_RECORDS = 200
 
 _PLAINLY_LONGER = 3
+_LONGER_THAN_LABELS = 1.5
 _MOST_PATHS = 1000
 _DEEPEST_PATH = 8
 _LONGEST_LIST = 160  # characters of the columns that an error lists
@@ -141,7 +142,8 @@ class ColumnSurvey:
         for path in self._lengths:
             lengths[path] += lengths.pop(path + _PART_TEXT, 0)
         (longest, length), *others = lengths.most_common(2)
-        is_plain = not others or length > _PLAINLY_LONGER * others[0][1]
+        lead = _LONGER_THAN_LABELS if self._prose == {longest} else _PLAINLY_LONGER
+        is_plain = not others or length > lead * others[0][1]
         # Short turns may be no longer than their roles, or than the id of their conversation.
         turns = [path for path in lengths if lengths[path] and _TURN_TEXT.search(path)]
         if len(turns) == 1 and not (is_plain and longest in self._prose):

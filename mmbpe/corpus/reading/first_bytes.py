@@ -22,7 +22,8 @@ def format_of(head: bytes, encoding: str | None, *, expects_records: bool = Fals
         return found.name if found.role == "format" or found.name == "tar" else None
     if encoding_of(head, encoding)[0] is None and b"\0" in (start := head[:HEAD_BYTES]):
         odd = start.count(0) + start[:-3].decode(errors="replace").count("\ufffd")
-        if odd > max(len(start) // 64, 1):  # text may have a stray NUL
+        # Text may have a stray NUL. Binary records begin with their length, which has several.
+        if odd > max(len(start) // 64, 1) or start.count(0, 0, 12) > 1:
             return None
     text = next(as_utf8(head[:TELLING_BYTES], iter(()), encoding))
     if RECORD_START.match(text) and (expects_records or _is_json_lines(text.lstrip())):
