@@ -20,7 +20,8 @@ from mmbpe.runtime.sizes import counted, format_size
     multiple=True,
     type=options.WHOLE_TEXT,
     help="How text is split into words: gpt2, cl100k, o200k, llama3, qwen2, deepseek-coder, "
-    "deepseek-v3, superbpe-1, superbpe-2, or a regex. Repeat for stages. [default: cl100k]",
+    "deepseek-v3, superbpe-1, superbpe-2, sentencepiece, or a regex. Repeat for stages. "
+    "[default: cl100k]",
 )
 @click.option(
     "--template",

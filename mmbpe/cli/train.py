@@ -35,6 +35,12 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
     help="Tokens in all. Several sizes go to DIR/N.",
 )
 @click.option(
+    "--algorithm",
+    type=click.Choice(["bpe", "unigram"]),
+    default="bpe",
+    help="Learn merges, or pieces with probabilities. [default: bpe]",
+)
+@click.option(
     "--unit",
     type=click.Choice(["byte", "unicode"]),
     help="Merge bytes, or characters with byte fallback. [default: byte]",

@@ -50,6 +50,7 @@ PRESETS: dict[str, tuple[str, ...]] = {
     ),
     "superbpe-1": (_by_case(""),),
     "superbpe-2": (r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",),
+    "sentencepiece": ("(?:▁)[^▁]*|[^▁]+",),  # see `SplitRules.from_pattern` for its spaces
 }
 
 

@@ -104,6 +104,10 @@ TRIM_START = Replace(r"\A +", "", is_regex=True)
 TRIM_END = Replace(r"[ ▁]+\z", "", is_regex=True)
 COLLAPSE_SPACES = Replace(" {2,}", " ", is_regex=True)
 
+# Unlike the prefix of `MarkSpaces`, this comes even before a space, so decoding loses nothing.
+SENTENCEPIECE_START = (Prepend("▁"),)
+_SENTENCEPIECE_STEPS = (MarkSpaces("▁", "never"), *map(Split, PRESETS["sentencepiece"]))
+
 # The keys are stored, so they never change.
 _KINDS: dict[str, type[Normalizer | Step]] = {
     "transform": Transform,
@@ -134,7 +138,10 @@ class SplitRules:
         """`pattern` is a preset's name, a regex, or regexes to apply in turn."""
         tokens = [AddedToken(content, True) for content in special]
         tokens += [AddedToken(content, False) for content in added]
-        return cls(steps=tuple(map(Split, stages_of(pattern)))).with_tokens(tokens)
+        steps = tuple(map(Split, stages_of(pattern)))
+        if "sentencepiece" in ([pattern] if isinstance(pattern, str) else pattern):
+            return cls(SENTENCEPIECE_START, (_SENTENCEPIECE_STEPS[0], *steps)).with_tokens(tokens)
+        return cls(steps=steps).with_tokens(tokens)
 
     def with_tokens(self, tokens: Iterable[AddedToken]) -> "SplitRules":
         """These rules with `tokens` in place of their added tokens. Of repeats the first stays."""
@@ -176,6 +183,8 @@ class SplitRules:
 
     def describe(self) -> str:
         """The normalizers and steps for a message, such as `NFC, then gpt2`."""
+        if (self.normalizers, self.steps) == (SENTENCEPIECE_START, _SENTENCEPIECE_STEPS):
+            return "sentencepiece"
         presets = (
             name for name, stages in PRESETS.items() if tuple(map(Split, stages)) == self.steps
         )

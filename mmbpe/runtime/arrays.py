@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Int32s: TypeAlias = NDArray[np.int32]
 Int64s: TypeAlias = NDArray[np.int64]
+Float64s: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.integer[Any]]
 
 Item = TypeVar("Item", bound=np.generic)

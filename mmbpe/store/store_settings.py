@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmbpe.errors import Error, UsageError
-from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.pretokenize.rules import SENTENCEPIECE_START, SplitRules
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.run_options import strings
 from mmbpe.store.contents import read_manifest
@@ -42,7 +42,8 @@ def rules_and_settings(
         special = _DEFAULT_SPECIAL if special is None else special
         chosen = _DEFAULT_PATTERN if pattern is None else pattern
         rules = SplitRules.from_pattern(chosen, strings(special), strings(added))
-        settings: Json = {"defaults": {}}
+        is_by_characters = rules.normalizers == SENTENCEPIECE_START
+        settings: Json = {"defaults": {"unit": "unicode"} if is_by_characters else {}}
     elif pattern is not None and not isinstance(pattern, str):
         raise UsageError("With --template, one --pattern may name the rules of a file without any.")
     else:

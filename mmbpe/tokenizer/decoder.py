@@ -20,7 +20,8 @@ def space_mark(rules: SplitRules) -> MarkSpaces | None:
     """How SentencePiece-style rules write a space, in either layout. Decoding undoes that."""
     for step in rules.steps:
         if isinstance(step, MarkSpaces) and step.mark != " ":
-            return step
+            prefixed = Prepend(step.mark) in rules.normalizers
+            return MarkSpaces(step.mark, "always") if prefixed else step
     for part in rules.normalizers:
         match part:
             case Replace(" ", mark) if len(mark) == 1 and not mark.isascii():

@@ -27,8 +27,11 @@ class Outcome:
     pruned: KeptWords | None
     learned: Learned
 
+    def model(self, vocab_size: int) -> Model:
+        return self.start.with_merges(self.learned.pairs(0, self._merges(vocab_size)))
+
     def tokenizer(self, vocab_size: int) -> Tokenizer:
-        model = self.start.with_merges(self.learned.pairs(0, self._merges(vocab_size)))
+        model = self.model(vocab_size)
         settings = asdict(self.settings)
         settings |= settings.pop("limits") | {"vocab_size": vocab_size, "unit": model.unit}
         settings["extend"] = self.base.fingerprint if self.base else None
@@ -53,17 +56,7 @@ class Outcome:
             counted(self._merges(vocab_size), "merge"),
             counted(rounds, "round"),
         )
-        if len(self.mix.parts) > 1 and not self.settings.parity:
-            for part in self.mix.parts:
-                log.info(
-                    "%s: %.1f%% of the weighted text.", part.name, 100 * self.mix.share_of(part)
-                )
-        if self.pruned:
-            log.info(
-                "Pruning dropped %s, %.2f%% of the text.",
-                counted(self.pruned.dropped_words, "distinct word"),
-                100 * self.pruned.dropped_share,
-            )
+        self.report_words()
         if (reached := self.start.vocab_size + len(self.learned)) < vocab_size:
             limited = self.settings.min_frequency > 1
             warn(
@@ -81,6 +74,19 @@ class Outcome:
                     f"{figures} is below the imported counts' cutoff, {float(cutoff):.15g}, so "
                     "the merges below it may differ from those of the whole corpus."
                 )
+
+    def report_words(self) -> None:
+        if len(self.mix.parts) > 1 and not self.settings.parity:
+            for part in self.mix.parts:
+                log.info(
+                    "%s: %.1f%% of the weighted text.", part.name, 100 * self.mix.share_of(part)
+                )
+        if self.pruned:
+            log.info(
+                "Pruning dropped %s, %.2f%% of the text.",
+                counted(self.pruned.dropped_words, "distinct word"),
+                100 * self.pruned.dropped_share,
+            )
 
     def _merges(self, vocab_size: int) -> int:
         return min(vocab_size - self.start.vocab_size, len(self.learned))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import TypedDict
+from typing import Literal, TypeAlias, TypedDict
 
 from mmbpe.errors import UsageError, require_at_least
 from mmbpe.kernels.pairs import MOST_IDS
@@ -13,11 +13,15 @@ from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import TokenizerSource
 from mmbpe.training.bpe.limits import Limits, make_plain
 from mmbpe.training.languages import Parity
+from mmbpe.training.unigram.seed import seed_limits, seed_size
+
+Algorithm: TypeAlias = Literal["bpe", "unigram"]
 
 
 class TrainKeywords(TypedDict, total=False):
     """All the keywords of `train`, for its overloads."""
 
+    algorithm: Algorithm
     unit: Unit | None
     alphabet_size: int | None
     special: str | Sequence[str]
@@ -79,6 +83,7 @@ class Settings:
     script: tuple[str, ...] = ()
     balance: float | None = None
     parity: Parity | None = None
+    algorithm: Algorithm = "bpe"
 
     def __post_init__(self) -> None:
         if not self.vocab_sizes:
@@ -123,8 +128,27 @@ class Settings:
         require_unit(base.unit if base else self.unit or "byte", self.alphabet_size)
 
     @property
+    def bpe_sizes(self) -> tuple[int, ...]:
+        """The vocabularies that the run holds. BPE learns the largest, for Unigram as its seed."""
+        seed = (seed_size(max(self.vocab_sizes)),) if self.algorithm == "unigram" else ()
+        return (*self.vocab_sizes, *seed)
+
+    @property
+    def bpe_limits(self) -> Limits:
+        return seed_limits(self.limits) if self.algorithm == "unigram" else self.limits
+
+    @property
     def prunes(self) -> bool:
         return self.min_word_count is not None or self.max_words is not None
+
+
+def check_algorithm(algorithm: str, **for_bpe_alone: object) -> None:
+    """Each keyword is an option of `train`, and true if it was given."""
+    if algorithm not in ("bpe", "unigram"):
+        raise UsageError(f"--algorithm must be bpe or unigram, not {algorithm!r}.")
+    for name, given in for_bpe_alone.items():
+        if given and algorithm == "unigram":
+            raise UsageError(f"--{name.replace('_', '-')} goes with --algorithm bpe, not unigram.")
 
 
 def asked_sizes(

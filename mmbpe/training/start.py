@@ -39,6 +39,8 @@ def starting_model(
     needed = [*roles.values(), *CHATML_TOKENS * (settings.chat_template == CHATML)]
     if base is None:  # one character would be in the alphabet
         needed += [name for name, _ in named_ids(of_template.post_processor) if len(name) > 1]
+    if (settings.algorithm, settings.unit) == ("unigram", "unicode"):
+        needed.append("<unk>")  # other libraries require it, even where bytes stand in for it
     tokens += [
         AddedToken(content, special=True)
         for content in needed

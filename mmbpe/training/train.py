@@ -42,8 +42,9 @@ from mmbpe.training.mix import Mix, Stores
 from mmbpe.training.outcome import Outcome
 from mmbpe.training.rare_words import prune
 from mmbpe.training.report import Report
-from mmbpe.training.settings import Settings, TrainKeywords, asked_sizes
+from mmbpe.training.settings import Algorithm, Settings, TrainKeywords, asked_sizes, check_algorithm
 from mmbpe.training.start import frequent_characters, starting_model, warn_of_other_splitting
+from mmbpe.training.unigram.outcome import narrowed
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ def train(
     output: StrPath | None = None,
     *,
     vocab_size: int | Sequence[int] | None = None,
+    algorithm: Algorithm = "bpe",
     unit: Unit | None = None,
     alphabet_size: int | None = None,
     special: str | Sequence[str] = (),
@@ -114,11 +116,22 @@ def train(
     >>> train("corpus.store", vocab_size=32_000).vocab_size
     32000
     """
+    check_algorithm(
+        algorithm,
+        extend=extend is not None,
+        keep_merges=keep_merges is not None,
+        add_tokens=add_tokens is not None,
+        script=script,
+        parity=parity,
+        parity_dev=parity_dev,
+        global_merges=global_merges,
+    )
     sizes = asked_sizes(vocab_size, add_tokens, extends=extend is not None)
     dev = [*map(user_path, [parity_dev] if isinstance(parity_dev, str | PathLike) else parity_dev)]
     mix = Mix(stores, balance, weigh=not parity or bool(dev))
     settings = Settings(
         vocab_sizes=sizes,
+        algorithm=algorithm,
         unit=unit,
         alphabet_size=alphabet_size,
         special=strings(special),
@@ -191,9 +204,11 @@ class _Training:
                 self.languages = Languages.of(
                     self.mix, parity, self.dev, place.scratch, self.options
                 )
-            needs = workspace.memory_needs(self.mix, sizes, self.base)
+            needs = workspace.memory_needs(self.mix, self.settings.bpe_sizes, self.base)
             with start_workers(self.options, needs) as pool:
                 outcome = self._learn(pool, place)
+                if self.settings.algorithm == "unigram":
+                    outcome = narrowed(outcome, pool, place, self.report, self.options.progress)
             with self.report.phase("save"):
                 tokenizers = [outcome.tokenizer(size) for size in sizes]
                 for tokenizer, folder in zip(
@@ -212,7 +227,7 @@ class _Training:
         return json_checksum([words, self.settings.identity, base, str(output)])[:16]
 
     def _learn(self, pool: Pool, place: workspace.Workspace) -> Outcome:
-        settings, mix, vocab_size = self.settings, self.mix, max(self.settings.vocab_sizes)
+        settings, mix, vocab_size = self.settings, self.mix, max(self.settings.bpe_sizes)
         with self.report.phase("prepare"):
             pruned = None
             if settings.prunes:
@@ -229,10 +244,10 @@ class _Training:
             learned = Learned.load(place.checkpoint)
             if learned:
                 log.info("Resuming after %s.", counted(len(learned), "merge"))
-            standing = workspace.standing_memory(mix, settings.vocab_sizes, self.base)
+            standing = workspace.standing_memory(mix, settings.bpe_sizes, self.base)
             rounds = Rounds(
                 model=start,
-                vocabulary=settings.limits.vocabulary(start, settings.script),
+                vocabulary=settings.bpe_limits.vocabulary(start, settings.script),
                 learned=learned,
                 sources=sources,
                 vocab_size=vocab_size,

@@ -47,9 +47,13 @@ def memory_needs(mix: Mix, vocab_sizes: Sequence[int], base: Model | None) -> Ne
         driver=32 * MIB + standing_memory(mix, vocab_sizes, base),
         tables=24 * MIB,
         reserve=page_bytes + vocabulary + _input_memory(mix, base),
-        most_workers=min(len(mix.sources), _symbols(mix) // _SYMBOLS_WORTH_A_WORKER + 1),
+        most_workers=useful_workers(mix),
         reason=f"for a word of {format_size(longest)}" if longest > MIB else "",
     )
+
+
+def useful_workers(mix: Mix) -> int:
+    return min(len(mix.sources), _symbols(mix) // _SYMBOLS_WORTH_A_WORKER + 1)
 
 
 def standing_memory(mix: Mix, vocab_sizes: Sequence[int], base: Model | None) -> int:
