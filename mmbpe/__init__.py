@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from mmbpe.loader.loader import Loader
     from mmbpe.store.ingest import ingest
     from mmbpe.store.store import Store
+    from mmbpe.tokenizer.id_map import id_map
     from mmbpe.tokenizer.tokenizer import TokenBatch, Tokenizer
     from mmbpe.training.bpe.trainer import Trainer
+    from mmbpe.training.pruning.prune import prune
     from mmbpe.training.train import train
 
 __version__ = VERSION
@@ -33,7 +35,9 @@ __all__ = [
     "Trainer",
     "UsageError",
     "encode",
+    "id_map",
     "ingest",
+    "prune",
     "train",
 ]
 
@@ -47,7 +51,9 @@ _HOMES = {
     "Tokenizer": "tokenizer.tokenizer",
     "Trainer": "training.bpe.trainer",
     "encode": "cache.build.encode",
+    "id_map": "tokenizer.id_map",
     "ingest": "store.ingest",
+    "prune": "training.pruning.prune",
     "train": "training.train",
 }
 

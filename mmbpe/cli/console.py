@@ -19,6 +19,7 @@ _COMMANDS = (
     "peek",
     "ingest",
     "train",
+    "prune",
     "encode",
     "export",
     "info",

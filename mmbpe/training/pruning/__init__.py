@@ -1,0 +1,1 @@
+"""Shrinks a finished vocabulary to what some stores use."""
