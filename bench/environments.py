@@ -20,6 +20,7 @@ PEERS = {
     "gigatoken": ["gigatoken==0.10.0", "awkward==2.15.1", _NUMPY],
     "ffbpe": ["ffbpe==0.1.10", _NUMPY],
     "rustbpe": ["rustbpe==0.1.0"],
+    "sentencepiece": ["sentencepiece==0.2.3"],
     "tiktoken": ["tiktoken==0.14.0", _NUMPY],
     ORACLE: ["tokenizers==0.23.3"],
     "tokenizers 1.0": ["tokenizers==1.0.0"],

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.cases import budget, encoding, parity, release, training, variants
+from bench.cases import budget, encoding, parity, release, training, unigram, variants
 from bench.cases.case import Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
@@ -24,6 +24,11 @@ def _encode(corpus: str) -> Case:
 def _workers(corpus: str) -> Case:
     title = f"Two workers on {corpus}"
     return Case(title, variants.workers, (f"{corpus}.txt",), (ORACLE,), Lab.expected_ids)
+
+
+def _unigram(corpus: str, file: str, mebibytes: int) -> Case:
+    run = partial(unigram.in_budget, mebibytes=mebibytes)
+    return Case(f"Unigram on {corpus} in {mebibytes}M", run, (file,), (ORACLE,))
 
 
 def _against_release(corpus: str) -> Case:
@@ -59,6 +64,11 @@ CASES = {
     "parity": Case(
         "Parity-aware BPE on prose in 512M", parity.against_peer, _PROSE, (ORACLE,), parity.prepare
     ),
+    "unigram": Case(
+        "Unigram on the start of prose", unigram.against_sentencepiece, _PROSE, (unigram.PEER,)
+    ),
+    "unigram-prose": _unigram("prose", "prose.txt", 256),
+    "unigram-tail": _unigram("tail", "tail20.txt", 512),
     "tail-growth": Case("Ten times the tail in 512M", budget.growth, ("tail5.txt", "tail50.txt")),
     "workers-code": _workers("code"),
     "release-prose": _against_release("prose"),

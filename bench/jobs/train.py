@@ -1,5 +1,6 @@
 """The peers' trainers. Each leaves its merges in merges.txt, in GPT-2's spelling, if it has any."""
 
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -78,6 +79,33 @@ def parity(corpora: list[str], merges: int) -> Answer:
     trainer.train_from_iterator(tokenizer, [*map(documents, corpora)], ratio=[1.0] * len(corpora))
     tokenizer.model.save(".")
     return {}
+
+
+def sentencepiece(corpus: str, vocab_size: int) -> Answer:
+    """Unigram, with the words of mmbpe's `sentencepiece` preset."""
+    from sentencepiece import SentencePieceTrainer
+
+    SentencePieceTrainer.train(
+        sentence_iterator=documents(corpus),
+        model_prefix="unigram",
+        vocab_size=vocab_size,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        split_by_unicode_script=False,
+        split_by_number=False,
+        max_sentence_length=1 << 30,
+        num_threads=len(os.sched_getaffinity(0)),
+        minloglevel=2,
+    )
+    return {}
+
+
+def sentencepiece_tokens(corpus: str) -> Answer:
+    from sentencepiece import SentencePieceProcessor
+
+    encode = SentencePieceProcessor("unigram.model").encode
+    return {"tokens": sum(len(encode(text)) for text in documents(corpus))}
 
 
 def _save(merges: Iterable[Sequence[str]]) -> Answer:

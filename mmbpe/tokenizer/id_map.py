@@ -6,17 +6,16 @@ import numpy as np
 
 from mmbpe.errors import warn
 from mmbpe.pretokenize.splitter import Words
-from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.decoder import Decoder, space_mark
 from mmbpe.tokenizer.encoder import BatchEncoder
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer, model_of
+from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of
 
 _STRAY_BYTE = re.compile("([\udc80-\udcff])")  # as `surrogateescape` writes one
 
 
-def id_map(old: Tokenizer | StrPath, new: Tokenizer | StrPath) -> list[list[int]]:
+def id_map(old: TokenizerSource, new: TokenizerSource) -> list[list[int]]:
     """For each id of `new`, the ids of `old` that spell it.
 
     A token that both have gives its one old id. Any other is cut by `old` as a single word, with
@@ -39,9 +38,10 @@ def id_map(old: Tokenizer | StrPath, new: Tokenizer | StrPath) -> list[list[int]
         else:
             ids.append(speller.ids_of(text))
     if speller.incomplete:
+        tokens = counted(speller.incomplete, "token")
         warn(
-            f"The old tokenizer has no token for some bytes of {counted(speller.incomplete, 'token')}"
-            ". Those bytes map to its unknown token, or to nothing if it has none."
+            f"The old tokenizer has no token for some bytes of {tokens}. Those bytes map to its "
+            "unknown token, or to nothing if it has none."
         )
     return ids
 

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 from stores import files_in
-from support import run_cli
+from support import real_texts, run_cli
 
 import mmbpe
 from mmbpe.runtime import budget, progress
@@ -254,6 +254,16 @@ def test_the_command_joins_by_address_and_profiles_the_workers(cluster, large_te
     workers = [peak for name, peak in peaks.items() if name.startswith("Ray worker")]
     assert workers and max(*workers, peaks["Driver"]) <= 200
     assert peaks["Sum of driver and Ray workers"] > max(*workers, peaks["Driver"])
+
+
+def test_unigram_and_pruning_give_what_they_give_alone(cluster, tmp_path):
+    store = mmbpe.ingest(texts=real_texts(4), output=tmp_path / "store")
+
+    def fingerprints(**options):
+        whole = mmbpe.train(store, vocab_size=600, algorithm="unigram", **options)
+        return whole.fingerprint, mmbpe.prune(whole, store, vocab_size=500, **options).fingerprint
+
+    assert fingerprints(ray=cluster.address) == fingerprints(workers=1)
 
 
 def test_a_lost_node_gives_its_task_to_another(cluster, tmp_path):

@@ -76,7 +76,9 @@ def test_the_cheapest_leaf_goes_and_its_parts_take_over(tmp_path):
 
 
 def test_of_several_merges_only_the_one_in_use_holds_its_parts(tmp_path):
-    model = mmbpe.train(store_of({"abc": 9, "bc": 2, "ab": 5}, tmp_path / "a"), vocab_size=260)._model
+    model = mmbpe.train(
+        store_of({"abc": 9, "bc": 2, "ab": 5}, tmp_path / "a"), vocab_size=260
+    )._model
     rows = [("a", "b", "ab"), ("b", "c", "bc"), ("ab", "c", "abc"), ("a", "bc", "abc")]
     merges = np.array([[model.ids[name] for name in row] for row in rows], np.int32)
     old = mmbpe.Tokenizer(replace(model, segmenter=Bpe(merges)))
@@ -127,7 +129,9 @@ def test_a_restart_counts_nothing_again(made, tmp_path, monkeypatch):
     monkeypatch.setattr(Usage, "_count", stopping)
     with pytest.raises(KeyboardInterrupt):
         mmbpe.prune(old, store, vocab_size=500, work_dir=tmp_path)
-    assert mmbpe.prune(old, store, vocab_size=500, work_dir=tmp_path).fingerprint == calm.fingerprint
+    assert (
+        mmbpe.prune(old, store, vocab_size=500, work_dir=tmp_path).fingerprint == calm.fingerprint
+    )
     assert sizes[1] > sizes[2] == sizes[3] and not list(tmp_path.iterdir())
 
 

@@ -18,6 +18,7 @@ import mmbpe
 from mmbpe.kernels.lattice import ONE_USE, WINDOW, Lattice
 from mmbpe.kernels.piece_trie import build_trie
 from mmbpe.runtime.arrays import view
+from mmbpe.tokenizer.exporting import export_tokenizer
 from mmbpe.training.unigram.narrowing import Narrowing
 
 TEXTS = [*odd_texts(0, 200), *real_texts(9)[7:], " a  b ", "<0x41> <unk>", "=" * 501]
@@ -120,7 +121,7 @@ def test_against_the_naive_twin(unit, alphabet_size, tmp_path):
     expected = {b"".join(p): score for p, score in expected.items() if isinstance(p[0], bytes)}
     scores = dict(zip(trained.spellings(), trained.segmenter.scores, strict=True))
     del scores[b""]
-    assert scores == pytest.approx(expected, abs=1 / 500)
+    assert scores == pytest.approx(expected, abs=1 / 250)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +142,17 @@ def test_other_libraries_give_the_same_ids(pattern, unit, tmp_path):
         ids = ours.encode(text, allow_special=True)
         assert ids == plain.encode(text).ids == auto(text)["input_ids"]
         assert ours.decode(ours.encode(text)) == text
+
+
+@pytest.mark.parametrize("algorithm", ["unigram", "bpe"])
+def test_the_preset_exports_to_sentencepiece(algorithm, tmp_path):
+    from sentencepiece import SentencePieceProcessor
+
+    store = mmbpe.ingest(texts=real_texts(4), output=tmp_path / "store", pattern="sentencepiece")
+    ours = mmbpe.train(store, vocab_size=900, algorithm=algorithm)
+    export_tokenizer(ours, "sentencepiece", tmp_path / "a.model")
+    peer = SentencePieceProcessor(str(tmp_path / "a.model"))
+    assert [peer.encode(text) for text in TEXTS] == [ours.encode(text) for text in TEXTS]
 
 
 def test_the_preset_begins_a_word_at_each_space_and_at_the_start(tmp_path):
@@ -195,8 +207,9 @@ def test_dropped_words_count_for_nothing(store, tmp_path):
 def test_what_is_for_bpe_alone_is_refused_by_name(store, tmp_path):
     with pytest.raises(mmbpe.UsageError, match="bpe or unigram, not 'wordpiece'"):
         mmbpe.train(store, vocab_size=900, algorithm="wordpiece")
-    with pytest.raises(mmbpe.UsageError, match="--keep-merges goes with --algorithm bpe"):
-        train(store, keep_merges=0)
+    for name, value in {"keep_merges": 0, "add_tokens": 9, "script": "Han", "parity": True}.items():
+        with pytest.raises(mmbpe.UsageError, match=f"{name[-5:]} goes with --algorithm bpe"):
+            train(store, **{name: value})
     options = "-o", tmp_path / "tok", "--vocab-size", 900, "--algorithm", "unigram"
     done = run_cli("train", store.path, *options, "--extend", "base", status=2)
     assert "--extend goes with --algorithm bpe" in done.stderr

@@ -21,7 +21,7 @@ from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Unigram
-from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer, model_of
+from mmbpe.tokenizer.tokenizer import Tokenizer, TokenizerSource, as_tokenizer, model_of
 from mmbpe.training import workspace
 from mmbpe.training.mix import Mix, Stores
 from mmbpe.training.pruning.choice import Parts, choose, parts_of, required_ids, restricted
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @profiled
 def prune(
-    tokenizer: Tokenizer | StrPath,
+    tokenizer: TokenizerSource,
     stores: Stores,
     output: StrPath | None = None,
     *,
@@ -62,14 +62,16 @@ def prune(
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     mix, vocab_size = Mix(stores), operator.index(vocab_size)
     model = model_of(as_tokenizer(tokenizer, pattern, LoadingBudget(run)))
-    rules = rules_for_words(model.rules, mix.rules)
+    rules = rules_for_words(model, mix.rules)
     folder = None if output is None else user_path(output).absolute()
     if folder is not None:
         require_writable_folder(folder)
         check_can_save(folder)
     if work_dir is None:
         work_dir = folder.parent if folder else user_cache_folder()
-    name = json_checksum(["prune", model.fingerprint, mix.identity, mix.rules.to_json(), str(folder)])
+    name = json_checksum(
+        ["prune", model.fingerprint, mix.identity, mix.rules.to_json(), str(folder)]
+    )
 
     with workspace.entered(user_path(work_dir), name[:16], 0) as place:
         with start_workers(run, _memory_needs(model, mix)) as pool:

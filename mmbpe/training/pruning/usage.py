@@ -17,6 +17,7 @@ from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.word_rules import rules_for_training
 from mmbpe.training.mix import Mix
 from mmbpe.training.weighted_chunks import WeightedChunk, shared_out
 
@@ -25,11 +26,14 @@ USAGE = Format("mmbpe token usage", 1, "Delete it, and the tokens are counted ag
 _MOST_CACHE_BYTES = 16 * MIB  # a store's words never come twice, but their parts do
 
 
-def rules_for_words(tokenizer: SplitRules, store: SplitRules) -> SplitRules:
+def rules_for_words(model: Model, store: SplitRules) -> SplitRules:
     """What a store's words still have to go through to become the tokenizer's words."""
-    if tokenizer.splits_like(store):
+    tokenizer = model.rules
+    if tokenizer.splits_like(store) or rules_for_training(model).splits_like(store):
         return replace(tokenizer, normalizers=(), steps=())
-    difference = f"The tokenizer splits by {tokenizer.describe()}, and the store by {store.describe()}"
+    difference = (
+        f"The tokenizer splits by {tokenizer.describe()}, and the store by {store.describe()}"
+    )
     remedy = "Ingest the text with this tokenizer as --template"
     if store.normalizers or not all(isinstance(step, Split) for step in store.steps):
         raise Error(f"{difference}, which changes the text. {remedy}.")
@@ -67,7 +71,9 @@ class Usage:
         total = np.zeros(model.vocab_size, np.int64)
         symbols = sum(source.chunk.symbols for source in self.mix.sources)
         shares = shared_out(self.mix.sources, self.pool.shares.workers, lambda source: source)
-        with progress.show_progress("Counting", symbols, progress.BYTES, enabled=self.show_progress):
+        with progress.show_progress(
+            "Counting", symbols, progress.BYTES, enabled=self.show_progress
+        ):
             for _, uses in self.pool.map(_CountTokens(model), shares):
                 total += uses
         return total
