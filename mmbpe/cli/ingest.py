@@ -8,7 +8,10 @@ import click
 
 from mmbpe.cli import options
 from mmbpe.cli.console import log
+from mmbpe.runtime.files import user_path
 from mmbpe.runtime.sizes import counted, format_size
+
+_MOST_STORES_SHOWN = 10
 
 
 @click.command("ingest")
@@ -41,6 +44,7 @@ from mmbpe.runtime.sizes import counted, format_size
     help="The same, but encoding always keeps it whole. Repeatable.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace the store instead of adding to it.")
+@click.option("--group-by", metavar="COLUMN", help="Write a store for each value, in STORE/VALUE.")
 @options.reading
 @options.storage
 @options.running
@@ -54,16 +58,30 @@ def command(pattern: tuple[str, ...], special: tuple[str, ...], **keywords: Any)
 
     started = time.monotonic()
     chosen = pattern[0] if len(pattern) == 1 else pattern or None
-    store = ingest(pattern=chosen, special=special or None, **keywords)
-    log.info(
-        "%s holds %s (%s): %s, %s distinct. Took %.1f s.",
-        store.path,
-        counted(store.documents, "document"),
-        format_size(store.bytes),
-        counted(store.words, "word"),
-        f"{store.distinct_words:,}",
-        time.monotonic() - started,
+    result = ingest(pattern=chosen, special=special or None, **keywords)
+    stores = (
+        sorted(result.values(), key=lambda store: -store.bytes)
+        if isinstance(result, dict)
+        else [result]
     )
+    for store in stores[:_MOST_STORES_SHOWN]:
+        log.info(
+            "%s holds %s (%s): %s, %s distinct.",
+            store.path,
+            counted(store.documents, "document"),
+            format_size(store.bytes),
+            counted(store.words, "word"),
+            f"{store.distinct_words:,}",
+        )
+    if smaller := len(stores[_MOST_STORES_SHOWN:]):
+        log.info(
+            "There %s.", "is 1 smaller store" if smaller == 1 else f"are {smaller:,} smaller stores"
+        )
+    path = shlex.quote(str(user_path(keywords["output"]))) + "/*" * isinstance(result, dict)
     others = " ... (the stores of all shards)" if keywords["shard"] else ""
-    path = shlex.quote(str(store.path))
-    log.info("Next: mmbpe train %s%s -o tokenizer --vocab-size 32000", path, others)
+    log.info(
+        "Took %.1f s. Next: mmbpe train %s%s -o tokenizer --vocab-size 32000",
+        time.monotonic() - started,
+        path,
+        others,
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,10 @@ class Batch(NamedTuple):
     unfinished: bool = False  # the last document goes on in a later batch or piece
     counts: Int64s | None = None  # for word counts: each "document" is one word
     records: Int64s | None = None  # each document's number among the records of its piece
+    groups: NDArray[np.object_] | None = None  # for --group-by: each document's value
+
+
+_FIRST_LABEL = Batch._fields.index("counts")  # from here on, each field has an item a document
 
 
 class CutFinder(Protocol):
@@ -64,6 +68,12 @@ def with_documents(batch: Batch, documents: Sequence[bytes]) -> Batch:
     return batch._replace(data=data, offsets=offsets)
 
 
+def labels_of(batch: Batch, which: slice | NDArray[np.bool_] = slice(None)) -> list[Any]:
+    """The `counts`, `records` and `groups` of some documents."""
+    labels: Any = batch[_FIRST_LABEL:]
+    return [None if each is None else each[which] for each in labels]
+
+
 def slice_of(batch: Batch, first: int, stop: int) -> Batch:
     """The documents from `first` up to `stop`."""
     offsets = batch.offsets[first : stop + 1]
@@ -72,8 +82,7 @@ def slice_of(batch: Batch, first: int, stop: int) -> Batch:
         offsets - offsets[0],
         batch.continued and first == 0,
         batch.unfinished and stop == size_of(batch),
-        None if batch.counts is None else batch.counts[first:stop],
-        None if batch.records is None else batch.records[first:stop],
+        *labels_of(batch, slice(first, stop)),
     )
 
 
@@ -85,8 +94,7 @@ def chosen_from(batch: Batch, chosen: NDArray[np.bool_]) -> Batch:
         bounds_of(ends - starts, np.int32),
         batch.continued and bool(chosen[0]),
         batch.unfinished and bool(chosen[-1]),
-        None if batch.counts is None else batch.counts[chosen],
-        None if batch.records is None else batch.records[chosen],
+        *labels_of(batch, chosen),
     )
 
 
@@ -94,8 +102,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
     """Consecutive batches as one. No document may run from one of them into the next."""
     if len(batches) == 1:
         return batches[0]
-    counts = [batch.counts for batch in batches if batch.counts is not None]
-    records = [batch.records for batch in batches if batch.records is not None]
+    labels: list[Any] = [*zip(*(batch[_FIRST_LABEL:] for batch in batches), strict=True)]
     return Batch(
         b"".join(batch.data for batch in batches),
         bounds_of(
@@ -103,8 +110,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
         ),
         batches[0].continued,
         batches[-1].unfinished,
-        np.concatenate(counts) if counts else None,
-        np.concatenate(records) if records else None,
+        *cast(list[Any], [None if each[0] is None else np.concatenate(each) for each in labels]),
     )
 
 

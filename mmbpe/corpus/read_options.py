@@ -17,7 +17,7 @@ DEFAULT_SEPARATOR = "<|endoftext|>"
 
 _TAB_NAMES = ("tab", r"\t")
 # Recorded only where they are set, so that they change neither a cache's name nor a store.
-_LATER_OPTIONS = ("records", "delimiter", "no_header", "quoting")
+_LATER_OPTIONS = ("records", "delimiter", "no_header", "quoting", "group_by")
 
 
 class ReadKeywords(TypedDict, total=False):
@@ -59,6 +59,7 @@ class ReadOptions:
     sample: float | None = None
     seed: int = 0
     shard: str | tuple[int, int] | None = None
+    group_by: str | None = None  # only for ingest
     whole_records: bool = False  # set by a job, not by its user: see reading/whole_records.py
 
     def __post_init__(self) -> None:
@@ -118,6 +119,10 @@ class ReadOptions:
         return {key: value for key, value in record.items() if value or key not in _LATER_OPTIONS}
 
     def _check(self) -> None:
+        if self.group_by is not None and not (
+            isinstance(self.group_by, str) and self.group_by.strip(".")
+        ):
+            raise UsageError("--group-by needs the name of a column, such as language.")
         if self.format is not None and self.format not in FORMATS:
             raise UsageError(f"--format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
         if self.on_error not in ("skip", "fail"):

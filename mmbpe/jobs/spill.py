@@ -58,8 +58,11 @@ def append_run(
     file.write(index + _TRAILER.pack(xxh3_64_intdigest(index), len(block_rows) - 1))
 
 
-def read_blocks(path: Path, partitions: range, kind: Format) -> Iterator[SpilledBlock]:
-    """The checked blocks of these partitions, from every run. `kind` words the errors.
+def read_blocks(
+    path: Path, partitions: range, kind: Format, section: tuple[int, int] | None = None
+) -> Iterator[SpilledBlock]:
+    """The checked blocks of these partitions, from every run, or those in a `section` of the
+    file. `kind` words the errors.
 
     A spill that is cut exactly between two runs is a sound, shorter one: the caller has to
     compare its size or its totals.
@@ -77,8 +80,8 @@ def read_blocks(path: Path, partitions: range, kind: Format) -> Iterator[Spilled
                 file.seek(position)
                 return file.read(count)
 
-            start = os.fstat(file.fileno()).st_size
-            while start:
+            first_byte, start = section or (0, os.fstat(file.fileno()).st_size)
+            while start > first_byte:
                 checksum, blocks = _TRAILER.unpack(read(start - _TRAILER.size, _TRAILER.size))
                 start -= _TRAILER.size + _index_size(blocks)
                 if xxh3_64_intdigest(index := read(start, _index_size(blocks))) != checksum:

@@ -10,7 +10,7 @@ from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.store.chunks import Chunk
-from mmbpe.store.store_layout import CHUNKS, DATABASE, MANIFEST, MOST_FILES_LISTED, STORE
+from mmbpe.store.store_layout import CHUNKS, DATABASE, GROUPS, MANIFEST, MOST_FILES_LISTED, STORE
 from mmbpe.store.words import WordList
 
 
@@ -25,6 +25,7 @@ class Contents:
     database: Json | None  # the size and checksum of the word index, which version 1 has not
     ledger: Json | None  # those of what it has in that place
     chunks: list[Chunk]
+    group: str | None  # its value, if `--group-by` made it
 
     @classmethod
     def of(cls, path: StrPath, most_files: int = MOST_FILES_LISTED) -> "Contents":
@@ -32,6 +33,10 @@ class Contents:
         with explained_os_errors(folder):
             if not folder.exists():
                 raise Error(f"{folder} does not exist. Make a store with `mmbpe ingest`.")
+            if (folder / GROUPS).is_dir():
+                raise Error(
+                    f"{folder} holds a store for each value. Name one, or all as {folder / '*'}."
+                )
             if not is_store(folder):
                 raise Error(f"{folder} is not an mmbpe store. Make one with `mmbpe ingest`.")
             manifest = read_manifest(folder)
@@ -49,6 +54,7 @@ class Contents:
             inputs=manifest["inputs"] | {"files": manifest["inputs"]["files"][:most_files]},
             database=manifest.get("index"),
             ledger=manifest.get("database"),
+            group=manifest.get("group"),
             chunks=[Chunk(**chunk) for chunk in manifest["chunks"]],
         )
 

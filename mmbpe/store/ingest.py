@@ -1,9 +1,7 @@
 """`mmbpe.ingest`: counts a corpus into a store."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack, overload
 
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
@@ -12,32 +10,41 @@ from mmbpe.errors import Error, UsageError
 from mmbpe.jobs.run import Job, start_job
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import PARTIAL_SUFFIX, StrPath, explained_os_errors, user_path
-from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.locks import locked_scratch
+from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.profiling.profiles import profiled
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
-from mmbpe.store.contents import is_store
 from mmbpe.store.counting_once import CountingOnce, report_held
+from mmbpe.store.group_counting import CountGroups
+from mmbpe.store.group_writer import GroupWriter
 from mmbpe.store.long_words import WordLimitCutter
-from mmbpe.store.overwriting import finish_overwriting, overwriting
+from mmbpe.store.opening import opened_for_writing
 from mmbpe.store.store import Store
-from mmbpe.store.store_layout import LOCK, MANIFEST, REPLACEMENT, SCRATCH, WHOLE_REPLACEMENT
+from mmbpe.store.store_layout import GROUPS
 from mmbpe.store.store_settings import rules_and_settings, stored_settings
 from mmbpe.store.word_counting import CountWords
-from mmbpe.store.writer import StoreWriter, writing
+from mmbpe.store.writer import StoreWriter
 
 if TYPE_CHECKING:
     from mmbpe.tokenizer.tokenizer import TokenizerSource
+
+Inputs: TypeAlias = StrPath | Iterable[StrPath] | None
 
 _OWN_NEEDS = Needs(driver=16 * MIB, tables=24 * MIB)
 _BYTES_WORTH_A_WORKER = 3 * MIB
 
 
+@overload
+def ingest(
+    inputs: Inputs = None, output: StrPath | None = None, *, group_by: None = None, **options: Any
+) -> Store: ...
+@overload
+def ingest(
+    inputs: Inputs = None, output: StrPath | None = None, *, group_by: str, **options: Any
+) -> dict[str, Store]: ...
 @profiled
 def ingest(
-    inputs: StrPath | Iterable[StrPath] | None = None,
+    inputs: Inputs = None,
     output: StrPath | None = None,
     *,
     texts: Iterable[str] | Iterable[Mapping[str, object]] | None = None,
@@ -46,6 +53,7 @@ def ingest(
     special: str | Sequence[str] | None = None,
     added_token: str | Sequence[str] = (),
     overwrite: bool = False,
+    group_by: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
@@ -54,12 +62,13 @@ def ingest(
     cpu_profile: StrPath | None = None,
     memory_profile: StrPath | None = None,
     **reading: Unpack[ReadKeywords],
-) -> Store:
+) -> Store | dict[str, Store]:
     """Count the words of files, folders or globs, or of `texts`, into the store `output`.
 
     If the store exists, only what it lacks is counted, so this also resumes a stopped run.
     With `overwrite`, it is replaced instead, once the new counts are whole.
-    The keywords are the options of `mmbpe ingest`.
+    With `group_by`, each value of that column gets a store in `output`, and a dict of them is
+    returned. The keywords are the options of `mmbpe ingest`.
 
     >>> store = ingest(texts=["the cat", "the dog"], output="pets.store", pattern="gpt2")
     >>> store.words, store.distinct_words
@@ -69,14 +78,16 @@ def ingest(
         raise UsageError("ingest needs the store's path, as in ingest(['data/'], 'corpus.store').")
     folder = user_path(output)
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
-    options = ReadOptions(**reading)
-    stored = None if overwrite else stored_settings(folder)
+    options = ReadOptions(**reading, group_by=group_by)
+    stored = None if overwrite else stored_settings(folder / GROUPS if group_by else folder)
     rules, settings = rules_and_settings(pattern, template, special, added_token, stored)
     splitter = Splitter(rules)
     corpus = Corpus(inputs, texts, options, ignore=[folder], storage_options=storage_options)
     survey = corpus.survey(run, _OWN_NEEDS)
     settings["reading"] = options.to_json()
-    with _opened(folder, settings, corpus, overwrite=overwrite) as (writer, scratch):
+    kind, counting = (GroupWriter, CountGroups) if group_by else (StoreWriter, CountWords)
+    replacing_for = corpus.stamps.of_versions if overwrite else None
+    with opened_for_writing(folder, settings, kind, replacing_for) as (writer, scratch):
         inputs_now = None if corpus.has_stream else corpus.stamps.of_versions
         if inputs_now and writer.was_finished_with(inputs_now):
             corpus.report(ReadStatistics())
@@ -84,7 +95,7 @@ def ingest(
         else:
             policy = CountingOnce(writer)
             cutter = WordLimitCutter(splitter)
-            work = CountWords(cutter, scratch, splitter, writer.generation)
+            work = counting(cutter, scratch, splitter, writer.generation)
             with start_job(
                 corpus,
                 survey,
@@ -98,6 +109,10 @@ def ingest(
                 _count(corpus, options, job, work, policy, writer)
                 writer.seal(job.pool, scratch, show_progress=progress)
             writer.finish(survey.identity if options.shard else None, inputs_now)
+        if isinstance(writer, GroupWriter):
+            return {
+                value: Store.open(folder / name) for value, name in writer.folder_names().items()
+            }
     return Store.open(folder)
 
 
@@ -126,41 +141,3 @@ def _count(
             "The corpus is empty: the inputs hold no text to count. Check the paths, and "
             "--format, --column or --sample if you gave them."
         )
-
-
-@contextmanager
-def _opened(
-    folder: Path, settings: Json, corpus: Corpus, *, overwrite: bool
-) -> Iterator[tuple[StoreWriter, Path]]:
-    """Wait for any other writer. A folder that was made for nothing is removed again."""
-    existed, place = folder.exists(), folder.absolute()
-    try:
-        with explained_os_errors(folder):
-            _refuse_foreign(folder)
-            rival = f"another ingest into {folder}"
-            with locked_scratch(place / SCRATCH, place / LOCK, rival) as scratch:
-                finish_overwriting(place)
-                with (
-                    overwriting(place, settings, scratch, corpus.stamps.of_versions)
-                    if overwrite
-                    else writing(place, settings, scratch)
-                ) as writer:
-                    yield writer, scratch
-    except BaseException:
-        with suppress(OSError):
-            if [path.name for path in folder.iterdir()] == [LOCK]:
-                (folder / LOCK).unlink()
-                if not existed:
-                    folder.rmdir()
-        raise
-
-
-def _refuse_foreign(folder: Path) -> None:
-    if not folder.exists() or is_store(folder):
-        return
-    beginnings = {LOCK, REPLACEMENT, WHOLE_REPLACEMENT, f".{MANIFEST}{PARTIAL_SUFFIX}"}
-    if (folder / LOCK).exists():
-        beginnings.add(SCRATCH)
-    is_new = folder.is_dir() and all(path.name in beginnings for path in folder.iterdir())
-    if not is_new and not is_store(folder):  # again, since another ingest may be creating it
-        raise Error(f"{folder} exists and is not an mmbpe store. Choose another --output.")

@@ -25,17 +25,19 @@ _INPUTS = "inputs"  # the journal's note of the inputs that a replacement is for
 
 
 @contextmanager
-def overwriting(folder: Path, settings: Json, scratch: Path, inputs: str) -> Iterator[StoreWriter]:
+def overwriting(
+    folder: Path, settings: Json, scratch: Path, kind: type[StoreWriter], inputs: str
+) -> Iterator[StoreWriter]:
     """A stopped replacement goes on if it has the same settings and `inputs`, and is sound."""
     draft = folder / REPLACEMENT
     with ExitStack() as stack:
         writer = None
         with suppress(Error):
-            writer = stack.enter_context(writing(draft, settings, scratch))
+            writer = stack.enter_context(writing(draft, settings, scratch, kind))
         if writer is None or writer.journal.note(_INPUTS) not in (None, inputs):
             stack.close()
             shutil.rmtree(draft)
-            writer = stack.enter_context(writing(draft, settings, scratch))
+            writer = stack.enter_context(writing(draft, settings, scratch, kind))
         writer.journal.write_note(_INPUTS, inputs)
         yield writer
     draft.rename(folder / WHOLE_REPLACEMENT)

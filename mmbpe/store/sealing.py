@@ -17,7 +17,7 @@ from mmbpe.store.chunks import Chunk, words_of_chunks, write_chunk
 from mmbpe.store.frequent_words import FrequentWords
 from mmbpe.store.store_layout import CHUNKS, DATABASE, STORE
 from mmbpe.store.word_index import ChunkIndex, write_index
-from mmbpe.store.word_spills import MergeSpills, spilled_words
+from mmbpe.store.word_spills import MergeSpills, WordSpill, spilled_words
 from mmbpe.store.words import ALL_HASHES, HashRange, WordList, summed
 
 _TEXT_BYTES_IN_ONE_CHUNK = 4 * MIB
@@ -39,7 +39,7 @@ class Sealed:
 def seal(
     folder: Path,
     generation: int,
-    spills: list[Path],
+    spills: list[WordSpill],
     older: list[Chunk],
     word_bytes: int,
     pool: Pool,
@@ -52,7 +52,7 @@ def seal(
     No spill or older chunk is deleted, so a stopped seal can be run again.
     """
     folder, scratch = folder.absolute(), scratch.absolute()
-    sizes = {path.absolute(): _size_of(path) for path in spills}
+    sizes = {spill: spill.end - spill.start for spill in spills}
     stored = sum(sizes.values()) + sum(chunk.size for chunk in older)
     summing_bits = _bits_for(stored / _SPILL_BYTES_AT_A_TIME)
     # Distinct words grow more slowly than the text. The chunks depend on nothing but the corpus.
@@ -82,36 +82,28 @@ def seal(
     return Sealed([replace(draft, name=name) for name, (draft, _) in drafts.items()], record)
 
 
-def _size_of(spill: Path) -> int:
-    with explained_os_errors(spill):
-        try:
-            return spill.stat().st_size
-        except FileNotFoundError:
-            raise STORE.damaged(spill, "the file is missing") from None
-
-
 def _bits_for(parts: float) -> int:
     return min(math.ceil(math.log2(max(parts, 1))), PARTITION_BITS)
 
 
 def _without_small_spills(
-    sizes: dict[Path, int], visits: int, pool: Pool, scratch: Path
-) -> list[Path]:
+    sizes: dict[WordSpill, int], visits: int, pool: Pool, scratch: Path
+) -> list[WordSpill]:
     """Each hash range visits every spill, so those too small to repay that are merged first."""
-    small = {path: size for path, size in sizes.items() if size < visits * _BYTES_WORTH_A_VISIT}
+    small = {spill: size for spill, size in sizes.items() if size < visits * _BYTES_WORTH_A_VISIT}
     if visits == 1 or len(small) < _LEAST_SPILLS_TO_MERGE:
         return list(sizes)
     groups = max(math.ceil(sum(small.values()) / _BYTES_IN_MERGED_SPILL), pool.shares.workers)
-    paths = list(small)
-    merged = pool.map(MergeSpills(scratch), (paths[group::groups] for group in range(groups)))
-    return [path for path in sizes if path not in small] + [path for _, path in merged]
+    listed = list(small)
+    merged = pool.map(MergeSpills(scratch), (listed[group::groups] for group in range(groups)))
+    return [spill for spill in sizes if spill not in small] + [spill for _, spill in merged]
 
 
 @dataclass(frozen=True)
 class _SealChunk:
     folder: Path
     scratch: Path
-    spills: list[Path]
+    spills: list[WordSpill]
     older_chunks: list[Chunk]
     summing_bits: int
     offered: int  # how many of its most frequent words

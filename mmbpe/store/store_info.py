@@ -16,6 +16,7 @@ def describe_store(path: Path) -> Json:
     store = Contents.of(path)
     files = [*path.glob("*.lmdb"), *(path / CHUNKS / chunk.name for chunk in store.chunks)]
     return {
+        **({} if store.group is None else {"group": store.group}),
         **store.totals,
         "replaced": store.read["replaced"],
         "longest_word": max((chunk.longest_word for chunk in store.chunks), default=0),
@@ -34,6 +35,6 @@ def verify_store(path: Path) -> list[Error]:
     database = store.database or store.ledger or {}
     checks = [partial(STORE.check_file, path / DATABASE, database["size"], database["checksum"])]
     checks += [partial(chunk.check, path / CHUNKS) for chunk in store.chunks]
-    if store.database:
+    if store.database and store.group is None:
         checks.append(partial(verify_rows, path / JOURNAL, STORE))
     return faults_of(checks)

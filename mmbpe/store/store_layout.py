@@ -17,6 +17,7 @@ SPILLS = "spills"
 LOCK = "lock"
 SCRATCH = "scratch"
 REPLACEMENT, WHOLE_REPLACEMENT = ".mmbpe-replacement", ".mmbpe-whole-replacement"
+GROUPS = ".mmbpe-groups"  # beside the stores of --group-by, their one journal
 SEALED = "sealed"  # the journal's note of the chunks, and of what they stand for
 
 MOST_FILES_LISTED = 1000  # in a manifest; the journal has them all

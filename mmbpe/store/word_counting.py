@@ -14,6 +14,7 @@ from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s, Int64s
 from mmbpe.runtime.budget import table_memory
+from mmbpe.runtime.files import Sink
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.long_words import WordLimitCutter
@@ -30,14 +31,7 @@ class CountWords(Work):
     generation: int  # of the chunks that the counts are yet to join
 
     def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
-        table = WordCounts(min(table_memory(), _MOST_TABLE_BYTES))
-        word_bytes = 0
-        for batch, owners in task:
-            data, bounds, counts = self._words_of(batch)
-            self.cutter.check_words(task.pieces[owners[0]].source.name, data, bounds)
-            word_bytes += len(data) if counts is None else WordList(data, bounds, counts).text_bytes
-            add_or_spill(table, file, data, bounds, counts)
-        spill_words(table, file)
+        counted = self.count(task, file)
         read = ReadStatistics()
         for statistics in task.statistics:
             read.add_brief_json(statistics)
@@ -45,7 +39,7 @@ class CountWords(Work):
         is_of_one_source = first.source.is_stream or not first.is_alone
         facts = {
             "generation": self.generation,
-            "word_bytes": word_bytes,
+            **counted,
             "read": read.to_brief_json(),
             "files": sum(piece.index == 0 for piece in task.pieces),
             "digests": sum(int(digest, 16) for digest in task.digests),
@@ -55,6 +49,22 @@ class CountWords(Work):
         return facts, [
             piece.source.name if piece.source.is_stream else None for piece in task.pieces
         ]
+
+    def count(self, task: TaskInput, file: OutputFile) -> Json:
+        """Returns the facts of the counts."""
+        table = WordCounts(min(table_memory(), _MOST_TABLE_BYTES))
+        word_bytes = 0
+        for batch, owners in task:
+            word_bytes += self.add(batch, task.pieces[owners[0]].source.name, table, file)
+        spill_words(table, file)
+        return {"word_bytes": word_bytes}
+
+    def add(self, batch: Batch, name: str, table: WordCounts, spill: Sink) -> int:
+        """Count a batch from the input `name`. Returns the bytes of its words."""
+        data, bounds, counts = self._words_of(batch)
+        self.cutter.check_words(name, data, bounds)
+        add_or_spill(table, spill, data, bounds, counts)
+        return len(data) if counts is None else WordList(data, bounds, counts).text_bytes
 
     @cached_property
     def _token_splitter(self) -> Splitter:

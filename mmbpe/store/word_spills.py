@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import zstandard
@@ -21,6 +22,14 @@ _LEAST_WORDS_IN_BLOCK = 1 << 9
 _WORD_COUNT = struct.Struct("<I")
 # Spills last only until the store is sealed, so speed counts for more than size.
 _LEVEL = -5
+
+
+class WordSpill(NamedTuple):
+    """The runs of one store's words in a spill file."""
+
+    path: Path
+    start: int
+    end: int
 
 
 def spill_words(table: WordCounts, file: Sink) -> None:
@@ -45,15 +54,15 @@ def add_or_spill(
         bounds, counts = bounds[fitted:], None if counts is None else counts[fitted:]
 
 
-def spilled_words(spills: list[Path], wanted: HashRange) -> Iterator[WordList]:
+def spilled_words(spills: list[WordSpill], wanted: HashRange) -> Iterator[WordList]:
     """The words of a hash range, from every run of every spill."""
     shift = max(wanted.bits - PARTITION_BITS, 0)
     covering = HashRange(wanted.prefix >> shift, wanted.bits - shift)
     width = PARTITIONS >> covering.bits
     partitions = range(covering.prefix * width, (covering.prefix + 1) * width)
     decompress = zstandard.ZstdDecompressor().decompress
-    for path in spills:
-        for data, first, last in read_blocks(path, partitions, STORE):
+    for path, start, end in spills:
+        for data, first, last in read_blocks(path, partitions, STORE, (start, end)):
             words = unpack_words(decompress(data))
             if last - first < len(words.counts):
                 words = words.between(first, last)
@@ -66,7 +75,7 @@ class MergeSpills:
 
     scratch: Path
 
-    def __call__(self, spills: list[Path]) -> Path:
+    def __call__(self, spills: list[WordSpill]) -> WordSpill:
         path = attempt_path(self.scratch, ".spill")
         table = WordCounts(table_memory())
         with explained_os_errors(path), path.open("wb") as file:
@@ -74,7 +83,7 @@ class MergeSpills:
                 add_or_spill(table, file, *words)
             spill_words(table, file)
         progress.keep_alive()
-        return path
+        return WordSpill(path, 0, path.stat().st_size)
 
 
 def _pack(words: WordList) -> bytes:

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from itertools import groupby, islice
+from itertools import groupby, islice, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ from mmbpe.store.store_layout import (
     spill_path,
 )
 from mmbpe.store.store_settings import first_difference
+from mmbpe.store.word_spills import WordSpill
 
 _DIGEST_MODULUS = 1 << 128
 _LATEST_INPUTS = "latest inputs"
@@ -57,7 +58,7 @@ class StoreWriter:
             for output in journal.outputs()
             if output.facts["generation"] == self.generation
         }
-        self.word_bytes = sum(chunk.word_bytes for chunk in self._chunks)
+        self.word_bytes = sum(chunk.word_bytes for _, chunk in self._chunks())
         self.word_bytes += sum(output.facts["word_bytes"] for output in self.spills.values())
 
     @property
@@ -67,8 +68,8 @@ class StoreWriter:
 
     def check_files(self) -> None:
         """Refuse a damaged chunk. What a damaged spill held can be counted again."""
-        for chunk in self._chunks:
-            chunk.check(self.folder / CHUNKS)
+        for folder, chunk in self._chunks():
+            chunk.check(folder)
         for output in list(self.spills.values()):
             try:
                 STORE.check_file(spill_path(self.folder, output), output.size, output.checksum)
@@ -104,59 +105,72 @@ class StoreWriter:
 
     def seal(self, pool: Pool, scratch: Path, *, show_progress: bool) -> None:
         """Sum any spills into new chunks. That also replaces a damaged word index."""
-        if not self.spills and self._has_index():
+        if not self.spills and self._is_indexed():
             return
         self._mark_unfinished()
-        spills = [spill_path(self.folder, output) for output in self.spills.values()]
-        generation, older, word_bytes = self.generation + 1, self._chunks, self.word_bytes
-        sealed = seal(
-            self.folder,
-            generation,
-            spills,
-            older,
-            word_bytes,
-            pool,
-            scratch,
-            show_progress=show_progress,
-        )
+        sealed = self._seal_spills(pool, scratch, show_progress)
         read = ReadStatistics.from_json(self._sealed["read"])
         for output in self.spills.values():
             read.add_brief_json(output.facts["read"])
-        self._sealed = {"generation": generation, "read": read.to_json(), **asdict(sealed)}
+        self._sealed = {"generation": self.generation + 1, "read": read.to_json(), **sealed}
         self.journal.write_note(SEALED, self._sealed)
         self.spills = {}
 
     def finish(self, shard_of: str | None, inputs: str | None) -> None:
         """`shard_of` identifies a sharded corpus, and `inputs` the versions of this run's."""
         if self.has_changed or not self._is_complete:
-            self._write_manifest(shard_of)
+            self._describe(shard_of)
         if inputs:
             self.journal.write_note(_LATEST_INPUTS, inputs)
 
     def was_finished_with(self, inputs: str) -> bool:
         """Whether nothing is left to do for these inputs, without a look at any of their rows."""
         return (
-            self._is_complete and self.journal.note(_LATEST_INPUTS) == inputs and self._has_index()
+            self._is_complete and self.journal.note(_LATEST_INPUTS) == inputs and self._is_indexed()
         )
 
-    def _write_manifest(self, shard_of: str | None) -> None:
-        names = {chunk.name for chunk in self._chunks}
-        for path in (self.folder / CHUNKS).iterdir():
-            if path.name not in names:
-                path.unlink()
+    def _describe(self, shard_of: str | None) -> None:
+        for folder, sealed in self._sealed_stores():
+            names = {chunk["name"] for chunk in sealed["chunks"]}
+            for path in (folder / CHUNKS).iterdir():
+                if path.name not in names:
+                    path.unlink()
         shutil.rmtree(self.folder / SPILLS, ignore_errors=True)
-        manifest = {"complete": True, "settings": self._settings, "shard_of": shard_of}
-        STORE.write(self.folder / MANIFEST, manifest | self._sealed | {"inputs": self._listing()})
+        common = {"complete": True, "settings": self._settings, "shard_of": shard_of}
+        self._write_manifests(common | {"generation": self.generation, "inputs": self._listing()})
         self._is_complete = True
 
-    @property
-    def _chunks(self) -> list[Chunk]:
-        return [Chunk(**chunk) for chunk in self._sealed["chunks"]]
+    def _write_manifests(self, common: Json) -> None:
+        STORE.write(self.folder / MANIFEST, common | self._sealed)
 
-    def _has_index(self) -> bool:
-        if index := self._sealed.get("index"):
+    def _sealed_stores(self) -> list[tuple[Path, Json]]:
+        """Each folder that has chunks, with the record of them."""
+        return [(self.folder, self._sealed)]
+
+    def _seal_spills(self, pool: Pool, scratch: Path, show_progress: bool) -> Json:
+        spills = [
+            WordSpill(spill_path(self.folder, each), 0, each.size) for each in self.spills.values()
+        ]
+        sums = (
+            self.generation + 1,
+            spills,
+            [chunk for _, chunk in self._chunks()],
+            self.word_bytes,
+        )
+        return asdict(seal(self.folder, *sums, pool, scratch, show_progress=show_progress))
+
+    def _chunks(self) -> Iterator[tuple[Path, Chunk]]:
+        for folder, sealed in self._sealed_stores():
+            yield from ((folder / CHUNKS, Chunk(**chunk)) for chunk in sealed["chunks"])
+
+    def _is_indexed(self) -> bool:
+        return self.generation > 0 and all(starmap(self._has_index, self._sealed_stores()))
+
+    @staticmethod
+    def _has_index(folder: Path, sealed: Json) -> bool:
+        if index := sealed.get("index"):
             with suppress(Damaged):
-                STORE.check_file(self.folder / DATABASE, index["size"], index["checksum"])
+                STORE.check_file(folder / DATABASE, index["size"], index["checksum"])
                 return True
         return False
 
@@ -178,17 +192,21 @@ class StoreWriter:
             self._is_complete = False
 
 
-def write_unfinished(folder: Path, settings: Json, generation: int = 0) -> Json:
-    manifest = {"complete": False, "settings": settings, "generation": generation}
+def write_unfinished(folder: Path, settings: Json, generation: int = 0, **more: object) -> Json:
+    manifest = {"complete": False, "settings": settings, "generation": generation, **more}
     STORE.write(folder / MANIFEST, manifest)
     return manifest
 
 
 @contextmanager
-def writing(folder: Path, settings: Json, scratch: Path) -> Iterator[StoreWriter]:
+def writing(
+    folder: Path, settings: Json, scratch: Path, kind: type[StoreWriter]
+) -> Iterator[StoreWriter]:
     """Hold the store's lock. A new store in which nothing got counted is removed again."""
     make_folder(folder)
     manifest = read_manifest(folder) if is_store(folder) else write_unfinished(folder, settings)
+    if "group" in manifest:
+        raise Error(f"{folder} was made by --group-by. To add to it, give -o {folder.parent}.")
     if difference := first_difference(manifest["settings"], settings):
         raise Error(
             f"{folder} was made with other settings: {difference}. "
@@ -204,7 +222,7 @@ def writing(folder: Path, settings: Json, scratch: Path) -> Iterator[StoreWriter
     try:
         is_empty = not journal.path.exists()
         with journal.in_use(), journal.opened():
-            writer = StoreWriter(folder, settings, journal, manifest)
+            writer = kind(folder, settings, journal, manifest)
             try:
                 writer.check_files()
                 yield writer

@@ -66,6 +66,8 @@ def encode(
     if tokenizer is None:
         raise UsageError("encode needs a tokenizer: a Tokenizer, a path or a model name.")
     options = ReadOptions(**reading)
+    if options.group_by:
+        raise UsageError("encode takes no group_by, which is for ingest.")
     if options.format == "counts":
         raise UsageError("Word counts hold no documents to encode. Give the text itself.")
     if not chat and (chat_template or train_on or chat_options):

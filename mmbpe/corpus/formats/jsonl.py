@@ -42,7 +42,7 @@ def read(reading: Reading, blocks_of: LineSource = Reading.text_blocks) -> Itera
         columns = choose_columns(reading, blocks_of)
     note_columns(reading, columns, None)
     is_unseen = wants_sizes(reading)
-    is_top_level = _is_top_level(columns) and not reading.recipe.whole_records
+    is_top_level = _is_top_level(columns) and not reading.recipe.needs_whole_rows
     key = columns[0].encode(errors=MARK_INVALID)
     number = 0
     for block in whole_lines(reading, blocks_of(reading), _KERNEL_COPIES, _parsed_size_of_part):

@@ -19,7 +19,7 @@ from mmbpe.corpus.formats.parquet_views import Stopped, Unreadable, WithGap
 from mmbpe.corpus.formats.tables import (
     choose_columns,
     explained_arrow_errors,
-    fields_of,
+    fields_read,
     text_batches,
     text_sizes_in,
 )
@@ -44,7 +44,7 @@ def read(reading: Reading) -> Iterator[Batch]:
         note_columns(reading, columns, table.text_sizes(columns) if wants_sizes(reading) else None)
         first, stop, *pages = reading.recipe.part or (0, table.groups)
         number = 1 + sum(map(table.rows_in, range(first))) + (pages[0] if pages else 0)
-        names = fields_of(columns, table.schema)
+        names = fields_read(reading, columns, table.schema)
         told = first
         for group in range(first, stop):
             told = table.fetch_ahead(max(told, group), stop, names)
@@ -63,7 +63,7 @@ def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
     with explained_arrow_errors(reading), reading.open() as file:
         table = _Table(reading, file, file)
         columns = table.choose_columns()
-        names = fields_of(columns, table.schema)
+        names = fields_read(reading, columns, table.schema)
         if not table.is_in_order(names):
             yield Span(0, size, reading.recipe)
             return

@@ -1,5 +1,6 @@
 """The scratch files in which the documents of a stream wait for a worker."""
 
+import json
 import struct
 from collections.abc import Iterator
 from typing import IO
@@ -20,6 +21,8 @@ def write(file: IO[bytes], batch: Batch) -> None:
     file.write(batch.data)
     if batch.counts is not None:
         file.write(batch.counts.astype("<i8").tobytes())
+    if batch.groups is not None:
+        file.write(json.dumps(batch.groups.tolist()).encode() + b"\n")
 
 
 def read(reading: Reading) -> Iterator[Batch]:
@@ -31,4 +34,7 @@ def read(reading: Reading) -> Iterator[Batch]:
             offsets = np.frombuffer(file.read(4 * (count + 1)), "<i4")
             data = file.read(size)
             counts = np.frombuffer(file.read(8 * count), "<i8") if has_counts else None
-            yield Batch(data, offsets, continued, unfinished, counts)
+            groups = (
+                np.array(json.loads(file.readline()), object) if reading.recipe.group_by else None
+            )
+            yield Batch(data, offsets, continued, unfinished, counts, None, groups)

@@ -115,6 +115,20 @@ def fields_of(columns: Sequence[str], schema: Any) -> list[str]:
     return list(dict.fromkeys(path if path in names else steps_of(path)[0] for path in columns))
 
 
+def fields_read(reading: Reading, columns: Sequence[str], schema: Any) -> list[str]:
+    """Those that hold `columns`, and that of --group-by."""
+    group = reading.recipe.group_by
+    if not group or reading.recipe.records:
+        return fields_of(columns, schema)
+    names = (plain_name(group), plain_name(steps_of(group)[0]))
+    if not (found := [name for name in schema.names if plain_name(name) in names]):
+        raise Error(
+            f"{reading.source.name} has no column {quoted([group])} for --group-by. Its columns "
+            f"are: {', '.join(schema.names[:20])}."
+        )
+    return fields_of([*columns, *found], schema)
+
+
 def text_batches(
     reading: Reading, rows: Any, columns: Sequence[str], first_row: int
 ) -> Iterator[Batch]:
@@ -128,14 +142,14 @@ def text_batches(
 def flat_column(reading: Reading, rows: Any, columns: Sequence[str]) -> Any:
     """The array that is all of the text, if there is one."""
     is_flat = len(columns) == 1 and columns[0] in rows.schema.names
-    return rows.column(columns[0]) if is_flat and not reading.recipe.whole_records else None
+    return rows.column(columns[0]) if is_flat and not reading.recipe.needs_whole_rows else None
 
 
 def records_of(
     reading: Reading, rows: Any, columns: Sequence[str], first_row: int
 ) -> Iterator[tuple[int, object]]:
     """Numbered records, with the fields that hold `columns`."""
-    for part in slices(rows.select(fields_of(columns, rows.schema))):
+    for part in slices(rows.select(fields_read(reading, columns, rows.schema))):
         if len(part) == 1:
             _claim_row(reading, bytes_of(part))
         yield from items_of(enumerate(plain_rows(part), first_row), reading.recipe.records)

@@ -8,7 +8,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import IO
 
-from mmbpe.corpus.batch import BATCH_DOCUMENTS, Batch, CutFinder, batch_of, size_of
+from mmbpe.corpus.batch import BATCH_DOCUMENTS, Batch, CutFinder, size_of, with_documents
 from mmbpe.corpus.formats import json, jsonl, spool
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.planning.texts import batches_of_texts
@@ -62,6 +62,7 @@ class Spooler:
             "spool",
             is_whole=False,
             whole_records=reading.recipe.whole_records,
+            group_by=reading.recipe.group_by,
             sample=reading.recipe.sample,
             seed=reading.recipe.seed,
             max_doc_chars=reading.recipe.max_doc_chars,
@@ -108,10 +109,8 @@ class Spooler:
             is_full |= file.tell() >= 2 * layout.PIECE_BYTES
             if is_full and batch.unfinished and (cut := self._cut(batch, size)):
                 text = batch.data
-                spool.write(
-                    file, batch_of([text[:cut]], continued=batch.continued, unfinished=True)
-                )
-                return batch_of([text[cut:]], continued=True, unfinished=True)
+                spool.write(file, with_documents(batch, [text[:cut]]))
+                return with_documents(batch, [text[cut:]])._replace(continued=True)
             spool.write(file, batch)
             if is_full and not batch.unfinished:
                 break

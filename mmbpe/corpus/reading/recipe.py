@@ -10,6 +10,7 @@ from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.corpus.reading.compression import inflate
 from mmbpe.corpus.reading.first_bytes import format_of
 from mmbpe.corpus.source import Source
+from mmbpe.errors import UsageError
 from mmbpe.runtime.integrity import canonical_json, checksum
 
 
@@ -26,6 +27,7 @@ class Recipe(NamedTuple):
     columns: tuple[str, ...] = ()
     columns_chosen: bool = False  # by the planner, for all the pieces of a file
     whole_records: bool = False  # a document is JSON, with those of `columns` that its record has
+    group_by: str = ""
     records: str = ""
     delimiter: str = ""
     no_header: bool = False
@@ -46,6 +48,11 @@ class Recipe(NamedTuple):
     max_docs: int | None = None
     max_bytes: int | None = None
     share: tuple[int, int, int] | None = None  # (a, b, n): from a/n of the way through to b/n
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        """Whether taking the text straight out of its column would not do."""
+        return self.whole_records or bool(self.group_by)
 
 
 @lru_cache(maxsize=64)
@@ -86,8 +93,14 @@ def recipe_for(source: Source, options: ReadOptions) -> Recipe:
         format = "json"
     elif format is None and options.describes_csv:
         format = "csv"
-    elif format is None and (options.columns or options.records or options.whole_records):
+    elif format is None and (
+        options.columns or options.records or options.whole_records or options.group_by
+    ):
         format = _format_with_records(source, options)
+    if options.group_by and format in ("text", "counts", None):
+        raise UsageError(
+            f"{source.name} has no columns for --group-by. Give --format, or leave it out."
+        )
     return _recipe_for(kind, format, source.is_named, options)
 
 
@@ -105,6 +118,7 @@ def member_options(tar: Recipe) -> ReadOptions:
         encoding=tar.encoding,
         on_error=tar.on_error,
         whole_records=tar.whole_records,
+        group_by=tar.group_by or None,
     )
 
 
@@ -153,6 +167,7 @@ def _recipe_for(kind: Kind, format: str | None, is_named: bool, options: ReadOpt
         columns=() if format == "text" else options.columns,
         whole_records=options.whole_records,
         records="" if format in ("text", "csv") else options.records or "",
+        group_by=options.group_by or "",
         delimiter=(options.delimiter or "") * is_csv,
         no_header=options.no_header and is_csv,
         quoting=(options.quoting or "") * is_csv,

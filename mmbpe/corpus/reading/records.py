@@ -1,11 +1,16 @@
 """Gathers records that are read one at a time into batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+
+import numpy as np
 
 from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, Batch, batch_of
-from mmbpe.corpus.reading.columns import Unusable, quoted, text_of, values_at
+from mmbpe.corpus.reading.columns import Unusable, plain_name, quoted, text_of, values_at
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.whole_records import document_of
+
+_LONGEST_GROUP = 1000  # characters
 
 
 def items_of(rows: Iterable[tuple[int, object]], path: str) -> Iterable[tuple[int, object]]:
@@ -36,12 +41,18 @@ def record_batches(
 ) -> Iterator[Batch]:
     """The text of numbered records. An `Unusable` stands for one that could not be parsed."""
     documents: list[bytes] = []
+    groups: list[str] = []
     size = 0
+
+    def batch() -> Batch:
+        return batch_of(documents)._replace(groups=np.array(groups, object) if groups else None)
+
     for number, record in records:
         fault = None
         try:
             if isinstance(record, Unusable):
                 raise record
+            group = [_group_of(record, column)] if (column := reading.recipe.group_by) else []
             if reading.recipe.whole_records:
                 documents.append(
                     document_of(record, columns, noun, reading.records_before + number)
@@ -49,12 +60,29 @@ def record_batches(
             else:
                 documents.append(text_of(record, columns))
             size += len(documents[-1])
+            groups += group
         except Unusable as unusable:
             fault = str(unusable)
         if documents and (fault or size >= BATCH_BYTES or len(documents) >= most):
-            yield batch_of(documents)
-            documents, size = [], 0
+            yield batch()
+            documents, groups, size = [], [], 0
         if fault:
             reading.skip(noun, number, fault)
     if documents:
-        yield batch_of(documents)
+        yield batch()
+
+
+def _group_of(record: object, column: str) -> str:
+    values = [value for value in values_at(record, column) if value is not None]
+    if not values and isinstance(record, Mapping):
+        values = [record[key] for key in record if plain_name(str(key)) == plain_name(column)]
+    match values:
+        case [] | [None]:
+            raise Unusable(f"{quoted([column])} is null or missing")
+        case [str(value)] if len(value) <= _LONGEST_GROUP:
+            return value
+        case [bool(value)]:
+            return str(value).lower()
+        case [Real() as value] if abs(float(value)) < 2**53 and float(value).is_integer():
+            return str(int(float(value)))  # a reader of JSON gives every number as a float
+    raise Unusable(f"{quoted([column])} is not one short string or whole number")

@@ -1,6 +1,7 @@
 """Evens out a reader's batches: joins small ones, and cuts long documents where that is safe."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from mmbpe.corpus.batch import (
     batch_of,
     in_groups,
     joined,
+    labels_of,
     size_of,
     slice_of,
 )
@@ -20,7 +22,6 @@ from mmbpe.corpus.reading.decoding import character_start
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.unheld import UnheldText
 from mmbpe.runtime import budget
-from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.sizes import format_size
 
 _ORDINARY_BATCH = 2 * BATCH_BYTES
@@ -63,7 +64,9 @@ def divided(batch: Batch) -> Iterator[Batch]:
             continue
         first += 1
         unfinished = batch.unfinished and first == count
-        yield from parts_of(memoryview(batch.data)[start:end], continued, unfinished)
+        group = None if batch.groups is None else batch.groups[first - 1 : first]
+        for part in parts_of(memoryview(batch.data)[start:end], continued, unfinished):
+            yield part._replace(groups=group)
 
 
 def parts_of(
@@ -86,12 +89,12 @@ class _Stretch:
         self._size = 0  # goes on growing when the parts no longer fit, to name the true need
         self._unheld: UnheldText | None = None
         self._continued = False
-        self._records: Int64s | None = None
+        self._labels: list[Any] = []
         self._next_try = 0
 
     def add(self, part: Batch) -> Iterator[Batch]:
         if not self._size and not self._parts:
-            self._continued, self._records = part.continued, part.records
+            self._continued, self._labels = part.continued, labels_of(part)
         if (
             self._cutter
             and self._size > BATCH_BYTES
@@ -125,7 +128,7 @@ class _Stretch:
             self._reading.claims.admit("stretch", self._size * BYTES_PER_UNCUT_BYTE, reason)
         batch = batch_of([b"".join(self._parts)], continued=self._continued, unfinished=unfinished)
         self._parts, self._size, self._next_try, self._continued = [], 0, 0, True
-        yield batch._replace(records=self._records)
+        yield Batch(batch.data, batch.offsets, batch.continued, unfinished, *self._labels)
         self._reading.claims.release("stretch")
 
     def _hold(self, text: bytes) -> None:
