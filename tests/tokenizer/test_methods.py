@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 import pytest
+import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
 from support import ODD_PIECES, odd_texts
@@ -228,3 +229,16 @@ def test_info_says_the_rules_in_words(build):
     assert facts["splitting"] == "split off each digit, then gpt2"
     assert (facts["chat_templates"], facts["max_length"]) == (["default"], 8192)
     assert describe_tokenizer(published(ROBERTA)[0])["post_processor"] == "<s> TEXT </s>"
+
+
+def test_the_methods_hold_for_a_sentencepiece_model():
+    path = hf_hub_download(T5, "spiece.model")
+    hf_hub_download(T5, "tokenizer_config.json")  # whose extra tokens must not be appended
+    with pytest.warns(mmbpe.DataWarning, match="T5Tokenizer"):
+        ours, oracle = Tokenizer.load(path), sentencepiece.SentencePieceProcessor(path)
+    assert list(ours.get_vocab()) == oracle.id_to_piece(list(range(len(oracle))))
+    text = "  Hello  the ﬁn 中文"
+    ids, spans = ours.encode_with_offsets(text)
+    assert ids == oracle.encode(text) == ours.to_transformers()(text).input_ids[:-1]
+    assert [text[start:end] for start, end in spans] == ["Hello", "  the", " ﬁn", " ", "中文"]
+    assert "".join(map(ours.decode_stream().step, ids[:3])) == oracle.decode(ids[:3])

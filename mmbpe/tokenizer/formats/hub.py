@@ -8,7 +8,14 @@ from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, side_files, 
 
 _MODEL_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@\w[\w./-]*)?", re.ASCII)
 # The first of these sets of files that a model has is its tokenizer.
-_MAIN_FILES = ((hf_json.FILE_NAME,), (gpt2_files.VOCAB_NAME, gpt2_files.MERGES_NAME))
+_MAIN_FILES = (
+    (hf_json.FILE_NAME,),
+    (gpt2_files.VOCAB_NAME, gpt2_files.MERGES_NAME),
+    ("tekken.json",),
+    ("tokenizer.model",),
+    ("spiece.model",),
+    ("sentencepiece.bpe.model",),
+)
 
 
 def could_be_model_name(source: str) -> bool:
@@ -21,7 +28,7 @@ def could_be_model_name(source: str) -> bool:
 
 
 def download(source: str) -> Path:
-    """The folder in huggingface_hub's cache that then holds the tokenizer of `NAME[@REVISION]`."""
+    """The main file of the tokenizer of `NAME[@REVISION]`, in huggingface_hub's cache."""
     try:
         from huggingface_hub import errors
     except ImportError:
@@ -54,7 +61,7 @@ def download(source: str) -> Path:
             "other tokenizer file under that name. Check the name."
         )
     model.fetch_side_files(main.parent)
-    return main.parent
+    return main
 
 
 class _Repository:

@@ -86,12 +86,19 @@ class SideFiles:
     def completing(self, model: Model) -> Model:
         """`model`, from a file that holds no more than a vocabulary, with what these files add."""
         roles = {**model.conventions.roles, **self._class_roles, **self.conventions.roles}
+        own = model.conventions.post_processor
+        named = self.named
+        if model.unit == "unicode":  # each class numbers what it adds to SentencePiece's otherwise
+            roles = {role: name for role, name in roles.items() if name in model.ids}
+            named = [token for token in named if token.content in model.ids]
         model = model.with_conventions(replace(self.conventions, roles=roles))
-        flagged = {token.content: token for token in self.named}
+        flagged = {token.content: token for token in named}
         in_order = [roles[role] for role in hf_config.ROLES if role in roles]
         tokens = [flagged.get(name) or AddedToken(name, special=True) for name in in_order]
-        model = self._with_special(model, [*tokens, *self.named])
-        return self._finished(model, self._class_processor(model, self.config))
+        model = self._with_special(model, [*tokens, *named])
+        says = not self.config.keys().isdisjoint(["add_bos_token", "add_eos_token"])
+        processor = self._class_processor(model, self.config)
+        return self._finished(model, processor if processor or says else own)
 
     def _with_special(self, model: Model, tokens: list[AddedToken]) -> Model:
         """transformers makes a special token of each that has a role."""
