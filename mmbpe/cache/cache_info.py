@@ -1,8 +1,9 @@
 """What `mmbpe info` and `mmbpe verify` say of a cache."""
 
 from functools import partial
+from pathlib import Path
 
-from mmbpe.cache.cache_layout import FORMAT, MANIFEST, TOKEN_LENGTHS
+from mmbpe.cache.cache_layout import FORMAT, MANIFEST, OWN_SEGMENTS, TOKEN_LENGTHS
 from mmbpe.cache.manifest import Manifest
 from mmbpe.errors import Error
 from mmbpe.runtime.files import StrPath, user_path
@@ -16,6 +17,11 @@ def is_cache(path: StrPath) -> bool:
         return (folder / TOKEN_LENGTHS).is_file() or FORMAT.is_named_in(folder / MANIFEST)
     except OSError:
         return False
+
+
+def is_portable(cache: Path) -> bool:
+    """Whether a cache, sound or damaged, is an export that holds its own segments."""
+    return (cache / OWN_SEGMENTS).is_dir()
 
 
 def describe_cache(path: StrPath) -> Json:

@@ -7,6 +7,7 @@
     shared/builds/         the lock and the scratch folder of each running build
 
 An encoding key stands for a tokenizer and its options. Only caches of one key share segments.
+A portable cache, which an export makes, shares none: it has a segments/ of its own.
 """
 
 import re
@@ -20,6 +21,7 @@ MANIFEST = "manifest.json"
 TOKEN_LENGTHS = "token_lengths.bin"
 SOURCES = "sources.bin"
 OWN_FILES = (MANIFEST, TOKEN_LENGTHS, SOURCES)
+OWN_SEGMENTS = "segments"  # of a portable cache
 SHARED = "shared"
 SEGMENT_SUFFIX = ".segment"
 

@@ -18,6 +18,11 @@ _ROW = struct.Struct("<5q")  # the fields of `Stretch`, with the name as its sta
 _COUNT = struct.Struct("<q")
 
 
+class DocumentSource(NamedTuple):
+    name: str  # of the input, as it was when the cache was built
+    record: int | None  # from 0, bad records and those not sampled included
+
+
 class Stretch(NamedTuple):
     """The documents of one piece."""
 

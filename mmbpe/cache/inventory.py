@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmbpe.cache.cache_info import is_cache
+from mmbpe.cache.cache_info import is_cache, is_portable
 from mmbpe.cache.cache_layout import (
     CACHE_NAME,
     CHECKSUM,
@@ -69,7 +69,7 @@ def total_size(entries: list[InventoryEntry]) -> int:
 
 
 def _is_own_cache(path: Path) -> bool:
-    return not path.is_symlink() and is_cache(path)
+    return not path.is_symlink() and is_cache(path) and not is_portable(path)
 
 
 def _cache_entry(path: Path) -> InventoryEntry:

@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.cache.cache_layout import FORMAT, MANIFEST, SOURCES, TOKEN_LENGTHS, KeyFolder
+from mmbpe.cache.cache_layout import (
+    FORMAT,
+    MANIFEST,
+    OWN_SEGMENTS,
+    SOURCES,
+    TOKEN_LENGTHS,
+    KeyFolder,
+)
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.errors import Error
 from mmbpe.runtime.arrays import id_dtype
@@ -40,6 +47,7 @@ class Manifest:
     token_lengths_checksum: str
     sources: Json | None  # the size and checksum of sources.bin, which version 1 has not
     runs: list[Run]
+    portable: bool = False  # its segments lie in its own folder
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -62,6 +70,8 @@ class Manifest:
         return sum(run.documents for run in self.runs)
 
     def segment_folder(self, cache: Path) -> Path:
+        if self.portable:
+            return cache / OWN_SEGMENTS
         return KeyFolder(cache.parent, self.encoding_key).segments
 
     def write(self, cache: Path) -> None:
@@ -84,7 +94,8 @@ class Manifest:
             if (cache / TOKEN_LENGTHS).is_file():
                 raise FORMAT.damaged(cache / MANIFEST, "the file is missing")
             raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
-        record: Json = {"sources": None, "chat": None} | FORMAT.read(cache / MANIFEST)
+        record: Json = {"sources": None, "chat": None, "portable": False}
+        record |= FORMAT.read(cache / MANIFEST)
         segments = [Segment(**segment) for segment in record["segments"]]
         record["runs"] = [Run(segments[number], *bounds) for number, *bounds in record["runs"]]
         return cls(**{field.name: record[_key_of(field.name)] for field in fields(cls)})
@@ -109,7 +120,7 @@ class Manifest:
         if self.runs and not folder.is_dir():
             raise Damaged(
                 f"The ids of {cache} belong in {folder}, which is missing. "
-                "To move a cache, copy the whole folder that it lies in."
+                "To move a cache, use `mmbpe export --format mmbpe`, and copy all that it writes."
             )
         checked = (cache / MANIFEST).stat().st_mtime_ns
         read_changed = even_if_read_only or os.access(cache / MANIFEST, os.W_OK)

@@ -8,6 +8,9 @@ from typing import BinaryIO
 import numpy as np
 
 from mmbpe.cache.cache_info import verify_cache
+from mmbpe.cache.export_chunks import chunks_of, document_bounds, spans
+from mmbpe.cache.parquet_export import write_parquet
+from mmbpe.cache.portable import write_portable
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, runs_of
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime.arrays import Int64s, Integers
@@ -21,7 +24,6 @@ from mmbpe.runtime.files import (
     user_path,
 )
 
-_CHUNK = 1 << 18  # tokens, or documents
 _NAME_IN_A_FOLDER = "tokens"
 _MEGATRON_UINT16_BELOW = 65_500
 _LLMC_SHARD_TOKENS = 10**8
@@ -33,14 +35,19 @@ def export_cache(cache: TokenCache | StrPath, format: str, path: StrPath) -> lis
     if format not in CACHE_FORMATS:
         raise UsageError(f"A cache exports to {', '.join(CACHE_FORMATS)}, not to {format}.")
     cache, target = as_cache(cache), user_path(path)
-    if names_a_folder(path):
+    if names_a_folder(path) and format != "mmbpe":
         if format in ("nanogpt", "llmc"):
             raise UsageError(
                 f"{target} is a folder. Give a name in it, such as {target / 'train'}."
             )
-        target /= _NAME_IN_A_FOLDER
+        target /= _NAME_IN_A_FOLDER + ".parquet" * (format == "parquet")
     for damage in verify_cache(cache.path):
         raise damage
+    if runs_of(cache).has_mask and format not in ("mmbpe", "parquet"):
+        warn(
+            f"The {format} export has no loss mask, so every token of it would be learned, prompts "
+            "too. --format parquet and --format mmbpe keep the mask."
+        )
     with explained_os_errors(target):
         make_folder(target.parent)
         return CACHE_FORMATS[format](cache, target)
@@ -55,9 +62,9 @@ def _megatron(cache: TokenCache, path: Path) -> list[Path]:
     with drafting(data) as drafts:
         with drafts.open(index) as file:
             file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, documents, documents + 1))
-            _write(file, map(_megatron_lengths, _document_bounds(cache)), "<i4")
-            _write(file, (bounds[:-1] * id_size for bounds in _document_bounds(cache)), "<i8")
-            _write(file, (np.arange(*span) for span in _spans(0, documents + 1)), "<i8")
+            _write(file, map(_megatron_lengths, document_bounds(cache)), "<i4")
+            _write(file, (bounds[:-1] * id_size for bounds in document_bounds(cache)), "<i8")
+            _write(file, (np.arange(*span) for span in spans(0, documents + 1)), "<i8")
         with drafts.open(data) as file:
             _write(file, _ids(cache), dtype)
         drafts.remove_old(index)  # an old index must never describe the new ids
@@ -127,19 +134,37 @@ def _llmc(cache: TokenCache, path: Path) -> list[Path]:
 def _datatrove(cache: TokenCache, path: Path) -> list[Path]:
     prefix = str(path).removesuffix(".ds")
     data, index, metadata = (Path(f"{prefix}.ds{end}") for end in ("", ".index", ".metadata"))
-    name = " ".join((manifest_of(cache).tokenizer or cache.fingerprint).replace("|", " ").split())
+    name = _tokenizer_name(cache, metadata)
     tokens = len(cache.tokens)
     text = f"{name}|{cache.dtype.itemsize}\n{tokens}\n{_metric(tokens)}T"
     with drafting(data) as drafts:
         with drafts.open(data) as file:
             _write(file, _ids(cache), cache.dtype.str)
         with drafts.open(index) as file:
-            _write(file, (bounds[1:] for bounds in _document_bounds(cache)), "<u8")
+            _write(file, (bounds[1:] for bounds in document_bounds(cache)), "<u8")
         drafts.write(metadata, text.encode(errors="replace"))
         drafts.remove_old(data)  # readers look for the ids, so those go first and come last
         drafts.publish(index, metadata)
         drafts.publish(data)
     return [data, index, metadata]
+
+
+def _tokenizer_name(cache: TokenCache, metadata: Path) -> str:
+    """What nanotron gives to `AutoTokenizer.from_pretrained`: a folder, or a name on the Hub."""
+    given = manifest_of(cache).tokenizer or cache.fingerprint
+    if (path := Path(given)).is_absolute():
+        if path.name == "tokenizer.json" and (path.parent / "tokenizer_config.json").is_file():
+            path, given = path.parent, str(path.parent)
+        loads = (path / "tokenizer.json").is_file() or (path / "tokenizer_config.json").is_file()
+    else:
+        loads = given != cache.fingerprint and "@" not in given
+    name = " ".join(given.replace("|", " ").split())
+    if not loads or name != given:
+        warn(
+            f"{metadata} names the tokenizer {name}, which nanotron cannot load. Before the | in "
+            "its first line, put a Hub name or a folder that `tokenizer.save` wrote."
+        )
+    return name
 
 
 def _metric(count: int) -> str:
@@ -154,19 +179,8 @@ def _write(file: BinaryIO, chunks: Iterable[Integers], dtype: str) -> None:
         file.write(chunk.astype(dtype, copy=False).data)
 
 
-def _spans(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    return ((low, min(low + _CHUNK, stop)) for low in range(start, stop, _CHUNK))
-
-
 def _ids(cache: TokenCache) -> Iterator[Integers]:
-    return (runs_of(cache).ids(*span) for span in _spans(0, len(cache.tokens)))
-
-
-def _document_bounds(cache: TokenCache) -> Iterator[Int64s]:
-    """For each chunk of documents, where the first begins and where each ends."""
-    runs = runs_of(cache)
-    for first, stop in _spans(0, len(cache)):
-        yield np.insert(runs.document_ends(first, stop), 0, runs.document_start(first))
+    return (runs_of(cache).ids(*span) for span in spans(0, len(cache.tokens)))
 
 
 def _ids_with_end_tokens(cache: TokenCache) -> Iterator[Integers]:
@@ -174,13 +188,8 @@ def _ids_with_end_tokens(cache: TokenCache) -> Iterator[Integers]:
         yield from _ids(cache)
         return
     end_token = _end_token(cache)
-    for bounds in _document_bounds(cache):
-        start, ends = int(bounds[0]), bounds[1:]
-        while len(ends):
-            stop = min(start + _CHUNK, int(ends[-1]))
-            ending = ends.searchsorted(stop, "right")
-            yield np.insert(runs_of(cache).ids(start, stop), ends[:ending] - start, end_token)
-            start, ends = stop, ends[ending:]
+    for start, stop, ends, _ in chunks_of(cache):
+        yield np.insert(runs_of(cache).ids(start, stop), ends, end_token)
 
 
 def _end_token(cache: TokenCache) -> int:
@@ -193,6 +202,8 @@ def _end_token(cache: TokenCache) -> int:
 
 
 CACHE_FORMATS: dict[str, Callable[[TokenCache, Path], list[Path]]] = {
+    "mmbpe": write_portable,
+    "parquet": write_parquet,
     "megatron": _megatron,
     "nanogpt": _nanogpt,
     "llmc": _llmc,

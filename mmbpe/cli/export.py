@@ -11,7 +11,7 @@ from mmbpe.runtime.files import explained_os_errors, names_a_folder, user_path
 _FORMATS = {
     "tokenizer": ("hf", "gpt2", "tiktoken", "sentencepiece"),
     "store": ("json", "tsv"),
-    "cache": ("megatron", "nanogpt", "llmc", "datatrove"),
+    "cache": ("mmbpe", "parquet", "megatron", "nanogpt", "llmc", "datatrove"),
 }
 
 

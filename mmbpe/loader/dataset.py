@@ -1,19 +1,14 @@
 """A cache as fixed blocks of inputs and next-token targets."""
 
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, runs_of
 from mmbpe.cache.read.tokens import position_in
 from mmbpe.errors import require_at_least
-from mmbpe.runtime.arrays import Int64s
+from mmbpe.loader.rows import NO_LOSS, blocks_in
 from mmbpe.runtime.files import StrPath
-
-
-def blocks_in(tokens: int, block_size: int) -> int:
-    """A block's last target is the next block's first input, so one token is never an input."""
-    return max(tokens - 1, 0) // block_size
 
 
 class BlockDataset:
@@ -24,17 +19,27 @@ class BlockDataset:
     >>> dataset = BlockDataset(cache, block_size=2)
     >>> len(dataset), dataset[1]
     (2, (array([12, 13]), array([13, 14])))
+
+    A target that the cache's loss mask leaves out is -100. `as_dict=True` gives `input_ids` and
+    `labels` as transformers expects them: not shifted, since its models do that.
     """
 
-    def __init__(self, cache: TokenCache | StrPath, block_size: int) -> None:
+    def __init__(
+        self, cache: TokenCache | StrPath, block_size: int, *, as_dict: bool = False
+    ) -> None:
         require_at_least(1, "block_size", block_size)
         self._cache, self._block_size = as_cache(cache), int(block_size)
+        self._as_dict = as_dict
 
     def __len__(self) -> int:
         return blocks_in(runs_of(self._cache).tokens, self._block_size)
 
-    def __getitem__(self, index: SupportsIndex) -> tuple[Int64s, Int64s]:
+    def __getitem__(self, index: SupportsIndex) -> Any:
         start = position_in(len(self), index, "block") * self._block_size
         runs = runs_of(self._cache)
-        ids = np.frombuffer(runs.raw_ids(start, self._block_size + 1), runs.dtype)
-        return ids[:-1].astype(np.int64), ids[1:].astype(np.int64)
+        learned = ids = np.frombuffer(runs.raw_ids(start, self._block_size + 1), runs.dtype)
+        if runs.has_mask:
+            learned = np.where(runs.mask(start, start + len(ids)), ids, np.int64(NO_LOSS))
+        if self._as_dict:
+            return {"input_ids": ids[:-1].astype(np.int64), "labels": learned[:-1].astype(np.int64)}
+        return ids[:-1].astype(np.int64), learned[1:].astype(np.int64)

@@ -1,47 +1,28 @@
-"""What a `Loader` draws from: the blocks of several caches, grouped into weighted sources."""
+"""What a `Loader` draws from: caches, grouped into weighted entries."""
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, runs_of
+from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of
 from mmbpe.errors import Error, UsageError
 from mmbpe.jobs.shards import Shard, refuse_missing_shards, refuse_repeated_shards
-from mmbpe.loader.dataset import blocks_in
-from mmbpe.loader.order import deal, shuffled, whole_weights
-from mmbpe.runtime.arrays import Int64s, bounds_of
+from mmbpe.loader.order import whole_weights
 from mmbpe.runtime.files import StrPath
-from mmbpe.runtime.sizes import counted
+from mmbpe.runtime.integrity import json_checksum
 
 Caches: TypeAlias = TokenCache | StrPath | Iterable[TokenCache | StrPath]
-
-
-class DataSplit(NamedTuple):
-    name: str  # "train" or "val"
-    val_fraction: float
-
-    def token_range(self, cache: TokenCache) -> range:
-        """Validation takes the last documents of a cache: at least one, and never all."""
-        held_out = math.ceil(round(len(cache) * self.val_fraction, 6))
-        boundary = runs_of(cache).document_start(len(cache) - min(held_out, max(len(cache) - 1, 0)))
-        return range(boundary) if self.name == "train" else range(boundary, len(cache.tokens))
+Entries: TypeAlias = Caches | Iterable[Caches | tuple[Caches, float]] | Mapping[Any, float]
 
 
 class Mixture:
-    """Numbers the blocks of all caches in a row, and says which one each sample is."""
+    """Without weights, all caches are one entry."""
 
-    def __init__(
-        self,
-        caches: Caches | Iterable[Caches],
-        weights: Iterable[float] | None,
-        block_size: int,
-        split: DataSplit,
-    ) -> None:
-        entries = [caches] if isinstance(caches, str | os.PathLike) else caches
+    def __init__(self, entries: Entries, weights: Iterable[float] | None) -> None:
+        entries, weights = _apart(entries, weights)
         groups = [_opened(entry) for entry in entries]
         self.caches = [cache for group in groups for cache in group]
         if not self.caches:
@@ -49,44 +30,63 @@ class Mixture:
         _check_tokenizers(self.caches)
         if weights is None:
             groups, weights = [self.caches], [1]
-        self.identities = [[manifest_of(cache).identity for cache in group] for group in groups]
         self.weights = _checked_weights(list(weights), len(groups))
+        numbers = iter(range(len(self.caches)))
+        self.entries = [[next(numbers) for _ in group] for group in groups]
+        self.names = _names_of(self.caches)
 
-        ranges = [split.token_range(cache) for cache in self.caches]
-        self._block_size = block_size
-        self._first_tokens = np.array([tokens.start for tokens in ranges], np.int64)
-        self._bounds = bounds_of([blocks_in(len(part), block_size) for part in ranges], np.int64)
-        group_bounds = self._bounds[bounds_of(list(map(len, groups)), np.int64)].tolist()
-        self._sources: list[range] = []
-        self._source_weights: list[int] = []
-        for number, (group, weight) in enumerate(zip(groups, self.weights, strict=True)):
-            blocks = range(group_bounds[number], group_bounds[number + 1])
-            if weight and blocks:
-                self._sources.append(blocks)
-                self._source_weights.append(weight)
-            elif weight and not all(manifest_of(cache).shard and not len(cache) for cache in group):
-                raise _too_short(group[0], block_size, split)
-        if not self._sources:
-            raise _too_short(self.caches[0], block_size, split)
-        self.blocks = sum(map(len, self._sources))
+    def checksum(self, entries: Sequence[Sequence[int]]) -> str:
+        """Of the caches with these numbers, grouped in this way."""
+        return json_checksum(
+            [[manifest_of(self.caches[cache]).identity for cache in entry] for entry in entries]
+        )
 
-    def locate(self, positions: Int64s, seed: int | None) -> tuple[Int64s, Int64s]:
-        """For each position in the global order, its cache's number and its first token there."""
-        blocks = np.empty_like(positions)
-        for number, (indices, draws) in enumerate(deal(positions, self._source_weights)):
-            source = self._sources[number]
-            if seed is not None:
-                draws = shuffled(draws, len(source), seed, number)
-            blocks[indices] = source.start + draws % len(source)
-        caches = self._bounds.searchsorted(blocks, "right") - 1
-        offsets = (blocks - self._bounds[caches]) * self._block_size
-        return caches, self._first_tokens[caches] + offsets
+
+def _apart(entries: Any, weights: Iterable[float] | None) -> tuple[Any, Iterable[float] | None]:
+    """The entries and their weights, which may come as a dict or as pairs."""
+    if isinstance(weights, Mapping | set | frozenset):
+        raise UsageError("weights takes a list. Or give the caches as {cache: weight, ...}.")
+    if isinstance(entries, set | frozenset):
+        if weights is not None:
+            raise UsageError("A set has no order for weights to follow. Give the caches as a list.")
+        return [entries], None
+    if isinstance(entries, str | os.PathLike):
+        return [entries], weights
+    if isinstance(entries, Mapping):
+        if not all(isinstance(weight, Real) for weight in entries.values()):
+            raise UsageError("A dict of caches has a weight for each: {cache: weight, ...}.")
+        entries = entries.items()
+    entries = list(entries)
+    paired = [
+        isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Real)
+        for entry in entries
+    ]
+    if not any(paired):
+        return entries, weights
+    if weights is not None or not all(paired):
+        raise UsageError("Give a weight beside every cache, or beside none and all in weights=.")
+    return [entry for entry, _ in entries], [weight for _, weight in entries]
+
+
+def _names_of(caches: Sequence[TokenCache]) -> list[str]:
+    """What a state knows each cache by. One that is given twice is two caches to it."""
+    names, seen = [], Counter[str]()
+    for cache in caches:
+        identity = manifest_of(cache).identity[:16]
+        names.append(f"{identity}+{seen[identity]}" if seen[identity] else identity)
+        seen[identity] += 1
+    return names
 
 
 def _opened(caches: Caches) -> list[TokenCache]:
     if isinstance(caches, TokenCache | str | os.PathLike):
         return [as_cache(caches)]
-    return [as_cache(cache) for cache in caches]
+    if isinstance(caches, Mapping):
+        raise UsageError("The caches of one entry have one weight. Give them as a list.")
+    opened = [as_cache(cache) for cache in caches]
+    if isinstance(caches, set | frozenset):  # whose order differs from rank to rank
+        opened.sort(key=lambda cache: manifest_of(cache).identity)
+    return opened
 
 
 def _checked_weights(weights: Sequence[float], sources: int) -> list[int]:
@@ -97,14 +97,6 @@ def _checked_weights(weights: Sequence[float], sources: int) -> list[int]:
     if not any(weights):
         raise UsageError("At least one of the weights must be above 0.")
     return whole_weights(weights)
-
-
-def _too_short(cache: TokenCache, block_size: int, split: DataSplit) -> Error:
-    part = f"The {split.name} split of " if split.val_fraction else ""
-    return Error(
-        f"{part}{cache.path} has {counted(len(split.token_range(cache)), 'token')}, and one block "
-        f"needs {block_size + 1:,}. Lower block_size{part and ' or change val_fraction'}."
-    )
 
 
 def _check_tokenizers(caches: Sequence[TokenCache]) -> None:

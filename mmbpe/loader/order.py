@@ -1,7 +1,7 @@
 """The order of a `Loader`'s samples, as a pure function of their positions.
 
-Saved states rely on this arithmetic, bit for bit. A change to it needs a new `ORDER_VERSION`, with
-the old order kept for old states. That is also why it uses none of numpy's random generators.
+Saved states rely on this arithmetic, bit for bit. A change to it needs a new version of the state,
+with the old order kept for old states. That is also why it uses none of numpy's random generators.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,6 @@ from fractions import Fraction
 import numpy as np
 
 from mmbpe.runtime.arrays import Int64s, Integers
-
-ORDER_VERSION = 1
 
 _ROUNDS = 8
 _WEIGHT_SCALE = 1 << 30  # the product of two weights fits in an int64
@@ -37,19 +35,40 @@ def deal(positions: Int64s, weights: Sequence[int]) -> Iterator[tuple[Int64s, In
     def dealt(
         indices: Int64s, draws: Int64s, weights: Sequence[int]
     ) -> Iterator[tuple[Int64s, Int64s]]:
-        if len(weights) == 1:
-            yield indices, draws
+        if len(weights) == 1 or not len(indices):
+            yield from [(indices, draws)] * len(weights)
             return
         half = len(weights) // 2
         share, total = sum(weights[:half]), sum(weights)
         periods, rest = np.divmod(draws, total)
-        whole, remainder = np.divmod(rest * share, total)
+        if total <= 2 * _WEIGHT_SCALE:
+            whole, remainder = np.divmod(rest * share, total)
+        else:
+            exact = rest.astype(object) * share
+            whole, remainder = (exact // total).astype(np.int64), (exact % total).astype(np.int64)
         before = periods * share + whole
         first = remainder + share >= total
         yield from dealt(indices[first], before[first], weights[:half])
         yield from dealt(indices[~first], (draws - before)[~first], weights[half:])
 
     return dealt(np.arange(len(positions), dtype=np.int64), positions, weights)
+
+
+def shares_of(count: int, weights: Sequence[int]) -> list[int]:
+    """How many of the first `count` positions `deal` gives to each source."""
+    if len(weights) == 1 or not count:
+        return [count] * len(weights)
+    half = len(weights) // 2
+    first = count * sum(weights[:half]) // sum(weights)
+    return shares_of(first, weights[:half]) + shares_of(count - first, weights[half:])
+
+
+def noise(count: int, *keys: int) -> Integers:
+    """Random uint64 values that depend on `keys` alone."""
+    state = np.zeros(1, np.uint64)
+    for key in keys:
+        state = _mixed(state + np.uint64(key & _ALL_64))
+    return _mixed(state + np.arange(count, dtype=np.uint64))
 
 
 def shuffled(draws: Int64s, blocks: int, seed: int, source: int) -> Int64s:
@@ -71,8 +90,8 @@ def _feistel(values: Integers, keys: Integers, bits: int) -> Integers:
     high_bits, low_bits = bits // 2, bits - bits // 2
     high, low = values >> low_bits, values & ((1 << low_bits) - 1)
     for number in range(_ROUNDS):
-        noise = _mixed((keys + (number * _GOLDEN & _ALL_64)) ^ low)
-        high, low = low, (high + noise) & ((1 << high_bits) - 1)
+        step = _mixed((keys + (number * _GOLDEN & _ALL_64)) ^ low)
+        high, low = low, (high + step) & ((1 << high_bits) - 1)
         high_bits, low_bits = low_bits, high_bits
     return high << low_bits | low
 

@@ -47,6 +47,10 @@ def expected_ids(oracle, texts, *, end=True):
     return [oracle.encode(text).ids + ending for text in texts]
 
 
+def learned(ids):
+    return np.asarray(ids) % 3 != 0
+
+
 def ids_of(cache):
     return [document.tolist() for document in cache]
 

@@ -3,10 +3,11 @@ import os
 
 import pytest
 import tokenizers
-from cache.caches import BYTES, EOT, byte_level
+from cache.caches import BYTES, EOT, byte_level, learned
 from support import real_texts
 
 import mmbpe
+from mmbpe.cache.segment import SegmentWriter
 from mmbpe.corpus.planning.piece import Piece
 
 
@@ -40,6 +41,17 @@ def root(tmp_path):
 @pytest.fixture
 def encode(tokenizer, root):
     return functools.partial(mmbpe.encode, tokenizer=tokenizer, cache_dir=root, workers=1)
+
+
+@pytest.fixture
+def masked(monkeypatch):
+    """Caches built from here on have a loss mask that a test can tell from the ids: `learned`."""
+    append = SegmentWriter.append
+
+    def with_mask(writer, ids, ends, gaps, mask=None):
+        append(writer, ids, ends, gaps, learned(ids) if mask is None else mask)
+
+    monkeypatch.setattr(SegmentWriter, "append", with_mask)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from cache.caches import EOT, documents, expected_ids, flat, padded_tokenizer, w
 from support import run_cli
 
 import mmbpe
-from mmbpe.cache import token_files
+from mmbpe.cache import export_chunks, token_files
 from mmbpe.cache.token_files import export_cache
 
 TEXTS = ["", *documents(21, 20), "", ""]
@@ -16,7 +16,7 @@ TEXTS = ["", *documents(21, 20), "", ""]
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, small_tasks):
-    monkeypatch.setattr(token_files, "_CHUNK", 7)
+    monkeypatch.setattr(export_chunks, "CHUNK", 7)
 
 
 @pytest.fixture
@@ -57,7 +57,8 @@ def test_megatron_widens_at_65500(with_vocabulary, tmp_path, size, code, layout)
 
 def test_datatrove(encode, oracle, data, tmp_path):
     ids, cache = expected_ids(oracle, TEXTS), encode(data)
-    tokens, index, metadata = export_cache(cache, "datatrove", tmp_path / "out")
+    with pytest.warns(mmbpe.DataWarning, match="nanotron cannot load"):
+        tokens, index, metadata = export_cache(cache, "datatrove", tmp_path / "out")
     assert [path.name for path in (tokens, index)] == ["out.ds", "out.ds.index"]
     assert tokens.read_bytes() == flat(ids).astype("<u2").tobytes()
     assert index.read_bytes() == np.cumsum(list(map(len, ids))).astype("<u8").tobytes()
@@ -87,7 +88,8 @@ def test_a_large_vocabulary_is_widened_or_refused(with_vocabulary, tmp_path):
     cache = with_vocabulary(65_537)
     (llmc,) = export_cache(cache, "llmc", tmp_path / "train.bin")
     assert llmc.read_bytes() == struct.pack("<256i2I", 20240801, 7, 2, *[0] * 253, 65_536, 0)
-    tokens, _, metadata = export_cache(cache, "datatrove", tmp_path / "out.ds")
+    with pytest.warns(mmbpe.DataWarning, match="nanotron cannot load"):
+        tokens, _, metadata = export_cache(cache, "datatrove", tmp_path / "out.ds")
     assert tokens.read_bytes() == struct.pack("<2I", 0, 65_536)
     assert metadata.read_text().endswith("tokenizer.json|4\n2\n2.00 T")
     with pytest.raises(mmbpe.Error, match="65,537"):

@@ -10,6 +10,7 @@ from cache.caches import (
     documents,
     expected_ids,
     flat,
+    learned,
     padded_tokenizer,
     write_jsonl,
 )
@@ -18,7 +19,7 @@ from support import real_texts
 import mmbpe
 from mmbpe import Loader
 from mmbpe.cache.read import segment_reader
-from mmbpe.loader.order import deal, shuffled, whole_weights
+from mmbpe.loader.order import deal, shares_of, shuffled, whole_weights
 
 
 @pytest.fixture
@@ -129,6 +130,66 @@ def test_weights_set_the_shares(encode, oracle):
     assert Counter(oracle.decode([row[0]])[0] for row in rows(loader, 4)) == {"!": 300, "%": 100}
 
 
+def test_weights_may_stand_beside_their_caches(caches):
+    a, b = caches
+    sizes = {"batch_size": 50, "block_size": 8}
+    expected = rows(Loader(caches, weights=[0.01, 0.99], **sizes), 4)
+    for mix in ({a: 0.01, b: 0.99}, {(a,): 1, str(b.path): 99}, [(a, 0.01), ([b], 0.99)]):
+        assert rows(Loader(mix, **sizes), 4) == expected
+
+
+@pytest.mark.parametrize("weights", [[3, 0, 4, 0, 0], [2**40 + 1, 5, 2**41]])
+def test_shares_count_what_is_dealt(weights):
+    start = 2**45 + 12345
+    before, after = shares_of(start, weights), shares_of(start + 999, weights)
+    dealt = [draws.tolist() for _, draws in deal(start + np.arange(999), weights)]
+    assert dealt == [list(range(*bounds)) for bounds in zip(before, after, strict=True)]
+
+
+def test_epochs_end_on_every_rank_with_each_block_that_often(caches):
+    settings = {"batch_size": 7, "block_size": 16, "world_size": 3}
+    ranks = [Loader(caches, rank=rank, epochs=2, **settings) for rank in range(3)]
+    expected = 2 * [block for cache in caches for block in blocks(cache.tokens[:], 16)]
+    assert [len(loader) for loader in ranks] == [-(-len(expected) // 21)] * 3
+    taken = [rows(loader, None) for loader in ranks]
+    assert [len(part) for part in taken] == [7 * len(ranks[0])] * 3
+    real = [row for part in taken for row in part if row[-1] != -100]
+    assert len(real) % 21 and sorted(real) == sorted(expected)
+
+    endless, longer = Loader(caches, **settings), Loader(caches, epochs=3, **settings)
+    assert endless and rows(endless, 5) == taken[0][:35]
+    with pytest.raises(TypeError, match="epochs="):
+        len(endless)
+    longer.load_state_dict(ranks[1].state_dict())  # the padding took no place
+    assert longer.state_dict()["position"] == len(expected)
+    assert len(longer) - len(ranks[0]) == len(list(longer))
+
+
+def test_a_loss_mask_reaches_the_targets(encode, tmp_path, small_tasks, masked):
+    cache = encode([write_jsonl(tmp_path / "a.jsonl", documents(4))], compress=True)
+    assert all(np.array_equal(cache.loss_mask(k), learned(ids)) for k, ids in enumerate(cache))
+    ids = np.array(blocks(cache.tokens[:], 13))
+    labels = np.where(learned(ids), ids, -100)
+    inputs, targets = next(Loader(cache, batch_size=len(ids), block_size=13, shuffle=False))
+    assert np.array_equal(inputs, ids[:, :-1]) and np.array_equal(targets, labels[:, 1:])
+    assert np.array_equal(list(mmbpe.BlockDataset(cache, 13)), np.stack([inputs, targets], 1))
+    items = list(mmbpe.BlockDataset(cache, 13, as_dict=True))
+    assert np.array_equal([item["input_ids"] for item in items], inputs)
+    assert np.array_equal([item["labels"] for item in items], labels[:, :-1])
+
+
+def test_explain_names_the_documents_of_a_block(encode, tmp_path, small_tasks):
+    cache = encode([write_jsonl(tmp_path / "a.jsonl", documents(5))], add_eos=False)
+    assert cache.loss_mask(-1).tolist() == [True] * len(cache[-1])
+    owners = flat([number] * len(ids) for number, ids in enumerate(cache))
+    loader = Loader(cache, batch_size=3, block_size=40, shuffle=False, rank=1, world_size=2)
+    for step in range(loader.blocks_per_epoch // 6):
+        starts = [(step * 6 + 3 + row) * 40 for row in range(3)]
+        expected = [[(cache, k) for k in np.unique(owners[at : at + 40])] for at in starts]
+        assert loader.explain(step) == expected
+    assert loader.state_dict()["position"] == 0
+
+
 def test_splits_share_no_document(encode, oracle):
     texts = [text[:200] for text in real_texts(20)]
     ids, cache = expected_ids(oracle, texts), encode(texts=texts)
@@ -189,6 +250,14 @@ def test_bad_calls(encode, caches, tmp_path):
         {"weights": [1, float("nan")]},
         {"split": "test"},
         {"val_fraction": 1},
+        {"packing": True},
+        {"epochs": 0},
+        {"weights": {0: 0.2, 1: 0.8}},
+        {"caches": dict.fromkeys(caches, 1), "weights": [1, 1]},
+        {"caches": {"web": caches[0]}},
+        {"caches": [dict.fromkeys(caches, 1)]},
+        {"caches": [(caches[0], 1), caches[1]]},
+        {"caches": set(caches), "weights": [1, 2]},
     ]:
         with pytest.raises(mmbpe.UsageError):
             Loader(**usual | change)

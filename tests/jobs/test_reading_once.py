@@ -14,9 +14,7 @@ from stores import files_in
 from support import odd_texts
 
 import mmbpe
-from mmbpe.cache.document_sources import stretch_of
 from mmbpe.cache.read.segment_reader import CompressedSegmentReader, SegmentReader
-from mmbpe.cache.read.token_cache import runs_of
 from mmbpe.cache.segment import SegmentWriter
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.jobs.work import OutputFile
@@ -53,12 +51,6 @@ def test_a_folder_is_listed_once(tmp_path, job, monkeypatch):
     assert listed.count(str(tmp_path / "data")) == 2
 
 
-def record_of(cache, document):
-    stretch = stretch_of(cache.path / "sources.bin", document)
-    within = document - stretch.first_document + runs_of(cache).gap(document)
-    return stretch.name, stretch.records_before + within
-
-
 @pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
 @pytest.mark.parametrize("options", [{}, {"sample": 0.5, "compress": True}, {"shard": "0/2"}])
 @pytest.mark.parametrize("piece_bytes", [2048, 1 << 20])
@@ -74,7 +66,7 @@ def test_a_document_leads_to_its_record(tmp_path, monkeypatch, options, piece_by
     cache = mmbpe.encode(paths, TOKENIZER, texts=texts("texts"), add_eos=False, **options)
     assert len(cache) > 100
     for document, ids in enumerate(cache):
-        assert list(record_of(cache, document)) == json.loads(TOKENIZER.decode(ids))
+        assert list(cache.source(document)) == json.loads(TOKENIZER.decode(ids))
 
 
 @pytest.mark.parametrize("reader", [SegmentReader, CompressedSegmentReader])
@@ -92,7 +84,7 @@ def test_a_segment_keeps_a_loss_mask(tmp_path, reader):
     (tmp_path / "draft").rename(segment.path_in(tmp_path))
     opened = reader(segment, tmp_path, 2)
     assert opened.ids(0, 1000) == ids.tobytes()
-    assert (opened.ends(0, 4).tolist(), opened.gap(3)) == ([3, 70, 71, 1000], 2)
+    assert (opened.ends(0, 4).tolist(), opened.gaps(3, 4)[0]) == ([3, 70, 71, 1000], 2)
     for start, count in [(0, 1000), (5, 1), (63, 130), (999, 1)]:
         assert opened.mask(start, count).tolist() == mask[start : start + count].tolist()
 

@@ -12,7 +12,7 @@ from mmbpe.cache.document_sources import writing_sources
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.statistics import ReadStatistics
-from mmbpe.runtime.integrity import json_checksum
+from mmbpe.runtime.integrity import Json, json_checksum
 
 
 class Content:
@@ -34,11 +34,20 @@ class Assembly:
         self.content, self.statistics = Content(settings), ReadStatistics()
         self.runs: list[Run] = []
         self.dropped_bytes = 0
+        self.notes: Json = {}  # for the manifest, beside the checksum of the sources
         self._waiting, self._is_shard = waiting, is_shard
         self._stretches: list[tuple[int, int, int]] = []  # first number, start and size
 
     def add(self, done: list[tuple[int, Piece, str, Segment, Any]]) -> None:
         """Pieces with their numbers in the corpus, digests, segments and results."""
+        for number, piece, *_ in done if self._is_shard else ():
+            if number == 0 and piece.start:
+                self.notes["shard_start"] = {
+                    "location": piece.source.location,
+                    "version": list(piece.source.version[:2]),  # what a copy can keep
+                    "byte": piece.start,
+                    "whole_records": piece.recipe.whole_records,
+                }
         for _, stretch in groupby(enumerate(done), lambda each: each[1][0] - each[0]):
             rows = [
                 (number, piece.source.name, *self._start_of(piece), digest, tuple(segment), result)

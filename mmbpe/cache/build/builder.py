@@ -241,7 +241,8 @@ class CacheBuilder:
             statistics=assembly.statistics.to_json(),
             dropped_bytes=assembly.dropped_bytes,
             token_lengths_checksum=checksum(lengths),
-            sources={"size": sources.stat().st_size, "checksum": file_checksum(sources)},
+            sources={"size": sources.stat().st_size, "checksum": file_checksum(sources)}
+            | assembly.notes,
             runs=assembly.runs,
         )
         (draft / TOKEN_LENGTHS).write_bytes(lengths)

@@ -75,12 +75,17 @@ class SegmentReader:
         data = self._read(self._ends_at + document * OFFSET.itemsize, OFFSET.itemsize)
         return int.from_bytes(data, "little")
 
-    def gap(self, document: int) -> int:
-        """How many records of its piece were left out before a document."""
+    def span(self, document: int) -> tuple[int, int]:
+        """Where a document other than the first begins and ends."""
+        position = self._ends_at + (document - 1) * OFFSET.itemsize
+        return struct.unpack("<2q", self._read(position, 2 * OFFSET.itemsize))
+
+    def gaps(self, start: int, stop: int) -> Int64s:
+        """How many records of its piece were left out before each of these documents."""
         if not self._segment.has_gaps:
-            return 0
-        position = self._segment.gaps_at + document * OFFSET.itemsize
-        return int.from_bytes(self._read(position, OFFSET.itemsize), "little")
+            return np.zeros(stop - start, OFFSET)
+        position = self._segment.gaps_at + start * OFFSET.itemsize
+        return np.frombuffer(self._read(position, (stop - start) * OFFSET.itemsize), OFFSET)
 
     def mask(self, start: int, count: int) -> NDArray[np.bool_]:
         """Which of these tokens are learned. With no mask, all are."""

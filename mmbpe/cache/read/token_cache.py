@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mmbpe.cache.cache_layout import TOKEN_LENGTHS
+from mmbpe.cache.cache_layout import SOURCES, TOKEN_LENGTHS
+from mmbpe.cache.document_sources import DocumentSource, stretch_of
 from mmbpe.cache.manifest import LENGTH, Manifest
 from mmbpe.cache.read.tokens import RunReader, Tokens, position_in
+from mmbpe.errors import Error
 from mmbpe.runtime.arrays import Int64s, Integers
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 
@@ -79,14 +82,49 @@ class TokenCache:
         lengths.flags.writeable = False
         return lengths
 
+    def loss_mask(self, index: SupportsIndex) -> NDArray[np.bool_]:
+        """For each token of `cache[index]`, whether it is learned. With no mask, all are.
+
+        >>> tokenizer.decode(cache[0][cache.loss_mask(0)])
+        'Hello! How can I help?<|im_end|>'
+        """
+        runs = self._runs
+        return runs.mask(*runs.document_span(position_in(len(self), index, "document")))
+
+    def source(self, index: SupportsIndex) -> DocumentSource:
+        """The input that a document came from, and which of its records it was, from 0.
+
+        >>> cache.source(5000)
+        DocumentSource(name='data/web-07.jsonl', record=1813)
+
+        Where a shard begins inside a file, the records before it are counted in that file, once.
+        If it is gone or changed, there is a warning and `record` is None.
+        """
+        document = position_in(len(self), index, "document")
+        if self._manifest.sources is None:
+            raise Error(
+                f"{self._path} is from a release that kept no sources. Run the same `mmbpe encode` "
+                "with another --cache-dir: the documents keep their numbers, and states still load."
+            )
+        stretch = stretch_of(self._path / SOURCES, document)
+        if (before := self._records_before_shard if stretch.anchor else 0) is None:
+            return DocumentSource(stretch.name, None)
+        within = document - stretch.first_document + int(self._runs.gaps(document, document + 1)[0])
+        return DocumentSource(stretch.name, before + stretch.records_before + within)
+
+    @cached_property
+    def _records_before_shard(self) -> int | None:
+        from mmbpe.cache.read.shard_start import records_before_shard  # which loads the readers
+
+        return records_before_shard(self._path, self._manifest)
+
     def __len__(self) -> int:
         return self._runs.documents
 
     def __getitem__(self, index: SupportsIndex) -> Integers:
         """The ids of one document, with any start and end token that was added."""
-        document = position_in(len(self), index, "document")
         runs = self._runs
-        return runs.ids(runs.document_start(document), runs.document_start(document + 1))
+        return runs.ids(*runs.document_span(position_in(len(self), index, "document")))
 
     def __iter__(self) -> Iterator[Integers]:
         return map(self.__getitem__, range(len(self)))

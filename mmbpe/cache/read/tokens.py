@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.segment_reader import CompressedSegmentReader, SegmentReader, close_segments
@@ -40,6 +41,7 @@ class RunReader:
         # What to add to a token's position in the cache to get its position in the segment.
         self._shifts = [run.token_start - self._token_bounds[k] for k, run in enumerate(runs)]
         self.tokens, self.documents = self._token_bounds[-1], self._document_bounds[-1]
+        self.has_mask = any(run.segment.has_mask for run in runs)
         close_segments()  # a damaged file may have been replaced since it was opened
         weakref.finalize(self, close_segments)
 
@@ -67,19 +69,45 @@ class RunReader:
         within = document - 1 - self._document_bounds[run] + self._runs[run].document_start
         return self._readers[run].end(within) - self._shifts[run]
 
-    def gap(self, document: int) -> int:
-        """How many records of its piece were left out before a document."""
+    def document_span(self, document: int) -> tuple[int, int]:
+        """Where a document begins and ends, mostly with one read."""
         run = bisect_right(self._document_bounds, document) - 1
-        within = document - self._document_bounds[run] + self._runs[run].document_start
-        return self._readers[run].gap(within)
+        within = document - self._document_bounds[run]
+        if not within:
+            return self.document_start(document), self.document_start(document + 1)
+        start, stop = self._readers[run].span(within + self._runs[run].document_start)
+        return start - self._shifts[run], stop - self._shifts[run]
+
+    def document_at(self, token: int) -> int:
+        return bisect_right(range(self.documents), token, key=self.document_start) - 1
+
+    def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Which of these tokens are learned."""
+        found = [
+            self._readers[run].mask(low + self._shifts[run], high - low)
+            for run, low, high in _overlaps(self._token_bounds, start, stop)
+        ]
+        return found[0] if len(found) == 1 else np.concatenate([np.empty(0, bool), *found])
+
+    def gaps(self, start: int, stop: int) -> Int64s:
+        """How many records of its piece were left out before each of these documents."""
+        found = [np.empty(0, OFFSET)]
+        for run, low, high in self._in_segments(start, stop):
+            found.append(self._readers[run].gaps(low, high))
+        return np.concatenate(found)
 
     def document_ends(self, start: int, stop: int) -> Int64s:
         """Where the documents from `start` up to `stop` end."""
         found = [np.empty(0, OFFSET)]
-        for run, low, high in _overlaps(self._document_bounds, start, stop):
-            shift = self._runs[run].document_start - self._document_bounds[run]
-            found.append(self._readers[run].ends(low + shift, high + shift) - self._shifts[run])
+        for run, low, high in self._in_segments(start, stop):
+            found.append(self._readers[run].ends(low, high) - self._shifts[run])
         return np.concatenate(found)
+
+    def document_bounds(self, start: int, stop: int) -> Int64s:
+        """Where the document `start` begins, and where each up to `stop` ends."""
+        if start:
+            return self.document_ends(start - 1, stop)
+        return np.insert(self.document_ends(0, stop), 0, 0)
 
     def document_starts_within(self, start: int, stop: int) -> Int64s:
         """The positions after `start` and before `stop` where a document begins; some twice."""
@@ -93,6 +121,12 @@ class RunReader:
                 end = self.document_ends(following, following + 1)
                 found.append(end[end == high])
         return np.concatenate(found)
+
+    def _in_segments(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Each run that ends some of these documents, with their numbers in its segment."""
+        for run, low, high in _overlaps(self._document_bounds, start, stop):
+            shift = self._runs[run].document_start - self._document_bounds[run]
+            yield run, low + shift, high + shift
 
 
 def _overlaps(bounds: list[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:

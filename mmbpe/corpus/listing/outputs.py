@@ -18,7 +18,7 @@ _STORE = frozenset(
         "scratch",
     }
 )
-_CACHE = frozenset({"manifest.json", "token_lengths.bin", "sources.bin"})
+_CACHE = frozenset({"manifest.json", "token_lengths.bin", "sources.bin", "segments"})
 _TOKENIZER = frozenset(
     {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
     | {"tokenizer.model", "chat_template.jinja", "vocab.json", "merges.txt", "meta.json"}

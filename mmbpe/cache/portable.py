@@ -1,0 +1,82 @@
+"""Writes a cache as a folder that needs nothing outside it.
+
+The ids are written anew, since a shared segment may also hold documents of other caches.
+"""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+from mmbpe.cache.cache_info import is_cache, is_portable
+from mmbpe.cache.cache_layout import (
+    CHECKSUM,
+    MANIFEST,
+    OWN_SEGMENTS,
+    SEGMENT_SUFFIX,
+    SOURCES,
+    TOKEN_LENGTHS,
+)
+from mmbpe.cache.export_chunks import chunks_of
+from mmbpe.cache.read.shard_start import records_before_shard
+from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
+from mmbpe.cache.segment import Run, SegmentWriter
+from mmbpe.errors import UsageError
+from mmbpe.jobs.work import OutputFile
+from mmbpe.runtime.files import drafting, make_folder, scratch_folder, sync_file, sync_folder
+
+_SEGMENT_TOKENS = 1 << 28
+
+
+def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
+    """The manifest comes last, so a folder that opens is whole. It replaces an earlier export."""
+    if folder.resolve() == cache.path:
+        raise UsageError(f"{folder} is the cache itself. Choose another folder.")
+    if (folder / MANIFEST).exists() and not (is_cache(folder) and is_portable(folder)):
+        raise UsageError(f"{folder} has a {MANIFEST} that is no export's. Choose another folder.")
+    manifest, segments = manifest_of(cache), folder / OWN_SEGMENTS
+    sources = manifest.sources
+    is_inside_file = sources and "shard_start" in sources
+    if is_inside_file and (records := records_before_shard(cache.path, manifest)) is not None:
+        sources = {**(sources or {}), "shard_start": {"records": records}}
+    make_folder(segments)
+    copied = [folder / TOKEN_LENGTHS] + [folder / SOURCES] * bool(sources)
+    with drafting(folder / MANIFEST) as drafts, scratch_folder(folder / ".mmbpe-export") as scratch:
+        runs = list(_write_segments(cache, segments, scratch))
+        sync_folder(segments)
+        for path in copied:
+            with (cache.path / path.name).open("rb") as original, drafts.open(path) as file:
+                shutil.copyfileobj(original, file)
+        replace(manifest, runs=runs, sources=sources, portable=True).write(scratch)
+        record = (scratch / MANIFEST).read_bytes()
+        drafts.write(folder / MANIFEST, record)
+        # An old manifest must never describe new files. An equal one does no harm.
+        if (folder / MANIFEST).exists() and (folder / MANIFEST).read_bytes() != record:
+            drafts.remove_old(folder / MANIFEST, folder / SOURCES)
+        drafts.publish(*copied)
+        drafts.publish(folder / MANIFEST)
+        kept = {run.segment.checksum for run in runs}
+        for path in segments.glob(f"*{SEGMENT_SUFFIX}"):
+            if CHECKSUM.fullmatch(path.stem) and path.stem not in kept:
+                path.unlink()
+    return [folder]
+
+
+def _write_segments(cache: TokenCache, folder: Path, scratch: Path) -> Iterator[Run]:
+    runs, compress, draft = runs_of(cache), manifest_of(cache).compressed, scratch / "segment"
+    for _, chunks in groupby(chunks_of(cache), lambda chunk: chunk.start // _SEGMENT_TOKENS):
+        with (
+            draft.open("wb") as file,
+            closing(SegmentWriter(OutputFile(file), scratch, cache.dtype, compress)) as writer,
+        ):
+            for start, stop, ends, first in chunks:
+                mask = runs.mask(start, stop) if runs.has_mask else None
+                writer.append(
+                    runs.ids(start, stop), ends, runs.gaps(first, first + len(ends)), mask
+                )
+            segment = writer.finish()
+        sync_file(draft)
+        draft.replace(segment.path_in(folder))
+        yield Run(segment, 0, segment.tokens, 0, segment.documents)

@@ -1,0 +1,222 @@
+"""Rows of whole documents. Saved states rely on this order, as on that of `order.py`.
+
+A cache's documents are divided into windows, each of short stripes from all over the cache. An
+epoch takes the windows in a new order and packs each anew, so only one is ever in memory. A window
+gives the same number of rows in every epoch, so a row is found from its number with no replay.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mmbpe.cache.read.token_cache import TokenCache, runs_of
+from mmbpe.errors import Error
+from mmbpe.kernels.packing import pack
+from mmbpe.loader.order import noise, shuffled
+from mmbpe.loader.rows import NO_LOSS, DataSplit, Rows, Sample
+from mmbpe.runtime.arrays import Int32s, Int64s, Integers, bounds_of, view
+from mmbpe.runtime.integrity import checksum
+
+_WINDOW_DOCUMENTS = 1 << 14
+_WINDOW_ROWS = 512  # a window's last row is half empty, so tiny documents get larger windows
+_LARGEST_WINDOW = 1 << 20
+_STRIPE_DOCUMENTS = 32
+_DOCUMENTS_COUNTED_AT_ONCE = 1 << 19
+_SPARE = 512  # one token in so many is left empty, so that most packings fit the rows
+_ATTEMPTS = 8
+_ROWS_SHUFFLED_AT_ONCE = 1024  # one long document may fill millions
+
+
+class PackedRows(Rows):
+    def __init__(
+        self,
+        caches: Sequence[TokenCache],
+        names: Sequence[str],
+        block_size: int,
+        split: DataSplit,
+        seed: int | None,
+    ) -> None:
+        super().__init__(caches, block_size, split)
+        self._packers = [
+            _Packer(cache, name, block_size, split, seed)
+            for cache, name in zip(caches, names, strict=True)
+        ]
+        self.sizes = [packer.rows for packer in self._packers]
+        self.cut_documents = sum(packer.cut_documents for packer in self._packers)
+
+    def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
+        size, (inputs, targets) = self._block_size, self._padding(count)
+        starts: list[Sequence[int] | Int64s] = []
+        for row_inputs, row_targets, (cache, row) in zip(inputs, targets, samples, strict=False):
+            runs, used, ends = runs_of(self._caches[cache]), 0, []
+            for document, part in self._packers[cache].parts_of(row):
+                first, end = runs.document_span(document)
+                start = first + (part if part >= 0 else (end - first) // size) * size
+                stop = min(start + size + 1, end)  # a cut loses no target
+                ids = np.frombuffer(runs.raw_ids(start, stop - start), runs.dtype)
+                row_inputs[used : used + len(ids)] = ids[:size]
+                learned = row_targets[used : used + len(ids) - 1]
+                learned[:] = ids[1:]
+                if runs.has_mask:
+                    learned[~runs.mask(start + 1, stop)] = NO_LOSS
+                used += len(ids)
+                ends.append(used)
+            starts.append([end for end in ends if end < size])
+        return (inputs, targets, *self._layout(count, starts)) if boundaries else (inputs, targets)
+
+    def documents(self, sample: Sample) -> list[int]:
+        return [document for document, _ in self._packers[sample[0]].parts_of(sample[1])]
+
+    def too_short(self, number: int) -> Error:
+        return Error(
+            f"{self._caches[number].path} has no token for the {self._split.name} split. "
+            "Leave it out, or change val_fraction."
+        )
+
+
+class _Window(NamedTuple):
+    """Documents go by their slots in the window. Each fills `length // block_size` whole rows, and
+    what is left of it is packed. The whole rows are numbered first."""
+
+    long_slots: Int32s
+    whole_bounds: Int64s  # by long slot
+    packed_slots: Int32s
+    packed_bounds: Int32s  # by packed row
+
+
+class _Packer:
+    """The rows of one cache."""
+
+    def __init__(
+        self, cache: TokenCache, name: str, block_size: int, split: DataSplit, seed: int | None
+    ) -> None:
+        self._cache, self._block_size, self._seed = cache, block_size, seed
+        self._key = int(checksum(name.encode()), 16)
+        self._documents = split.documents(cache)
+        count, tokens = len(self._documents), len(split.tokens(cache))
+        wanted = max(_WINDOW_DOCUMENTS, _WINDOW_ROWS * block_size * count // max(tokens, 1))
+        self._windows = max(-(-count // min(wanted, _LARGEST_WINDOW)), 1)
+        is_striped = self._windows > 1 and seed is not None
+        self._stripe = _STRIPE_DOCUMENTS if is_striped else max(-(-count // self._windows), 1)
+        self._stripes = max(-(-count // (self._stripe * self._windows)), 1)  # in a window
+
+        self.cut_documents, sizes = 0, []
+        for lengths in self._all_lengths():
+            self.cut_documents += int(np.count_nonzero(lengths > block_size))
+            whole, rests = np.divmod(lengths, block_size)
+            sizes.append(int(whole.sum()) + _rows_for(rests[rests > 0], block_size))
+        self._sizes, self.rows = np.array(sizes, np.int64), sum(sizes)
+        # The latest of each, beside what it is for.
+        self._epoch: tuple[int, Int64s, Int64s] | None = None
+        self._window: tuple[tuple[int, int], _Window] | None = None
+        self._page: tuple[tuple[int, int, int], Int64s] | None = None
+
+    def parts_of(self, row: int) -> list[tuple[int, int]]:
+        """Each document in a row, and which of its whole rows that is, or -1 for what is left."""
+        epoch, row = divmod(row, self.rows)
+        epoch *= self._seed is not None
+        windows, bounds = self._order_in(epoch)
+        turn = int(bounds.searchsorted(row, "right")) - 1
+        number, row = int(windows[turn]), row - int(bounds[turn])
+        if (latest := self._window) is None or latest[0] != (epoch, number):
+            latest = self._window = (epoch, number), self._packed(epoch, number)
+        window = latest[1]
+        if self._seed is not None:
+            row = self._shuffled(row, epoch, number)
+        if (packed := row - int(window.whole_bounds[-1])) >= 0:
+            first, stop = window.packed_bounds[packed : packed + 2]
+            parts = [(slot, -1) for slot in window.packed_slots[first:stop].tolist()]
+        else:
+            long = window.whole_bounds.searchsorted(row, "right") - 1
+            parts = [(int(window.long_slots[long]), row - int(window.whole_bounds[long]))]
+        stripe, first = self._stripe, self._documents.start + number * self._stripe
+        return [
+            (first + slot // stripe * stripe * self._windows + slot % stripe, part)
+            for slot, part in parts
+        ]
+
+    def _order_in(self, epoch: int) -> tuple[Int64s, Int64s]:
+        """The windows in an epoch's order, and the bounds of their rows."""
+        if (latest := self._epoch) is None or latest[0] != epoch:
+            windows = np.arange(self._windows)
+            if self._seed is not None:
+                windows = noise(self._windows, self._seed, self._key, epoch).argsort(kind="stable")
+            latest = self._epoch = epoch, windows, bounds_of(self._sizes[windows], np.int64)
+        return latest[1:]
+
+    def _shuffled(self, row: int, epoch: int, number: int) -> int:
+        page, within = divmod(row, _ROWS_SHUFFLED_AT_ONCE)
+        if (latest := self._page) is None or latest[0] != (epoch, number, page):
+            rows, first = int(self._sizes[number]), row - within
+            places = np.arange(first, min(first + _ROWS_SHUFFLED_AT_ONCE, rows))
+            seed = int(noise(1, self._seed or 0, self._key, epoch, number)[0])
+            latest = self._page = (epoch, number, page), shuffled(places, rows, seed, 0)
+        return int(latest[1][within])
+
+    def _packed(self, epoch: int, number: int) -> _Window:
+        whole, rests = np.divmod(self._lengths(number, number + 1)[0], self._block_size)
+        long_slots, slots = np.flatnonzero(whole), np.flatnonzero(rests)
+        rows = int(self._sizes[number] - whole.sum())
+        keys = (self._seed or 0, self._key, epoch, number)
+        order, bounds = _packed_into(rows, rests[slots], self._block_size, keys)
+        if self._seed is None:
+            order, bounds = _by_first_document(order, bounds)
+        whole_bounds = bounds_of(whole[long_slots], np.int64)
+        return _Window(
+            long_slots.astype(np.int32),
+            whole_bounds,
+            slots[order].astype(np.int32),
+            bounds.astype(np.int32),
+        )
+
+    def _all_lengths(self) -> Iterator[Int64s]:
+        at_once = max(_DOCUMENTS_COUNTED_AT_ONCE // (self._stripe * self._stripes), 1)
+        for first in range(0, self._windows, at_once):
+            yield from self._lengths(first, min(first + at_once, self._windows))
+
+    def _lengths(self, first: int, stop: int) -> Int64s:
+        """By window from `first` up to `stop`, and by slot. A slot with no document has 0."""
+        runs, width = runs_of(self._cache), (stop - first) * self._stripe
+        lengths = np.zeros((self._stripes, width), np.int64)
+        for stripe, row in enumerate(lengths):
+            start = (stripe * self._windows + first) * self._stripe
+            if documents := self._documents[start : start + width]:
+                bounds = runs.document_bounds(documents.start, documents.stop)
+                row[: len(documents)] = bounds[1:] - bounds[:-1]
+        by_window = lengths.reshape(self._stripes, stop - first, self._stripe).swapaxes(0, 1)
+        return by_window.reshape(stop - first, -1)
+
+
+def _rows_for(lengths: Int64s, capacity: int) -> int:
+    """As many as the packing of key 0 takes, which every epoch can fall back on."""
+    least = -(-int(lengths.sum()) * _SPARE // ((_SPARE - 1) * capacity))
+    return max(len(pack(lengths.astype(np.int32), capacity, 0)[1]), min(least, len(lengths)))
+
+
+def _packed_into(
+    rows: int, lengths: Int64s, capacity: int, keys: Sequence[int]
+) -> tuple[Int64s, Int64s]:
+    """The places in `lengths` row after row, and the bounds of exactly `rows` rows."""
+    for key in [*(noise(_ATTEMPTS, *keys, 0) >> 32).tolist(), 0]:
+        taken, ends = (
+            view(part, np.int32) for part in pack(lengths.astype(np.int32), capacity, key)
+        )
+        if len(ends) <= rows:
+            break
+    random = noise(len(lengths), *keys, 1).argsort(kind="stable")
+    order = np.empty(len(lengths), np.int64)  # equal lengths take their turns at random
+    order[taken.argsort(kind="stable")] = random[lengths[random].argsort(kind="stable")]
+    is_bound = np.zeros(len(lengths) + 1, bool)
+    is_bound[0] = is_bound[ends] = True
+    is_bound[random[~is_bound[random]][: rows - len(ends)]] = True  # spare rows halve others
+    return order, np.flatnonzero(is_bound)
+
+
+def _by_first_document(order: Int64s, bounds: Int64s) -> tuple[Int64s, Int64s]:
+    """The same rows, as near to the order of the cache as they can be."""
+    if not len(order):
+        return order, bounds
+    firsts, sizes = np.minimum.reduceat(order, bounds[:-1]), np.diff(bounds)
+    in_order = order[np.lexsort((order, firsts.repeat(sizes)))]
+    return in_order, bounds_of(sizes[firsts.argsort()], np.int64)

@@ -1,0 +1,126 @@
+"""How caches are cut into rows, and the plain way to do it: blocks that run across documents."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from mmbpe.cache.read.token_cache import TokenCache, runs_of
+from mmbpe.errors import Error
+from mmbpe.runtime.arrays import Int64s, Integers
+from mmbpe.runtime.sizes import counted
+
+NO_LOSS = -100  # the target that PyTorch's cross entropy ignores
+
+# A cache's number and a row of it. Rows count on through the epochs.
+Sample: TypeAlias = tuple[int, int]
+
+
+def blocks_in(tokens: int, block_size: int) -> int:
+    """A block's last target is the next block's first input, so one token is never an input."""
+    return max(tokens - 1, 0) // block_size
+
+
+class DataSplit(NamedTuple):
+    name: str  # "train" or "val"
+    val_fraction: float
+
+    def documents(self, cache: TokenCache) -> range:
+        """Validation takes the last documents of a cache: at least one, and never all."""
+        held_out = math.ceil(round(len(cache) * self.val_fraction, 6))
+        boundary = len(cache) - min(held_out, max(len(cache) - 1, 0))
+        return range(boundary) if self.name == "train" else range(boundary, len(cache))
+
+    def tokens(self, cache: TokenCache) -> range:
+        documents, start_of = self.documents(cache), runs_of(cache).document_start
+        return range(start_of(documents.start), start_of(documents.stop))
+
+
+class Rows(ABC):
+    sizes: list[int]  # by cache: its rows in an epoch
+    cut_documents: int | None = None
+
+    def __init__(self, caches: Sequence[TokenCache], block_size: int, split: DataSplit) -> None:
+        self._caches, self._block_size, self._split = caches, block_size, split
+
+    @abstractmethod
+    def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
+        """A batch of `count` rows. Those past the samples are padding."""
+
+    @abstractmethod
+    def documents(self, sample: Sample) -> list[int]:
+        """Those that have a token in the row, in its order."""
+
+    def too_short(self, number: int) -> Error:
+        cache, split = self._caches[number], self._split
+        part = f"The {split.name} split of " if split.val_fraction else ""
+        return Error(
+            f"{part}{cache.path} has {counted(len(split.tokens(cache)), 'token')}, and one block "
+            f"needs {self._block_size + 1:,}. Lower block_size{part and ' or change val_fraction'}."
+        )
+
+    def _padding(self, count: int) -> tuple[Int64s, Int64s]:
+        shape, id_ = (count, self._block_size), self._caches[0].eos_id or 0
+        return np.full(shape, id_, np.int64), np.full(shape, NO_LOSS, np.int64)
+
+    def _layout(self, count: int, starts: list[Sequence[int] | Int64s]) -> tuple[Int64s, Integers]:
+        """Each input's position in its sequence, and the sequences' bounds in the flat batch.
+
+        `starts` has, by row, where sequences begin besides the first.
+        """
+        begins = np.zeros((count, self._block_size), bool)
+        begins[:, 0] = True
+        for row, places in zip(begins, starts, strict=False):
+            row[places] = True
+        bounds = np.append(np.flatnonzero(begins), begins.size)
+        positions = np.arange(begins.size, dtype=np.int64) - bounds[:-1].repeat(np.diff(bounds))
+        return positions.reshape(begins.shape), bounds.astype(np.int32)
+
+
+class BlockRows(Rows):
+    def __init__(self, caches: Sequence[TokenCache], block_size: int, split: DataSplit) -> None:
+        super().__init__(caches, block_size, split)
+        ranges = [split.tokens(cache) for cache in caches]
+        self.sizes = [blocks_in(len(tokens), block_size) for tokens in ranges]
+        self._first_tokens = [tokens.start for tokens in ranges]
+        self._has_mask = any(runs_of(cache).has_mask for cache in caches)
+
+    def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
+        size, runs = self._block_size, runs_of
+        caches, firsts, sizes = self._caches, self._first_tokens, self.sizes
+        # `_start`, spelled out: a call for each row would show in the time of a batch.
+        data = b"".join(
+            [
+                runs(caches[k]).raw_ids(firsts[k] + row % sizes[k] * size, size + 1)
+                for k, row in samples
+            ]
+        )
+        rows = np.ndarray((len(samples), size + 1), runs(caches[0]).dtype, data)
+        batch: tuple[Integers, ...] = rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64)
+        if self._has_mask:
+            for targets, sample in zip(batch[1], samples, strict=True):
+                start = self._start(sample) + 1
+                targets[~runs(caches[sample[0]]).mask(start, start + size)] = NO_LOSS
+        if len(samples) < count:
+            padding = self._padding(count - len(samples))
+            batch = tuple(map(np.concatenate, zip(batch, padding, strict=True)))
+        if boundaries:
+            batch += self._layout(count, [self._document_starts(sample) for sample in samples])
+        return batch
+
+    def documents(self, sample: Sample) -> list[int]:
+        runs, start = runs_of(self._caches[sample[0]]), self._start(sample)
+        first, last = runs.document_at(start), runs.document_at(start + self._block_size - 1)
+        return list(
+            map(int, first + np.flatnonzero(np.diff(runs.document_bounds(first, last + 1))))
+        )
+
+    def _start(self, sample: Sample) -> int:
+        cache, row = sample
+        return self._first_tokens[cache] + row % self.sizes[cache] * self._block_size
+
+    def _document_starts(self, sample: Sample) -> Int64s:
+        runs, start = runs_of(self._caches[sample[0]]), self._start(sample)
+        return runs.document_starts_within(start, start + self._block_size) - start
