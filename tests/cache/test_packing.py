@@ -13,7 +13,6 @@ import mmbpe
 from mmbpe.loader import packing
 
 
-
 def packed(caches, **options):
     return mmbpe.Loader(
         caches, **{"batch_size": 4, "block_size": 256, "packing": "documents"} | options

@@ -1,0 +1,120 @@
+"""All that needs torch, transformers or datasets to read a cache, since they are slow to import."""
+
+import random
+import runpy
+import warnings
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import tokenizers
+import torch
+from cache.caches import documents, ids_of
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+from transformers import Trainer, TrainingArguments
+
+import mmbpe
+from mmbpe.cache.token_files import export_cache
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/fine_tune_on_chats.py")
+
+
+@pytest.fixture
+def chats(encode, oracle, tmp_path):
+    chatty = tokenizers.Tokenizer.from_str(oracle.to_str())
+    chatty.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    chatty.save(str(tmp_path / "tokenizer.json"))
+    rng, rows = random.Random(0), []
+    for _ in range(120):
+        turns = []
+        for word in rng.choices(["red", "green", "blue"], k=rng.randint(1, 3)):
+            turns.append({"role": "user", "content": f"Say {word}, {rng.randrange(999)}."})
+            turns.append({"role": "assistant", "content": f"It is {word}."})
+        rows.append({"messages": turns})
+    return encode(
+        texts=rows, tokenizer=tmp_path / "tokenizer.json", chat=True, chat_template="chatml"
+    )
+
+
+def loader_of(cache, **options):
+    return mmbpe.Loader(cache, **{"batch_size": 2, "block_size": 256, "epochs": 1} | options)
+
+
+def inputs_of(batches):
+    return [batch["input_ids"].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize(("workers", "packing"), [(0, None), (3, "documents")])
+def test_workers_keep_the_order_and_resume(chats, workers, packing):
+    loader = loader_of(chats, packing=packing, rank=1, world_size=2, boundaries=True)
+    next(loader)
+    dataset = loader.as_torch()
+    batches = list(DataLoader(dataset, batch_size=None, num_workers=workers))
+    assert len(batches) == len(dataset) == len(loader) - 1 > 5
+
+    stopped, resumed = (
+        StatefulDataLoader(dataset, batch_size=None, num_workers=workers) for _ in range(2)
+    )
+    first = inputs_of(islice(stopped, 4))
+    resumed.load_state_dict(stopped.state_dict())
+    assert first + inputs_of(resumed) == inputs_of(batches) == inputs_of(resumed)
+
+    for batch, (inputs, targets, positions, _) in zip(batches, loader, strict=True):
+        assert {type(tensor) for tensor in batch.values()} == {torch.Tensor}
+        assert np.array_equal(batch["input_ids"], inputs)
+        assert np.array_equal(batch["labels"][:, 1:], targets[:, :-1])
+        assert np.array_equal(batch["position_ids"], positions)
+
+
+def test_a_loader_in_each_worker_draws_a_warning(encode):
+    class Wrapper(IterableDataset):
+        def __iter__(self):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                next(loader)
+            yield str([warning.message for warning in caught])
+
+    loader = loader_of(encode(texts=documents(1)))
+    assert "as_torch" in next(iter(DataLoader(Wrapper(), batch_size=None, num_workers=2)))
+    assert list(DataLoader(Wrapper(), batch_size=None, num_workers=1)) == ["[]"]
+
+
+def test_the_example_learns_and_a_packed_row_has_the_loss_of_its_conversations(chats):
+    model = EXAMPLE["tiny_model"](chats.vocab_size)
+    state = EXAMPLE["fine_tune"](model, chats, epochs=4).state
+    steps = len(loader_of(chats, batch_size=4, block_size=512, packing="documents", epochs=4))
+    losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
+    assert state.global_step == steps and losses[-1] < losses[0] - 1.5
+
+    packed, alone = EXAMPLE["losses_of_a_row"](model, chats)
+    assert len(alone) > 2 and packed == pytest.approx(sum(alone), rel=1e-5)
+    model.config.use_cache = True  # the conversations then see each other, and that shows
+    assert EXAMPLE["losses_of_a_row"](model, chats)[0] != pytest.approx(sum(alone), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["blocks", "loader"])
+def test_the_trainer_shifts_once(chats, tmp_path, kind):
+    model = EXAMPLE["tiny_model"](chats.vocab_size)
+    inputs, targets = map(torch.from_numpy, next(loader_of(chats, batch_size=4, shuffle=False)))
+    logits = model(inputs).logits[:, :-1].flatten(0, 1)
+    expected = torch.nn.functional.cross_entropy(logits, targets[:, :-1].flatten()).item()
+    if kind == "blocks":
+        size, blocks = 4, mmbpe.BlockDataset(chats, 256, as_dict=True)
+        dataset = torch.utils.data.Subset(blocks, range(4))
+    else:
+        size, dataset = 2, loader_of(chats, shuffle=False, epochs=None).as_torch()
+    arguments = TrainingArguments(
+        tmp_path, per_device_train_batch_size=size, max_steps=1, save_strategy="no", use_cpu=True
+    )
+    loss = Trainer(model, arguments, train_dataset=dataset).train().training_loss
+    assert loss == pytest.approx(expected, rel=1e-5)
+
+
+def test_datasets_reads_a_parquet_export(chats, tmp_path):
+    (path,) = export_cache(chats, "parquet", tmp_path / "chats.parquet")
+    rows = datasets.Dataset.from_parquet(str(path), cache_dir=str(tmp_path / "datasets")).to_dict()
+    masks = [chats.loss_mask(number).astype(int).tolist() for number in range(len(chats))]
+    assert rows == {"input_ids": ids_of(chats), "assistant_masks": masks}
