@@ -48,6 +48,7 @@ def train(cache: mmbpe.TokenCache, steps: int) -> None:
         loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         if step == 1 or step % 10 == 0:
+            targets = targets[targets >= 0]  # a loss mask leaves the others out
             bits = loss.item() * targets.numel() / math.log(2)
             bits_per_byte = bits / byte_lengths[targets].sum()
             print(f"step {step}: loss {loss.item():.3f}, {bits_per_byte:.3f} bits per byte")

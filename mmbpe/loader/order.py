@@ -65,10 +65,10 @@ def shares_of(count: int, weights: Sequence[int]) -> list[int]:
 
 def noise(count: int, *keys: int) -> Integers:
     """Random uint64 values that depend on `keys` alone."""
-    state = np.zeros(1, np.uint64)
+    state: Integers = np.zeros(1, np.uint64)
     for key in keys:
         state = _mixed(state + np.uint64(key & _ALL_64))
-    return _mixed(state + np.arange(count, dtype=np.uint64))
+    return _mixed(np.add(state, np.arange(count, dtype=np.uint64)))
 
 
 def shuffled(draws: Int64s, blocks: int, seed: int, source: int) -> Int64s:

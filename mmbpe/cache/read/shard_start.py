@@ -3,6 +3,7 @@
 The shard's job never read them, so they are counted in the file when someone asks.
 """
 
+import os
 from pathlib import Path
 
 from mmbpe.cache.manifest import Manifest
@@ -22,6 +23,8 @@ def records_before_shard(cache: Path, manifest: Manifest) -> int | None:
         return int(start["records"])
     options = ReadOptions(**manifest.reading | {"whole_records": start["whole_records"]})
     try:
+        if not os.path.isfile(start["location"]):  # a look-up must not start a download
+            raise Error(f"There is no local file {start['location']}.")
         sources = list(list_sources([start["location"]], (), ReadStatistics()))
         if [list(source.version[:2]) for source in sources] != [start["version"]]:
             raise Error(f"{start['location']} has another size or time than it had.")

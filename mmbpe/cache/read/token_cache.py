@@ -75,7 +75,7 @@ class TokenCache:
     def token_byte_lengths(self) -> Int64s:
         """By id, the bytes of text that a token stands for; 0 for a special token.
 
-        Bits per byte is `summed_loss / math.log(2) / lengths[targets].sum()`.
+        Bits per byte is `summed_loss / math.log(2) / lengths[targets[targets >= 0]].sum()`.
         """
         with explained_os_errors(self._path):
             lengths = np.fromfile(self._path / TOKEN_LENGTHS, LENGTH).astype(np.int64)
