@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Unpack, overload
@@ -204,7 +205,8 @@ class _Training:
                 self.languages = Languages.of(
                     self.mix, parity, self.dev, place.scratch, self.options
                 )
-            needs = workspace.memory_needs(self.mix, self.settings.bpe_sizes, self.base)
+            parallel = chain(*self.languages.parallel) if self.languages else ()
+            needs = workspace.memory_needs(self.mix, self.settings.bpe_sizes, self.base, parallel)
             with start_workers(self.options, needs) as pool:
                 outcome = self._learn(pool, place)
                 if self.settings.algorithm == "unigram":

@@ -1,7 +1,7 @@
 """What a training run needs: memory, and a folder for its checkpoint and scratch files."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from mmbpe.tokenizer.encoder import encoder_memory
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.pages import symbol_dtype
 from mmbpe.training.mix import Mix
+from mmbpe.training.weighted_chunks import WeightedChunk
 
 # For each token:
 _ROUNDS_BYTES = 340  # its spelling, merge and place in the learner, and its part of a checkpoint
@@ -38,8 +39,10 @@ class Workspace(NamedTuple):
         return self.checkpoint.with_name("words")
 
 
-def memory_needs(mix: Mix, vocab_sizes: Sequence[int], base: Model | None) -> Needs:
-    longest = max(source.chunk.longest_word for source in mix.sources)
+def memory_needs(
+    mix: Mix, vocab_sizes: Sequence[int], base: Model | None, parallel: Iterable[WeightedChunk] = ()
+) -> Needs:
+    longest = max(source.chunk.longest_word for source in (*mix.sources, *parallel))
     page_bytes = _BYTES_PER_PAGE_SYMBOL * (PAGE_SYMBOLS + longest)
     copied = min(max(vocab_sizes), _MOST_TOKENS_ALWAYS_COPIED)
     vocabulary = vocabulary_copy_memory(copied, 0) + _APPLYING_BYTES * max(vocab_sizes)

@@ -87,6 +87,19 @@ def all_three_jobs(text, folder, **options):
     return mmbpe.encode(text, folder / "tokenizer", cache_dir=folder / "cache", **options)
 
 
+def test_parity_with_parallel_texts(cluster, large_text, tmp_path):
+    stores = [
+        mmbpe.ingest(large_text, tmp_path / size, max_bytes=size, workers=1)
+        for size in ("20K", "300K")
+    ]
+    dev = [tmp_path / "first.txt", tmp_path / "second.txt"]
+    for start, path in enumerate(dev):
+        path.write_text(large_text.read_text("utf-8")[5000 * start :][:5000], "utf-8")
+    options = {"parity": True, "parity_dev": dev, "global_merges": 20, "work_dir": tmp_path}
+    spread = mmbpe.train(stores, vocab_size=400, hot_pairs=150, ray=cluster.address, **options)
+    assert spread.fingerprint == mmbpe.train(stores, vocab_size=400, **options).fingerprint
+
+
 def test_killed_workers_change_no_byte(cluster, large_text, tmp_path, monkeypatch):
     from mmbpe.runtime.ray.cluster_pool import RayPool
 
