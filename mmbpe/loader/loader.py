@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.cache.read.token_cache import TokenCache, runs_of
+from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.errors import Error, UsageError, require_at_least, warn
 from mmbpe.loader.mixture import Entries, Mixture, check_shards
 from mmbpe.loader.plan import OrderPlan
@@ -171,10 +171,6 @@ class Loader:
         except ModuleNotFoundError as error:
             raise Error(f"as_torch needs PyTorch ({error}). Run `pip install torch`.") from error
         return (EndlessBatches if self._end is None else FiniteBatches)(self)
-
-    @property
-    def _has_mask(self) -> bool:
-        return any(runs_of(cache).has_mask for cache in self._plan.mixture.caches)
 
     @property
     def _first_step(self) -> int:

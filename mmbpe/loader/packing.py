@@ -49,7 +49,7 @@ class PackedRows(Rows):
         size, (inputs, targets) = self._block_size, self._padding(count)
         starts: list[Sequence[int] | Int64s] = []
         for row_inputs, row_targets, (cache, row) in zip(inputs, targets, samples, strict=False):
-            runs, used, ends = runs_of(self._caches[cache]), 0, []
+            runs, used, ends = self._runs[cache], 0, []
             for document, part in self._packers[cache].parts_of(row):
                 first, end = runs.document_span(document)
                 start = first + (part if part >= 0 else (end - first) // size) * size

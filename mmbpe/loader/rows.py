@@ -44,6 +44,8 @@ class Rows(ABC):
 
     def __init__(self, caches: Sequence[TokenCache], block_size: int, split: DataSplit) -> None:
         self._caches, self._block_size, self._split = caches, block_size, split
+        self._runs = [runs_of(cache) for cache in caches]
+        self.has_mask = any(runs.has_mask for runs in self._runs)
 
     @abstractmethod
     def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
@@ -85,24 +87,17 @@ class BlockRows(Rows):
         ranges = [split.tokens(cache) for cache in caches]
         self.sizes = [blocks_in(len(tokens), block_size) for tokens in ranges]
         self._first_tokens = [tokens.start for tokens in ranges]
-        self._has_mask = any(runs_of(cache).has_mask for cache in caches)
 
     def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
-        size, runs = self._block_size, runs_of
-        caches, firsts, sizes = self._caches, self._first_tokens, self.sizes
+        size, runs, firsts, sizes = self._block_size, self._runs, self._first_tokens, self.sizes
         # `_start`, spelled out: a call for each row would show in the time of a batch.
-        data = b"".join(
-            [
-                runs(caches[k]).raw_ids(firsts[k] + row % sizes[k] * size, size + 1)
-                for k, row in samples
-            ]
-        )
-        rows = np.ndarray((len(samples), size + 1), runs(caches[0]).dtype, data)
+        ids = [runs[k].raw_ids(firsts[k] + row % sizes[k] * size, size + 1) for k, row in samples]
+        rows = np.ndarray((len(samples), size + 1), runs[0].dtype, b"".join(ids))
         batch: tuple[Integers, ...] = rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64)
-        if self._has_mask:
+        if self.has_mask:
             for targets, sample in zip(batch[1], samples, strict=True):
                 start = self._start(sample) + 1
-                targets[~runs(caches[sample[0]]).mask(start, start + size)] = NO_LOSS
+                targets[~runs[sample[0]].mask(start, start + size)] = NO_LOSS
         if len(samples) < count:
             padding = self._padding(count - len(samples))
             batch = tuple(map(np.concatenate, zip(batch, padding, strict=True)))
@@ -111,7 +106,7 @@ class BlockRows(Rows):
         return batch
 
     def documents(self, sample: Sample) -> list[int]:
-        runs, start = runs_of(self._caches[sample[0]]), self._start(sample)
+        runs, start = self._runs[sample[0]], self._start(sample)
         first, last = runs.document_at(start), runs.document_at(start + self._block_size - 1)
         return list(
             map(int, first + np.flatnonzero(np.diff(runs.document_bounds(first, last + 1))))
@@ -122,5 +117,5 @@ class BlockRows(Rows):
         return self._first_tokens[cache] + row % self.sizes[cache] * self._block_size
 
     def _document_starts(self, sample: Sample) -> Int64s:
-        runs, start = runs_of(self._caches[sample[0]]), self._start(sample)
+        runs, start = self._runs[sample[0]], self._start(sample)
         return runs.document_starts_within(start, start + self._block_size) - start

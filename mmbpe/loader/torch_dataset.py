@@ -61,7 +61,7 @@ class _WorkerBatches:
         own._position += number * own._global_batch
         own._stride, own._planned, own._home = self._workers * own._global_batch, [], None
         own._boundaries = own._boundaries or own._plan.is_packed
-        self._learns_all = not (own._plan.is_packed or own._has_mask)
+        self._learns_all = not (own._plan.is_packed or own._plan.rows.has_mask)
 
     def __iter__(self) -> "_WorkerBatches":
         return self
