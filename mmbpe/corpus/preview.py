@@ -93,11 +93,9 @@ def _first_of_group(source: Source, options: ReadOptions, read: ReadStatistics) 
                     group.format = reading.recipe.format  # as its first bytes showed
     except Error as error:
         group.error = str(error)
-    if group.format not in (None, "text", "counts") and not group.error:
-        group.column, group.left_out = (
-            (found.columns or [quoted(options.columns)])[0],
-            found.left_out,
-        )
+    if found.columns or (options.columns and group.format not in (None, "text", "counts")):
+        group.column = ", ".join(found.columns) or quoted(options.columns)
+        group.left_out = found.left_out
     read.add(found)
     return group
 

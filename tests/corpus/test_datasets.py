@@ -107,6 +107,8 @@ def test_batches_orders_and_transforms_are_followed(dataset):
     upper = dataset.with_transform(lambda rows: {"text": [text.upper() for text in rows["text"]]})
     assert read(texts=upper) == [text.upper() for text in TEXTS]
     assert read(texts=[{"text": ["a", "b"]}], column="text[]") == ["a\nb"]
+    with pytest.warns(DataWarning, match=r"column='words\[\]'"):
+        assert read(texts=[{"words": ["a", "b"], "tags": [1, 2]}]) == ["a", "b"]
     with pytest.warns(DataWarning, match="item 2"):
         assert read(texts=pd.DataFrame({"text": ["a", 5, None, "b"]})) == ["a", "b"]
 

@@ -9,7 +9,9 @@ import pyarrow as pa
 import pytest
 from corpus_support import as_arrow, as_csv, as_jsonl, as_parquet, pieces, read, saved, shrink
 
+from mmbpe.corpus.reading.claims import ORDINARY_BYTES
 from mmbpe.errors import DataWarning, Error
+from mmbpe.runtime import budget
 
 pytestmark = pytest.mark.filterwarnings("error::mmbpe.DataWarning")
 
@@ -232,3 +234,11 @@ def test_an_option_changes_a_digest_only_where_it_applies(tmp_path):
     text, table = saved(tmp_path / "a.txt", "a"), saved(tmp_path / "a.csv", "a")
     assert pieces(text)[0].digest() == pieces(text, format="text", no_header=True)[0].digest()
     assert pieces(table)[0].digest() != pieces(table, no_header=True)[0].digest()
+
+
+def test_a_list_of_records_may_be_larger_than_memory(tmp_path):
+    path = saved(tmp_path / "a.json", json.dumps({"data": [{"text": "word " * 200}] * 30_000}))
+    with pytest.raises(Error, match="--records"):
+        read(path)
+    with budget.within(budget.Shares(1, 0, 0, ORDINARY_BYTES)):
+        assert len(read(path, records="data")) == 30_000

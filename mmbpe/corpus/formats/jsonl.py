@@ -1,5 +1,6 @@
 """JSON Lines. A kernel takes a top-level field; `json` takes odd lines and nested paths."""
 
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -66,9 +67,11 @@ def read(reading: Reading, blocks_of: LineSource = Reading.text_blocks) -> Itera
 
 
 def _first_records(block: bytes) -> Iterator[object]:
-    for line in _abridged_lines(iter([block]), _LONGEST_SAMPLE // 4):
-        with suppress(ValueError, RecursionError):
-            yield _decode(line.decode(errors="replace"))
+    is_long = block.find(b"\n") > _LONGEST_SAMPLE
+    for line in _abridged_lines(iter([block]), 64 * KIB) if is_long else io.BytesIO(block):
+        if len(line) <= _LONGEST_SAMPLE:  # a longer one must be claimed before it is parsed
+            with suppress(ValueError, RecursionError):
+                yield _decode(line.decode(errors="replace"))
 
 
 def _is_top_level(columns: tuple[str, ...]) -> bool:

@@ -25,7 +25,9 @@ _SIDE_FILE = re.compile(
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 # Source code has such names too, so they are side files only beside a dataset's own files.
-_BESIDE_TABLES = re.compile(r"_(?!.*\.(py|pyi|txt|md|rst)$).*|config\.json", re.DOTALL)
+_BESIDE_TABLES = re.compile(
+    r"_(?!.*\.(py|pyi|txt|md|rst|jsonl|csv|tsv)\b).*|config\.json", re.DOTALL
+)
 _TABLE = re.compile(r"_SUCCESS$|part-\d{5}|\w+=|.*\.(?i:jsonl|ndjson|parquet|arrow)(\.\w+)?$")
 _CARD_HEADER = re.compile(rb"\s*---\r?\n(.*?)\n---", re.DOTALL)
 _LONGEST_LIST = 16 * MIB

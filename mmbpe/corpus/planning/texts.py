@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmbpe.corpus.batch import Batch
-from mmbpe.corpus.reading.columns import WHOLE_RECORD, ColumnSurvey, steps_of
+from mmbpe.corpus.reading.columns import USUAL_NAMES, WHOLE_RECORD, ColumnSurvey, steps_of
 from mmbpe.corpus.reading.left_out import note_columns, text_sizes
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.records import items_of, record_batches
@@ -27,10 +27,11 @@ def batches_of_texts(texts: Iterable[object], reading: Reading, most: int) -> It
         yield from frame_batches(reading, items, most)
         return
     if first and _is_batch(first[0], reading):
-        if len(first[0]) == 1 and not getattr(texts, "__qualname__", "").endswith("Dataset.iter"):
-            (name,) = first[0]
-            doubt = f"Each item of the lists {name!r} in texts= is a document. To join each list"
-            reading.statistics.doubt("records", f"{doubt}, pass column='{name}[]'.")
+        name = str(next(iter(first[0])))
+        is_usual = len(first[0]) > 1 and any(usual in first[0] for usual in USUAL_NAMES)
+        if not is_usual and not getattr(texts, "__qualname__", "").endswith("Dataset.iter"):
+            doubt = "Each dict of lists in texts= is read as many rows. To join a list instead"
+            reading.statistics.doubt("records", f"{doubt}, name it as in column='{name}[]'.")
         items = (row for item in items for row in _rows_of(item))
     columns, records = _columns_of(
         iter(items_of(enumerate(items, 1), reading.recipe.records)), reading

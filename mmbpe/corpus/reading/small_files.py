@@ -15,6 +15,7 @@ SMALL_FILE_BYTES = 32 * KIB
 
 _HARMLESS = ("is_guess", "is_optional", "is_forced", "separator", "on_error")
 _BOM = "\ufeff".encode()
+_TELLING_BYTES = frozenset(b"{[ \t\n\r\f\v" + _BOM[:1])  # quicker to ask than the pattern
 
 
 @lru_cache(maxsize=64)
@@ -27,8 +28,7 @@ def is_one_document(data: bytes, recipe: Recipe) -> bool:
     return (
         bool(data)
         and b"\0" not in data
-        and not data.startswith(_BOM)
-        and not (recipe.is_guess and RECORD_START.match(data))
+        and not (data[0] in _TELLING_BYTES and (data.startswith(_BOM) or RECORD_START.match(data)))
         and not (recipe.separator and recipe.separator.encode() in data)
         and (data.isascii() or is_utf8(data))
         and not type_of(data)
