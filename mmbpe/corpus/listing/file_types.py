@@ -118,7 +118,7 @@ _SIGNED = [each for each in _TYPES if each.signature]
 _SIGNATURES = re.compile(b"|".join(b"(?:%b)()" % each.signature for each in _SIGNED), re.DOTALL)
 
 
-class Kind(NamedTuple):
+class NamedKind(NamedTuple):
     """What a name promises."""
 
     extension: str  # in lower case, under any compression's
@@ -135,7 +135,7 @@ class Kind(NamedTuple):
         return self.type is not None and self.type.is_unreadable and self.type.role != "dump"
 
 
-def kind_of(name: str) -> Kind:
+def kind_of(name: str) -> NamedKind:
     """`kind_of("a.JSONL.gz")` has the extension `.jsonl` and the compression `gzip`."""
     base = name[max(name.rfind("/"), name.rfind(os.sep)) + 1 :].lstrip(".")
     dot = base.find(".")
@@ -143,13 +143,13 @@ def kind_of(name: str) -> Kind:
 
 
 @lru_cache(maxsize=64)
-def _kind_of_suffixes(suffixes: str) -> Kind:
+def _kind_of_suffixes(suffixes: str) -> NamedKind:
     stem, extension = os.path.splitext(f"name{suffixes.lower()}")
     found, compression = _BY_EXTENSION.get(extension), None
     if found and found.role == "compression":
         extension, compression = os.path.splitext(stem)[1], found.name
         found = _BY_EXTENSION.get(extension)
-    return Kind(extension, compression, found)
+    return NamedKind(extension, compression, found)
 
 
 def type_of(head: bytes) -> FileType | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from mmbpe.corpus.listing.file_types import HEAD_BYTES, Kind, compression_of, kind_of
+from mmbpe.corpus.listing.file_types import HEAD_BYTES, NamedKind, compression_of, kind_of
 from mmbpe.corpus.read_options import DEFAULT_SEPARATOR, ReadOptions
 from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.corpus.reading.compression import inflate
@@ -122,7 +122,7 @@ def member_options(tar: Recipe) -> ReadOptions:
     )
 
 
-def _is_tar(source: Source, kind: Kind, options: ReadOptions) -> bool:
+def _is_tar(source: Source, kind: NamedKind, options: ReadOptions) -> bool:
     """As far as must be known now. With no such options, the worker finds a nameless one."""
     if kind.type:
         return kind.type.name == "tar"
@@ -150,7 +150,9 @@ def _format_with_records(source: Source, options: ReadOptions) -> str | None:
 
 
 @lru_cache(maxsize=64)  # a folder has many files of few kinds
-def _recipe_for(kind: Kind, format: str | None, is_named: bool, options: ReadOptions) -> Recipe:
+def _recipe_for(
+    kind: NamedKind, format: str | None, is_named: bool, options: ReadOptions
+) -> Recipe:
     is_guess, format = format is None, format or "text"
     is_tar = format == "tar"  # whose members may be of any format
     is_csv, is_text = is_tar or format == "csv", is_tar or format == "text"
