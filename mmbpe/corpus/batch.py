@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,7 +102,8 @@ def joined(batches: Sequence[Batch]) -> Batch:
     """Consecutive batches as one. No document may run from one of them into the next."""
     if len(batches) == 1:
         return batches[0]
-    labels: list[Any] = [*zip(*(batch[_FIRST_LABEL:] for batch in batches), strict=True)]
+    columns: Any = zip(*(batch[_FIRST_LABEL:] for batch in batches), strict=True)
+    labels: list[Any] = [None if each[0] is None else np.concatenate(each) for each in columns]
     return Batch(
         b"".join(batch.data for batch in batches),
         bounds_of(
@@ -110,7 +111,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
         ),
         batches[0].continued,
         batches[-1].unfinished,
-        *cast(list[Any], [None if each[0] is None else np.concatenate(each) for each in labels]),
+        *labels,
     )
 
 
