@@ -208,7 +208,9 @@ class Loader:
         if self._end is not None:
             positions = positions[positions < self._end]
         caches, rows = self._schedule.locate(positions)
-        samples = list(zip(self._numbers[caches].tolist(), rows.tolist(), strict=True))
+        caches = self._numbers[caches]
+        addresses = self._plan.rows.addresses(caches, rows)
+        samples = list(zip(caches.tolist(), addresses.tolist(), strict=True))
         return [samples[first : first + size] for first in range(0, len(steps) * size, size)]
 
     def _warn_if_in_each_worker(self) -> None:

@@ -14,7 +14,7 @@ from mmbpe.runtime.sizes import counted
 
 NO_LOSS = -100  # the target that PyTorch's cross entropy ignores
 
-# A cache's number and a row of it. Rows count on through the epochs.
+# A cache's number, and the address of a row in it.
 Sample: TypeAlias = tuple[int, int]
 
 
@@ -46,6 +46,10 @@ class Rows(ABC):
         self._caches, self._block_size, self._split = caches, block_size, split
         self._runs = [runs_of(cache) for cache in caches]
         self.has_mask = any(runs.has_mask for runs in self._runs)
+
+    def addresses(self, caches: Int64s, rows: Int64s) -> Int64s:
+        """What `read` finds rows by. Their numbers count on through the epochs."""
+        return rows
 
     @abstractmethod
     def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
@@ -86,18 +90,21 @@ class BlockRows(Rows):
         super().__init__(caches, block_size, split)
         ranges = [split.tokens(cache) for cache in caches]
         self.sizes = [blocks_in(len(tokens), block_size) for tokens in ranges]
-        self._first_tokens = [tokens.start for tokens in ranges]
+        self._first_tokens = np.array([tokens.start for tokens in ranges], np.int64)
+
+    def addresses(self, caches: Int64s, rows: Int64s) -> Int64s:
+        """Each block's first token."""
+        blocks = rows % np.maximum(self.sizes, 1)[caches]
+        return self._first_tokens[caches] + blocks * self._block_size
 
     def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
-        size, runs, firsts, sizes = self._block_size, self._runs, self._first_tokens, self.sizes
-        # `_start`, spelled out: a call for each row would show in the time of a batch.
-        ids = [runs[k].raw_ids(firsts[k] + row % sizes[k] * size, size + 1) for k, row in samples]
-        rows = np.ndarray((len(samples), size + 1), runs[0].dtype, b"".join(ids))
+        runs, width = self._runs, self._block_size + 1
+        data = b"".join([runs[cache].raw_ids(start, width) for cache, start in samples])
+        rows = np.ndarray((len(samples), width), runs[0].dtype, data)
         batch: tuple[Integers, ...] = rows[:, :-1].astype(np.int64), rows[:, 1:].astype(np.int64)
         if self.has_mask:
-            for targets, sample in zip(batch[1], samples, strict=True):
-                start = self._start(sample) + 1
-                targets[~runs[sample[0]].mask(start, start + size)] = NO_LOSS
+            for targets, (cache, start) in zip(batch[1], samples, strict=True):
+                targets[~runs[cache].mask(start + 1, start + width)] = NO_LOSS
         if len(samples) < count:
             padding = self._padding(count - len(samples))
             batch = tuple(map(np.concatenate, zip(batch, padding, strict=True)))
@@ -106,16 +113,12 @@ class BlockRows(Rows):
         return batch
 
     def documents(self, sample: Sample) -> list[int]:
-        runs, start = self._runs[sample[0]], self._start(sample)
+        runs, start = self._runs[sample[0]], sample[1]
         first, last = runs.document_at(start), runs.document_at(start + self._block_size - 1)
         return list(
             map(int, first + np.flatnonzero(np.diff(runs.document_bounds(first, last + 1))))
         )
 
-    def _start(self, sample: Sample) -> int:
-        cache, row = sample
-        return self._first_tokens[cache] + row % self.sizes[cache] * self._block_size
-
     def _document_starts(self, sample: Sample) -> Int64s:
-        runs, start = self._runs[sample[0]], self._start(sample)
+        runs, start = self._runs[sample[0]], sample[1]
         return runs.document_starts_within(start, start + self._block_size) - start
