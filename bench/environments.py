@@ -16,6 +16,7 @@ ORACLE = "tokenizers 0.23"
 RELEASE = "e001091"  # the commit of the last release
 _NUMPY = "numpy==2.4.6"
 PEERS = {
+    "datasets": ["datasets==5.2.0", "transformers==5.27.1", "jinja2==3.1.6"],
     "gigabpe": ["gigabpe==0.1.0"],
     "gigatoken": ["gigatoken==0.10.0", "awkward==2.15.1", _NUMPY],
     "ffbpe": ["ffbpe==0.1.10", _NUMPY],

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.cases import budget, encoding, parity, release, training, unigram, variants
+from bench.cases import budget, chat, encoding, parity, release, training, unigram, variants
 from bench.cases.case import Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
@@ -54,6 +54,13 @@ CASES = {
         "Ingest prose from other formats",
         variants.formats,
         (*_PROSE, "prose.jsonl", "prose.parquet", "prose.group.parquet"),
+    ),
+    "chat": Case(
+        "Encode 100,000 conversations",
+        chat.against_datasets,
+        _PROSE,
+        (chat.PEER, ORACLE),
+        chat.write_chats,
     ),
     "cache-hit": Case("A cache hit on code", encoding.cache_hit, _CODE),
     "loader": Case("A batch of 12 by 1,024 tokens", encoding.loader, _PROSE),

@@ -2,8 +2,8 @@
 
 A template loops over the messages. Marks go around each loop and at the start of each pass, so
 they hold however the template trims, splits or drops a content. They are set off by a lone
-surrogate, which no text can hold. The same rewriting calls `RenderLimits` wherever a template can run
-long or grow.
+surrogate, which no text can hold. The same rewriting calls `RenderLimits` wherever a template can
+run long or grow.
 """
 
 from collections.abc import Callable
@@ -122,7 +122,10 @@ def read(output: str) -> Marked:
                 turns.append(Turn(start, at, message))
     except (IndexError, ValueError):
         raise Unusable("the chat template cuts up its own output") from None
-    return Marked("".join(parts[::2]), turns, generations)
+    text = "".join(parts[::2])
+    # A loop that only looks through the messages may leave its white space behind.
+    turns = [turn for turn in turns if not text[turn.start : turn.end].isspace()]
+    return Marked(text, turns, generations)
 
 
 def _mark(kind: str) -> nodes.Output:

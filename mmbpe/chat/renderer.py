@@ -10,7 +10,8 @@ from mmbpe.chat.limits import OverLimit
 from mmbpe.chat.marks import Bounds, Marked
 from mmbpe.chat.settings import ChatSettings
 from mmbpe.chat.special_tokens import ESCAPE, TypedTokens, pattern_of
-from mmbpe.chat.template import ChatTemplate
+from mmbpe.chat.template import TOOL_CALLS, TOOLS, ChatTemplate, in_parts
+from mmbpe.chat.turns import TurnFinder
 from mmbpe.corpus.reading.columns import Unusable
 from mmbpe.errors import Error, warn
 from mmbpe.runtime.integrity import Json
@@ -24,6 +25,7 @@ _LOOKS_SPECIAL = re.compile(r"<[|｜][^<>\s]+>|<(?:start|end)_of_turn>")
 class Rendered(NamedTuple):
     text: str  # with `ESCAPE` inside each special token that is to stay text
     learned: list[Bounds]  # in order
+    left_out: list[str]  # what the conversation has and the template never writes
 
 
 class Renderer:
@@ -36,7 +38,7 @@ class Renderer:
         self._typed = TypedTokens(token for token in model.special_ids if token not in allowed)
         self._template = lru_cache(maxsize=16)(self._new_template)
         try:
-            self._sample = self._template(False, "{}").sample()
+            self._sample = self._template(False, "{}")[0].sample()
         except OverLimit as excess:
             raise Error(
                 f"The chat template {excess} on a trial of two messages. Mend it."
@@ -56,12 +58,14 @@ class Renderer:
         has_tools = "tools" in variables
         # A record's switches, such as enable_thinking, may change how a turn begins.
         switches = {name: value for name, value in variables.items() if type(value) is bool}
-        template = self._template(has_tools, json.dumps(switches) if switches else "{}")
+        template, turns = self._template(has_tools, json.dumps(switches) if switches else "{}")
         messages = [
             self._with_text(message, template) if type(message.get("content")) is list else message
             for message in messages
         ]
-        if typed := self._typed.first_in([messages, variables]):
+        if template.takes_only_parts:
+            messages = list(map(in_parts, messages))
+        if typed := self._typed.first_in_messages(messages) or self._typed.first_in(variables):
             as_typed = template.render(messages, variables, size)
             messages, variables = self._typed.escaped([messages, variables])
             marked = template.render(messages, variables, size)
@@ -72,25 +76,29 @@ class Renderer:
                 )
         else:
             marked = template.render(messages, variables, size)
-        return Rendered(marked.text, self._learned(template, marked, messages, unlearned))
+        learned = self._learned(turns, marked, messages, unlearned)
+        held = {message["role"] for message in messages} - {"user", ASSISTANT}
+        held.update([TOOL_CALLS] * any(message.get("tool_calls") for message in messages))
+        held.update([TOOLS] * bool(variables.get("tools")))
+        return Rendered(marked.text, learned, [*filter(template.leaves_out, held)])
 
     def _learned(
         self,
-        template: ChatTemplate,
+        turns: TurnFinder | None,
         marked: Marked,
         messages: list[Json],
         unlearned: frozenset[int],
     ) -> list[Bounds]:
         if not marked.text:
             raise Unusable("the chat template writes nothing for it")
-        if self._settings.train_on == "all":
+        if turns is None:
             return [(0, len(marked.text))]
         answers = (at for at, message in enumerate(messages) if message["role"] == ASSISTANT)
         wanted = [at for at in answers if at not in unlearned]
         if not wanted:
             raise Unusable("it has no message of the assistant to learn")
         wanted = wanted[-1:] if self._settings.train_on == "last" else wanted
-        if learned := template.learned(marked, messages, wanted):
+        if learned := turns.learned(marked, messages, wanted):
             return learned
         raise Unusable("the chat template writes nothing to learn for it")
 
@@ -113,14 +121,19 @@ class Renderer:
         ]
         return {**message, "content": parts}
 
-    def _new_template(self, has_tools: bool, switches: str) -> ChatTemplate:
+    def _new_template(
+        self, has_tools: bool, switches: str
+    ) -> tuple[ChatTemplate, TurnFinder | None]:
         settings = self._settings
         source = settings.tools_template if has_tools else settings.template
         variables = {**settings.roles, **settings.options, **json.loads(switches)}
-        template = ChatTemplate(source, variables, settings.date, self._special)
-        if settings.train_on != "all":
-            template.study()
-        return template
+        template = ChatTemplate(source, variables, settings.date)
+        return template, None if settings.train_on == "all" else TurnFinder(template, self._special)
+
+
+def left_out_warning(what: str, name: str) -> str:
+    what = what if what in (TOOLS, TOOL_CALLS) else f'messages of the role "{what[:40]}"'
+    return f"{name} has {what}, which the chat template leaves out. Another one may write them."
 
 
 def _text_of(part: Any) -> str | None:

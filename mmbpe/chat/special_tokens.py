@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from mmbpe.corpus.reading.columns import Unusable
+from mmbpe.runtime.integrity import Json
 
 # Noncharacters. Put inside a token, they hide it; the splitter takes them out after its search.
 ESCAPE = "\ufdd0\ufdef"
@@ -28,12 +29,21 @@ def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 class TypedTokens:
     def __init__(self, special: Iterable[str]) -> None:
-        self._pattern = pattern_of([*special, ESCAPE])
+        self._pattern = pattern_of(special)
         self._starts = re.compile(f"(?=({self._pattern.pattern}))")  # of those that overlap too
+
+    def first_in_messages(self, messages: list[Json]) -> str | None:
+        """As `first_in`, with one search where the messages hold only strings."""
+        try:
+            return self.first_in("\0".join([text for each in messages for text in each.values()]))
+        except TypeError:
+            return self.first_in(messages)
 
     def first_in(self, value: Any) -> str | None:
         """A special token in any string of plain data."""
         if type(value) is str:
+            if ESCAPE in value:
+                raise Unusable(f"it holds the noncharacters {ESCAPE!a}, which are reserved")
             match = self._pattern.search(value)
             return match and match[0]
         if type(value) is dict:
@@ -49,7 +59,7 @@ class TypedTokens:
             return value
         cuts = [0]
         for match in self._starts.finditer(value):
-            if len(match[1]) == 1 or match[1] == ESCAPE:
-                raise Unusable(f"{match[1]!r} cannot be kept as text")
+            if len(match[1]) == 1:
+                raise Unusable(f"the special token {match[1]} cannot be kept as text")
             cuts.append(match.start() + 1)
         return ESCAPE.join(map(value.__getitem__, map(slice, cuts, [*cuts[1:], None])))

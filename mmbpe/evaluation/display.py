@@ -22,19 +22,28 @@ def columns_taken(text: str) -> int:
 
 
 def token_lines(
-    tokens: Sequence[bytes], ids: Sequence[int], *, width: int, colour: bool
+    tokens: Sequence[bytes],
+    ids: Sequence[int],
+    *,
+    width: int,
+    colour: bool,
+    learned: Sequence[bool] | None = None,
 ) -> Iterator[str]:
-    """Lines of tokens, each above a line of their ids. A line ends where one of the text does."""
+    """Lines of tokens, each above a line of their ids. A line ends where one of the text does.
+
+    With `learned`, only those tokens are coloured, and a star follows each of their ids.
+    """
     top: list[str] = []
     bottom: list[str] = []
     taken = 0
     for index, (token, id_) in enumerate(zip(tokens, ids, strict=True)):
-        text, number = visible(token), str(id_)
+        text, number = visible(token), str(id_) + "*" * bool(learned and learned[index])
         columns = max(columns_taken(text), len(number))
         if top and (taken + columns > width or tokens[index - 1].endswith(b"\n")):
             yield from _row(top, bottom, colour)
             top, bottom, taken = [], [], 0
         style = f"38;5;16;48;5;{_BACKGROUNDS[index % len(_BACKGROUNDS)]}"
+        style = "2" if learned and not learned[index] else style
         top.append(_styled(text, style, colour) + " " * (columns - columns_taken(text)))
         bottom.append(number.ljust(columns))
         taken += columns + 1

@@ -110,3 +110,16 @@ def learned(theirs, ids, mask):
     return [
         theirs.decode([id_ for id_, _ in pairs]) for is_learned, pairs in stretches if is_learned
     ]
+
+
+def contents(cache):
+    return [(ids.tolist(), cache.loss_mask(at).tolist()) for at, ids in enumerate(cache)]
+
+
+def learned_in(cache, theirs):
+    return [learned(theirs, *document) for document in contents(cache)]
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path

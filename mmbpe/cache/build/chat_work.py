@@ -12,12 +12,13 @@ import numpy as np
 from mmbpe.cache.build.encoding_work import EncodeDocuments
 from mmbpe.cache.segment import SegmentWriter
 from mmbpe.chat.conversation import ConversationParser
-from mmbpe.chat.encoder import ChatEncoder
+from mmbpe.chat.encoder import UNCERTAIN, ChatEncoder
 from mmbpe.chat.limits import OverLimit
-from mmbpe.chat.renderer import Rendered, Renderer
+from mmbpe.chat.renderer import Rendered, Renderer, left_out_warning
 from mmbpe.chat.settings import ChatSettings
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, documents_of
 from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.corpus.reading.columns import Unusable
 from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.whole_records import PLACE_BYTES, place_of
@@ -26,8 +27,11 @@ from mmbpe.errors import Error
 from mmbpe.jobs.work import OutputFile, TaskInput
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.sizes import format_size
 
 _CHARACTERS_AT_ONCE = BATCH_BYTES // 4  # a template may write far more than its records hold
+_ORDINARY_RECORD = BATCH_BYTES // 2
+_BYTES_PER_RECORD_BYTE = 64  # as strings of up to four bytes a character, ids and their positions
 
 
 class _Waiting(NamedTuple):
@@ -62,6 +66,8 @@ class EncodeChats(EncodeDocuments):
         size = 0
         rows = zip(documents_of(batch), owners.tolist(), batch.records.tolist(), strict=True)
         for document, owner, record in rows:
+            if len(document) > _ORDINARY_RECORD and not self._may_hold(len(document), owner):
+                continue  # only while the whole job is measured, to name a budget
             place = document[:PLACE_BYTES]
             try:
                 conversation = parser.parse(document[PLACE_BYTES:].decode())
@@ -75,6 +81,10 @@ class EncodeChats(EncodeDocuments):
             else:
                 waiting.append(_Waiting(rendered, owner, record, place))
                 size += len(rendered.text)
+                for what in rendered.left_out:
+                    self._found[owner].doubt(
+                        what, left_out_warning(what, self._pieces[owner].source.name)
+                    )
             if parser.replaced:
                 name = self._pieces[owner].source.name
                 self._found[owner].add(ReadStatistics(replaced=parser.replaced, replaced_in=[name]))
@@ -92,8 +102,7 @@ class EncodeChats(EncodeDocuments):
         )
         if not encoded.is_certain.all():
             for each in compress(waiting, ~encoded.is_certain):
-                fault = "its learned tokens cannot be found for certain"
-                self._reading(each.owner).skip(*place_of(each.place), fault)
+                self._reading(each.owner).skip(*place_of(each.place), UNCERTAIN)
             self._store([*compress(waiting, encoded.is_certain)], writer, counts)
         elif encoded.dropped and waiting[0].owner != waiting[-1].owner:
             for _, own in groupby(waiting, attrgetter("owner")):  # to learn whose bytes those were
@@ -105,6 +114,10 @@ class EncodeChats(EncodeDocuments):
             counts[2, owners[0]] += encoded.dropped
             gaps = self._count(counts, encoded.offsets, owners, records)
             writer.append(encoded.ids, encoded.offsets[1:], gaps, encoded.mask)
+
+    def _may_hold(self, size: int, owner: int) -> bool:
+        reason = f"for a conversation of {format_size(size)} in {self._pieces[owner].source.name}"
+        return MemoryClaims().admit("chat", _BYTES_PER_RECORD_BYTE * size, reason)
 
     def _reading(self, owner: int) -> Reading:
         """To report to. A record's place already counts the earlier parts of its stream."""

@@ -42,16 +42,19 @@ def is_untyped(kind: Any) -> bool:
     return isinstance(kind, pa.JsonType | pa.MapType) or any(map(is_untyped, inner))
 
 
-def plain_rows(rows: Any) -> list[Any]:
-    """The rows as JSON Lines would give them."""
+def plain_rows(rows: Any, *, is_sparse: bool = False) -> list[Any]:
+    """The rows as JSON Lines would give them.
+
+    A struct has the keys of all rows. With `is_sparse`, those that are null in a row are left out.
+    """
     plain: list[Any] = rows.to_pylist()
     for field in rows.schema:
-        for row in plain if is_untyped(field.type) else ():
-            row[field.name] = _plain(row[field.name], field.type)
+        for row in plain if is_sparse or is_untyped(field.type) else ():
+            row[field.name] = _plain(row[field.name], field.type, is_sparse)
     return plain
 
 
-def _plain(value: Any, kind: Any) -> object:
+def _plain(value: Any, kind: Any, is_sparse: bool) -> object:
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):
@@ -60,11 +63,12 @@ def _plain(value: Any, kind: Any) -> object:
         except (ValueError, RecursionError):
             return value
     if isinstance(kind, pa.MapType):
-        return {str(key): _plain(item, kind.item_type) for key, item in value}
+        return {str(key): _plain(item, kind.item_type, is_sparse) for key, item in value}
     if isinstance(kind, pa.StructType):
-        return {field.name: _plain(value[field.name], field.type) for field in kind}
+        fields = (field for field in kind if not is_sparse or value[field.name] is not None)
+        return {field.name: _plain(value[field.name], field.type, is_sparse) for field in fields}
     is_list = isinstance(value, list) and hasattr(kind, "value_type")
-    return [_plain(item, kind.value_type) for item in value] if is_list else value
+    return [_plain(item, kind.value_type, is_sparse) for item in value] if is_list else value
 
 
 def slices(rows: Any) -> Iterator[Any]:

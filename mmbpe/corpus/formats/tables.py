@@ -152,7 +152,8 @@ def records_of(
     for part in slices(rows.select(fields_read(reading, columns, rows.schema))):
         if len(part) == 1:
             _claim_row(reading, bytes_of(part))
-        yield from items_of(enumerate(plain_rows(part), first_row), reading.recipe.records)
+        plain = plain_rows(part, is_sparse=reading.recipe.whole_records)
+        yield from items_of(enumerate(plain, first_row), reading.recipe.records)
         first_row += len(part)
 
 

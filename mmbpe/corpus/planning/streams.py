@@ -63,6 +63,8 @@ class Spooler:
             is_whole=False,
             whole_records=reading.recipe.whole_records,
             group_by=reading.recipe.group_by,
+            # Only a whole record can still be found bad once it is spooled.
+            on_error=reading.recipe.on_error if reading.recipe.whole_records else "skip",
             sample=reading.recipe.sample,
             seed=reading.recipe.seed,
             max_doc_chars=reading.recipe.max_doc_chars,
