@@ -42,6 +42,7 @@ class Marked(NamedTuple):
     text: str
     turns: list[Turn]
     generations: list[Bounds]
+    insertions: set[int]  # where another message is written inside a turn, as a tool's result
 
 
 class GenerationTag(Extension):
@@ -92,6 +93,7 @@ def read(output: str) -> Marked:
     parts = output.split(_EDGE)
     turns: list[Turn] = []
     generations: list[Bounds] = []
+    insertions: set[int] = set()
     owner = outer = ""  # of the text here and of that around this loop: + and an id, -, or nothing
     is_claimed = True  # whether this pass knows its message
     loops: list[tuple[str, str, bool]] = []
@@ -120,12 +122,14 @@ def read(output: str) -> Marked:
                 if turns and turns[-1][1:] == (start, message):
                     start = turns.pop().start
                 turns.append(Turn(start, at, message))
+            elif text and len(outer) > 1:
+                insertions.add(start)
     except (IndexError, ValueError):
         raise Unusable("the chat template cuts up its own output") from None
     text = "".join(parts[::2])
     # A loop that only looks through the messages may leave its white space behind.
     turns = [turn for turn in turns if not text[turn.start : turn.end].isspace()]
-    return Marked(text, turns, generations)
+    return Marked(text, turns, generations, insertions)
 
 
 def _mark(kind: str) -> nodes.Output:

@@ -53,10 +53,10 @@ class TurnFinder:
             turns = [turn for turn, is_chosen in zip(turns, chosen, strict=True) if is_chosen]
         if self._template.has_generation_tags:
             return [block for block in blocks if block[0] < block[1]]
-        return [said for turn in turns if (said := self._said_in(marked.text, turn))]
+        return [said for turn in turns if (said := self._said_in(marked, turn))]
 
-    def _said_in(self, text: str, turn: Turn) -> Bounds | None:
-        start, end, _ = turn
+    def _said_in(self, marked: Marked, turn: Turn) -> Bounds | None:
+        text, (start, end, _) = marked.text, turn
         for header in self._headers:
             if text.startswith(header, start, end):
                 start += len(header)
@@ -65,7 +65,8 @@ class TurnFinder:
             if text.endswith(trailer, start, end):
                 end -= len(trailer)
                 break
-        if self._is_ended_by_next and (token := self._token_after(text, end)):
+        is_open = self._is_ended_by_next or end in marked.insertions
+        if is_open and (token := self._token_after(text, end)):
             end = token.end()
         return (start, end) if start < end else None
 
@@ -101,13 +102,13 @@ class TurnFinder:
         return HEARD not in said and said.count(SAID) == whole.text.count(SAID)
 
     def _all_said(self, marked: Marked) -> str:
-        stretches = (self._said_in(marked.text, turn) for turn in marked.turns)
+        stretches = (self._said_in(marked, turn) for turn in marked.turns)
         return " ".join(marked.text[start:end] for start, end in filter(None, stretches))
 
     def _prompt_after(self, messages: list[Json]) -> str:
         """The part of the generation prompt that, in a finished turn, is the turn's own."""
         prompted = self._template.trial(messages, add_generation_prompt=True).text
-        text, turns, _ = self._template.trial([*messages, ANSWER])
+        text, turns, *_ = self._template.trial([*messages, ANSWER])
         start = next((start for start, end, _ in turns if SAID in text[start:end]), len(text))
         return prompted[start:] if prompted[:start] == text[:start] else ""
 

@@ -75,8 +75,10 @@ def test_qwen_3_drops_earlier_reasoning_and_the_mask_follows(encode, saved, qwen
 def test_tokens_are_placed_under_any_normalizing(name, style, flags, encode, tmp_path):
     theirs = save_tokenizer(tmp_path / "tokenizer", template(name), style, **flags)
     rng = random.Random(1)
+    # transformers learns a header's last token if that strips the space before an answer.
+    space = "" if flags.get("rstrip") else " "
     records = [
-        {"messages": turns(*(" " * n + "a" + odd_text(rng) for n in range(4)))} for _ in range(60)
+        {"messages": turns(*(space * n + "a" + odd_text(rng) for n in range(4)))} for _ in range(60)
     ]
     ours = contents(encode(texts=records, tokenizer=tmp_path / "tokenizer"))
     expected = [applied(theirs, record) for record in records]
