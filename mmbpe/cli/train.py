@@ -37,8 +37,7 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 @click.option(
     "--algorithm",
     type=click.Choice(["bpe", "unigram"]),
-    default="bpe",
-    help="Learn merges, or pieces with probabilities. [default: bpe]",
+    help="Learn merges, or pieces with probabilities. [default: the template's, or bpe]",
 )
 @click.option(
     "--unit",

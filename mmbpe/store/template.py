@@ -9,6 +9,7 @@ from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.conventions import Conventions
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.post_processor import named_ids
+from mmbpe.tokenizer.segmenters import Unigram
 from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of
 from mmbpe.tokenizer.word_rules import rules_for_training
 
@@ -28,6 +29,8 @@ def from_template(
     contents = {token.content for token in tokens}
     roles = {role: name for role, name in model.role_names().items() if name in contents}
     rules, defaults = rules_for_training(model), {"unit": model.unit, **roles}
+    if isinstance(model.segmenter, Unigram):
+        defaults["algorithm"] = "unigram"
     if stored and stored["defaults"]:
         # The first release knew fewer roles, and cut no words where the template cuts none.
         if stored["defaults"].items() <= defaults.items():

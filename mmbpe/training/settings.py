@@ -21,7 +21,7 @@ Algorithm: TypeAlias = Literal["bpe", "unigram"]
 class TrainKeywords(TypedDict, total=False):
     """All the keywords of `train`, for its overloads."""
 
-    algorithm: Algorithm
+    algorithm: Algorithm | None
     unit: Unit | None
     alphabet_size: int | None
     special: str | Sequence[str]

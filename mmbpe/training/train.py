@@ -72,7 +72,7 @@ def train(
     output: StrPath | None = None,
     *,
     vocab_size: int | Sequence[int] | None = None,
-    algorithm: Algorithm = "bpe",
+    algorithm: Algorithm | None = None,
     unit: Unit | None = None,
     alphabet_size: int | None = None,
     special: str | Sequence[str] = (),
@@ -118,7 +118,7 @@ def train(
     32000
     """
     check_algorithm(
-        algorithm,
+        "bpe" if algorithm is None else algorithm,
         extend=extend is not None,
         keep_merges=keep_merges is not None,
         add_tokens=add_tokens is not None,
@@ -130,6 +130,9 @@ def train(
     sizes = asked_sizes(vocab_size, add_tokens, extends=extend is not None)
     dev = [*map(user_path, [parity_dev] if isinstance(parity_dev, str | PathLike) else parity_dev)]
     mix = Mix(stores, balance, weigh=not parity or bool(dev))
+    if algorithm is None:  # that of the template, unless an option is for BPE alone
+        needs_bpe = extend is not None or parity
+        algorithm = "bpe" if needs_bpe else mix.defaults.get("algorithm", "bpe")
     settings = Settings(
         vocab_sizes=sizes,
         algorithm=algorithm,

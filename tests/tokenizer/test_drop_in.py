@@ -19,7 +19,7 @@ from mmbpe.tokenizer.formats import hf_classes
 
 GPT2, ROBERTA = "openai-community/gpt2", "FacebookAI/roberta-base"
 SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
-T5, XLMR, WHISPER = "google-t5/t5-small", "FacebookAI/xlm-roberta-base", "openai/whisper-tiny"
+T5, WHISPER = "google-t5/t5-small", "openai/whisper-tiny"
 CHAT = [{"role": "user", "content": "import os"}, {"role": "assistant", "content": "def f"}]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
 SAMPLES = ["Hello  world's 12345 x", "e\u0301 it'S\n\n 2024", "<think> a<|endoftext|> b", "<pad>"]
@@ -95,7 +95,7 @@ MODELS = [GPT2, ROBERTA, SMOL, PYTHIA, "llama2", "gemma3"]
 
 
 @pytest.mark.filterwarnings("ignore:.*has no merges.txt")
-@pytest.mark.parametrize("source", [*MODELS, WHISPER], indirect=True)
+@pytest.mark.parametrize("source", [*MODELS, WHISPER, T5], indirect=True)
 def test_saved_retrained_and_extended_act_as_the_original(source, texts, tmp_path):
     original = AutoTokenizer.from_pretrained(source)
     expected = behaviour(original)
@@ -104,13 +104,14 @@ def test_saved_retrained_and_extended_act_as_the_original(source, texts, tmp_pat
     assert behaviour(AutoTokenizer.from_pretrained(tmp_path / "saved")) == expected
 
     store = mmbpe.ingest(texts=texts[:8], output=tmp_path / "store", template=loaded, workers=1)
-    mmbpe.train(store, tmp_path / "new", vocab_size=2500, workers=1)
+    new = mmbpe.train(store, tmp_path / "new", vocab_size=2500, workers=1)
+    assert new._model.segmenter.name == loaded._model.segmenter.name
     retrained = behaviour(AutoTokenizer.from_pretrained(tmp_path / "new"))
     assert retrained == expected
     if source != WHISPER:  # whose class cannot
         assert retrained == behaviour(original.train_new_from_iterator([texts[:8]], 600))
 
-    if source not in (GPT2, PYTHIA, WHISPER):  # they would show nothing more
+    if source not in (GPT2, PYTHIA, WHISPER, T5):  # nothing more to show, or not BPE
         size = loaded.vocab_size + 100
         extended = mmbpe.train(store, vocab_size=size, extend=loaded, workers=1)
         assert behaviour(extended.to_transformers()) == expected
