@@ -53,7 +53,8 @@ def install_checkout(data: Path) -> Path:
             shutil.copy(ROOT / name, Path(copy) / name)
             if name != "README.md":  # which every run rewrites
                 digest.update(name.encode() + (ROOT / name).read_bytes())
-        return _install(data, OURS, [copy, "matplotlib>=3.9"], digest.hexdigest())
+        tools = ["matplotlib>=3.9", "moto[s3]>=5.1", "flask>=3", "flask-cors>=5"]
+        return _install(data, OURS, [f"{copy}[s3]", *tools], digest.hexdigest())
 
 
 def git(*arguments: str) -> str:

@@ -24,7 +24,7 @@ class Case:
 
 
 def ingest(
-    corpus: Path, *options: object, pattern: str = "gpt2", store: object = "store"
+    corpus: Path | str, *options: object, pattern: str = "gpt2", store: object = "store"
 ) -> Command:
     return cli("ingest", corpus, "-o", store, "--pattern", pattern, *options)
 

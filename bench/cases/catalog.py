@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.cases import budget, chat, encoding, parity, release, training, unigram, variants
+from bench.cases import budget, chat, encoding, parity, release, remote, training, unigram, variants
 from bench.cases.case import Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
@@ -62,6 +62,7 @@ CASES = {
         (chat.PEER, ORACLE),
         chat.write_chats,
     ),
+    "bucket": Case("Ingest prose from a bucket", remote.bucket, ("prose.jsonl",)),
     "cache-hit": Case("A cache hit on code", encoding.cache_hit, _CODE),
     "loader": Case("A batch of 12 by 1,024 tokens", encoding.loader, _PROSE),
     "tail": Case(

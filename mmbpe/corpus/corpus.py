@@ -1,5 +1,6 @@
 """The inputs of one job, as pieces of work."""
 
+import marshal
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -100,7 +101,7 @@ class Corpus:
     def _stamped(self, sources: Iterable[Source]) -> Iterator[Source]:
         versions, sizes = Hasher(), Hasher()
         for source in sources:
-            versions.update(ascii((source.location, source.version, source.is_named)).encode())
+            versions.update(marshal.dumps((source.location, source.version, source.is_named), 2))
             sizes.update(b"%d " % source.size)
             yield source
         self._stamps = Stamps(versions.hexdigest(), sizes.hexdigest())

@@ -117,13 +117,15 @@ class LocalFile(Source):
     def of(
         cls, name: str, status: os.stat_result, *, is_named: bool = True, location: str = ""
     ) -> "LocalFile":
-        return cls(
+        file = object.__new__(cls)  # a frozen class's own way takes as long as the `stat` did
+        vars(file).update(
             name=name,
             location=location or os.path.abspath(name),
             size=status.st_size,
             version=_version_of(status),
             is_named=is_named,
         )
+        return file
 
     def __fspath__(self) -> str:
         return self.location

@@ -137,9 +137,8 @@ class NamedKind(NamedTuple):
 
 def kind_of(name: str) -> NamedKind:
     """`kind_of("a.JSONL.gz")` has the extension `.jsonl` and the compression `gzip`."""
-    base = name[max(name.rfind("/"), name.rfind(os.sep)) + 1 :].lstrip(".")
-    dot = base.find(".")
-    return _kind_of_suffixes(base[dot:] if dot > 0 else "")
+    base = name.rpartition("/")[2].rpartition(os.sep)[2]
+    return _kind_of_suffixes(base.lstrip(".").partition(".")[2])
 
 
 @lru_cache(maxsize=64)

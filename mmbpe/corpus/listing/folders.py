@@ -6,6 +6,7 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from mmbpe.corpus.listing.name_set import NameSet, name_set
@@ -49,7 +50,7 @@ class LocalFolder(Folder):
     def listing(self) -> Iterator[Listing]:
         with name_set() as names:
             with os.scandir(self.name or os.curdir) as entries:
-                names.update(entry.name for entry in entries)
+                names.update(map(attrgetter("name"), entries))
             yield Listing(names, self._reach)
 
     def child(self, entry: str) -> list[Reached]:
