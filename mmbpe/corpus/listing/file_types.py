@@ -143,7 +143,7 @@ def kind_of(name: str) -> NamedKind:
 
 @lru_cache(maxsize=64)
 def _kind_of_suffixes(suffixes: str) -> NamedKind:
-    stem, extension = os.path.splitext(f"name{suffixes.lower()}")
+    stem, extension = os.path.splitext(f"name.{suffixes.lower()}" if suffixes else "name")
     found, compression = _BY_EXTENSION.get(extension), None
     if found and found.role == "compression":
         extension, compression = os.path.splitext(stem)[1], found.name
