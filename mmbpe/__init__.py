@@ -1,4 +1,4 @@
-"""Train BPE tokenizers on corpora of any size, and turn datasets into token files.
+"""Train BPE and Unigram tokenizers on corpora of any size, and turn datasets into token files.
 
 The names listed here are the public interface. Every submodule is private.
 """
