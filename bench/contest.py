@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.environments import ORACLE, peer_version
 from bench.lab import Command, Lab
-from bench.measure import Failure
+from bench.measure import Failure, Measurement
 from bench.results import Row, fastest_peer
 from bench.setting import hardware
 from mmbpe.runtime.files import scratch_folder
@@ -42,6 +42,7 @@ class Contender:
 
 def compete(lab: Lab, contenders: list[Contender], inputs: list[Path]) -> list[Row]:
     """A row for each contender. A peer may fail; if we or the oracle do, so does the case."""
+    contenders = [each for each in contenders if each.name.partition(",")[0] not in lab.left_out]
     for path in inputs:
         _read_into_page_cache(path)
 
@@ -81,13 +82,17 @@ def deserves_repeats(row: Row, rows: list[Row]) -> bool:
 def _run(lab: Lab, contender: Contender, row: Row) -> None:
     try:
         with scratch_folder(lab.scratch / "run") as folder:
-            steps, peak, answer = _run_steps(lab, contender, folder)
-            row.steps.append(steps)
-            row.times.append(answer.pop("seconds", sum(steps.values())))
-            row.peaks.append(peak)
-            log.info("  %s: %.4g s, %d MiB", row.name, row.times[-1], peak // MIB)
+            runs, answer = _run_steps(lab, contender, folder)
+            row.steps.append({step: round(run.seconds, 4) for step, run in runs.items()})
+            row.times.append(answer.pop("seconds", sum(row.steps[-1].values())))
+            row.peaks.append(peak := max(run.peak_bytes for run in runs.values()))
+            row.cpu_times.append(cpu := round(sum(run.cpu_seconds for run in runs.values()), 2))
+            log.info(
+                "  %s: %.4g s, %.4g s of CPU, %d MiB", row.name, row.times[-1], cpu, peak // MIB
+            )
             if len(row.times) == 1:
                 row.output = answer
+                row.driver_share = cpu and sum(run.own_cpu_seconds for run in runs.values()) / cpu
                 if contender.check:
                     contender.check(row, folder)
     except Failure as failure:
@@ -97,15 +102,11 @@ def _run(lab: Lab, contender: Contender, row: Row) -> None:
         log.info("  %s failed: %s", row.name, failure)
 
 
-def _run_steps(lab: Lab, contender: Contender, folder: Path) -> tuple[dict[str, float], int, Json]:
+def _run_steps(lab: Lab, contender: Contender, folder: Path) -> tuple[dict[str, Measurement], Json]:
     runs = {step: lab.run(command, folder) for step, command in contender.steps.items()}
     last_line = [*runs.values()][-1].output.rstrip().rpartition("\n")[2]
     (folder / PRINTED).write_text(last_line)
-    return (
-        {step: round(run.seconds, 4) for step, run in runs.items()},
-        max(run.peak_bytes for run in runs.values()),
-        json.loads(last_line) if last_line.startswith("{") else {},
-    )
+    return runs, json.loads(last_line) if last_line.startswith("{") else {}
 
 
 def _read_into_page_cache(path: Path) -> None:

@@ -1,5 +1,6 @@
 """The data folder: each corpus in each form, built on first use, and answers worth remembering."""
 
+import gzip
 import hashlib
 import json
 import logging
@@ -8,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from bench import corpora
 from bench.jobs.common import SEPARATOR, batches, documents
@@ -30,7 +31,7 @@ class Data:
         (self.folder / "remembered").mkdir(parents=True, exist_ok=True)
 
     def file(self, name: str) -> Path:
-        """A corpus (prose, code, tailN) in a form (txt, lines, jsonl, parquet, group.parquet)."""
+        """A corpus (prose, code, cjk, tailN) in one of the forms of `_write`."""
         path = self.folder / name
         if not path.exists():
             log.info("Building %s", name)
@@ -89,6 +90,9 @@ class Data:
             return next(batches(documents(whole), int(self.megabytes * share * 1e6)))
         if millions:
             return corpora.tail(self.file("prose.txt").read_bytes().decode(), millions * 10**6)
+        if corpus == "cjk":
+            files = (path for path in self.languages() if path.stem in ("ja", "zh"))
+            return (text for path in files for text in documents(path))
         return corpora.prose(self.root) if corpus == "prose" else corpora.code(self.root)
 
 
@@ -101,6 +105,11 @@ def _write(texts: Iterable[str], form: str, file: BinaryIO) -> None:
         case "jsonl":
             records = (json.dumps({"text": text}, ensure_ascii=False) for text in texts)
             _write(records, "lines", file)
+        case "jsonl.gz":
+            with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
+                _write(texts, "jsonl", cast(BinaryIO, compressed))
+        case "zstd.parquet":
+            _write_parquet(texts, _ROWS_IN_A_GROUP, file, "zstd")
         case "parquet":
             _write_parquet(texts, _ROWS_IN_A_GROUP, file)
         case "group.parquet":
@@ -109,11 +118,15 @@ def _write(texts: Iterable[str], form: str, file: BinaryIO) -> None:
             raise ValueError(f"no corpus has the form {form}")
 
 
-def _write_parquet(texts: Iterable[str], rows_in_a_group: int | None, file: BinaryIO) -> None:
+def _write_parquet(
+    texts: Iterable[str], rows_in_a_group: int | None, file: BinaryIO, compression: str = "snappy"
+) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     remaining = iter(texts)
-    with pq.ParquetWriter(file, pa.schema({"text": pa.string()})) as writer:
+    with pq.ParquetWriter(
+        file, pa.schema({"text": pa.string()}), compression=compression
+    ) as writer:
         while group := list(islice(remaining, rows_in_a_group)):
             writer.write_table(pa.table({"text": group}), row_group_size=len(group))

@@ -15,22 +15,25 @@ OURS = "mmbpe"
 ORACLE = "tokenizers 0.23"
 RELEASE = "e001091"  # the commit of the last release
 _NUMPY = "numpy==2.4.6"
+_READERS = ("pyarrow==27.0.0", "isal==1.9.1", "orjson>=3.10")  # for an encoder's input
 PEERS = {
     "datasets": ["datasets==5.2.0", "transformers==5.27.1", "jinja2==3.1.6"],
     "gigabpe": ["gigabpe==0.1.0"],
-    "gigatoken": ["gigatoken==0.10.0", "awkward==2.15.1", _NUMPY],
+    "gigatoken": ["gigatoken==0.10.0", "awkward==2.15.1", _NUMPY, *_READERS],
     "ffbpe": ["ffbpe==0.1.10", _NUMPY],
     "rustbpe": ["rustbpe==0.1.0"],
     "sentencepiece": ["sentencepiece==0.2.3"],
-    "tiktoken": ["tiktoken==0.14.0", _NUMPY],
+    "snaptokens": ["snaptokens==0.2.6", *_READERS],
+    "tiktoken": ["tiktoken==0.14.0", _NUMPY, *_READERS[1:]],
     ORACLE: ["tokenizers==0.23.3"],
-    "tokenizers 1.0": ["tokenizers==1.0.0"],
+    "tokenizers 1.0": ["tokenizers==1.0.0", *_READERS],
 }
 PACKAGE_SOURCES = ["mmbpe", "pyproject.toml", "setup.py"]
 
 
 def peer_version(peer: str) -> str:
-    return PEERS[peer][0].partition("==")[2]
+    """A name may go on, after a comma, with the way that the peer is run."""
+    return PEERS[peer.partition(",")[0]][0].partition("==")[2]
 
 
 def install_peer(data: Path, peer: str) -> Path:

@@ -31,6 +31,7 @@ class Lab:
     data: Data
     scratch: Path  # emptied for each case
     reuse_slow_peers: bool = False
+    left_out: frozenset[str] = frozenset()  # peers that are not timed
 
     def job(self, tool: str, name: str, /, **arguments: object) -> Command:
         """The command that calls `name`, a "module.function" of bench.jobs, in a tool's Python."""
@@ -43,6 +44,8 @@ class Lab:
         return [*self._python(tool), *cli(*arguments)[1:]]
 
     def _python(self, tool: str) -> Command:
+        if tool in self.left_out:  # its commands are made, and never run
+            return [tool]
         return [sys.executable] if tool == OURS else [str(install_peer(self.data.root, tool)), "-I"]
 
     def run(self, command: Command, folder: Path | None = None) -> Measurement:

@@ -10,7 +10,7 @@ from bench import results
 from bench.cases.case import Case
 from bench.cases.catalog import CASES
 from bench.data import Data
-from bench.environments import ROOT, install_peer
+from bench.environments import ORACLE, RELEASE, ROOT, install_peer
 from bench.lab import Lab
 from bench.measure import Failure
 from bench.options import Options
@@ -54,6 +54,12 @@ def choose(patterns: list[str]) -> dict[str, Case]:
     return chosen
 
 
+def left_out(case: Case, named: tuple[str, ...]) -> frozenset[str]:
+    """The oracle and the release stay, since outputs are checked against them."""
+    peers = frozenset(case.peers) - {ORACLE, RELEASE}
+    return frozenset() if peers.isdisjoint(named) else peers.difference(named)
+
+
 def without_paths(message: str) -> str:
     """`message` with only the last part of each absolute path."""
     return re.sub(r"(?<![\w.])(?:/[^\s/'\"]+)+/", "", message)
@@ -66,7 +72,8 @@ def _run_all(cases: dict[str, Case], data: Data, results_file: Path, options: Op
             log.info("%s: %s", name, case.title)
             started = time.monotonic()
             with scratch_folder(data.folder / "scratch") as scratch:
-                outcome = _run(case, Lab(data, scratch, options.reuse_slow_peers), options.prepare)
+                lab = Lab(data, scratch, options.reuse_slow_peers, left_out(case, options.peers))
+                outcome = _run(case, lab, options.prepare)
             if outcome.error:
                 failed.append(name)
             if not options.prepare:
@@ -80,10 +87,11 @@ def _run_all(cases: dict[str, Case], data: Data, results_file: Path, options: Op
 
 def _run(case: Case, lab: Lab, only_prepare: bool) -> Outcome:
     try:
-        for peer in case.peers:
+        peers = tuple(peer for peer in case.peers if peer not in lab.left_out)
+        for peer in peers:
             install_peer(lab.data.root, peer)
         files = [lab.data.file(name) for name in case.inputs]
-        before = setting(case.peers, {file.name: lab.data.identity(file) for file in files})
+        before = setting(peers, {file.name: lab.data.identity(file) for file in files})
         if case.prepare:
             case.prepare(lab, *files)
         outcome = Outcome() if only_prepare else case.run(lab, *files)

@@ -1,4 +1,4 @@
-"""The wall time of a command and the peak summed PSS of its process tree, on Linux."""
+"""The wall and CPU time of a command and the peak summed PSS of its process tree, on Linux."""
 
 import os
 import subprocess
@@ -13,6 +13,7 @@ from typing import NamedTuple
 _SECONDS_BETWEEN_SAMPLES = 0.04
 _SHARE_OF_A_CORE_FOR_PSS = 0.01
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_TICKS = os.sysconf("SC_CLK_TCK")
 _ERROR_LINES_KEPT = 3
 
 
@@ -24,6 +25,8 @@ class Measurement(NamedTuple):
     seconds: float
     peak_bytes: int
     output: str
+    cpu_seconds: float  # of all its processes
+    own_cpu_seconds: float  # of the first alone
 
 
 def measure(command: Sequence[str], folder: Path, environment: Mapping[str, str]) -> Measurement:
@@ -36,8 +39,10 @@ def measure(command: Sequence[str], folder: Path, environment: Mapping[str, str]
         sampler = _Sampler(process.pid)
         sampler.start()
         try:
-            status = process.wait()
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # it keeps its counts
             seconds = time.perf_counter() - started
+            own, children = _cpu_seconds(process.pid)
+            status = process.wait()
         finally:
             process.kill()
             sampler.stop()
@@ -46,7 +51,14 @@ def measure(command: Sequence[str], folder: Path, environment: Mapping[str, str]
         if status:
             last_lines = errors.read().decode(errors="replace").splitlines()[-_ERROR_LINES_KEPT:]
             raise Failure(f"exit status {status}: {' '.join(' '.join(last_lines).split())}")
-        return Measurement(seconds, sampler.peak, output.read().decode())
+        return Measurement(seconds, sampler.peak, output.read().decode(), own + children, own)
+
+
+def _cpu_seconds(pid: int) -> tuple[float, float]:
+    """Of a process, and of all that it has waited for."""
+    after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+    user, system, *children = (int(ticks) / _TICKS for ticks in after_name.split()[11:15])
+    return user + system, sum(children)
 
 
 class _Sampler(threading.Thread):

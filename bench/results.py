@@ -26,10 +26,16 @@ class Row:
     note: str = ""
     error: str = ""
     reused: bool = False
+    cpu_times: list[float] = field(default_factory=list)  # of whole processes
+    driver_share: float = 0  # of the first run's CPU time
 
     @property
     def seconds(self) -> float:
         return median(self.times)
+
+    @property
+    def cpu_seconds(self) -> float:
+        return median(self.cpu_times)
 
     @property
     def peak_bytes(self) -> int:

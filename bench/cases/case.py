@@ -46,8 +46,8 @@ def against_fastest_peer(rows: list[Row], limit: float) -> Target:
 
 def against_peer_too(rows: list[Row], name: str) -> list[Target]:
     """To be faster than the named peer, unless it is the fastest and so has a target already."""
-    peer = next(row for row in rows if row.name == name)
-    return [] if peer.error or peer is fastest_peer(rows) else [time_ratio(our_row(rows), peer, 1)]
+    named = (row for row in rows if row.name == name and not row.error)
+    return [time_ratio(our_row(rows), peer, 1) for peer in named if peer is not fastest_peer(rows)]
 
 
 def time_ratio(row: Row, other: Row, limit: float, *, at_least: bool = False) -> Target:

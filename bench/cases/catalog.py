@@ -2,7 +2,19 @@
 
 from functools import partial
 
-from bench.cases import budget, chat, encoding, parity, release, remote, training, unigram, variants
+from bench.cases import (
+    budget,
+    chat,
+    encoders,
+    encoding,
+    parity,
+    release,
+    remote,
+    scaling,
+    training,
+    unigram,
+    variants,
+)
 from bench.cases.case import Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
@@ -16,9 +28,15 @@ def _train(corpus: str, limit: float) -> Case:
     return Case(f"Train on {corpus}", run, (f"{corpus}.txt",), (*training.TRAINERS, ORACLE))
 
 
-def _encode(corpus: str) -> Case:
-    inputs, peers = (f"{corpus}.txt",), (*encoding.ENCODERS, ORACLE)
-    return Case(f"Encode {corpus}", encoding.against_peers, inputs, peers, Lab.expected_ids)
+def _encode(title: str, file: str, limit: float, *, is_large: bool = False) -> Case:
+    run = partial(encoders.against_peers, limit=limit, is_large=is_large)
+    prepare = partial(encoders.prepare, is_large=is_large)
+    return Case(f"Encode {title}", run, (file,), encoders.peers_of(is_large=is_large), prepare)
+
+
+def _scaling(command: str) -> Case:
+    run = partial(scaling.many_workers, command=command)
+    return Case(f"Many workers for `{command}` on tail", run, ("tail20.txt",), (ORACLE,))
 
 
 def _workers(corpus: str) -> Case:
@@ -39,8 +57,14 @@ def _against_release(corpus: str) -> Case:
 CASES = {
     "train-prose": _train("prose", 0.5),
     "train-code": _train("code", 0.8),
-    "encode-prose": _encode("prose"),
-    "encode-code": _encode("code"),
+    "encode-prose": _encode("prose", "prose.txt", 0.75),
+    "encode-code": _encode("code", "code.txt", 0.75),
+    "encode-parquet": _encode(
+        "prose from Parquet, 150,000 tokens", "prose.zstd.parquet", 0.75, is_large=True
+    ),
+    "encode-gzip": _encode("prose from one `.jsonl.gz`", "prose.jsonl.gz", 0.85),
+    "encode-cjk": _encode("Chinese and Japanese", "cjk.txt", 1),
+    **{f"scaling-{command}": _scaling(command) for command in ("ingest", "train", "encode")},
     "batch": Case(
         "`encode_batch` on one core", encoding.batch, _PROSE, _TIKTOKEN, Lab.expected_ids
     ),

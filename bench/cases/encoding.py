@@ -1,30 +1,13 @@
-"""Encoding against the peers, and using what was encoded."""
+"""The library's encoding against tiktoken's, and using what was encoded."""
 
 from pathlib import Path
 
-from bench.cases.case import against_fastest_peer, against_peer_too, encode, time_ratio
-from bench.cases.checks import require_equal, same_cache, same_ids
+from bench.cases.case import against_fastest_peer, encode, time_ratio
+from bench.cases.checks import require_equal, same_ids
 from bench.contest import Contender, compete
-from bench.environments import ORACLE, OURS
+from bench.environments import OURS
 from bench.lab import Lab, cli
 from bench.results import Outcome
-
-ENCODERS = ("gigatoken", "tokenizers 1.0", "tiktoken")
-
-
-def against_peers(lab: Lab, corpus: Path) -> Outcome:
-    gpt2, expected = lab.gpt2(), lab.expected_ids(corpus)
-    contenders = [
-        Contender(OURS, {"encode": encode(corpus, gpt2)}, check=same_cache(lab, expected))
-    ]
-    for peer in ENCODERS:
-        job = lab.job(peer, f"encode.{peer.split()[0]}", corpus=corpus, gpt2=gpt2)
-        contenders.append(Contender(peer, {"encode": job}, is_peer=True))
-    rows = compete(lab, contenders, [corpus])
-    for row in rows[1:]:
-        agrees = row.output.get("tokens") == expected["tokens"]
-        row.note = f"as many tokens as {ORACLE}" if agrees else "only timed: its count differs"
-    return Outcome(rows, [against_fastest_peer(rows, 1), *against_peer_too(rows, "tiktoken")])
 
 
 def batch(lab: Lab, corpus: Path) -> Outcome:

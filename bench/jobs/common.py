@@ -38,7 +38,7 @@ def batches(texts: Iterable[str], characters: int = 8_000_000) -> Iterator[list[
 
 
 def hash_ids(encoded: Iterable[Any]) -> Answer:
-    """`encoded` holds an array of 16-bit ids for each document, without its end token."""
+    """`encoded` holds each document's ids without its end token, in 16 bits if all ids fit."""
     digest, count, tokens = hashlib.sha256(), 0, 0
     for ids in encoded:
         digest.update(len(ids).to_bytes(8, "little") + ids.tobytes())

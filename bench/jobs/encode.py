@@ -1,42 +1,80 @@
-"""The peers' encoders, with GPT-2. They count their tokens, and write nothing."""
+"""The peers' encoders. They count their tokens, and write nothing."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
-from bench.jobs.common import SEPARATOR, Answer, batches, documents
+from bench.jobs import inputs
+from bench.jobs.common import SEPARATOR, Answer, hash_ids
 
 
-def gigatoken(corpus: str, gpt2: str) -> Answer:
-    import awkward
-    from gigatoken import TextFileSource, Tokenizer
-
-    source = TextFileSource([corpus], separator=SEPARATOR)
-    encoded = Tokenizer(f"{gpt2}/tokenizer.json").encode_files(source)
-    return {"tokens": int(awkward.sum(awkward.num(encoded)))}
+def gigatoken(corpus: str, folder: str) -> Answer:
+    return {"tokens": sum(len(batch.layout.content) for batch in _gigatoken(corpus, folder))}
 
 
-def tokenizers(corpus: str, gpt2: str) -> Answer:
+def gigatoken_ids(corpus: str, folder: str) -> Answer:
+    """Not timed."""
+    from itertools import pairwise
+
+    from gigatoken import Tokenizer
+
+    kind = "u2" if Tokenizer(f"{folder}/tokenizer.json").vocab_size <= 1 << 16 else "u4"
+    return hash_ids(
+        batch.layout.content.data[start:end].astype(kind)
+        for batch in _gigatoken(corpus, folder)
+        for start, end in pairwise(batch.layout.offsets.data)
+    )
+
+
+def _gigatoken(corpus: str, folder: str) -> Iterator[Any]:
+    from gigatoken import BytesSource, Tokenizer
+
+    parts: Iterator[Any]
+    if corpus.endswith(".txt"):
+        parts = (BytesSource(block, SEPARATOR) for block in inputs.text_blocks(corpus))
+    else:
+        parts = (inputs.parquet_bytes if corpus.endswith(".parquet") else inputs.strings)(corpus)
+    return map(Tokenizer(f"{folder}/tokenizer.json").encode_batch, parts)
+
+
+def gigatoken_file(corpus: str, folder: str) -> Answer:
+    """It reads the file itself, and holds all the ids."""
+    from gigatoken import JsonlFileSource, ParquetFileSource, TextFileSource, Tokenizer
+
+    if corpus.endswith(".txt"):
+        source = TextFileSource([corpus], separator=SEPARATOR)
+    else:
+        source = (ParquetFileSource if corpus.endswith(".parquet") else JsonlFileSource)([corpus])
+    encoded = Tokenizer(f"{folder}/tokenizer.json").encode_files(source)
+    return {"tokens": len(encoded.layout.content)}
+
+
+def snaptokens(corpus: str, folder: str) -> Answer:
+    from snaptokens import Tokenizer
+
+    encode = Tokenizer.from_file(f"{folder}/tokenizer.json").encode_batch_flat
+    return {"tokens": sum(len(encode(batch)[0]) // 4 for batch in inputs.strings(corpus))}
+
+
+def tokenizers(corpus: str, folder: str) -> Answer:
     from tokenizers import Tokenizer
 
-    compiled = Tokenizer.from_file(f"{gpt2}/tokenizer.json").compile()
-    encoded = (
-        compiled.encode_batch(batch, add_special_tokens=False)
-        for batch in batches(documents(corpus))
-    )
+    encode = Tokenizer.from_file(f"{folder}/tokenizer.json").compile().encode_batch
+    encoded = (encode(batch, add_special_tokens=False) for batch in inputs.strings(corpus))
     return {"tokens": sum(sum(map(len, batch)) for batch in encoded)}
 
 
-def tiktoken(corpus: str, gpt2: str) -> Answer:
+def tiktoken(corpus: str, folder: str) -> Answer:
     from concurrent.futures import ThreadPoolExecutor
 
-    encoding = tiktoken_encoding(gpt2)
+    encoding = tiktoken_encoding(folder)
 
     # Its own batch method is such a pool too, but makes a Python int for each token.
     def count(text: str) -> int:
         return len(encoding.encode_to_numpy(text, disallowed_special=()))
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return {"tokens": sum(sum(pool.map(count, batch)) for batch in batches(documents(corpus)))}
+        return {"tokens": sum(sum(pool.map(count, batch)) for batch in inputs.strings(corpus))}
 
 
 def tiktoken_encoding(gpt2: str) -> Any:

@@ -94,7 +94,7 @@ def cache_ids(path: str, limit: int | None) -> Answer:
     from mmbpe import TokenCache
 
     cache = TokenCache.open(path)
-    return hash_ids(ids[:-1].astype("u2", casting="safe") for ids in islice(cache, limit))
+    return hash_ids(ids[:-1] for ids in islice(cache, limit))
 
 
 def loader(cache: str) -> Answer:

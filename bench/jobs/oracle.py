@@ -13,6 +13,7 @@ def ids(corpus: str, tokenizer: str, limit: int | None, pattern: str | None) -> 
     from tokenizers import Regex, Tokenizer, pre_tokenizers
 
     oracle = Tokenizer.from_file(tokenizer)
+    oracle_size = oracle.get_vocab_size()
     if pattern:
         oracle.pre_tokenizer = pre_tokenizers.Sequence(
             [
@@ -21,7 +22,7 @@ def ids(corpus: str, tokenizer: str, limit: int | None, pattern: str | None) -> 
             ]
         )
     return hash_ids(
-        array("H", encoding.ids)
+        array("H" if oracle_size <= 1 << 16 else "I", encoding.ids)
         for batch in batches(islice(documents(corpus), limit))
         for encoding in oracle.encode_batch_fast(batch, add_special_tokens=False)
     )

@@ -7,7 +7,15 @@ from bench.results import Outcome, Row, Target, fastest_peer, our_row
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 
-HEADLINE_CASES = ("train-prose", "train-code", "tail", "encode-prose", "encode-code")
+HEADLINE_CASES = (
+    "train-prose",
+    "train-code",
+    "tail",
+    "encode-prose",
+    "encode-code",
+    "encode-parquet",
+    "encode-gzip",
+)
 
 
 def duration(seconds: float) -> str:
@@ -45,12 +53,24 @@ def headline(outcomes: dict[str, Outcome]) -> str:
         lines.append(
             [
                 f"{outcome.title} ({size / 1e6:,.0f} MB)",
-                f"{duration(ours.seconds)}, {memory(ours.peak_bytes)}",
-                f"{peer.name}: {duration(peer.seconds)}, {memory(peer.peak_bytes)}",
+                _costs(ours),
+                f"{peer.name}: {_costs(peer)}",
                 f"{ratio:.2f}" + (" (we are slower)" if ratio > 1 else ""),
             ]
         )
     return _table(["Job", "mmbpe", "Fastest peer", "Time ÷ peer's"], lines)
+
+
+def _costs(row: Row) -> str:
+    cpu = f" ({_cpu_time(row)} of CPU)" if row.cpu_times else ""
+    return f"{duration(row.seconds)}{cpu}, {memory(row.peak_bytes)}"
+
+
+def _cpu_time(row: Row) -> str:
+    if not row.cpu_times:
+        return ""
+    times_itself = row.times[0] != sum(row.steps[0].values())
+    return duration(row.cpu_seconds) + " in the whole process" * times_itself
 
 
 def full_report(outcomes: dict[str, Outcome]) -> str:
@@ -71,7 +91,7 @@ def _case(name: str, outcome: Outcome) -> list[str]:
     command = f"`bench/run {name}`"
     if outcome.error:
         return [f"{command} failed: `{outcome.error.replace('`', '')}`"]
-    headings = ["", "Time", "Range", "Runs", "Peak memory", "Output"]
+    headings = ["", "Time", "Range", "CPU time", "Runs", "Peak memory", "Output"]
     parts = [command, _table(headings, map(_row_cells, outcome.rows))]
     parts += _losses(outcome.rows)
     if outcome.profile:
@@ -90,14 +110,14 @@ def _case(name: str, outcome: Outcome) -> list[str]:
 
 def _row_cells(row: Row) -> list[str]:
     if row.error:
-        return [row.name, "failed", "", "", "", row.error]
+        return [row.name, "failed", "", "", "", "", row.error]
     time = duration(row.seconds)
     if len(row.steps[0]) > 1:
         steps = (f"{s} {duration(median(run[s] for run in row.steps))}" for s in row.steps[0])
         time += f" ({', '.join(steps)})"
     spread = f"{duration(min(row.times))} to {duration(max(row.times))}" if row.times[1:] else ""
     runs = f"{len(row.times)}{', earlier' * row.reused}"
-    return [row.name, time, spread, runs, memory(row.peak_bytes), row.note]
+    return [row.name, time, spread, _cpu_time(row), runs, memory(row.peak_bytes), row.note]
 
 
 def _losses(rows: list[Row]) -> list[str]:

@@ -99,6 +99,26 @@ child and os.wait()
     assert 120 << 20 < peak < 160 << 20
 
 
+def test_cpu_time_is_of_all_processes_and_the_first_is_told_apart(tmp_path):
+    program = """
+import os, time
+child = os.fork()
+while time.process_time() < (0.1 if child else 0.4):
+    pass
+child and os.wait()
+"""
+    run = measure([sys.executable, "-S", "-c", program], tmp_path, {})
+    assert 0.08 <= run.own_cpu_seconds < 0.3 < 0.46 <= run.cpu_seconds
+
+
+def test_only_the_named_peers_run_where_a_case_has_any(lab):
+    case = Case("", print, peers=("gigabpe", "ffbpe", "tokenizers 0.23"))
+    assert not main.left_out(case, ("tiktoken",))
+    lab.left_out = main.left_out(case, ("tiktoken", "ffbpe"))
+    rows = compete(lab, [claiming(lab, name, 100) for name in ("mmbpe", *case.peers)], [])
+    assert [row.name for row in rows] == ["mmbpe", "ffbpe", "tokenizers 0.23"]
+
+
 def test_a_loss_is_reported_as_one():
     rows = [
         Row("mmbpe", False, [9, 3, 4], [1 << 30] * 3, [{}] * 3),

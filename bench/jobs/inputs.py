@@ -1,0 +1,66 @@
+"""A corpus in any form, 16 MB at a time, read as fast as Python's libraries can."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, TypeVar
+
+from bench.jobs.common import SEPARATOR, batches, documents
+
+Item = TypeVar("Item")
+
+_BYTES_AT_A_TIME = 16_000_000
+_ROWS_AT_A_TIME = 1000  # which for prose is about as much
+
+
+def strings(corpus: str) -> Iterator[list[str]]:
+    if corpus.endswith(".parquet"):
+        return _read_ahead(_rows(corpus, "string"))  # type: ignore[arg-type]
+    if corpus.endswith(".jsonl.gz"):
+        return _read_ahead(_records(corpus))
+    return _read_ahead(batches(documents(corpus)))
+
+
+def parquet_bytes(corpus: str) -> Iterator[list[bytes]]:
+    return _read_ahead(_rows(corpus, "binary"))
+
+
+def text_blocks(corpus: str) -> Iterator[bytes]:
+    """Whole documents, with their separators."""
+    return _read_ahead(_blocks(lambda: open(corpus, "rb"), SEPARATOR.encode()))
+
+
+def _blocks(opener: Callable[[], IO[bytes]], ending: bytes) -> Iterator[bytes]:
+    rest = b""
+    with opener() as file:
+        while block := file.read(_BYTES_AT_A_TIME):
+            if (end := block.rfind(ending)) < 0:
+                rest += block
+            else:
+                yield rest + memoryview(block)[:end]
+                rest = block[end + len(ending) :]
+    if rest := rest.removesuffix(ending):
+        yield rest
+
+
+def _rows(corpus: str, kind: str) -> Iterator[list[bytes]]:
+    from pyarrow.parquet import ParquetFile
+
+    for batch in ParquetFile(corpus).iter_batches(_ROWS_AT_A_TIME):
+        yield batch["text"].cast(kind).to_pylist()
+
+
+def _records(corpus: str) -> Iterator[list[str]]:
+    import orjson
+    from isal import igzip
+
+    for block in _blocks(lambda: igzip.open(corpus), b"\n"):
+        yield [orjson.loads(line)["text"] for line in block.split(b"\n")]
+
+
+def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The next item is made in a thread, so that no core waits for it."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
