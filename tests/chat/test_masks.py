@@ -1,6 +1,7 @@
 """Ids and masks, against transformers and the templates that `trl` has edited by hand."""
 
 import random
+import re
 
 import pytest
 from chat.chats import (
@@ -21,6 +22,7 @@ import mmbpe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the chat template leaves out")
 
+HEADER_END = re.compile(r"^(<\|assistant\|>|\[/INST\]|<\|end_header_id\|>)")
 FAMILIES = [
     *("llama3", "llama3_1", "llama3_2", "qwen2_5", "qwen3", "gemma3", "gemma4", "mistral"),
     *("mistral_v3", "deepseekv3", "deepseekv3_v2", "phi3", "phi4", "gptoss", "glm4moe"),
@@ -75,16 +77,16 @@ def test_qwen_3_drops_earlier_reasoning_and_the_mask_follows(encode, saved, qwen
 def test_tokens_are_placed_under_any_normalizing(name, style, flags, encode, tmp_path):
     theirs = save_tokenizer(tmp_path / "tokenizer", template(name), style, **flags)
     rng = random.Random(1)
-    # transformers learns a header's last token if that strips the space before an answer.
-    space = "" if flags.get("rstrip") else " "
     records = [
-        {"messages": turns(*(space * n + "a" + odd_text(rng) for n in range(4)))} for _ in range(60)
+        {"messages": turns(*(" " * n + "a" + odd_text(rng) for n in range(4)))} for _ in range(60)
     ]
     ours = contents(encode(texts=records, tokenizer=tmp_path / "tokenizer"))
     expected = [applied(theirs, record) for record in records]
     assert [ids for ids, _ in ours] == [ids for ids, _ in expected]
     for (ids, mask), (_, wanted) in zip(ours, expected, strict=True):
-        assert learned(theirs, ids, mask) == learned(theirs, ids, wanted)
+        # transformers also learns a header's last token if that strips an answer's first space.
+        said = [HEADER_END.sub("", each) for each in learned(theirs, ids, wanted)]
+        assert learned(theirs, ids, mask) == said
 
 
 @pytest.mark.parametrize("source", [template("qwen2_5"), template("qwen2_5_training"), None])
