@@ -102,7 +102,7 @@ def test_presets(name):
     rng = random.Random(name)
     texts = [odd_text(rng, 60) for _ in range(100)] + texts_of_few_pieces(rng, ODD_PIECES, 150)
     within, last = check_cuts(SplitRules.from_pattern(name, ["<|", "'s "]), texts, rng)
-    assert 40 < within < last
+    assert (40 if name == "sentencepiece" else 50) < within < last
 
 
 @pytest.mark.parametrize("seed", range(3))
