@@ -22,7 +22,7 @@ PEERS = {
     "gigatoken": ["gigatoken==0.10.0", "awkward==2.15.1", _NUMPY, *_READERS],
     "ffbpe": ["ffbpe==0.1.10", _NUMPY],
     "rustbpe": ["rustbpe==0.1.0"],
-    "sentencepiece": ["sentencepiece==0.2.3"],
+    "sentencepiece": ["sentencepiece==0.2.3", _NUMPY],
     "snaptokens": ["snaptokens==0.2.6", *_READERS],
     "tiktoken": ["tiktoken==0.14.0", _NUMPY, *_READERS[1:]],
     ORACLE: ["tokenizers==0.23.3"],

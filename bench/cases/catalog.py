@@ -11,6 +11,7 @@ from bench.cases import (
     release,
     remote,
     scaling,
+    sentencepiece_files,
     training,
     unigram,
     variants,
@@ -65,6 +66,15 @@ CASES = {
     "encode-gzip": _encode("prose from one `.jsonl.gz`", "prose.jsonl.gz", 0.85),
     "encode-cjk": _encode("Chinese and Japanese", "cjk.txt", 1),
     **{f"scaling-{command}": _scaling(command) for command in ("ingest", "train", "encode")},
+    "encode-xlm-r": Case(
+        "Encode prose with XLM-R", sentencepiece_files.xlm_r, _PROSE, ("sentencepiece", ORACLE)
+    ),
+    "encode-mistral": Case(
+        "Encode prose with Mistral's .model",
+        sentencepiece_files.mistral,
+        _PROSE,
+        ("sentencepiece",),
+    ),
     "batch": Case(
         "`encode_batch` on one core", encoding.batch, _PROSE, _TIKTOKEN, Lab.expected_ids
     ),

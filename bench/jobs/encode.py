@@ -77,6 +77,23 @@ def tiktoken(corpus: str, folder: str) -> Answer:
         return {"tokens": sum(sum(pool.map(count, batch)) for batch in inputs.strings(corpus))}
 
 
+def sentencepiece(corpus: str, model: str) -> Answer:
+    return {"tokens": sum(map(len, _sentencepiece_arrays(corpus, model)))}
+
+
+def sentencepiece_ids(corpus: str, model: str) -> Answer:
+    """Not timed."""
+    return hash_ids(ids.astype("u2") for ids in _sentencepiece_arrays(corpus, model))
+
+
+def _sentencepiece_arrays(corpus: str, model: str) -> Iterator[Any]:
+    from sentencepiece import SentencePieceProcessor
+
+    processor, threads = SentencePieceProcessor(model), len(os.sched_getaffinity(0))
+    for batch in inputs.strings(corpus):
+        yield from processor.encode(batch, return_type="numpy", num_threads=threads)
+
+
 def tiktoken_encoding(gpt2: str) -> Any:
     from base64 import b64decode
 

@@ -43,3 +43,11 @@ def fetch_gpt2(folder: str) -> Answer:
     )
     Path(folder, "gpt2.tiktoken").write_bytes(b"".join(lines))
     return {}
+
+
+def fetch_xlm_r(folder: str) -> Answer:
+    from huggingface_hub import hf_hub_download
+
+    for name in ("tokenizer.json", "sentencepiece.bpe.model"):
+        hf_hub_download("FacebookAI/xlm-roberta-base", name, local_dir=folder)
+    return {}

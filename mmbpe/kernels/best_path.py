@@ -15,14 +15,16 @@ from mypy_extensions import i32, i64, u8, u64
 from mmbpe.kernels.alphabet import Alphabet, character_width, code_point
 from mmbpe.kernels.buffers import Array, assert_within
 
-# A node of the trie is a slot of a hash table, which holds `(parent << 21 | unit) << 2 | flags`.
+# A node of the trie is two cells of a hash table: `(parent << 21 | unit) << 2 | flags`, and its
+# id. Its place follows from a hash of its text, so that it can be fetched before its parent is.
 _UNIT_BITS: Final = 21
 _IS_PIECE: Final = 1
 _HAS_CHILDREN: Final = 2
 _FREE: Final = -4
+_DEEPEST_FETCHED: Final = 4
 _SPREAD: Final = 0x2545F4914F6CDD1D
 
-_UNKNOWN: Final = -1  # in place of a node
+_UNKNOWN: Final = -1  # in place of an id
 _UNREACHED: Final = -1e300
 _RESTART: Final = 100_000.0  # SentencePiece sets a sum beyond this back to zero
 _ROUNDING: Final = 1 / 128  # so this is the most that a unit can move two sums apart
@@ -53,14 +55,13 @@ class BestPath:
         self.is_sure = True  # whether the last word has the same path after any text
         self.shift: i64 = 0
         self.nodes = vec[i64]()
-        self.node_ids = vec[i32]()
-        self.node_scores = vec[float]([])
+        self.fetched: i64 = 0  # keeps the compiler from dropping `_fetch_nodes`
         # By unit of the stretch under way: its code and its first byte; and of the best path that
-        # ends before it, the sum, the last node and the unit where that starts.
+        # ends before it, the sum, the last id and the unit where that starts.
         self.codes = vec[i32]()
         self.starts = vec[i32]()
         self.sums = vec[float]([])
-        self.last_nodes = vec[i32]()
+        self.last_ids = vec[i32]()
         self.origins = vec[i32]()
         self.is_close = vec[u8]()  # and whether rounding could make another path the best
         self._widen(_STRETCH)
@@ -73,7 +74,7 @@ class BestPath:
         bits: i64 = 4
         while 1 << bits < 3 * len(by_id):
             bits += 1
-        while not self._build(pieces, edges, by_id, bits):
+        while not self._build(pieces, edges, bits):
             bits += 1
 
     def segment(self, data: bytes, start: i64, end: i64, out: vec[i32], size: i64) -> i64:
@@ -112,29 +113,28 @@ class BestPath:
             self._widen(_STRETCH)
         return size
 
-    def _build(self, pieces: bytes, edges: vec[i32], scores: vec[float], bits: i64) -> bool:
+    def _build(self, pieces: bytes, edges: vec[i32], bits: i64) -> bool:
         """False if a table of this size would be too full."""
-        slots = i64(1) << bits
+        root = i64(2) << bits
         self.shift = 64 - bits
-        nodes = self.nodes = vec[i64]([_FREE] * slots)
-        self.node_ids = vec[i32]([0] * slots)
-        self.node_scores = vec[float]([0.0] * slots)
-        room = slots * 5 // 8
-        for id_ in range(len(scores)):
-            node = slots  # the root
+        nodes = self.nodes = vec[i64]([_FREE] * root)
+        room = root * 5 // 16
+        for id_ in range(len(edges) - 1):
+            node, digest = root, u64(0)
             for unit in range(self._read_all(pieces, i64(edges[id_]), i64(edges[id_ + 1]))):
-                if node < slots:
+                if node < root:
                     nodes[node] |= _HAS_CHILDREN
                 key = node << _UNIT_BITS | i64(self.codes[unit])
-                node = _slot_of(nodes, self.shift, key)
+                digest = _longer(digest, self.codes[unit])
+                node = _cell_of(nodes, _home(digest, self.shift), key)
                 if nodes[node] == _FREE:
                     nodes[node] = key << 2
                     room -= 1
                     if room == 0:
                         return False
-            if node < slots:
+            if node < root:
                 nodes[node] |= _IS_PIECE
-                self.node_ids[node], self.node_scores[node] = i32(id_), scores[id_]
+                nodes[node + 1] = id_
         return True
 
     def _read_all(self, data: bytes, start: i64, end: i64) -> i64:
@@ -163,13 +163,15 @@ class BestPath:
 
     def _find_paths(self, units: i64, total: float, ends_word: bool, rounds: bool) -> i64:
         """The last unit that every path passes, whatever follows, or 0."""
-        nodes, scores, shift = self.nodes, self.node_scores, self.shift
-        codes, sums, last_nodes = self.codes, self.sums, self.last_nodes
+        nodes, scores, shift = self.nodes, self.scores, self.shift
+        codes, sums, last_ids, origins = self.codes, self.sums, self.last_ids, self.origins
+        is_plain = not self.single_precision
+        self._fetch_nodes(units)
         sums[0] = total
         settled: i64 = 0
         reach: i64 = 0  # of the pieces so far, and of those that may go on past the stretch
         for origin in range(units):
-            if reach == origin and not ends_word and last_nodes[origin] != _UNKNOWN:
+            if reach == origin and not ends_word and last_ids[origin] != _UNKNOWN:
                 settled = origin
             before = sums[origin]
             if rounds and abs(before) > _RESTART:
@@ -177,16 +179,24 @@ class BestPath:
                     if sums[unit] > _UNREACHED:
                         sums[unit] = _single(sums[unit] - before)
                 before = 0.0
-            node, unit, is_known = len(nodes), origin, False
+            node, digest, unit, is_known = len(nodes), u64(0), origin, False
             while True:
                 assert_within(unit, len(codes))
-                node = _slot_of(nodes, shift, node << _UNIT_BITS | i64(codes[unit]))
+                digest = _longer(digest, codes[unit])
+                node = _cell_of(nodes, _home(digest, shift), node << _UNIT_BITS | i64(codes[unit]))
                 flags = nodes[node]
                 unit += 1
                 if flags & _IS_PIECE:
                     is_known = is_known or unit == origin + 1
                     reach = max(reach, unit)
-                    self._offer(origin, unit, node, before + scores[node], rounds)
+                    id_ = nodes[node + 1]
+                    assert_within(id_, len(scores))
+                    assert_within(unit, len(sums))
+                    candidate = before + scores[id_]
+                    if not is_plain:
+                        self._offer(origin, unit, id_, candidate, rounds)
+                    elif candidate > sums[unit]:
+                        sums[unit], last_ids[unit], origins[unit] = candidate, i32(id_), i32(origin)
                 if not flags & _HAS_CHILDREN:
                     break
                 if unit == units:
@@ -197,7 +207,19 @@ class BestPath:
                 self._offer(origin, origin + 1, _UNKNOWN, before + self.unknown_score, rounds)
         return units if ends_word else settled
 
-    def _offer(self, origin: i64, unit: i64, node: i64, total: float, rounds: bool) -> None:
+    def _fetch_nodes(self, units: i64) -> None:
+        """Bring the likely nodes into the processor's cache, with the misses overlapping."""
+        nodes, codes, shift, fetched = self.nodes, self.codes, self.shift, self.fetched
+        for origin in range(units - 1):
+            digest = _longer(u64(0), codes[origin])
+            for unit in range(origin + 1, origin + _DEEPEST_FETCHED):
+                digest = _longer(digest, codes[min(unit, units - 1)])
+                home = _home(digest, shift)
+                assert_within(home, len(nodes))
+                fetched ^= nodes[home] if unit < units else i64(0)
+        self.fetched = fetched
+
+    def _offer(self, origin: i64, unit: i64, id_: i64, total: float, rounds: bool) -> None:
         if rounds:
             total = _single(total)
         elif self.single_precision:
@@ -206,24 +228,24 @@ class BestPath:
                 self.is_close[unit] = u8(lead < doubt)
         if total > self.sums[unit]:
             self.sums[unit] = total
-            self.last_nodes[unit], self.origins[unit] = i32(node), i32(origin)
+            self.last_ids[unit], self.origins[unit] = i32(id_), i32(origin)
 
     def _write_path(self, data: bytes, last: i64, out: vec[i32], size: i64) -> i64:
-        starts, last_nodes, origins = self.starts, self.last_nodes, self.origins
+        starts, last_ids, origins = self.starts, self.last_ids, self.origins
         following = self.codes  # which have served
         unit = last
         while unit > 0:
-            if self.single_precision and (self.is_close[unit] or last_nodes[unit] == _UNKNOWN):
+            if self.single_precision and (self.is_close[unit] or last_ids[unit] == _UNKNOWN):
                 self.is_sure = False
             following[i64(origins[unit])] = i32(unit)
             unit = i64(origins[unit])
         while unit < last:
             first, unit = unit, i64(following[unit])
-            if last_nodes[unit] != _UNKNOWN:
-                out[size] = self.node_ids[i64(last_nodes[unit])]
+            if last_ids[unit] != _UNKNOWN:
+                out[size] = last_ids[unit]
                 size += 1
                 continue
-            while unit < last and last_nodes[i64(following[unit])] == _UNKNOWN:
+            while unit < last and last_ids[i64(following[unit])] == _UNKNOWN:
                 unit += 1
             size = self.alphabet.spell(data, i64(starts[first]), i64(starts[unit]), out, size)
         return size
@@ -232,7 +254,7 @@ class BestPath:
         self.codes = vec[i32]([0] * (units + 2))
         self.starts = vec[i32]([0] * (units + 2))
         self.sums = vec[float]([0.0] * (units + 2))
-        self.last_nodes = vec[i32]([0] * (units + 2))
+        self.last_ids = vec[i32]([0] * (units + 2))
         self.origins = vec[i32]([0] * (units + 2))
         self.is_close = vec[u8]([0] * (units + 2))
 
@@ -243,11 +265,18 @@ def _single(value: float) -> float:
     return scaled - (scaled - value)
 
 
-def _slot_of(nodes: vec[i64], shift: i64, key: i64) -> i64:
-    """Where the node is, or else the free slot where it would be."""
-    slot = i64(u64(key) * u64(_SPREAD) >> u64(shift))
+def _longer(digest: u64, code: i32) -> u64:
+    return ((digest ^ digest >> 29) + u64(code) + 1) * u64(_SPREAD)
+
+
+def _home(digest: u64, shift: i64) -> i64:
+    return i64(digest >> u64(shift)) << 1
+
+
+def _cell_of(nodes: vec[i64], cell: i64, key: i64) -> i64:
+    """Where the node is, from `cell` on, or else the free cell where it would be."""
     while True:
-        assert_within(slot, len(nodes))
-        if nodes[slot] >> 2 == key or nodes[slot] == _FREE:
-            return slot
-        slot = slot + 1 & len(nodes) - 1
+        assert_within(cell, len(nodes))
+        if nodes[cell] >> 2 == key or nodes[cell] == _FREE:
+            return cell
+        cell = cell + 2 & len(nodes) - 1

@@ -47,6 +47,12 @@ class CharacterMapper:
             for other in range(i64(128)):
                 is_plain = is_plain and self._match(bytes([byte, other]), 0, 2, True) < 0
             self.is_plain[byte] = u8(is_plain)
+        # By code point: 1 if it stays as it is, and joins no neighbour in a cluster.
+        self.is_inert = vec[u8]([0] * 0x10000)
+        for code in range(i64(0xD800) if clusters else i64(0)):
+            text = chr(code).encode()
+            is_inert = clusters[code] == 0 and self._match(text, 0, len(text), False) < 0
+            self.is_inert[code] = u8(is_inert)
 
     def rewrite(self, data: bytes, bounds_array: Array) -> tuple[bytes, vec[i32]]:
         """Each stretch `data[bounds[k]:bounds[k + 1]]` on its own, and the new bounds (int32)."""
@@ -63,8 +69,10 @@ class CharacterMapper:
         assert len(is_plain) == 256
         written = cluster_end = at
         while at < end:
+            if by_cluster and at >= cluster_end:
+                at = self._last_inert(data, at, end)
             byte = i64(data[at])
-            if is_plain[byte] and at + 1 < end and i64(data[at + 1]) < 0x80:
+            if not by_cluster and is_plain[byte] and at + 1 < end and i64(data[at + 1]) < 0x80:
                 at += 1
                 continue
             following = at + character_width(byte)
@@ -94,6 +102,24 @@ class CharacterMapper:
                 written = following
             at = following
         out.write(data[written:end])
+
+    def _last_inert(self, data: bytes, at: i64, end: i64) -> i64:
+        """Where the last of the inert characters from `at` on begins, or else `at`."""
+        is_inert, last = self.is_inert, at
+        assert len(is_inert) == 0x10000
+        while at < end:
+            code, width = i64(data[at]), i64(1)
+            if code >= 0xF0:
+                break
+            if code >= 0xE0:
+                code = (code << 6 | i64(data[at + 1]) & 0x3F) << 6 | i64(data[at + 2]) & 0x3F
+                width = 3
+            elif code >= 0x80:
+                code, width = (code & 0x1F) << 6 | i64(data[at + 1]) & 0x3F, 2
+            if not is_inert[code & 0xFFFF]:
+                break
+            last, at = at, at + width
+        return last
 
     def _match(self, data: bytes, start: i64, end: i64, longest: bool) -> i64:
         """`length << 32 | where the replacement is`, or -1."""

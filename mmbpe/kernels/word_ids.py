@@ -113,6 +113,9 @@ class WordIds:
             count = best_path.segment(data, start, end, self.tokens, 0)
             if self.alphabet.dropped == 0 and best_path.is_sure:
                 self._keep_tokens(slot, count)
+            else:  # the alphabet may have left a -1, which would spoil the next word's value
+                for index in range(i64(2 * IDS_IN_A_VALUE)):
+                    self.tokens[index] = 0
             return
         spelled = self._spell(data, start, end)
         if self.alphabet.dropped > 0:  # it is not kept, so that every loss is counted

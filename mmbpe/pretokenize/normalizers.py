@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.kernels.whitespace import mark_spaces
 from mmbpe.pretokenize.character_map import mapper
 from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges, lowercase_forms
 from mmbpe.pretokenize.rules import (
@@ -33,6 +34,7 @@ from mmbpe.runtime.arrays import Int32s, bounds_of, view
 Stretches: TypeAlias = tuple[bytes, Int32s]
 _Form: TypeAlias = Literal["NFC", "NFD", "NFKC", "NFKD"]
 
+_BYTES_WORTH_A_SLICE = 100
 _DOTTED_I = "İ"  # the one letter whose lowercase is two characters
 
 
@@ -81,6 +83,9 @@ def token_spellings(rules: SplitRules) -> tuple[list[bytes], list[bytes]]:
 def replace_text(data: bytes, bounds: Int32s, old: bytes, new: bytes) -> Stretches:
     if old == new or old not in data:
         return data, bounds
+    if old == b" " and new == "▁".encode():
+        data, new_bounds = mark_spaces(data, bounds.astype(np.int32))
+        return data, view(new_bounds, np.int32)
     if len(old) > 1:  # a match could straddle two stretches
         return _joined([part.replace(old, new) for part in _parts(data, bounds)])
     places = np.flatnonzero(np.frombuffer(data, np.uint8) == old[0])
@@ -93,9 +98,13 @@ def add_prefix(data: bytes, bounds: Int32s, prefix: bytes, chosen: NDArray[np.bo
     places = bounds[:-1][chosen]
     if not len(places):
         return data, bounds
-    inserted = np.frombuffer(prefix * len(places), np.uint8)
-    grown = np.insert(np.frombuffer(data, np.uint8), places.repeat(len(prefix)), inserted)
-    return grown.tobytes(), bounds + bounds_of(chosen * len(prefix), np.int32)
+    if len(places) * _BYTES_WORTH_A_SLICE < len(data):
+        grown = prefix.join(_parts(data, np.r_[0, places, len(data)]))
+    else:
+        inserted = np.frombuffer(prefix * len(places), np.uint8)
+        codes = np.frombuffer(data, np.uint8)
+        grown = np.insert(codes, places.repeat(len(prefix)), inserted).tobytes()
+    return grown, bounds + bounds_of(chosen * len(prefix), np.int32)
 
 
 @cache

@@ -96,8 +96,7 @@ class Splitter:
             elif isinstance(step, SplitByteNames):
                 bounds, places = split_by_names(compiled(step.pattern), data, bounds)
             else:
-                mark = "▁".encode() if is_fused else b""
-                data, *vecs = split_at_whitespace(data, bounds, _is_space(), mark)
+                data, *vecs = split_at_whitespace(data, bounds, _is_space(), is_fused)
                 bounds, places = (view(items, np.int32) for items in vecs)
             run_bounds, continued = places[run_bounds], False
         return Words(data, bounds, run_bounds[1:], runs.tokens, runs.document_bounds[1:])

@@ -104,7 +104,7 @@ def _kernel_for(model: Model, cache_bytes: int) -> Encoder:
         alphabet,
         b"".join(pieces),
         bounds,
-        segmenter.scores,
+        segmenter.summed_scores,
         segmenter.unknown_score,
         segmenter.single_precision,
     )

@@ -48,8 +48,7 @@ def _load(path: Path, pattern: str | None, budget: LoadingBudget | None) -> tupl
     if budget is not None:
         budget.check(path)
     if path.suffix.lower() == tiktoken_file.SUFFIX:
-        with reading(path):
-            return _from_ranks(path, path.read_bytes(), pattern), {}
+        return _from_ranks(path, path.read_bytes(), pattern), {}
     is_ours = record is not None and path.name in record["files"]
     with _collector_paused():
         model, files = _read(path, pattern, read_side_files(folder, is_ours=is_ours))
@@ -105,12 +104,12 @@ def _main_file(folder: Path, record: Json | None) -> Path:
 def _read(path: Path, pattern: str | None, side: SideFiles) -> tuple[Model, list[Path]]:
     """The model, and the files that it was read from."""
     files = [path, side.path]
+    if is_model_file(path):
+        return side.completing(_from_model_file(path, pattern, side)), files
     if path.suffix.lower() in (".txt", ".bpe"):
         merges_path, vocab_path = path, _partner(path, "merges", "vocab", ".json")
     else:
         with reading(path):
-            if is_model_file(path):
-                return side.completing(_from_model_file(path, pattern, side)), files
             document = hf_json.read_document(path)
             if not isinstance(document, dict):
                 raise Malformed("it holds no JSON object")
@@ -141,7 +140,8 @@ def _from_model_file(path: Path, pattern: str | None, side: SideFiles) -> Model:
     if tiktoken_file.holds_ranks(data := path.read_bytes()):
         model = _from_ranks(path, data, pattern)
     else:
-        model = model_from_sentencepiece(data)
+        with reading(path):
+            model = model_from_sentencepiece(data)
         _note_unused(pattern, model, path)
         if side.class_name is not None:
             warn(
@@ -155,16 +155,20 @@ def _from_model_file(path: Path, pattern: str | None, side: SideFiles) -> Model:
 
 
 def _from_ranks(path: Path, data: bytes, pattern: str | None) -> Model:
-    ranks = tiktoken_file.read_ranks(data)
+    with reading(path):
+        ranks = tiktoken_file.read_ranks(data)
     if is_model_file(path) and (llama := llama_ranks.recognize(ranks)):
-        model = tiktoken_file.model_from_ranks(ranks, llama.rules, len(ranks))
+        with reading(path):
+            model = tiktoken_file.model_from_ranks(ranks, llama.rules, len(ranks))
         _note_unused(pattern, model, path)
         return model.with_conventions(llama.conventions)
     if pattern is None:
         raise UsageError(
             f"{path} does not say how text is split. Give --pattern, such as cl100k or o200k."
         )
-    return tiktoken_file.model_from_ranks(ranks, SplitRules.from_pattern(pattern), len(ranks))
+    rules = SplitRules.from_pattern(pattern)
+    with reading(path):
+        return tiktoken_file.model_from_ranks(ranks, rules, len(ranks))
 
 
 def _partner(path: Path, own: str, other: str, suffix: str) -> Path:

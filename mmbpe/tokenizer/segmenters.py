@@ -1,6 +1,7 @@
 """The two ways to cut a word into a vocabulary's tokens, as plain data."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, TypeAlias
 
 import numpy as np
@@ -35,11 +36,25 @@ class Unigram:
     def usable(self) -> NDArray[np.bool_]:
         return self.scores > NO_PIECE
 
+    @cached_property
+    def summed_scores(self) -> NDArray[np.float64]:
+        """The scores as their library has them, whose last bit decides between equal paths."""
+        if self.single_precision:
+            return self.scores
+        distinct, places = np.unique(self.scores, return_inverse=True)
+        return np.array(list(map(_as_hugging_face_reads, distinct.tolist())))[places]
+
     @property
     def unknown_score(self) -> float:
         """Of a character that is no piece."""
-        score = float(self.scores.min(initial=np.inf, where=self.usable())) - UNKNOWN_PENALTY
+        score = float(self.summed_scores.min(initial=np.inf, where=self.usable())) - UNKNOWN_PENALTY
         return float(np.float32(score)) if self.single_precision else score
+
+
+def _as_hugging_face_reads(score: float) -> float:
+    """Its JSON parser rounds twice: the digits as a whole number, and then the quotient."""
+    whole, _, fraction = (text := repr(score)).partition(".")
+    return score if "e" in text else float(int(whole + fraction)) / 10.0 ** len(fraction)
 
 
 Segmenter: TypeAlias = Bpe | Unigram

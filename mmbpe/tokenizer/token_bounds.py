@@ -51,11 +51,13 @@ def cutter_of(model: Model) -> Cutter:
 def _has_token_bounds(model: Model) -> bool:
     if not all(isinstance(step, MarkSpaces) for step in model.rules.steps):
         return False
-    if not isinstance(bpe := model.segmenter, Bpe):
-        return True
+    if not isinstance(segmenter := model.segmenter, Bpe):
+        # Hugging Face's sums must be exact, or it would matter where they start.
+        scores = segmenter.summed_scores
+        return segmenter.single_precision or bool((scores == scores.astype(np.float32)).all())
     # These tokens' names are not their text.
     stand_ins = [model.unknown_id or -1, *(model.byte_ids if model.unit == "unicode" else [])]
-    return not bpe.ignore_merges and not np.isin(bpe.merges[:, :2], stand_ins).any()
+    return not segmenter.ignore_merges and not np.isin(segmenter.merges[:, :2], stand_ins).any()
 
 
 class _TokenCutter(Cutter):
