@@ -12,6 +12,7 @@ from pathlib import Path
 from mmbpe.cache.cache_layout import ENCODING_KEY, FORMAT, SHARED, KeyFolder
 from mmbpe.errors import Error
 from mmbpe.jobs.journal import Journal
+from mmbpe.runtime.files import make_folder
 from mmbpe.runtime.locks import locked, locked_scratch, remove_abandoned_scratch
 
 _BUILD_LOCK = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{32}}\.lock")
@@ -25,7 +26,7 @@ def folder_locked(root: Path) -> AbstractContextManager[None]:
 def shared_journal(key_folder: KeyFolder) -> Journal:
     """Builds of one key take turns at it. No cache depends on it."""
     index = key_folder.index
-    index.mkdir(parents=True, exist_ok=True)
+    make_folder(index)
     return Journal(
         index, FORMAT, lambda: locked(index / "lock", f"another build to let go of {index}")
     )
