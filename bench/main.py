@@ -1,11 +1,13 @@
 """Prepares and runs the chosen cases, saving after each."""
 
+import compileall
 import logging
 import re
 import time
 from fnmatch import fnmatch
 from pathlib import Path
 
+import mmbpe
 from bench import results
 from bench.cases.case import Case
 from bench.cases.catalog import CASES
@@ -67,6 +69,7 @@ def without_paths(message: str) -> str:
 
 def _run_all(cases: dict[str, Case], data: Data, results_file: Path, options: Options) -> list[str]:
     failed = []
+    compileall.compile_dir(mmbpe.__path__[0], quiet=2)  # as installing does, and did for the peers
     with locked(data.folder / "lock", "another benchmark run"):
         for name, case in cases.items():
             log.info("%s: %s", name, case.title)

@@ -126,7 +126,7 @@ class SegmentWriter:
         self._ends.write((ends.astype(OFFSET) + self.tokens).data)
         self.tokens += len(ids)
         self.documents += len(ends)
-        data = ids.astype(self._dtype).view(np.uint8).data
+        data = ids.astype(self._dtype, copy=False).view(np.uint8).data
         if self._compressor is None:
             self._write(data)
         else:

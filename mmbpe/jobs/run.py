@@ -1,7 +1,7 @@
 """The one run loop: list once, skip what is done, group, map and commit.
 
 `ingest` and `encode` bring their `Work` and their `Policy`. The driver moves a task's file into
-place and commits its rows, and never carries its data.
+place and commits its rows. It carries data only where it has to `relay` a piece.
 """
 
 from abc import ABC, abstractmethod
@@ -16,6 +16,7 @@ from mmbpe.corpus.corpus import Corpus, Survey
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.jobs.grouping import BYTES_TO_OPEN, group_pieces
 from mmbpe.jobs.journal import Journal
+from mmbpe.jobs.relay import is_worth_relaying, relayed
 from mmbpe.jobs.work import Done, Work, hash_pieces
 from mmbpe.runtime import progress
 from mmbpe.runtime.integrity import Hasher
@@ -86,9 +87,8 @@ class Job:
 
     def run(self, work: Work, policy: Policy, bytes_left: int | None) -> None:
         workers = max(self.pool.shares.workers, policy.least_workers_planned)
-        tasks = group_pieces(policy.not_done(self.pieces), bytes_left, workers, policy.wave_share)
         with self.progress(policy.label):
-            for pieces, done in self.pool.map(work, tasks):
+            for pieces, done in self._done(work, policy, workers, bytes_left):
                 policy.accept(pieces, done)
                 with self.journal.opened():
                     self.journal.commit(done.output, done.rows)
@@ -96,6 +96,25 @@ class Job:
                     raise done.failure
                 for piece in pieces:
                     piece.source.discard()
+
+    def _done(
+        self, work: Work, policy: Policy, workers: int, bytes_left: int | None
+    ) -> Iterator[tuple[list[Piece], Done]]:
+        pool = self.pool
+        large: list[Piece] = []
+
+        def others() -> Iterator[Piece]:
+            for piece in policy.not_done(self.pieces):
+                may_relay = work.part_bytes and bytes_left
+                if may_relay and is_worth_relaying(piece, pool.shares.workers, bytes_left or 0):
+                    large.append(piece)
+                else:
+                    yield piece
+
+        yield from pool.map(work, group_pieces(others(), bytes_left, workers, policy.wave_share))
+        for piece in large:
+            done = relayed(work, piece, pool)
+            yield from [([piece], done)] if done else pool.map(work, [[piece]])
 
     def progress(self, label: str) -> AbstractContextManager[None]:
         total, enabled = self.total_bytes, self.shows_progress

@@ -5,10 +5,10 @@ Each task is safe to run twice.
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from mmbpe.runtime.files import attempt_path, explained_os_errors
 from mmbpe.runtime.integrity import Hasher, Json
 
 _MOST_PLAIN_FILES = BATCH_BYTES // SMALL_FILE_BYTES
+
+PartWriter = Callable[["TaskInput", "OutputFile"], Any]
 
 
 class OutputFile:
@@ -45,6 +47,8 @@ class OutputFile:
 class TaskInput:
     """The documents of a task's pieces. Those of small files come many at a time."""
 
+    is_relayed = False  # if so, take its `parts` in place of its batches
+
     def __init__(self, pieces: list[Piece], cutter: CutFinder | None) -> None:
         self.pieces, self._cutter = pieces, cutter
         # Of each piece that has been read to its end.
@@ -59,6 +63,10 @@ class TaskInput:
             owners = np.concatenate(self._owners[: len(group)])
             del self._owners[: len(group)]
             yield joined(group), owners
+
+    def parts(self, write: PartWriter) -> Iterator[tuple[BinaryIO, Any]]:
+        """In order, the file and the result that `write` makes of each part, in some worker."""
+        raise NotImplementedError
 
     def _batches(self) -> Iterator[Batch]:
         for number, piece in enumerate(fetched_ahead(self.pieces)):
@@ -103,13 +111,17 @@ class Done(NamedTuple):
 class Work(ABC):
     cutter: CutFinder | None  # without one, documents come whole
     scratch: Path
+    part_bytes: ClassVar[int] = 0  # of a relayed piece, if `write` can take one
 
     @abstractmethod
     def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
         """Returns the output's `facts`, and each piece's `result`."""
 
     def __call__(self, pieces: list[Piece]) -> Done:
-        path, task = attempt_path(self.scratch, ""), TaskInput(pieces, self.cutter)
+        return self.run(TaskInput(pieces, self.cutter))
+
+    def run(self, task: TaskInput) -> Done:
+        path, pieces = attempt_path(self.scratch, ""), task.pieces
         try:
             with explained_os_errors(path), path.open("wb") as opened:
                 facts, results = self.write(task, file := OutputFile(opened))

@@ -1,8 +1,9 @@
 """The work of ingest: one task's text, split into words and counted into a spill."""
 
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -29,9 +30,10 @@ class CountWords(Work):
     cutter: WordLimitCutter
     splitter: Splitter
     generation: int  # of the chunks that the counts are yet to join
+    part_bytes: ClassVar[int] = 24 * MIB
 
     def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
-        counted = self.count(task, file)
+        counted = self._join(task, file) if task.is_relayed else self.count(task, file)
         read = ReadStatistics()
         for statistics in task.statistics:
             read.add_brief_json(statistics)
@@ -49,6 +51,14 @@ class CountWords(Work):
         return facts, [
             piece.source.name if piece.source.is_stream else None for piece in task.pieces
         ]
+
+    def _join(self, task: TaskInput, file: OutputFile) -> Json:
+        """Spills end to end are a spill."""
+        word_bytes = 0
+        for spill, counted in task.parts(self.count):
+            shutil.copyfileobj(spill, file, MIB)
+            word_bytes += counted["word_bytes"]
+        return {"word_bytes": word_bytes}
 
     def count(self, task: TaskInput, file: OutputFile) -> Json:
         """Returns the facts of the counts."""

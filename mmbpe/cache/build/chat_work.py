@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from mmbpe.cache.build.encoding_work import EncodeDocuments
+from mmbpe.cache.build.encoding_work import EncodeDocuments, IdWriter
 from mmbpe.cache.segment import SegmentWriter
 from mmbpe.chat.conversation import ConversationParser
 from mmbpe.chat.encoder import UNCERTAIN, ChatEncoder
@@ -43,6 +43,7 @@ class _Waiting(NamedTuple):
 
 @dataclass
 class EncodeChats(EncodeDocuments):
+    part_bytes: ClassVar[int] = 0
     _pieces: list[Piece] = field(default_factory=list, init=False)
     _found: dict[int, ReadStatistics] = field(default_factory=dict, init=False)  # by piece
 
@@ -59,7 +60,8 @@ class EncodeChats(EncodeDocuments):
             results[number] = (*results[number][:-1], read.to_brief_json())
         return facts, results
 
-    def _encode(self, batch: Batch, owners: Int64s, writer: SegmentWriter, counts: Int64s) -> None:
+    def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, counts: Int64s) -> None:
+        assert isinstance(writer, SegmentWriter)
         assert batch.records is not None
         parser, renderer = ConversationParser(self._settings.column), self._renderer
         waiting: list[_Waiting] = []

@@ -3,7 +3,7 @@
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,7 +12,15 @@ from mmbpe.cache.segment import SegmentWriter
 from mmbpe.corpus.batch import Batch, size_of, slice_of
 from mmbpe.jobs.work import OutputFile, TaskInput, Work
 from mmbpe.runtime import budget
-from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, id_dtype
+from mmbpe.runtime.arrays import (
+    Int32s,
+    Int64s,
+    Integers,
+    bounds_of,
+    id_dtype,
+    read_arrays,
+    write_arrays,
+)
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
@@ -23,10 +31,25 @@ _LEAST_WORD_CACHE = 8 * MIB
 
 
 @dataclass
+class _PartWriter:
+    """Keeps what is appended, for the driver to append to the segment."""
+
+    file: OutputFile
+    dtype: np.dtype[Any]
+
+    def append(self, ids: Integers, ends: Integers, gaps: Integers) -> None:
+        write_arrays(self.file, ids.astype(self.dtype), ends.astype(np.int64), gaps)
+
+
+IdWriter = SegmentWriter | _PartWriter
+
+
+@dataclass
 class EncodeDocuments(Work):
     """The encoder and its cache of words serve the next task too."""
 
     encoding: Encoding
+    part_bytes: ClassVar[int] = 4 * MIB
     _encoder: BatchEncoder | None = field(default=None, init=False)
     _room: int = field(default=0, init=False)
 
@@ -34,8 +57,14 @@ class EncodeDocuments(Work):
         dtype = id_dtype(self.encoding.model.vocab_size)
         counts = np.zeros((3, len(task.pieces)), np.int64)  # tokens, documents and dropped bytes
         with closing(SegmentWriter(file, self.scratch, dtype, self.encoding.compress)) as writer:
-            for batch, owners in task:
-                self._encode(batch, owners, writer, counts)
+            if task.is_relayed:
+                for part, its_counts in task.parts(self._write_part):
+                    counts += its_counts
+                    for ids, ends, gaps in read_arrays(part, dtype, np.int64, np.int64):
+                        writer.append(ids, ends, gaps)
+            else:
+                for batch, owners in task:
+                    self._encode(batch, owners, writer, counts)
             segment = writer.finish()
         tokens, documents = (bounds_of(row, np.int64).tolist() for row in counts[:2])
         # A piece's result is its tokens and documents in the segment, and what was lost of it.
@@ -50,7 +79,14 @@ class EncodeDocuments(Work):
         results = list(zip(*columns, strict=False))
         return segment._asdict(), results
 
-    def _encode(self, batch: Batch, owners: Int64s, writer: SegmentWriter, counts: Int64s) -> None:
+    def _write_part(self, task: TaskInput, file: OutputFile) -> Int64s:
+        counts = np.zeros((3, 1), np.int64)
+        writer = _PartWriter(file, id_dtype(self.encoding.model.vocab_size))
+        for batch, owners in task:
+            self._encode(batch, owners, writer, counts)
+        return counts
+
+    def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, counts: Int64s) -> None:
         encoding, encoder = self.encoding, self._current_encoder()
         dropped_before = encoder.dropped
         ids, offsets = encoder.encode(

@@ -2,7 +2,6 @@
 
 import io
 import struct
-import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -53,7 +52,7 @@ def inflate(
     file = io.BufferedReader(BlockFile(blocks), 64 * KIB)
     try:
         yield from _INFLATERS[compression](file, claim_window)
-    except (EOFError, zlib.error, ValueError) as error:
+    except (EOFError, ValueError) as error:
         raise damaged(name, error) from None
     except OSError as error:
         if error.errno is not None:
@@ -62,11 +61,14 @@ def inflate(
 
 
 def _gzip(file: IO[bytes], _claim_window: Callable[[int], None]) -> Iterator[bytes]:
-    import gzip
+    from isal import igzip, isal_zlib  # two to three times as fast as zlib
 
-    with gzip.GzipFile(fileobj=file) as inflated:
-        while block := inflated.read(BLOCK_BYTES):
-            yield block
+    try:
+        with igzip.IGzipFile(fileobj=file) as inflated:
+            while block := inflated.read(BLOCK_BYTES):
+                yield block
+    except isal_zlib.error as error:
+        raise ValueError(error) from None
 
 
 def _bzip2(file: IO[bytes], _claim_window: Callable[[int], None]) -> Iterator[bytes]:

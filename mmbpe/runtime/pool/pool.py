@@ -25,6 +25,11 @@ class Pool(ABC):
         self._options, self._needs = options, needs
         self.shares = self._start(needs)
 
+    @property
+    def spare_in_driver(self) -> int:
+        """What the driver may allocate beyond the least that the job needs there."""
+        return self.shares.driver - self._needs.driver
+
     def map(
         self, job: Callable[[Task], Result], tasks: Iterable[Task]
     ) -> Iterator[tuple[Task, Result]]:
