@@ -43,8 +43,6 @@ class Contender:
 def compete(lab: Lab, contenders: list[Contender], inputs: list[Path]) -> list[Row]:
     """A row for each contender. A peer may fail; if we or the oracle do, so does the case."""
     contenders = [each for each in contenders if each.name.partition(",")[0] not in lab.left_out]
-    for path in inputs:
-        _read_into_page_cache(path)
 
     def memo_key(peer: Contender) -> object:
         identities = [lab.data.identity(path) for path in inputs]
@@ -57,7 +55,7 @@ def compete(lab: Lab, contenders: list[Contender], inputs: list[Path]) -> list[R
             rows.append(replace(Row(**earlier), reused=True))
         else:
             rows.append(Row(contender.name, contender.is_peer))
-            _run(lab, contender, rows[-1])
+            _run(lab, contender, rows[-1], inputs)
 
     repeated = []
     for contender, row in zip(contenders, rows, strict=True):
@@ -67,7 +65,7 @@ def compete(lab: Lab, contenders: list[Contender], inputs: list[Path]) -> list[R
             lab.data.remember(memo_key(contender), asdict(row))
     for _ in range(RUNS - 1):
         for contender, row in repeated:
-            _run(lab, contender, row)
+            _run(lab, contender, row, inputs)
     return rows
 
 
@@ -79,7 +77,9 @@ def deserves_repeats(row: Row, rows: list[Row]) -> bool:
     return not (row.is_peer and fastest and row.seconds > _SLOW_PEER_FACTOR * fastest.seconds)
 
 
-def _run(lab: Lab, contender: Contender, row: Row) -> None:
+def _run(lab: Lab, contender: Contender, row: Row, inputs: list[Path]) -> None:
+    for path in inputs:  # each time, since some systems drop the pages that lie unused
+        _read_into_page_cache(path)
     try:
         with scratch_folder(lab.scratch / "run") as folder:
             runs, answer = _run_steps(lab, contender, folder)
