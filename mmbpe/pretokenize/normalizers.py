@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.kernels.normal_forms import DoubtFinder
 from mmbpe.kernels.whitespace import mark_spaces
 from mmbpe.pretokenize.character_map import mapper
 from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges, lowercase_forms
@@ -140,7 +141,7 @@ def _apply(normalizer: Normalizer, data: bytes, bounds: Int32s) -> Stretches:
         case Transform("StripAccents"):
             return _each_beyond_ascii(_strip_accents, data, bounds)
         case Transform("NFC" | "NFD" | "NFKC" | "NFKD" as form):
-            return _each_beyond_ascii(partial(_normal_form, form), data, bounds)
+            return _in_normal_form(form, data, bounds)
     raise AssertionError(normalizer)
 
 
@@ -173,6 +174,33 @@ def _each_beyond_ascii(change: Callable[[str], str], data: bytes, bounds: Int32s
 
 def code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def _in_normal_form(form: _Form, data: bytes, bounds: Int32s) -> Stretches:
+    if data.isascii():
+        return data, bounds
+    spans = view(_doubt_finder(form).spans(data, np.ascontiguousarray(bounds, np.int32)), np.int32)
+    parts: list[bytes] = []
+    done, growth = 0, np.zeros(len(bounds), np.int32)
+    for start, end in spans.reshape(-1, 2).tolist():
+        text = data[start:end].decode()
+        if (normal := _normal_form(form, text)) != text:
+            parts += data[done:start], normal.encode()
+            growth[bounds.searchsorted(np.int32(end))] += len(parts[-1]) - (end - start)
+            done = end
+    if not parts:
+        return data, bounds
+    return b"".join([*parts, data[done:]]), (bounds + growth.cumsum()).astype(np.int32)
+
+
+@cache
+def _doubt_finder(form: _Form) -> DoubtFinder:
+    def is_inert(character: str) -> bool:
+        """Only marks and Hangul's jamo can join, or change places with, what is before them."""
+        may_join = unicodedata.category(character)[0] == "M" or "\u1100" <= character <= "\u11ff"
+        return not may_join and unicodedata.is_normalized(form, character)
+
+    return DoubtFinder(is_inert)
 
 
 def _normal_form(form: _Form, text: str) -> str:
