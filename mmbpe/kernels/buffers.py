@@ -5,12 +5,18 @@ copies into a vec with one memcpy. Never a vec: one passed from interpreted code
 Out: a vec that the kernel will not touch again, which `runtime.arrays.view` wraps with no copy.
 """
 
-from typing import Any, TypeAlias
+import ctypes
+import mmap
+import sys
+from typing import Any, Final, TypeAlias
 
+import numpy as np
 from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
 Array: TypeAlias = Any
+
+_HUGE_PAGE: Final = 2 << 20
 
 
 def assert_within(index: i64, length: i64) -> None:
@@ -22,6 +28,16 @@ def first_of(items: vec[i32], count: i64) -> vec[i32]:
     """As `items[:count]`, which copies an item at a time."""
     whole: Any = items
     return vec[i32](memoryview(whole)[:count])
+
+
+def prefer_huge_pages(items: Array, capacity_bytes: int) -> None:
+    """For a table that is yet to be filled. It then takes fewer page faults and address misses."""
+    if sys.platform == "linux" and capacity_bytes >= 2 * _HUGE_PAGE:
+        address = np.frombuffer(items, np.uint8).ctypes.data
+        skipped = -address % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(address + skipped), capacity_bytes - skipped
+        size -= size % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def with_room(items: vec[i32], size: i64) -> vec[i32]:

@@ -55,12 +55,21 @@ class Encoder:
         return self.known.dropped
 
     def encode(
-        self, data: bytes, bounds: Array, run_ends: Array, run_ids: Array, continued: bool = False
+        self,
+        data: bytes,
+        bounds: Array,
+        run_ends: Array,
+        run_ids: Array,
+        continued: bool = False,
+        scanner: Scanner | None = None,
     ) -> tuple[vec[i32], vec[i32]]:
         """The ids of the words `data[bounds[k]:bounds[k + 1]]`, and where each run's ids end.
 
         Run r is the words before index `run_ends[r]`, then the id `run_ids[r]` unless that is -1.
         All three are int32. With `continued`, the first run goes on from the last call's last.
+
+        With `scanner`, `bounds` are of texts that it is yet to split. Each is encoded as soon as it
+        is split, while its words' bounds are still in the processor's cache.
         """
         padded = data + PADDING
         edges, word_ends, closing_ids = vec[i32](bounds), vec[i32](run_ends), vec[i32](run_ids)
@@ -68,14 +77,24 @@ class Encoder:
         self.ids = with_room(self.ids, len(data) + len(word_ends) + _OVERRUN)
         size: i64 = 0
         first: i64 = 0
+        if scanner is not None:
+            scanner.fit(len(data))
         for run in range(len(word_ends)):
             if run > 0 or not continued:
                 self._begin_text()
-            size = self._encode_words(padded, edges, first, i64(word_ends[run]), size)
-            first = i64(word_ends[run])
+            last = i64(word_ends[run])
+            if scanner is None:
+                size = self._encode_words(padded, edges, first, last, size)
+            else:
+                for text in range(first, last):
+                    words = scanner.split_part(padded, i64(edges[text]), i64(edges[text + 1]))
+                    size = self._encode_words(padded, scanner.bounds, 0, words, size)
+            first = last
             self.ids[size] = closing_ids[run]
             size += i64(closing_ids[run] >= 0)
             id_ends[run] = i32(size)
+        if scanner is not None:
+            scanner.fit(0)
         ids = first_of(self.ids, size)
         self._drop_large_scratch()
         return ids, id_ends

@@ -58,14 +58,18 @@ class Scanner:
 
     def split_one(self, data: bytes) -> i64:
         """Split `data` into `self.bounds`, which the next call overwrites, and count the words."""
-        self._fit(len(data))
-        self.bounds[0] = 0
-        return self._add_words(data, 0, len(data), 0)
+        self.fit(len(data))
+        return self.split_part(data, 0, len(data))
+
+    def split_part(self, data: bytes, start: i64, end: i64) -> i64:
+        """As `split_one` for `data[start:end]`. It needs `fit(len(data))` first."""
+        self.bounds[0] = i32(start)
+        return self._add_words(data, start, end, 0)
 
     def split(self, data: bytes, text_bounds: Array) -> tuple[vec[i32], vec[i32]]:
         """The bounds of the words of each text, and the index among them of each text's bound."""
         texts = vec[i32](text_bounds)
-        self._fit(len(data))
+        self.fit(len(data))
         start = i64(texts[0])
         count: i64 = 0
         self.bounds[0] = i32(start)
@@ -76,10 +80,10 @@ class Scanner:
             texts[index] = i32(count)
             start = end
         words = first_of(self.bounds, count + 1)
-        self._fit(0)
+        self.fit(0)
         return words, texts
 
-    def _fit(self, size: i64) -> None:
+    def fit(self, size: i64) -> None:
         self.bounds = _fitted(self.bounds, size + 2)
         if self.takes_notes:
             self.notes = _fitted(self.notes, size + 2)
@@ -208,7 +212,7 @@ class RetryScanner(Scanner):
     def settled(self, data: bytes) -> i64:
         """The position before which no attempt depends on what may follow `data`."""
         self.split_one(data)
-        self._fit(0)
+        self.fit(0)
         return self.first_open
 
     def _add_words(self, data: bytes, at: i64, end: i64, count: i64) -> i64:

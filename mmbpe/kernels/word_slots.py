@@ -15,7 +15,7 @@ from librt.strings import BytesWriter, read_u64_le, write_u64_le
 from librt.vecs import extend, vec
 from mypy_extensions import i32, i64, u32, u64
 
-from mmbpe.kernels.buffers import assert_within
+from mmbpe.kernels.buffers import assert_within, prefer_huge_pages
 from mmbpe.kernels.word_keys import (
     LONG,
     LONGEST_INLINE,
@@ -259,6 +259,7 @@ class WordSlots:
             self.capacity = max(self.capacity, wanted)
             held: Any = self.slots  # from a buffer, the rest of the capacity is left untouched
             self.slots = vec[u64](memoryview(held), capacity=self.capacity)
+            prefer_huge_pages(self.slots, 8 * self.capacity)
         length = min(wanted + _ROW * BLOCK, self.capacity)
         self.slots = extend(self.slots, vec[u64]([0] * (length - len(self.slots))))
         if 2 * length > _ROW * len(self.index):
@@ -269,7 +270,13 @@ class WordSlots:
             self.index_bits += 1
         self.index = vec[u32]()  # the old one goes before the new one comes
         cells = u64(1) << self.index_bits
-        index = self.index = vec[u32]([0] * i64(cells))
+        zeros = vec[u32]([0] * min(i64(cells), i64(BLOCK)))
+        held: Any = zeros
+        index = vec[u32](memoryview(held), capacity=i64(cells))
+        prefer_huge_pages(index, 4 * i64(cells))
+        while len(index) < i64(cells):
+            index = extend(index, zeros)
+        self.index = index
         slots, probes, found = self.slots, self.probes, self.found
         slot: i64 = _FIRST_SLOT
         while slot < self.used:

@@ -68,6 +68,34 @@ class Splitter:
 
         With `continued`, the first goes on from a cut in a long document.
         """
+        texts = self.unsplit(data, offsets, allow_special, continued=continued)
+        data, bounds = texts.data, texts.bounds
+        run_bounds = np.arange(len(bounds), dtype=np.int32)  # among the pieces
+        if not any(isinstance(step, Split) for step in self.rules.steps):
+            bounds, run_bounds = (
+                a.astype(np.int32) for a in np.unique(bounds, return_inverse=True)
+            )
+        is_fused = self.rules.steps == _MARKED_WORDS
+        for step in self.rules.steps[: 1 if is_fused else None]:
+            if isinstance(step, MarkSpaces):
+                goes_on = continued and run_bounds[1] > 0
+                openings = run_bounds, np.r_[0, texts.document_ends]
+                data, bounds = _mark_spaces(step, data, bounds, *openings, goes_on)
+                continue
+            if isinstance(step, Split):
+                bounds, places = compiled(step.pattern).split(data, bounds)
+            elif isinstance(step, SplitByteNames):
+                bounds, places = split_by_names(compiled(step.pattern), data, bounds)
+            else:
+                data, *vecs = split_at_whitespace(data, bounds, _is_space(), is_fused)
+                bounds, places = (view(items, np.int32) for items in vecs)
+            run_bounds, continued = places[run_bounds], False
+        return texts._replace(data=data, bounds=bounds, run_ends=run_bounds[1:])
+
+    def unsplit(
+        self, data: bytes, offsets: Int32s, allow_special: bool | frozenset[str], *, continued: bool
+    ) -> Words:
+        """As `split` before the rules' steps: each run is one "word", which may be empty."""
         in_raw, in_normalized = self.searches(allow_special)
         documents = np.arange(len(offsets), dtype=np.int32)
         runs = in_raw.cut(
@@ -79,27 +107,9 @@ class Splitter:
         runs = in_normalized.cut(TextRuns(data, bounds, runs.tokens, runs.document_bounds))
 
         data, bounds = replace_text(runs.data, runs.bounds, self.escape, b"")
-        run_bounds = np.arange(len(bounds), dtype=np.int32)  # among the pieces
-        if not any(isinstance(step, Split) for step in self.rules.steps):
-            bounds, run_bounds = (
-                a.astype(np.int32) for a in np.unique(bounds, return_inverse=True)
-            )
-        is_fused = self.rules.steps == _MARKED_WORDS
-        for step in self.rules.steps[: 1 if is_fused else None]:
-            if isinstance(step, MarkSpaces):
-                goes_on = continued and run_bounds[1] > 0
-                openings = run_bounds, runs.document_bounds
-                data, bounds = _mark_spaces(step, data, bounds, *openings, goes_on)
-                continue
-            if isinstance(step, Split):
-                bounds, places = compiled(step.pattern).split(data, bounds)
-            elif isinstance(step, SplitByteNames):
-                bounds, places = split_by_names(compiled(step.pattern), data, bounds)
-            else:
-                data, *vecs = split_at_whitespace(data, bounds, _is_space(), is_fused)
-                bounds, places = (view(items, np.int32) for items in vecs)
-            run_bounds, continued = places[run_bounds], False
-        return Words(data, bounds, run_bounds[1:], runs.tokens, runs.document_bounds[1:])
+        run_ends = np.arange(1, len(bounds), dtype=np.int32)
+        bounds = np.ascontiguousarray(bounds, np.int32)
+        return Words(data, bounds, run_ends, runs.tokens, runs.document_bounds[1:])
 
     def may_find_tokens(self, data: bytes, allow_special: bool | frozenset[str]) -> bool:
         """False only if no added token is cut out of `data`, which is already normal."""

@@ -47,9 +47,8 @@ class BatchEncoder:
         eos: int | None = None,
     ) -> tuple[Int32s, Int32s]:
         """The ids, and their offsets by document. Only a document's true ends get `bos`, `eos`."""
-        words = self.splitter.split(
-            batch.data, batch.offsets, allow_special, continued=batch.continued
-        )
+        split = self.splitter.split if self._scanner is None else self.splitter.unsplit
+        words = split(batch.data, batch.offsets, allow_special, continued=batch.continued)
         run_ends, run_ids = words.run_ends, self._run_ids[words.run_tokens]
         document_ends = words.document_ends
         if eos is not None:  # a document's last run ends in no added token
@@ -60,7 +59,7 @@ class BatchEncoder:
             run_ids = np.insert(run_ids, first_runs, bos)
             document_ends = document_ends + np.arange(len(document_ends)) + (not batch.continued)
         ids, id_ends = self._kernel.encode(
-            words.data, words.bounds, run_ends, run_ids, batch.continued
+            words.data, words.bounds, run_ends, run_ids, batch.continued, self._scanner
         )
         offsets = np.zeros(len(document_ends) + 1, np.int32)
         offsets[1:] = view(id_ends, np.int32)[document_ends - 1]
