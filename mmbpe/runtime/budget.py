@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from mmbpe.errors import Error
 from mmbpe.runtime.machine import available_memory, usable_cores
 from mmbpe.runtime.run_options import RunOptions
-from mmbpe.runtime.sizes import MIB, format_size, parse_size, size_option
+from mmbpe.runtime.sizes import MIB, counted, format_size, parse_size, size_option
 
 # What a process takes before any work: Python, numpy, the kernels and the allocator's slack.
 PROCESS_BYTES = 40 * MIB
@@ -23,6 +23,7 @@ class Needs:
     tables: int  # in each worker, for what is faster when larger
     reserve: int = 0  # in each worker, for what the input dictates: see `claim`
     copied: int = 0  # the part of `driver` that `tables` counts again, and a lone worker shares
+    shared: int = 0  # the part of a worker process that is the driver's own pages
     most_workers: int | None = None  # as many as the job can keep busy
     reason: str = ""  # what makes the need unusual, as in "for the pages of a.parquet"
 
@@ -151,12 +152,29 @@ def share_machine(options: RunOptions, needs: Needs) -> Shares:
     wanted = options.workers or usable_cores()
     for workers in range(min(wanted, max(needs.most_workers or wanted, 1)), 0, -1):
         room = budget - PROCESS_BYTES * (1 if workers == 1 else workers + 1)
+        room += needs.shared * workers * (workers > 1)
         driver = needs.driver - needs.copied * (workers == 1)
         least = driver + workers * (needs.tables + needs.reserve)
         if least <= room:
             parts = (driver, needs.tables, needs.reserve)
             return Shares(workers, *(part * room // least for part in parts))
     raise too_small(options, needs)
+
+
+def why_fewer_workers(options: RunOptions, needs: Needs, workers: int) -> str | None:
+    """None if as many run as were asked for, or as the input is worth when none were."""
+    wanted = options.workers or usable_cores()
+    useful = min(wanted, max(needs.most_workers or wanted, 1))
+    if workers < useful:
+        each = PROCESS_BYTES - needs.shared + needs.tables + needs.reserve
+        enough = size_option(PROCESS_BYTES + needs.driver + useful * each)
+        short = f"memory is short {needs.reason}".rstrip()
+        why = f"{short}. For {useful}, give --memory {enough}"
+    elif workers < (options.workers or 0):
+        why = "the input is too small for more"
+    else:
+        return None
+    return f"Running {counted(workers, 'worker')} of {wanted}: {why}."
 
 
 def too_small(options: RunOptions, needs: Needs) -> Error:

@@ -36,6 +36,19 @@ def claiming(size):
     return functools.partial(budget.claim, reason=f"for {size} MiB")
 
 
+def test_the_budget_named_for_all_the_workers_is_the_least_that_holds_them():
+    needs = budget.Needs(driver=50 << 20, tables=40 << 20, reserve=16 << 20, shared=16 << 20)
+
+    def workers(mebibytes):
+        return budget.share_machine(RunOptions(memory=f"{mebibytes}M", workers=4), needs).workers
+
+    why = budget.why_fewer_workers(RunOptions(memory="256M", workers=4), needs, workers(256))
+    assert why.startswith("Running 2 workers of 4: memory is short. For 4, give --memory ")
+    named = int(why.split()[-1].removesuffix("M."))
+    assert (workers(named), workers(named - 16)) == (4, 3)
+    assert budget.why_fewer_workers(RunOptions(workers=4), needs, 4) is None
+
+
 def test_a_task_that_needs_more_runs_again_on_fewer_workers():
     with start_workers(RunOptions(memory="256M", workers=2), NEEDS) as pool:
         assert pool.shares.workers == 2

@@ -40,6 +40,7 @@ from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.version import VERSION
 
 _DRIVER_MEMORY = 24 * MIB  # the journal's mapped pages, a chunk of pieces, the list of runs
+_LIBRARY_BYTES = 16 * MIB  # the code of Python, numpy and the kernels, which is mapped only once
 _BYTES_WORTH_A_WORKER = 8 * MIB
 
 log = logging.getLogger(__name__)
@@ -324,7 +325,9 @@ class CacheBuilder:
     def _survey(self) -> Survey:
         model = self.encoding.model
         copied, tables = encoder_memory(model), least_table_memory(model)
-        needs = Needs(driver=_DRIVER_MEMORY + copied, tables=tables, copied=copied)
+        needs = Needs(
+            driver=_DRIVER_MEMORY + copied, tables=tables, copied=copied, shared=_LIBRARY_BYTES
+        )
         return self.corpus.survey(self.running, needs)
 
 

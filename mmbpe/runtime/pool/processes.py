@@ -4,6 +4,7 @@ Workers speak pickle over pipes. The command forks them where that is safe. Othe
 interpreters that import nobody's `__main__`, so the library works from any script or notebook.
 """
 
+import logging
 import os
 import pickle
 import queue
@@ -17,15 +18,17 @@ from typing import Any
 
 from mmbpe.errors import Error
 from mmbpe.runtime import progress
-from mmbpe.runtime.budget import Needs, Shares, share_machine
+from mmbpe.runtime.budget import Needs, Shares, share_machine, why_fewer_workers
 from mmbpe.runtime.interrupts import next_from
 from mmbpe.runtime.pool.forks import Fork, can_fork
 from mmbpe.runtime.pool.pool import Pool, Result, Task
-from mmbpe.runtime.pool.worker import Message, send, serve
+from mmbpe.runtime.pool.worker import Message, send_pickled, serve
 from mmbpe.runtime.profiling import profiles
 from mmbpe.runtime.run_options import RunOptions
 
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+log = logging.getLogger(__name__)
 
 
 def python_command(code: str) -> list[str]:
@@ -61,8 +64,11 @@ class _Worker:
         threading.Thread(target=self._forward_replies, daemon=True).start()
 
     def send(self, kind: Message, body: object) -> None:
+        self.send_pickled(kind, pickle.dumps(body, pickle.HIGHEST_PROTOCOL))
+
+    def send_pickled(self, kind: Message, body: bytes) -> None:
         with suppress(OSError):  # the other thread reports the death
-            send(self._requests, kind, body)
+            send_pickled(self._requests, kind, body)
 
     def stop(self) -> None:
         self.process.kill()
@@ -95,6 +101,7 @@ class ProcessPool(Pool):
     def __init__(self, options: RunOptions, needs: Needs) -> None:
         self._inbox: queue.SimpleQueue[tuple[_Worker, Message, Any]] = queue.SimpleQueue()
         self._started: list[_Worker] = []
+        self._workers_before = 0
         super().__init__(options, needs)
 
     def stop(self) -> None:
@@ -107,6 +114,10 @@ class ProcessPool(Pool):
         self.stop()
         self._inbox = queue.SimpleQueue()
         shares = share_machine(self._options, needs)
+        if shares.workers != self._workers_before:
+            self._workers_before = shares.workers
+            if why := why_fewer_workers(self._options, needs, shares.workers):
+                log.info(why)
         while shares.workers > 1 and len(self._started) < shares.workers:
             self._started.append(_Worker(self._inbox))
         for worker in self._started:  # only now, since a process with threads is not forked
@@ -126,9 +137,11 @@ class ProcessPool(Pool):
                 running[worker] = task
                 worker.send(Message.TASK, task)
 
+        pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)  # once, since it may hold a vocabulary
         for worker in self._started:
-            worker.send(Message.JOB, job)
+            worker.send_pickled(Message.JOB, pickled)
             employ(worker)
+        del pickled
         while running:
             worker, kind, body = next_from(self._inbox)
             if kind is Message.PROGRESS:

@@ -22,7 +22,11 @@ class Message(enum.Enum):
 
 def send(pipe: IO[bytes], kind: Message, body: object) -> None:
     """The body is pickled by itself, so that reading a message never waits for an import."""
-    pickle.dump((kind, pickle.dumps(body, pickle.HIGHEST_PROTOCOL)), pipe, pickle.HIGHEST_PROTOCOL)
+    send_pickled(pipe, kind, pickle.dumps(body, pickle.HIGHEST_PROTOCOL))
+
+
+def send_pickled(pipe: IO[bytes], kind: Message, body: bytes) -> None:
+    pickle.dump((kind, body), pipe, pickle.HIGHEST_PROTOCOL)
     pipe.flush()
 
 
