@@ -1,7 +1,8 @@
 """Compiles the kernels with mypyc. Everything else about the package is in pyproject.toml."""
 
-import platform
+import os
 import sys
+import sysconfig
 from pathlib import Path
 
 from mypyc.build import mypycify
@@ -9,16 +10,18 @@ from setuptools import setup
 
 KERNELS = sorted(str(path) for path in Path("mmbpe/kernels").glob("[!_]*.py"))
 
-extensions = mypycify(
-    # The rest of the package, and what it imports, need not be installed to build.
-    ["--config-file=", "--follow-imports=skip", *KERNELS],
-    group_name="mmbpe.kernels.native",
-)
+extensions = []
+if not os.environ.get("MMBPE_SKIP_KERNELS"):  # tools/develop.py compiles in a step of its own
+    extensions = mypycify(
+        # The rest of the package, and what it imports, need not be installed to build.
+        ["--config-file=", "--follow-imports=skip", *KERNELS],
+        group_name="mmbpe.kernels.native",
+    )
 flags = []
 if sys.platform == "linux":
     # Each bounds check drags its error path along, so GCC takes small helpers for large ones.
     flags.append("--param=max-inline-insns-auto=200")
-if platform.machine() == "x86_64":
+if sysconfig.get_platform().endswith("x86_64"):  # not Windows, nor a Mac build that includes arm64
     # NumPy 2.4 needs these instructions too. They find the least of many integers in half the time.
     flags.append("-msse4.2")
 for extension in extensions:
