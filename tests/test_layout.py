@@ -2,8 +2,12 @@
 
 import ast
 import re
+import sys
+import tomllib
 from collections import Counter
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 MODULES = {
@@ -62,3 +66,26 @@ def test_no_package_uses_a_private_member_of_another():
 def test_a_name_stands_for_one_class():
     names = Counter(node.name for _, node in nodes(ast.ClassDef) if not is_private(node.name))
     assert [name for name, classes in names.items() if classes > 1] == []
+
+
+@pytest.mark.parametrize("folder", ["mmbpe", "tests"])
+def test_every_import_is_declared(folder):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    for_tests = ["test", *re.findall(r"\w+", extras["test"][0])[1:]]  # from "mmbpe[gcs,hub]"
+    chosen = for_tests if folder == "tests" else set(extras) - {"test"}
+    requirements = project["dependencies"] + [each for name in chosen for each in extras[name]]
+    declared = {re.match(r"[\w-]+", each)[0].replace("-", "_") for each in requirements}
+    files = list((ROOT / folder).rglob("*.py"))
+    own = {"mmbpe"}
+    if folder == "tests":
+        own |= {"bench", *(path.stem for path in (ROOT / folder).iterdir())}
+    imported = set()
+    for path in files:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    packages = {"pyyaml" if name == "yaml" else name for name in imported}
+    assert packages - declared - own - sys.stdlib_module_names == set()

@@ -57,4 +57,4 @@ if __name__ == "__main__":
             main_job()
         finally:
             os.chdir(Path(scratch).parent)  # Windows cannot delete the working folder
-    print(f"The main job ran on {ascii(os.path.dirname(mmbpe.__file__))}.")
+    print(f"The main job ran on {os.path.dirname(mmbpe.__file__)!a}.")

@@ -25,7 +25,7 @@ from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
 from mmbpe.cache.segment import Run, SegmentWriter
 from mmbpe.errors import UsageError
 from mmbpe.jobs.work import OutputFile
-from mmbpe.runtime.files import drafting, make_folder, scratch_folder, sync_file, sync_folder
+from mmbpe.runtime.files import drafting, make_folder, move, scratch_folder, sync_file, sync_folder
 
 _SEGMENT_TOKENS = 1 << 28
 
@@ -78,5 +78,5 @@ def _write_segments(cache: TokenCache, folder: Path, scratch: Path) -> Iterator[
                 )
             segment = writer.finish()
         sync_file(draft)
-        draft.replace(segment.path_in(folder))
+        move(draft, segment.path_in(folder))
         yield Run(segment, 0, segment.tokens, 0, segment.documents)

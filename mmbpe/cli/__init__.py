@@ -3,7 +3,9 @@
 A command imports the library inside its function, so that `--help` stays quick.
 """
 
+import io
 import os
+import sys
 
 import click
 
@@ -22,4 +24,7 @@ def main() -> None:
     # mmbpe multiplies no matrices, and starting BLAS threads takes longer than importing numpy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     interpreter.take_over()
-    commands(prog_name="mmbpe")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows a pipe has a code page, not UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # On Windows, click would expand * and %NAME% in every argument, texts and patterns too.
+    commands(prog_name="mmbpe", windows_expand_args=False)

@@ -64,8 +64,7 @@ def command(
     colour = not os.environ.get("NO_COLOR") and (
         wants_colour or bool(os.environ.get("FORCE_COLOR"))
     )
-    encoding = sys.stdout.encoding or "utf-8"
     width = shutil.get_terminal_size().columns
     for line in token_lines(tokens, ids, width=width, colour=colour, learned=learned):
-        click.echo(line.encode(encoding, "backslashreplace").decode(encoding), color=colour)
+        click.echo(line, color=colour)
     log.info("%s", summary)

@@ -1,7 +1,9 @@
 """`mmbpe train`."""
 
+import glob
 import os
 import shlex
+import sys
 import time
 from typing import Any
 
@@ -113,6 +115,8 @@ def command(
     from mmbpe.training.train import train
 
     started = time.monotonic()
+    if sys.platform == "win32":  # whose shells leave wildcards to the program
+        stores = tuple(path for given in stores for path in sorted(glob.glob(given)) or [given])
     trained = train(list(stores), output, vocab_size=vocab_size, **keywords)
     tokenizers = trained if isinstance(trained, list) else [trained]
     sizes = vocab_size or []

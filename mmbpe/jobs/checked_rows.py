@@ -17,7 +17,7 @@ from lmdb import Transaction
 
 from mmbpe.jobs.database import Database, Row
 from mmbpe.jobs.salvage import salvage
-from mmbpe.runtime.files import explained_os_errors, sync_folder
+from mmbpe.runtime.files import explained_os_errors, move, sync_folder
 from mmbpe.runtime.integrity import Format, file_checksum
 
 _SUM = b"#"
@@ -92,7 +92,7 @@ def make_sound(path: Path, kind: Format) -> None:
             return
         else:
             _copy_checked(path, copy, kind)
-        copy.replace(path)
+        move(copy, path)
         sync_folder(path.parent)
 
 

@@ -5,7 +5,6 @@ so a full disk is an error and not a SIGBUS. LMDB trusts every byte of its file,
 damaged is first copied by `salvage`.
 """
 
-import errno
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +14,8 @@ import lmdb
 import psutil
 
 from mmbpe.errors import Error
-from mmbpe.runtime.files import DISK_FULL, disk_full, explained_os_errors
+from mmbpe.jobs.lmdb_files import close_written, is_disk_full, used_bytes
+from mmbpe.runtime.files import disk_full, explained_os_errors
 from mmbpe.runtime.integrity import Format
 from mmbpe.runtime.pool.forks import not_inherited
 from mmbpe.runtime.sizes import MIB
@@ -67,6 +67,7 @@ class Database:
         """A writable database is created if need be. `kind` words the error for a damaged one."""
         self.path, self._kind = path, kind
         self._growth = _Growth()
+        self._is_written = False
         with explained_os_errors(path):
             if (not writable or path.exists()) and path.stat().st_size == 0:
                 raise kind.damaged(path, "it is empty")
@@ -87,7 +88,12 @@ class Database:
         return int(self._environment.stat()["entries"])
 
     def close(self) -> None:
-        self._environment.close()
+        if self._is_written:
+            self._is_written = False
+            with explained_os_errors(self.path):
+                close_written(self._environment, self.path)
+        else:
+            self._environment.close()
 
     def get(self, key: bytes) -> bytes | None:
         try:
@@ -174,13 +180,13 @@ class Database:
             mode=0o666,
             lib_version=0,
         )
-        # The two header pages say how long the file was. Reading past its end is a SIGBUS.
-        used = (self._environment.info()["last_pgno"] + 1) * self._environment.stat()["psize"]
-        if self.path.stat().st_size < used:
+        used = used_bytes(self._environment)
+        if self.path.stat().st_size < used:  # reading past its end is a SIGBUS
             self.close()
             raise self._kind.damaged(self.path, "it is cut short")
         if writable:  # not from the file's size, which on Windows is the map's
             self._environment.set_mapsize(used + used // 4 + _HEADROOM)
+            self._is_written = True
 
     def _remap(self) -> None:
         self._environment.set_mapsize(self._environment.info()["map_size"])
@@ -189,7 +195,6 @@ class Database:
     def _explained(self, error: lmdb.Error) -> Error:
         if isinstance(error, _UNREADABLE):
             return self._kind.damaged(self.path, "LMDB cannot read it")
-        # LMDB reports a short write, which is how a disk fills, as an input/output error.
-        if isinstance(error, lmdb.DiskError) or error.code in (errno.EIO, *DISK_FULL):
+        if is_disk_full(error):
             return disk_full(self.path)
         return Error(f"{self.path}: {error}. Check the path and its permissions.")

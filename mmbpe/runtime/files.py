@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import sys
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -17,6 +18,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SECONDS_BEFORE_RETRIES = (0.01, 0.03, 0.1, 0.3, 1, 2)
 _CANNOT_SYNC_A_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES)
 
 
@@ -145,7 +147,7 @@ class Drafts:
         for path in filter(self._unpublished.__contains__, paths):  # a pipe has no draft
             draft, target = self._unpublished[path]
             with _reported_as(path, draft):
-                targets.append(draft.replace(target))
+                targets.append(move(draft, target))
             del self._unpublished[path]
         self._sync_folders_of(targets)
 
@@ -223,6 +225,16 @@ def _reported_as(path: Path, hidden: Path | None) -> Iterator[None]:
         if hidden and Path(str(error.filename)).name == hidden.name and not os.path.lexists(hidden):
             error.filename = os.fspath(path)
         raise
+
+
+def move(source: Path, target: Path) -> Path:
+    """As `source.replace(target)`. Windows refuses while a reader or a scanner has either open."""
+    if sys.platform == "win32":
+        for seconds in _SECONDS_BEFORE_RETRIES:
+            with suppress(PermissionError):
+                return source.replace(target)
+            time.sleep(seconds)
+    return source.replace(target)
 
 
 def sync_file(path: Path) -> None:

@@ -80,7 +80,7 @@ def usable_cores() -> int:
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's control groups, version 1 or 2, and all the groups above them."""
     with suppress(OSError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
+        for line in os.fsdecode(_OWN_CGROUPS.read_bytes()).splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 group = Path(name.lstrip("/"))

@@ -22,6 +22,7 @@ from mmbpe.jobs.journal import Entry, Journal, Output, rows_of
 from mmbpe.jobs.salvage import salvage
 from mmbpe.jobs.work import OutputFile
 from mmbpe.kernels.word_counts import WordCounts
+from mmbpe.runtime.files import move
 from mmbpe.runtime.integrity import Damaged, Json
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.store_layout import CHUNKS, DATABASE, SEALED, SPILLS, STORE, spill_path
@@ -152,7 +153,7 @@ class _Ledger:
         }
         output = Output(str(file["number"]), spill.checksum(), spill.size, facts)
         (self._folder / SPILLS).mkdir(exist_ok=True)
-        draft.replace(spill_path(self._folder, output))
+        move(draft, spill_path(self._folder, output))
         return output
 
     def _blocks(self, unit: int) -> Iterator[bytes]:

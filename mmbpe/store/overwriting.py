@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mmbpe.errors import Error
 from mmbpe.jobs.journal import Journal
-from mmbpe.runtime.files import sync_folder
+from mmbpe.runtime.files import move, sync_folder
 from mmbpe.runtime.integrity import Json
 from mmbpe.store.contents import read_manifest
 from mmbpe.store.store_layout import (
@@ -40,7 +40,7 @@ def overwriting(
             writer = stack.enter_context(writing(draft, settings, scratch, kind))
         writer.journal.write_note(_INPUTS, inputs)
         yield writer
-    draft.rename(folder / WHOLE_REPLACEMENT)
+    move(draft, folder / WHOLE_REPLACEMENT)
     finish_overwriting(folder)
 
 
@@ -54,8 +54,8 @@ def finish_overwriting(folder: Path) -> None:
             shutil.rmtree(folder / CHUNKS, ignore_errors=True)
         for path in (ready / CHUNKS, ready / DATABASE, *Journal(ready, STORE).files):
             if path.exists():
-                path.replace(folder / path.name)
+                move(path, folder / path.name)
         sync_folder(folder)
-        (ready / MANIFEST).replace(folder / MANIFEST)
+        move(ready / MANIFEST, folder / MANIFEST)
         sync_folder(folder)
     shutil.rmtree(ready, ignore_errors=True)

@@ -9,7 +9,7 @@ from mmbpe.jobs.spill import PARTITION_BITS
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.files import attempt_path, explained_os_errors, sync_folder
+from mmbpe.runtime.files import attempt_path, explained_os_errors, move, sync_folder
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import MIB
@@ -75,9 +75,9 @@ def seal(
         database, record = write_index(indexes, ranked, scratch)
         (folder / CHUNKS).mkdir(exist_ok=True)
         for name, (draft, _) in drafts.items():
-            (scratch / draft.name).replace(folder / CHUNKS / name)
+            move(scratch / draft.name, folder / CHUNKS / name)
         sync_folder(folder / CHUNKS)
-        database.replace(folder / DATABASE)
+        move(database, folder / DATABASE)
         sync_folder(folder)
     return Sealed([replace(draft, name=name) for name, (draft, _) in drafts.items()], record)
 

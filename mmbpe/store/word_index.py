@@ -1,6 +1,5 @@
 """`words.lmdb`: the most frequent words, and the pages of all words. See docs/formats.md."""
 
-import errno
 import os
 import struct
 import threading
@@ -13,7 +12,8 @@ from typing import Any
 import lmdb
 
 from mmbpe.errors import Error
-from mmbpe.runtime.files import DISK_FULL, attempt_path, disk_full, explained_os_errors
+from mmbpe.jobs.lmdb_files import close_written, is_disk_full
+from mmbpe.runtime.files import attempt_path, disk_full, explained_os_errors
 from mmbpe.runtime.integrity import Json, file_checksum
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.chunks import Frame, read_page
@@ -80,6 +80,7 @@ def write_index(chunks: dict[str, ChunkIndex], wanted: int, scratch: Path) -> tu
         with database.begin(write=True) as transaction:  # which syncs as it commits
             offered, added = transaction.cursor().putmulti(entries(), append=True)
         assert added == offered, "the keys are in order"
+        close_written(database, path)
     return path, {"size": path.stat().st_size, "checksum": file_checksum(path)}
 
 
@@ -148,8 +149,6 @@ def _opened(path: Path, **options: Any) -> Iterator[lmdb.Environment]:
         ):
             yield database
     except lmdb.Error as error:
-        # LMDB reports a short write, which is how a disk fills, as an input/output error.
-        is_full = isinstance(error, lmdb.DiskError) or error.code in (errno.EIO, *DISK_FULL)
-        if is_full and not options.get("readonly"):
+        if is_disk_full(error) and not options.get("readonly"):
             raise disk_full(path) from error
         raise Error(f"{path}: {error}. Check the path and its permissions.") from error

@@ -12,7 +12,7 @@ from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, warn
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.journal import Journal, Output
-from mmbpe.runtime.files import make_folder
+from mmbpe.runtime.files import make_folder, move
 from mmbpe.runtime.integrity import Damaged, Json
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.chunks import Chunk
@@ -88,7 +88,7 @@ class StoreWriter:
             )
         self._mark_unfinished()
         (self.folder / SPILLS).mkdir(exist_ok=True)
-        path.replace(spill_path(self.folder, output))
+        move(path, spill_path(self.folder, output))
         self.spills[output.task] = output
         self.word_bytes += output.facts["word_bytes"]
 

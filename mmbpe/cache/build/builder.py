@@ -30,7 +30,7 @@ from mmbpe.jobs.journal import Journal
 from mmbpe.jobs.run import Job, in_chunks, start_job
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import require_writable_folder, sync_file, sync_folder, user_path
+from mmbpe.runtime.files import move, require_writable_folder, sync_file, sync_folder, user_path
 from mmbpe.runtime.integrity import Damaged, Json, checksum, file_checksum, json_checksum
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted, format_size
@@ -261,10 +261,10 @@ class CacheBuilder:
                 journal.write_note(path.name, True)
             if path.exists():
                 for name in reversed(OWN_FILES):
-                    (draft / name).replace(path / name)
+                    move(draft / name, path / name)
                 sync_folder(path)
             else:
-                draft.rename(path)
+                move(draft, path)
         sync_folder(self.folder.root)
         return TokenCache(path, manifest)
 

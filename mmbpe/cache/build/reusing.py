@@ -11,7 +11,7 @@ from mmbpe.corpus.planning.piece import Piece
 from mmbpe.jobs.journal import Entry, Journal
 from mmbpe.jobs.run import Policy, in_chunks, skip
 from mmbpe.jobs.work import Done
-from mmbpe.runtime.files import make_folder
+from mmbpe.runtime.files import make_folder, move
 from mmbpe.runtime.integrity import Damaged
 
 
@@ -62,7 +62,7 @@ class Reusing(Policy):
         self._is_sound[segment.checksum] = True
         if segment.size:
             make_folder(self._folder)
-            done.path.replace(segment.path_in(self._folder))
+            move(done.path, segment.path_in(self._folder))
         numbers = [self._numbers.pop(id(piece)) for piece in pieces]
         self._assembly.add(
             [*zip(numbers, pieces, done.digests, repeat(segment), done.results, strict=False)]

@@ -36,9 +36,13 @@ def serve() -> None:
     interpreter.keep_freed_buffers()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the replies
+    # On Windows, loading a library looks at standard input, and waits for any read of it to end.
+    pipe = os.fdopen(os.dup(0), "rb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     warnings.simplefilter("ignore", DataWarning)  # the driver gives each warning once
     requests: queue.SimpleQueue[tuple[Message, bytes]] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=[requests], daemon=True).start()
+    threading.Thread(target=_receive, args=[pipe, requests], daemon=True).start()
     job: Any = None
     try:
         while True:
@@ -57,9 +61,8 @@ def _outcome(job: Any, task: bytes, replies: IO[bytes]) -> object:
         return job(pickle.loads(task))
 
 
-def _receive(requests: "queue.SimpleQueue[tuple[Message, bytes]]") -> None:
+def _receive(pipe: IO[bytes], requests: "queue.SimpleQueue[tuple[Message, bytes]]") -> None:
     """Read in a thread of its own, so that the driver's death ends even a busy worker."""
-    pipe = os.fdopen(os.dup(0), "rb")
     try:
         while True:
             requests.put(pickle.load(pipe))

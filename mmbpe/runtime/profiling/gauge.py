@@ -1,5 +1,6 @@
 """Samples the memory of this process and its descendants, from a thread."""
 
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -51,9 +52,11 @@ class MemoryGauge:
 
         own = psutil.Process()
         readings = []
+        # Only Linux has a PSS, and macOS refuses the call for any other process.
+        wants_pss = self._on_sample and sys.platform == "linux"
         for process in (own, *own.children(recursive=True)):
             with suppress(psutil.Error):
-                memory = process.memory_full_info() if self._on_sample else process.memory_info()
+                memory = process.memory_full_info() if wants_pss else process.memory_info()
                 readings.append(
                     ProcessMemory(process.pid, memory.rss, getattr(memory, "pss", memory.rss))
                 )

@@ -40,7 +40,7 @@ def local_ray() -> Iterator[str]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        text=True,
+        encoding="utf-8",
         env=os.environ | {"PYTHONPATH": path},
         start_new_session=True,  # Ctrl-C is the driver's to handle
     ) as keeper:

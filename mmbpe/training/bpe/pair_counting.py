@@ -22,7 +22,7 @@ from mmbpe.kernels.pair_grid import MOST_GRID_IDS, PairGrid
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int64s, Integers, view
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.files import atomic_write, attempt_path
+from mmbpe.runtime.files import atomic_write, attempt_path, move
 from mmbpe.runtime.integrity import Format
 from mmbpe.store.words import WordList
 from mmbpe.tokenizer.model import Model
@@ -113,7 +113,7 @@ class CountPairs:
                     page = Page.of(*self._applier(unseen).merge_words(*page))
                 write(page)
                 yield page
-        draft.replace(new)
+        move(draft, new)
         words.path.unlink(missing_ok=True)
 
 
