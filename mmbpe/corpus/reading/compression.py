@@ -61,13 +61,13 @@ def inflate(
 
 
 def _gzip(file: IO[bytes], _claim_window: Callable[[int], None]) -> Iterator[bytes]:
-    from isal import igzip, isal_zlib  # two to three times as fast as zlib
+    from isal import igzip, isal_zlib  # faster than zlib
 
     try:
         with igzip.IGzipFile(fileobj=file) as inflated:
             while block := inflated.read(BLOCK_BYTES):
                 yield block
-    except isal_zlib.error as error:
+    except isal_zlib.error as error:  # type: ignore[misc]  # its stub has it as an instance
         raise ValueError(error) from None
 
 
