@@ -1,5 +1,6 @@
 """What mmbpe raises and warns of."""
 
+import sys
 import warnings
 
 
@@ -27,7 +28,11 @@ def printable(text: str) -> str:
 
 
 def warn(message: str) -> None:
-    warnings.warn(printable(message), DataWarning, stacklevel=3)
+    """Give a `DataWarning`, at the line that called into mmbpe."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mmbpe."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(printable(message), DataWarning, stacklevel=level)
 
 
 def require_at_least(least: int, option: str, value: int | None) -> None:

@@ -17,7 +17,7 @@ from mmbpe.version import VERSION
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(VERSION, prog_name="mmbpe")
 def commands() -> None:
-    """Train BPE tokenizers on corpora of any size, and turn datasets into token files."""
+    """Train BPE and Unigram tokenizers on corpora of any size, and turn datasets into tokens."""
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, runs_of
 from mmbpe.cache.read.tokens import position_in
 from mmbpe.errors import require_at_least
+from mmbpe.keywords import keywords_checked
 from mmbpe.loader.rows import NO_LOSS, blocks_in
 from mmbpe.runtime.files import StrPath
 
@@ -14,16 +15,18 @@ from mmbpe.runtime.files import StrPath
 class BlockDataset:
     """A map-style dataset for PyTorch's `DataLoader`. Tokens that fill no last block are left out.
 
-    >>> cache.tokens[:]
-    array([10, 11, 12, 13, 14, 15], dtype=uint16)
-    >>> dataset = BlockDataset(cache, block_size=2)
+    >>> cache = mmbpe.encode(texts=["1 2 3 4 5"], tokenizer=gpt2)
+    >>> cache.tokens[:].tolist()
+    [16, 362, 513, 604, 642, 50256]
+    >>> dataset = mmbpe.BlockDataset(cache, block_size=2)
     >>> len(dataset), dataset[1]
-    (2, (array([12, 13]), array([13, 14])))
+    (2, (array([513, 604]), array([604, 642])))
 
     A target that the cache's loss mask leaves out is -100. `as_dict=True` gives `input_ids` and
     `labels` as transformers expects them: not shifted, since its models do that.
     """
 
+    @keywords_checked
     def __init__(
         self, cache: TokenCache | StrPath, block_size: int, *, as_dict: bool = False
     ) -> None:

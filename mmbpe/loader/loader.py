@@ -9,6 +9,7 @@ import numpy as np
 
 from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.errors import Error, UsageError, require_at_least, warn
+from mmbpe.keywords import keywords_checked
 from mmbpe.loader.mixture import Entries, Mixture, check_shards
 from mmbpe.loader.plan import OrderPlan
 from mmbpe.loader.rows import DataSplit, Sample
@@ -24,10 +25,11 @@ _DEFAULT_VAL_FRACTION = 0.01
 class Loader:
     """An iterator of `(inputs, targets)`: int64 arrays of `batch_size` by `block_size`.
 
-    >>> loader = Loader([web, code], weights=[0.8, 0.2], batch_size=8, block_size=1024)
+    >>> web, code = mmbpe.encode("data/web.jsonl", gpt2), mmbpe.encode("data/code.jsonl", gpt2)
+    >>> loader = mmbpe.Loader([web, code], weights=[0.8, 0.2], batch_size=8, block_size=1024)
     >>> inputs, targets = next(loader)
-    >>> inputs.shape, loader.state_dict()["position"]
-    ((8, 1024), 8)
+    >>> inputs.shape, targets.shape
+    ((8, 1024), (8, 1024))
 
     The blocks are those of `BlockDataset`, each once an epoch, shuffled by `seed`. All ranks share
     one order, and at each step a rank takes the next `batch_size` after the rank before it.
@@ -41,6 +43,7 @@ class Loader:
     The loader is endless unless `epochs` is given; then its last batch is filled up with padding.
     """
 
+    @keywords_checked
     def __init__(
         self,
         caches: Entries,
@@ -117,10 +120,14 @@ class Loader:
         self._position += self._stride
         return batch
 
+    @keywords_checked
     def state_dict(self, *, step: int | None = None) -> Json:
         """A small dict that JSON can hold. It is the same on every rank.
 
         `step` gives the state just before that step, for a run that read through `as_torch`.
+
+        >>> loader.state_dict()["position"], loader.state_dict(step=100)["position"]
+        (8, 800)
         """
         position = self._position if step is None else self._position_of(step)
         if position < self._schedule.phases[-1].start:
@@ -129,21 +136,28 @@ class Loader:
             position = min(position, max(self._end, self._loaded_at))
         return self._plan.state(self._schedule, position)
 
+    @keywords_checked
     def load_state_dict(self, state: Mapping[str, Any], *, new_mix: bool = False) -> None:
         """Go on where `state` was taken, with no replay.
 
         The order of samples goes on whatever the batch size and the world size. With the same
         product of the two, each step also holds the same samples. With `new_mix`, the weights and
         the caches may differ from the state's, and each cache goes on where it was.
+
+        >>> resumed = mmbpe.Loader({web: 0.8, code: 0.2}, batch_size=8, block_size=1024)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> next(resumed)[0].tolist() == next(loader)[0].tolist()
+        True
         """
         self._go_to(*self._plan.resumed(state, new_mix, self._epochs))
 
     def explain(self, step: int) -> list[list[tuple[TokenCache, int]]]:
         """For each of this rank's rows at a step, counted from 0, the documents in it.
 
-        >>> cache, document = loader.explain(4200)[0][0]
-        >>> cache.source(document)
-        DocumentSource(name='data/web-07.jsonl', record=1813)
+        >>> rows = mmbpe.Loader([web], batch_size=8, block_size=1024, shuffle=False).explain(0)
+        >>> cache, document = rows[0][1]
+        >>> len(rows), cache.source(document)
+        (8, DocumentSource(name='data/web.jsonl', record=1))
         """
         if self._end is not None and step >= len(self):
             raise UsageError(f"There is no step {step} among {len(self):,}.")
@@ -160,7 +174,8 @@ class Loader:
     def as_torch(self) -> Any:
         """An `IterableDataset` of the batches from here on, as dicts for a transformers model.
 
-        >>> batches = DataLoader(loader.as_torch(), batch_size=None, num_workers=4)
+        >>> from torch.utils.data import DataLoader
+        >>> batches = DataLoader(loader.as_torch(), batch_size=None)
         >>> list(next(iter(batches)))
         ['input_ids', 'labels']
 

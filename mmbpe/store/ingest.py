@@ -8,6 +8,7 @@ from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
 from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, UsageError
 from mmbpe.jobs.run import Job, start_job
+from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import StrPath, user_path
@@ -42,6 +43,7 @@ def ingest(
 def ingest(
     inputs: Inputs = None, output: StrPath | None = None, *, group_by: str, **options: Any
 ) -> dict[str, Store]: ...
+@keywords_checked
 @profiled
 def ingest(
     inputs: Inputs = None,
@@ -70,7 +72,7 @@ def ingest(
     With `group_by`, each value of that column gets a store in `output`, and a dict of them is
     returned. The keywords are the options of `mmbpe ingest`.
 
-    >>> store = ingest(texts=["the cat", "the dog"], output="pets.store", pattern="gpt2")
+    >>> store = mmbpe.ingest(texts=["the cat", "the dog"], output="pets.store", pattern="gpt2")
     >>> store.words, store.distinct_words
     (4, 3)
     """

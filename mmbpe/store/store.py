@@ -15,9 +15,9 @@ from mmbpe.store.lookup import count_word, most_common_words
 class Store:
     """The word counts of a corpus, as `mmbpe.ingest` leaves them on disk. It serves as a path.
 
-    >>> store = Store.open("corpus.store")
-    >>> store.documents, store.distinct_words
-    (22901, 2316292)
+    >>> store = mmbpe.ingest(texts=["a cat, a cat"], output="cats.store", pattern="gpt2")
+    >>> store.documents, store.bytes, store.words, store.distinct_words
+    (1, 12, 5, 4)
     """
 
     path: Path
@@ -30,14 +30,17 @@ class Store:
 
     @classmethod
     def open(cls, path: StrPath) -> "Store":
-        """Open a store for reading. Nothing in it is written or locked."""
+        """Open a store for reading. Nothing in it is written or locked.
+
+        >>> mmbpe.Store.open("cats.store").words
+        5
+        """
         contents = Contents.of(path)
         return cls(path=user_path(path), _folder=contents.folder, **contents.totals)
 
     def count(self, word: str) -> int:
         """How often a word stands in the corpus, spelled as it was split: with its space, if any.
 
-        >>> store = mmbpe.ingest(texts=["a cat, a cat"], output="cats.store", pattern="gpt2")
         >>> store.count(" cat"), store.count("cat")
         (2, 0)
         """

@@ -118,11 +118,20 @@ class DecodeStream:
         self._owes_space = decoder.is_prefixed
 
     def step(self, id_: int) -> str:
-        """The text that this id completes: "" inside a character."""
+        """The text that this id completes: "" inside a character.
+
+        >>> stream = gpt2.decode_stream()
+        >>> stream.step(23877), stream.step(229)
+        ('', '文')
+        """
         return self._shown(self._characters.decode(self._decoder.spelling(id_)))
 
     def flush(self) -> str:
-        """U+FFFD if the ids stopped inside a character, else ""."""
+        """U+FFFD if the ids stopped inside a character, else "".
+
+        >>> stream.step(23877), stream.flush()
+        ('', '�')
+        """
         return self._shown(self._characters.decode(b"", final=True))
 
     def _shown(self, text: str) -> str:

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from mmbpe.errors import warn
+from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.splitter import Words
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.decoder import Decoder, space_mark
@@ -15,6 +16,7 @@ from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of
 _STRAY_BYTE = re.compile("([\udc80-\udcff])")  # as `surrogateescape` writes one
 
 
+@keywords_checked
 def id_map(old: TokenizerSource, new: TokenizerSource) -> list[list[int]]:
     """For each id of `new`, the ids of `old` that spell it.
 
@@ -22,7 +24,10 @@ def id_map(old: TokenizerSource, new: TokenizerSource) -> list[list[int]]:
     no splitting, normalizing or prefix, even if it is only a part of a character. An id that is
     not in use gives [].
 
-    >>> id_map(gpt2, extended)[995], id_map(gpt2, extended)[extended.token_to_id(" мир")]
+    >>> store = mmbpe.ingest(texts=[" мир"], output="russian.store", template=gpt2)
+    >>> extended = mmbpe.train(store, extend=gpt2, add_tokens=3)
+    >>> old_ids = mmbpe.id_map(gpt2, extended)
+    >>> old_ids[995], old_ids[extended.token_to_id(" мир")]
     ([995], [12466, 120, 18849, 21169])
     """
     source, model = model_of(as_tokenizer(old)), model_of(as_tokenizer(new))

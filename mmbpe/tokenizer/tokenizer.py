@@ -4,11 +4,12 @@ import operator
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, Never, TypeAlias
 
 import numpy as np
 
 from mmbpe.errors import UsageError
+from mmbpe.keywords import keywords_checked, wrong_keyword
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
@@ -61,6 +62,10 @@ class Tokenizer:
     """A tokenizer, from `Tokenizer.load` or `mmbpe.train`.
 
     It never changes. Threads may share one, and it works in forked and spawned processes.
+
+    >>> gpt2 = mmbpe.Tokenizer.load("openai-community/gpt2")
+    >>> gpt2.decode(gpt2.encode("hello world"))
+    'hello world'
     """
 
     def __init__(self, model: Model, *, meta: Json | None = None) -> None:
@@ -76,23 +81,27 @@ class Tokenizer:
         return f"<Tokenizer of {counted(self.vocab_size, 'token')}, {self.fingerprint}>"
 
     @classmethod
+    @keywords_checked
     def load(cls, source: "TokenizerSource", *, pattern: str | None = None) -> "Tokenizer":
-        """Load a folder, a tokenizer.json, vocab.json, merges.txt or .tiktoken, or a Hub name.
+        """Load a folder, a file such as tokenizer.json or tokenizer.model, or a Hub name.
 
         `NAME@REVISION` pins the latter. An object of `tokenizers` or `transformers` is taken too.
         `pattern` is for files that hold none: `gpt2` by default, and required for .tiktoken.
 
-        >>> gpt2 = Tokenizer.load("openai-community/gpt2")
-        >>> gpt2.vocab_size
+        >>> mmbpe.Tokenizer.load("openai-community/gpt2").vocab_size
         50257
         """
         loaded = as_tokenizer(source, pattern)
         return cls(loaded._model, meta=loaded._meta)
 
     def save(self, folder: StrPath) -> None:
-        """Write tokenizer.json, tokenizer_config.json, vocab.json, merges.txt and meta.json.
+        """Write tokenizer.json and its side files, as `transformers.AutoTokenizer` loads them.
 
         A tokenizer that is already in `folder` is replaced, chat templates too. Other files stay.
+
+        >>> gpt2.save("copy")
+        >>> mmbpe.Tokenizer.load("copy").fingerprint == gpt2.fingerprint
+        True
         """
         save_folder(self._model, user_path(folder), self._meta)
 
@@ -127,6 +136,7 @@ class Tokenizer:
         *,
         allow_special: bool | Iterable[str] = False,
         add_special_tokens: bool = False,
+        **mistyped: Never,
     ) -> list[int]:
         """The ids of `text`. `add_special_tokens` puts the post-processor's tokens around them.
 
@@ -135,6 +145,8 @@ class Tokenizer:
         >>> gpt2.encode("hello world"), gpt2.encode("<|endoftext|>", allow_special=True)
         ([31373, 995], [50256])
         """
+        if mistyped:
+            raise wrong_keyword(self.encode, mistyped)
         allowed = False if allow_special is False else allowed_tokens(self._model, allow_special)
         data = utf8_of(text)
         encoder = self._take_encoder()
@@ -143,6 +155,7 @@ class Tokenizer:
         self._put_back(encoder, dropped_before)
         return [*self._frame[0], *ids, *self._frame[1]] if add_special_tokens else ids
 
+    @keywords_checked
     def encode_batch(
         self,
         texts: Iterable[str],
@@ -170,6 +183,7 @@ class Tokenizer:
         self._put_back(encoder, dropped_before)
         return TokenBatch(view(ids, np.int32), bounds_of(np.concatenate(lengths), np.int64))
 
+    @keywords_checked
     def encode_with_offsets(
         self,
         text: str,
@@ -190,18 +204,26 @@ class Tokenizer:
         before, after = self._frame if add_special_tokens else ([], [])
         return [*before, *ids, *after], [(0, 0)] * len(before) + spans + [(0, 0)] * len(after)
 
-    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
+    def decode(self, ids: Iterable[int], *, skip_special: bool = False, **mistyped: Never) -> str:
         """The text of `ids`, with or without the special tokens. Part of a character gives U+FFFD.
 
         >>> gpt2.decode([31373, 995])
         'hello world'
         """
+        if mistyped:
+            raise wrong_keyword(self.decode, mistyped)
         return (self._skipping_decoder if skip_special else self._decoder).text(ids)
 
+    @keywords_checked
     def decode_bytes(self, ids: Iterable[int], *, skip_special: bool = False) -> bytes:
-        """As `decode`, in UTF-8 and with parts of characters as they are."""
+        r"""As `decode`, in UTF-8 and with parts of characters as they are.
+
+        >>> gpt2.decode_bytes([23877]), gpt2.decode_bytes([23877, 229]).decode()
+        (b'\xe6\x96', '文')
+        """
         return (self._skipping_decoder if skip_special else self._decoder).decode(ids)
 
+    @keywords_checked
     def decode_batch(
         self, rows: Iterable[Iterable[int]], *, skip_special: bool = False
     ) -> list[str]:
@@ -213,6 +235,7 @@ class Tokenizer:
         decoder = self._skipping_decoder if skip_special else self._decoder
         return decoder.texts(rows)
 
+    @keywords_checked
     def decode_stream(self, *, skip_special: bool = False) -> DecodeStream:
         """For ids that come one at a time: `step` gives the new text, and "" inside a character.
 

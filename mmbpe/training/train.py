@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Unpack, overload
 
 from mmbpe.errors import Error, require_at_least, warn
+from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.files import (
     StrPath,
@@ -66,6 +67,7 @@ def train(
     vocab_size: Sequence[int],
     **options: Unpack[TrainKeywords],
 ) -> list[Tokenizer]: ...
+@keywords_checked
 @profiled
 def train(
     stores: Stores,
@@ -114,8 +116,10 @@ def train(
     A list of sizes gives a list of tokenizers from one run. With `output`, the result is also
     saved there, as `mmbpe train` saves it. The other keywords are that command's options.
 
-    >>> train("corpus.store", vocab_size=32_000).vocab_size
-    32000
+    >>> store = mmbpe.ingest(texts=["low lower lowest"], output="low.store")
+    >>> tokenizer = mmbpe.train(store, vocab_size=260)
+    >>> [tokenizer.decode([id_]) for id_ in tokenizer.encode("low lower")]
+    ['low', ' low', 'e', 'r']
     """
     check_algorithm(
         "bpe" if algorithm is None else algorithm,

@@ -13,6 +13,7 @@ from mmbpe.chat.settings import ChatSettings
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
 from mmbpe.errors import UsageError
+from mmbpe.keywords import keywords_checked
 from mmbpe.runtime.files import StrPath, explained_os_errors
 from mmbpe.runtime.profiling.profiles import profiled
 from mmbpe.runtime.run_options import RunOptions
@@ -22,6 +23,7 @@ from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of
 _INPUTS_RECORDED = 8
 
 
+@keywords_checked
 @profiled
 def encode(
     inputs: StrPath | Iterable[StrPath] | None = None,
@@ -50,7 +52,7 @@ def encode(
 ) -> TokenCache:
     """The token cache of a corpus: found at once if it exists, and else built.
 
-    >>> cache = mmbpe.encode(["data/"], "openai-community/gpt2", cache_dir="cache")
+    >>> cache = mmbpe.encode(texts=["Hello world"], tokenizer="openai-community/gpt2")
     >>> cache[0]
     array([15496,   995, 50256], dtype=uint16)
 
@@ -66,8 +68,6 @@ def encode(
     if tokenizer is None:
         raise UsageError("encode needs a tokenizer: a Tokenizer, a path or a model name.")
     options = ReadOptions(**reading)
-    if options.group_by:
-        raise UsageError("encode takes no group_by, which is for ingest.")
     if options.format == "counts":
         raise UsageError("Word counts hold no documents to encode. Give the text itself.")
     if not chat and (chat_template or train_on or chat_options):

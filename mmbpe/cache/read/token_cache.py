@@ -36,7 +36,11 @@ class TokenCache:
 
     @classmethod
     def open(cls, path: StrPath) -> "TokenCache":
-        """Open the folder that `mmbpe encode` printed. It may be read-only."""
+        """Open the folder that `mmbpe encode` printed. It may be read-only.
+
+        >>> len(mmbpe.TokenCache.open(cache.path))
+        2
+        """
         folder = user_path(path).resolve()
         with explained_os_errors(folder):
             manifest = Manifest.read(folder)
@@ -45,6 +49,7 @@ class TokenCache:
 
     @property
     def path(self) -> Path:
+        """The cache's folder, as `mmbpe encode` prints it."""
         return self._path
 
     @property
@@ -59,6 +64,7 @@ class TokenCache:
 
     @property
     def vocab_size(self) -> int:
+        """That of the tokenizer that made the ids."""
         return self._manifest.vocab_size
 
     @property
@@ -85,8 +91,11 @@ class TokenCache:
     def loss_mask(self, index: SupportsIndex) -> NDArray[np.bool_]:
         """For each token of `cache[index]`, whether it is learned. With no mask, all are.
 
-        >>> tokenizer.decode(cache[0][cache.loss_mask(0)])
-        'Hello! How can I help?<|im_end|>'
+        >>> smol = mmbpe.Tokenizer.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> chat = {"prompt": "Hi", "completion": "Hello!"}
+        >>> chats = mmbpe.encode(texts=[chat], tokenizer=smol, chat=True)
+        >>> smol.decode(chats[0][chats.loss_mask(0)])
+        'Hello!<|im_end|>'
         """
         runs = self._runs
         return runs.mask(*runs.document_span(position_in(len(self), index, "document")))
@@ -94,8 +103,8 @@ class TokenCache:
     def source(self, index: SupportsIndex) -> DocumentSource:
         """The input that a document came from, and which of its records it was, from 0.
 
-        >>> cache.source(5000)
-        DocumentSource(name='data/web-07.jsonl', record=1813)
+        >>> mmbpe.encode(["data/web.jsonl"], gpt2).source(13)
+        DocumentSource(name='data/web.jsonl', record=13)
 
         Where a shard begins inside a file, the records before it are counted in that file, once.
         If it is gone or changed, there is a warning and `record` is None.

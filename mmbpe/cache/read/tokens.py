@@ -141,7 +141,7 @@ def _overlaps(bounds: list[int], start: int, stop: int) -> Iterator[tuple[int, i
 class Tokens:
     """The ids of all documents end to end. A slice is a numpy array; only that part is read.
 
-    >>> cache.tokens[2:5]
+    >>> mmbpe.encode(texts=["Hello world", "hello world"], tokenizer=gpt2).tokens[2:5]
     array([50256, 31373,   995], dtype=uint16)
     """
 

@@ -9,6 +9,7 @@ from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.kernels.learner import Learner
 from mmbpe.kernels.pair_heap import LAST_KEY
 from mmbpe.kernels.pairs import MOST_IDS
+from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.arrays import bounds_of
 from mmbpe.runtime.run_options import strings
@@ -29,12 +30,13 @@ class Trainer:
 
     `pattern` is how the resulting tokenizer splits text; the words are taken as they are given.
 
-    >>> trainer = Trainer(special_tokens=["<|endoftext|>"])
+    >>> trainer = mmbpe.Trainer(special_tokens=["<|endoftext|>"])
     >>> trainer.add_words([(" the", 120), (" that", 7)])
     >>> trainer.step(), trainer.last_merge_count, trainer.vocab_size
     ((b't', b'h'), 127, 258)
     """
 
+    @keywords_checked
     def __init__(
         self,
         *,
@@ -63,6 +65,7 @@ class Trainer:
 
     @property
     def vocab_size(self) -> int:
+        """The special tokens, the alphabet and the tokens learned so far."""
         return self._starting_model().vocab_size + len(self._learned)
 
     @property
@@ -71,7 +74,14 @@ class Trainer:
         return self._learned.counts[-1] if self._learned else None
 
     def add_words(self, words: Mapping[str, int] | Iterable[tuple[str, int]]) -> None:
-        """Add to the counts. After a step, the merges so far and the alphabet stay as they are."""
+        """Add to the counts. After a step, the merges so far and the alphabet stay as they are.
+
+        >>> trainer = mmbpe.Trainer()
+        >>> trainer.add_words({"ab": 2, "cd": 1})
+        >>> trainer.add_words([("cd", 2)])
+        >>> trainer.step(), trainer.last_merge_count
+        ((b'c', b'd'), 3)
+        """
         pairs = words.items() if isinstance(words, Mapping) else words
         checked = [_checked(*pair) for pair in pairs]  # so that a bad one changes nothing
         for word, count in checked:
@@ -82,7 +92,11 @@ class Trainer:
             self._start = None
 
     def step(self) -> tuple[bytes, bytes] | None:
-        """Learn the next merge and return its two tokens, or None if no pair is left."""
+        """Learn the next merge and return its two tokens, or None if no pair is left.
+
+        >>> trainer.step(), trainer.step()
+        ((b'a', b'b'), None)
+        """
         if self._learner is None:
             self._learner = self._new_learner()
         if self.vocab_size >= MOST_IDS or (key := self._learner.step()) < 0:
@@ -93,7 +107,11 @@ class Trainer:
         return spellings[left], spellings[right]
 
     def tokenizer(self) -> Tokenizer:
-        """The tokenizer with the merges so far. Training can go on."""
+        """The tokenizer with the merges so far. Training can go on.
+
+        >>> trainer.tokenizer().encode("abcd")
+        [258, 257]
+        """
         return Tokenizer(self._starting_model().with_merges(self._learned.pairs()))
 
     def _starting_model(self) -> Model:

@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from mmbpe.errors import UsageError
+from mmbpe.keywords import keywords_checked
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import StrPath, require_writable_folder, user_cache_folder, user_path
@@ -35,6 +36,7 @@ _BYTES_PER_PAGE_SYMBOL = 64
 log = logging.getLogger(__name__)
 
 
+@keywords_checked
 @profiled
 def prune(
     tokenizer: TokenizerSource,
@@ -56,8 +58,10 @@ def prune(
     Every byte stays, as do the special tokens and whatever a kept token is built from. The ids
     close up, and `id_map` tells the old one of each. With `output`, the result is also saved.
 
-    >>> prune("openai-community/gpt2", ["corpus.store"], vocab_size=20_000).vocab_size
-    20000
+    >>> store = mmbpe.ingest(texts=["hello world"], output="hello.store", template=gpt2)
+    >>> small = mmbpe.prune(gpt2, [store], vocab_size=300)
+    >>> small.vocab_size, len(small.encode("hello world"))
+    (300, 2)
     """
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     mix, vocab_size = Mix(stores), operator.index(vocab_size)
