@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,23 +12,28 @@ import pytest
 from support import real_texts
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page, language):
     blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    return [block for block in blocks if language == "python" or block.startswith("mmbpe ")]
+    starts = "" if language == "python" else ("mmbpe ", "python examples/")
+    return [block for block in blocks if block.startswith(starts)]
 
 
-def run_examples(page, folder):
-    define = f'mmbpe() {{ "{sys.executable}" -m mmbpe "$@"; }}\n'
+def run_examples(page, folder, python_folder="."):
+    """Run the page's shell examples and then its Python, and return what they printed."""
+    define = f'python() {{ "{sys.executable}" "$@"; }}\nmmbpe() {{ python -m mmbpe "$@"; }}\n'
     scripts = [
-        ["sh", "-e", "-c", define + "".join(examples(page, "sh"))],
-        [sys.executable, "-c", "".join(examples(page, "python"))],
+        (["sh", "-e", "-c", define + "".join(examples(page, "sh"))], folder),
+        ([sys.executable, "-c", "".join(examples(page, "python"))], folder / python_folder),
     ]
-    for script in scripts:
-        done = subprocess.run(script, cwd=folder, capture_output=True, text=True)
+    printed = ""
+    for script, place in scripts:
+        done = subprocess.run(script, cwd=place, capture_output=True, encoding="utf-8")
         assert done.returncode == 0, done.stderr
+        printed += done.stdout
+    return printed
 
 
 @pytest.fixture
@@ -53,13 +59,37 @@ def test_the_examples_run(folder):
         assert (folder / path).exists()
 
 
+def test_the_tutorial_runs_and_shows_what_it_says(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # beside other tests, more threads only wait
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    printed = run_examples("docs/tutorial.md", tmp_path, "tutorial")
+    print(printed)
+    grid = re.findall(r"^held-out/(\w+)\.jsonl +100\.0% +([\d.]+)%", printed, re.MULTILINE)
+    assert [language for language, share in grid if float(share) < 90] == ["de", "el", "ja", "ru"]
+    losses = re.findall(r"^loss (\S+) -> (\S+)", printed, re.MULTILINE)
+    assert len(losses) == 2 and all(float(last) < float(first) - 1 for first, last in losses)
+    assert re.search(r"Change password<\|im_end\|>\n<\|im_start\|>assistant\n", printed)
+    assert len(list((tmp_path / "tutorial/caches").rglob("manifest.json"))) == 2
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def links(page):
+    """The file and the anchor of each link into the project."""
+    found = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page))
+    return [((page.parent / name).resolve() if name else page, anchor) for name, anchor in found]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(
-        r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")
-    ):
-        target = page.parent / name if name else page
-        assert target.exists(), name
+    for target, anchor in links(page):
+        assert target.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(ROOT.glob("docs/*.md")) <= {target for target, _ in links(ROOT / "README.md")}
