@@ -43,7 +43,7 @@ def ingest(
 def ingest(
     inputs: Inputs = None, output: StrPath | None = None, *, group_by: str, **options: Any
 ) -> dict[str, Store]: ...
-@keywords_checked
+@keywords_checked  # type: ignore[misc]  # the overloads take any keyword, to be short
 @profiled
 def ingest(
     inputs: Inputs = None,
