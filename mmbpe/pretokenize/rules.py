@@ -106,7 +106,10 @@ COLLAPSE_SPACES = Replace(" {2,}", " ", is_regex=True)
 
 # Unlike the prefix of `MarkSpaces`, this comes even before a space, so decoding loses nothing.
 SENTENCEPIECE_START = (Prepend("▁"),)
-_SENTENCEPIECE_STEPS = (MarkSpaces("▁", "never"), *map(Split, PRESETS["sentencepiece"]))
+_SENTENCEPIECE_STEPS: tuple[Step, ...] = (
+    MarkSpaces("▁", "never"),
+    *map(Split, PRESETS["sentencepiece"]),
+)
 
 # The keys are stored, so they never change.
 _KINDS: dict[str, type[Normalizer | Step]] = {

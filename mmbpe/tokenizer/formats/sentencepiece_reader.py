@@ -139,13 +139,13 @@ def _unigram(names: list[str], scores: list[float], kinds: list[int]) -> Unigram
 def _bpe(names: list[str], scores: list[float], kinds: list[int]) -> Bpe:
     ids = {names[id_]: id_ for id_, kind in enumerate(kinds) if kind in (Kind.NORMAL, Kind.UNUSED)}
     ranks = {name: -scores[id_] for name, id_ in ids.items()}
-    merges = []
+    merges: list[tuple[float, str, str]] = []
     for name, rank in ranks.items():
         if len(parts := last_parts(name, ranks)) == 2:
             if kinds[ids[name]] == Kind.UNUSED:
                 raise Unsupported(f"a BPE piece that is marked as unused ({name!r})")
             if parts[0] in ids and parts[1] in ids:
-                merges.append((rank, *parts))
+                merges.append((rank, parts[0], parts[1]))
             elif not set(parts).difference(ids).issubset(names):  # a symbol joins nothing
                 raise Unsupported(f"a BPE piece with a character that is no piece ({name!r})")
     # Of equal scores the leftmost pair goes first. In a run of one character, that is the pair
