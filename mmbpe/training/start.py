@@ -64,8 +64,9 @@ def _splits_as_base(base: Model, rules: SplitRules) -> bool:
 def warn_of_other_splitting(base: Model, rules: SplitRules) -> None:
     if not _splits_as_base(base, rules):
         warn(
-            f"The base tokenizer splits by {in_words(base.rules)}, and the store by "
-            f"{in_words(rules)}. The result splits as the store does."
+            f"The base tokenizer's splitting ({in_words(base.rules)}) is not the store's "
+            f"({in_words(rules)}). The result splits as the store does. To keep the base's, "
+            "ingest the text with it as --template."
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from mmbpe.corpus.batch import Batch
 from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Split, SplitRules
+from mmbpe.pretokenize.wording import in_words
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.budget import table_memory
@@ -32,7 +33,7 @@ def rules_for_words(model: Model, store: SplitRules) -> SplitRules:
     if tokenizer.splits_like(store) or rules_for_training(model).splits_like(store):
         return replace(tokenizer, normalizers=(), steps=())
     difference = (
-        f"The tokenizer splits by {tokenizer.describe()}, and the store by {store.describe()}"
+        f"The tokenizer's splitting ({in_words(tokenizer)}) is not the store's ({in_words(store)})"
     )
     remedy = "Ingest the text with this tokenizer as --template"
     if store.normalizers or not all(isinstance(step, Split) for step in store.steps):
