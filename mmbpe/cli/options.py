@@ -98,7 +98,7 @@ reading = together(
         help="The field that holds the text, such as messages[].content. Repeat to join several.",
     ),
     shared("--records", metavar="PATH", help="A list whose items are the records, such as data."),
-    shared("--delimiter", metavar="CHAR", help="What stands between the cells of a CSV or TSV."),
+    shared("--delimiter", metavar="CHAR", help="What separates the cells of a CSV or TSV."),
     shared("--no-header", is_flag=True, help="The first row is data. Columns count from 1."),
     shared(
         "--quoting",
@@ -110,7 +110,7 @@ reading = together(
         metavar="TEXT",
         default=DEFAULT_SEPARATOR,
         show_default=True,
-        help="What stands between the documents of a text file.",
+        help="What separates the documents of a text file.",
     ),
     shared("--lines", is_flag=True, help="Make each line of a text file a document."),
     shared(
