@@ -22,6 +22,8 @@ from bench.results import Outcome, Row, Target
 
 _MEBIBYTES = 512
 _BUDGET = ("--memory", f"{_MEBIBYTES}M")
+_TAIL_MEBIBYTES = 256
+_TAIL_BUDGET = ("--memory", f"{_TAIL_MEBIBYTES}M")
 _SAME_PEAK = 1.1
 _SUBWORD_TOKENS = 24_000
 _SUPERWORD_LIMITS = ("--max-token-words", 4, "--forbid", ": ")
@@ -38,25 +40,28 @@ def tail(lab: Lab, corpus: Path, lines: Path) -> Outcome:
         # gigabpe leaves out the bytes that it never saw, so it has room for more merges.
         row.output = hash_merges(merges_in(folder)[: len(merges_in(kept))])
 
-    steps = {"ingest": ingest(corpus, *_BUDGET), "train": train(*_BUDGET, "--report", report)}
+    steps = {
+        "ingest": ingest(corpus, *_TAIL_BUDGET),
+        "train": train(*_TAIL_BUDGET, "--report", report),
+    }
     peer = peer_trainer(lab, "gigabpe", lines)
     peer.check = hash_shared_merges
     contenders = [Contender(OURS, steps, once=True, check=keep), peer]
     ours, gigabpe = rows = compete(lab, contenders, [corpus, lines])
-    targets = [within_budget(ours, _MEBIBYTES)]
+    targets = [within_budget(ours, _TAIL_MEBIBYTES)]
     ours.note = f"{ours.output['distinct_words']:,} distinct words"
     if not gigabpe.error:
         shared = hash_merges(merges_in(kept)[: gigabpe.output["merges"]])
         require_equal(shared, gigabpe.output, "gigabpe")
         ours.note += f"; the first {shared['merges']:,} merges of gigabpe"
-        targets.insert(0, against_fastest_peer(rows, 0.5))
+        targets.insert(0, against_fastest_peer(rows, 0.2))
 
     check = same_cache(
         lab, lab.expected_ids(corpus, kept, limit=SAMPLE_DOCUMENTS), SAMPLE_DOCUMENTS
     )
-    steps = {"encode": encode(corpus, kept, *_BUDGET)}
+    steps = {"encode": encode(corpus, kept, *_TAIL_BUDGET)}
     rows += compete(lab, [Contender("mmbpe encode", steps, once=True, check=check)], [corpus])
-    targets.append(within_budget(rows[-1], _MEBIBYTES))
+    targets.append(within_budget(rows[-1], _TAIL_MEBIBYTES))
     return Outcome(rows, targets, profile_of(json.loads(report.read_bytes())))
 
 

@@ -29,8 +29,13 @@ def ingest(
     return cli("ingest", corpus, "-o", store, "--pattern", pattern, *options)
 
 
-def train(*options: object, store: object = "store", output: object = "tokenizer") -> Command:
-    return cli("train", store, "-o", output, "--vocab-size", VOCAB_SIZE, *options)
+def train(
+    *options: object,
+    store: object = "store",
+    output: object = "tokenizer",
+    vocab_size: int = VOCAB_SIZE,
+) -> Command:
+    return cli("train", store, "-o", output, "--vocab-size", vocab_size, *options)
 
 
 def encode(corpus: Path, tokenizer: Path, *options: object) -> Command:

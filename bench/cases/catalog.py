@@ -16,7 +16,7 @@ from bench.cases import (
     unigram,
     variants,
 )
-from bench.cases.case import Case
+from bench.cases.case import VOCAB_SIZE, Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
 
@@ -24,9 +24,10 @@ _PROSE, _CODE = ("prose.txt",), ("code.txt",)
 _TIKTOKEN = ("tiktoken", ORACLE)
 
 
-def _train(corpus: str, limit: float) -> Case:
-    run = partial(training.against_peers, limit=limit)
-    return Case(f"Train on {corpus}", run, (f"{corpus}.txt",), (*training.TRAINERS, ORACLE))
+def _train(corpus: str, limit: float, vocab_size: int = VOCAB_SIZE) -> Case:
+    run = partial(training.against_peers, limit=limit, vocab_size=vocab_size)
+    size = "" if vocab_size == VOCAB_SIZE else f", {vocab_size:,} tokens"
+    return Case(f"Train on {corpus}{size}", run, (f"{corpus}.txt",), (*training.TRAINERS, ORACLE))
 
 
 def _encode(title: str, file: str, limit: float, *, is_large: bool = False) -> Case:
@@ -56,8 +57,15 @@ def _against_release(corpus: str) -> Case:
 
 
 CASES = {
-    "train-prose": _train("prose", 0.5),
-    "train-code": _train("code", 0.8),
+    "train-prose": _train("prose", 0.33),
+    "train-large": _train("prose", 0.4, 200_000),
+    "train-code": _train("code", 0.4),
+    "train-characters": Case(
+        "BPE of characters on the start of prose",
+        training.against_sentencepiece,
+        _PROSE,
+        ("sentencepiece",),
+    ),
     "encode-prose": _encode("prose", "prose.txt", 0.75),
     "encode-code": _encode("code", "code.txt", 0.75),
     "encode-parquet": _encode(
@@ -100,7 +108,7 @@ CASES = {
     "cache-hit": Case("A cache hit on code", encoding.cache_hit, _CODE),
     "loader": Case("A batch of 12 by 1,024 tokens", encoding.loader, _PROSE),
     "tail": Case(
-        "Train on tail in 512M", budget.tail, ("tail20.txt", "tail20.lines"), ("gigabpe", ORACLE)
+        "Train on tail in 256M", budget.tail, ("tail20.txt", "tail20.lines"), ("gigabpe", ORACLE)
     ),
     "superbpe": Case("SuperBPE on prose in 512M", budget.superbpe, _PROSE),
     "parity": Case(

@@ -81,13 +81,14 @@ def parity(corpora: list[str], merges: int) -> Answer:
     return {}
 
 
-def sentencepiece(corpus: str, vocab_size: int) -> Answer:
-    """Unigram, with the words of mmbpe's `sentencepiece` preset."""
+def sentencepiece(corpus: str, vocab_size: int, model: str = "unigram") -> Answer:
+    """Unigram or BPE, with the words of mmbpe's `sentencepiece` preset."""
     from sentencepiece import SentencePieceTrainer
 
     SentencePieceTrainer.train(
         sentence_iterator=documents(corpus),
-        model_prefix="unigram",
+        model_prefix=model,
+        model_type=model,
         vocab_size=vocab_size,
         byte_fallback=True,
         normalization_rule_name="identity",

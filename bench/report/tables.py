@@ -9,6 +9,7 @@ from mmbpe.runtime.sizes import MIB
 
 HEADLINE_CASES = (
     "train-prose",
+    "train-large",
     "train-code",
     "tail",
     "encode-prose",
