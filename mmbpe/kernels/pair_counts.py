@@ -7,6 +7,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
 from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.pair_sieve import PairSieve
 from mmbpe.kernels.pairs import BREAK, pair_key
 from mmbpe.kernels.word_keys import MIX_TWO
 
@@ -29,9 +30,8 @@ class PairCounts:
         self.multiplier = u64(SystemRandom().getrandbits(64) | 1)
         self.fetched: i64 = 0  # keeps the loads that warm the cache from being optimised away
         self.homes = vec[i64]([0] * _BLOCK)
-        self.collisions = vec[i64](
-            [0] * _BLOCK
-        )  # the pairs of a block that are not in their home slot
+        self.collisions = vec[i64]([0] * _BLOCK)  # a block's pairs that are not in their home slot
+        self.sieve: PairSieve | None = None  # that `add_words` passes the pairs through
 
     def __len__(self) -> int:
         return self.pairs
@@ -93,6 +93,8 @@ class PairCounts:
                 amounts[count] = word_weights[word]
                 count += i64(left | right >= 0)
                 word += i64(left == BREAK)
+            if self.sieve is not None:
+                count = self.sieve.sift(keys, amounts, count)
             self._add_block(keys, amounts, 0, count)
             resume_at = last
         return len(stream)

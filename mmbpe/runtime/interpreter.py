@@ -31,3 +31,14 @@ def keep_freed_buffers() -> None:
         with suppress(AttributeError, OSError):  # another C library
             for option in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
                 ctypes.CDLL(None).mallopt(*option)
+
+
+def release_freed_memory() -> bool:
+    """Hand the system what glibc kept of the freed memory. Returns False without glibc."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)
+            return True
+    return False

@@ -1,7 +1,8 @@
 """The chunks of the stores, as training reads them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,8 +26,20 @@ class WeightedChunk:
     above: int = 0  # keeps the words that count more than this,
     ties: int = 0  # and the first this many of those that count just as much
     text: int = 0  # parity-aware BPE counts each language, and each parallel text, by itself
+    pages: range | None = None  # if only some are meant
 
     def read(self) -> Iterator[WordList]:
+        pages = self.pages or range(self.chunk.pages)
+        return islice(self._all_pages(), pages.start, pages.stop)
+
+    def divided(self, parts: int) -> list["WeightedChunk"]:
+        """Into stretches of whole pages, as many as `parts` if it has enough."""
+        if (parts := min(parts, self.chunk.pages)) <= 1:
+            return [self]
+        bounds = [self.chunk.pages * part // parts for part in range(parts + 1)]
+        return [replace(self, pages=range(*ends)) for ends in pairwise(bounds)]
+
+    def _all_pages(self) -> Iterator[WordList]:
         ties = self.ties
         for page in self.chunk.read(self.folder):
             page = page._replace(counts=page.counts * self.factor)

@@ -56,7 +56,7 @@ def memory_needs(
 
 
 def useful_workers(mix: Mix) -> int:
-    return min(len(mix.sources), _symbols(mix) // _SYMBOLS_WORTH_A_WORKER + 1)
+    return _symbols(mix) // _SYMBOLS_WORTH_A_WORKER + 1
 
 
 def standing_memory(mix: Mix, vocab_sizes: Sequence[int], base: Model | None) -> int:

@@ -10,6 +10,7 @@ from stores import expected_counts, merges_of, random_counts, random_limits, sto
 from support import odd_texts
 
 import mmbpe
+from mmbpe.training.bpe import pair_counting, rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
 
@@ -25,6 +26,21 @@ def test_limits(tmp_path, seed):
     expected, _ = naive.train(counts, merges, **limits)
     for hot in HOT_PAIRS:
         trained = mmbpe.train(store, vocab_size=FIRST_MERGE_ID + merges, hot_pairs=hot, **limits)
+        assert merges_of(trained) == expected
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_counts_that_a_sieve_left_short(tmp_path, monkeypatch, seed):
+    """Holding back about half of the last count, or nearly all, so that rounds get stuck too."""
+    monkeypatch.setattr(rounds, "_LEAST_SYMBOLS_WORTH_A_SIEVE", 0)
+    monkeypatch.setattr(pair_counting, "MOST_GRID_IDS", 0)
+    monkeypatch.setattr(pair_counting, "_FLOOR_TO_SLACK", 1 + seed % 2)
+    rng = random.Random(seed)
+    counts, options = random_counts(rng), {**random_limits(rng), "min_frequency": seed % 3}
+    store = store_of(counts, tmp_path / "store")
+    expected, _ = naive.train(counts, 30, **options)
+    for hot in (2, 5):
+        trained = mmbpe.train(store, vocab_size=FIRST_MERGE_ID + 30, hot_pairs=hot, **options)
         assert merges_of(trained) == expected
 
 

@@ -12,7 +12,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import mmbpe
 from mmbpe.corpus.reading import compression, reading
-from mmbpe.training.bpe import cutting, pair_counting, ranking
+from mmbpe.store import chunks
+from mmbpe.training import workspace
+from mmbpe.training.bpe import cutting, pair_counting, ranking, rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore:The pairs ran out")
 
@@ -57,8 +59,24 @@ def assert_same_model(folder, expected):
 def test_the_result_is_that_of_hugging_face(tmp_path, ours, theirs):
     train_on(real_texts(30), tmp_path, 3000, report=tmp_path / "report.json", **ours)
     assert_same_model(tmp_path / "tokenizer", hugging_face_model(real_texts(30), 3000, **theirs))
-    rounds = len(json.loads((tmp_path / "report.json").read_text())["rounds"])
-    assert rounds > 5 if ours.get("hot_pairs", 1000) < 1000 else rounds == 1
+    taken = len(json.loads((tmp_path / "report.json").read_text())["rounds"])
+    assert taken > 5 if ours.get("hot_pairs", 1000) < 1000 else taken == 1
+
+
+def test_more_workers_than_chunks_sift_pairs_and_sum_fragments(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "PAGE_SYMBOLS", 1 << 12)
+    monkeypatch.setattr(workspace, "_SYMBOLS_WORTH_A_WORKER", 1)
+    monkeypatch.setattr(rounds, "_LEAST_SYMBOLS_WORTH_A_SIEVE", 0)
+    monkeypatch.setattr(rounds, "_LEAST_SYMBOLS_WORTH_A_ROUND", 20_000)
+    monkeypatch.setattr(pair_counting, "_FLOOR_TO_SLACK", 1)
+    shared, add_up = [], rounds.summed_in_workers
+    monkeypatch.setattr(
+        rounds, "summed_in_workers", lambda *given: shared.append(len(given[0])) or add_up(*given)
+    )
+    store = mmbpe.ingest(texts=real_texts(30), output=tmp_path / "store", pattern="gpt2", workers=1)
+    mmbpe.train(store, tmp_path / "tokenizer", vocab_size=3000, workers=5)
+    assert_same_model(tmp_path / "tokenizer", hugging_face_model(real_texts(30), 3000))
+    assert set(shared) == {5}
 
 
 def test_cramped_tables_and_wide_ids_change_nothing(tmp_path, monkeypatch):
@@ -66,6 +84,7 @@ def test_cramped_tables_and_wide_ids_change_nothing(tmp_path, monkeypatch):
     texts = [rare_words(40_000).decode()]
     for module, memory in ((pair_counting, 1 << 17), (ranking, 1 << 18), (cutting, 1 << 21)):
         monkeypatch.setattr(module, "table_memory", lambda memory=memory: memory)
+    monkeypatch.setattr(rounds, "release_freed_memory", lambda: False)  # so that none is lent
     train_on(texts, tmp_path, 36_000, workers=1)
     assert_same_model(tmp_path / "tokenizer", hugging_face_model(texts, 36_000))
 

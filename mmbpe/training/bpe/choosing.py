@@ -29,6 +29,7 @@ class Chooser(ABC):
 
     hot_pairs_per_merge: float
     texts = 1  # that are counted apart
+    needs_exact_counts = False  # if not, rare pairs may go uncounted
 
     def __init__(
         self, sources: list[WeightedChunk], vocabulary: Vocabulary, least_count: int

@@ -18,12 +18,15 @@ from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import attempt_path
+from mmbpe.runtime.interpreter import release_freed_memory
+from mmbpe.runtime.pool.pool import Pool
 from mmbpe.training.bpe.pages import Page, read_pages, symbol_dtype, writing_pages
 from mmbpe.training.bpe.word_files import Portion
 
 _FRAGMENTS_IN_A_PAGE = 1 << 14
 # While the table is cut anew, its old content is held beside it.
 _SHARE_FOR_THE_TABLE = 0.6
+_PARTS_IN_A_SUM, _PARTS_FOR_THE_DRIVER = 4, 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Cutting:
     needed_ids: NDArray[np.bool_] | None  # if given, a fragment without one of them is left out
 
 
+class Fragments(NamedTuple):
+    path: Path
+    hot: int
+
+
 class FragmentTable:
     """The distinct fragments, when the first `hot` ranked pairs are hot.
 
@@ -44,7 +52,7 @@ class FragmentTable:
     """
 
     def __init__(self, cutting: Cutting, hot: int, memory: int) -> None:
-        self.hot = hot
+        self.hot, self._vocab_size = hot, cutting.vocab_size
         self._most_symbols = cutting.most_symbols
         self._several_texts, self._needed_ids = cutting.several_texts, cutting.needed_ids
         self._ranks = PairRanks(cutting.ranked_keys[:hot])
@@ -64,7 +72,7 @@ class FragmentTable:
         while waiting:
             left_over = self._add_what_fits(*waiting.pop())
             if len(left_over.weights) or self.symbols > self._most_symbols:
-                self.hot = self.hot * 5 // 8
+                self.hot = self.hot * 3 // 4
                 waiting += [(each, 0) for each in (left_over, *self.pages())]
                 self._table.clear()
 
@@ -73,6 +81,13 @@ class FragmentTable:
         for first in range(0, len(entries), _FRAGMENTS_IN_A_PAGE):
             data, _, weights = self._table.words(entries[first : first + _FRAGMENTS_IN_A_PAGE])
             yield Page(np.frombuffer(data, self._dtype).astype(np.int32), view(weights, np.int64))
+
+    def save(self, scratch: Path) -> Fragments:
+        path = attempt_path(scratch, ".fragments")
+        with writing_pages(path, self._vocab_size) as write:
+            for page in self.pages():
+                write(page)
+        return Fragments(path, self.hot)
 
     def _cut(self, page: Page) -> tuple[np.ndarray, Int32s, Int64s]:
         cut = cut_fragments(*page, self._ranks, self.hot)
@@ -98,36 +113,70 @@ class FragmentTable:
         return Page(symbols[bounds[fitted] :].astype(np.int32), weights[fitted:])
 
 
-class Fragments(NamedTuple):
-    path: Path
-    hot: int
-
-
 @dataclass(frozen=True)
 class CollectFragments:
     scratch: Path
     cutting: Cutting
     hot: int
+    lent: int  # to each worker by the driver, which waits
 
     def __call__(self, portion: Portion) -> Fragments:
-        table = FragmentTable(self.cutting, self.hot, table_memory())
+        fragments = self._collect(portion)
+        release_freed_memory()  # the driver borrows it next
+        return fragments
+
+    def _collect(self, portion: Portion) -> Fragments:
+        table = FragmentTable(self.cutting, self.hot, table_memory() + self.lent)
         for words in portion:
             for page in read_pages(words.path):
                 table.add(page, words.source.text)
             progress.keep_alive()
-        path = attempt_path(self.scratch, ".fragments")
-        with writing_pages(path, self.cutting.vocab_size) as write:
-            for page in table.pages():
-                write(page)
-        return Fragments(path, table.hot)
+        return table.save(self.scratch)
+
+
+@dataclass(frozen=True)
+class _SumFragments:
+    scratch: Path
+    cutting: Cutting
+    hot: int
+    lent: int
+
+    def __call__(self, parts: list[Fragments]) -> Fragments:
+        memory = table_memory() + self.lent
+        fragments = _summed(parts, self.cutting, self.hot, memory).save(self.scratch)
+        release_freed_memory()
+        return fragments
+
+
+def summed_in_workers(parts: list[Fragments], job: CollectFragments, pool: Pool) -> list[Fragments]:
+    """Sum them in a tree, until few are left for the driver.
+
+    Ranges of a hash would not do: when fewer pairs are hot, a fragment's pieces leave its range.
+    """
+    while len(parts) > _PARTS_FOR_THE_DRIVER:
+        sums = max(-(-len(parts) // _PARTS_IN_A_SUM), _PARTS_FOR_THE_DRIVER)
+        add_up = _SumFragments(job.scratch, job.cutting, min(part.hot for part in parts), job.lent)
+        groups = [parts[first::sums] for first in range(sums)]
+        parts = []
+        for group, summed in pool.map(add_up, groups):
+            parts.append(summed)
+            for part in group:
+                part.path.unlink()
+    return parts
+
+
+def _summed(parts: list[Fragments], cutting: Cutting, hot: int, memory: int) -> FragmentTable:
+    table = FragmentTable(cutting, hot, memory)
+    for part in parts:
+        for page in read_pages(part.path):
+            table.add(page)
+    return table
 
 
 def combine(parts: list[Fragments], cutting: Cutting, memory: int) -> tuple[Page, int]:
     """The fragments of all portions as one page, and how many pairs are hot in it."""
-    table = FragmentTable(cutting, min(part.hot for part in parts), memory)
+    table = _summed(parts, cutting, min(part.hot for part in parts), memory)
     for part in parts:
-        for page in read_pages(part.path):
-            table.add(page)
         part.path.unlink()
     return joined(list(table.pages())), table.hot
 

@@ -1,9 +1,10 @@
-"""The first pass of a round: apply the last round's merges, and count every pair exactly.
+"""The first pass of a round: apply the last round's merges, and count the pairs.
 
 A table that fills is appended to a spill file as a run, ordered by a hash of the pair, so that
 each range of hashes can then be summed by itself.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ from mmbpe.kernels.learned_merges import LearnedMerges
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
 from mmbpe.kernels.pair_grid import MOST_GRID_IDS, PairGrid
+from mmbpe.kernels.pair_sieve import MOST_HELD, SIEVE_BYTES, PairSieve
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int64s, Integers, view
 from mmbpe.runtime.budget import table_memory
@@ -32,6 +34,7 @@ from mmbpe.training.bpe.word_files import Portion, WordFile
 
 _MOST_PAIRS_IN_TABLE = 1 << 20  # more would spill less often, but this table sets the peak
 _LEAST_PAIRS_IN_BLOCK = 1 << 12
+_FLOOR_TO_SLACK = 4
 _PAIRS = Format("mmbpe pair counts", 1, "Run the same command again; the merges so far are kept.")
 
 
@@ -44,6 +47,14 @@ class PairSpill(NamedTuple):
     total: int  # of the counts
 
 
+def weight_to_hold(last_count: int, vocab_size: int, final_size: int, tasks: int) -> int:
+    """For each task's sieve. In all, it is well below where the round's floor is likely to be."""
+    if vocab_size <= MOST_GRID_IDS:
+        return 0
+    fall = min(math.pow(final_size / vocab_size, 1.5), 4)  # as counts fall in text, in one round
+    return min(int(last_count / fall / _FLOOR_TO_SLACK / tasks), MOST_HELD)
+
+
 @dataclass
 class CountPairs:
     scratch: Path
@@ -52,6 +63,8 @@ class CountPairs:
     vocab_size: int  # with those merges
     start: Model | None  # if a source has no file yet
     first_bytes: bytes  # if there are any, a word without one of them is left out
+    held: int  # how much of a pair's count each task may leave out
+    lent: int  # memory, to each worker by the driver
     _appliers: dict[int, LearnedMerges] = field(default_factory=dict)
 
     def __call__(self, portion: Portion) -> list[PairSpill]:
@@ -59,7 +72,9 @@ class CountPairs:
         if self.vocab_size <= MOST_GRID_IDS:
             table = PairGrid(self.vocab_size)
         else:
-            table = PairCounts(min(table_memory() // BYTES_PER_PAIR, _MOST_PAIRS_IN_TABLE))
+            memory = table_memory() + self.lent - SIEVE_BYTES * (self.held > 0)
+            table = PairCounts(min(memory // BYTES_PER_PAIR, _MOST_PAIRS_IN_TABLE))
+            table.sieve = PairSieve(self.held) if self.held else None
         texts = groupby(sorted(portion, key=_text_of), _text_of)
         return [self._count(list(files), text, table) for text, files in texts]
 

@@ -17,6 +17,7 @@ _EVEN_SHARE = 0.25  # of the hot pairs. The rest follow what each language used 
 
 class WorstLanguage(Chooser):
     hot_pairs_per_merge = 4
+    needs_exact_counts = True  # their sums tell how well each language is served
 
     def __init__(self, languages: Languages, vocabulary: Vocabulary, least_count: int) -> None:
         self._texts = [*languages.training, *languages.parallel]

@@ -10,13 +10,15 @@ from mmbpe.kernels.pair_heap import LAST_KEY
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import Shares, within
+from mmbpe.runtime.interpreter import release_freed_memory
 from mmbpe.runtime.pool.pool import Pool
+from mmbpe.runtime.pool.processes import ProcessPool
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair
-from mmbpe.training.bpe.cutting import CollectFragments, Cutting, combine
+from mmbpe.training.bpe.cutting import CollectFragments, Cutting, combine, summed_in_workers
 from mmbpe.training.bpe.pages import Page
-from mmbpe.training.bpe.pair_counting import CountPairs, PairSpill
+from mmbpe.training.bpe.pair_counting import CountPairs, PairSpill, weight_to_hold
 from mmbpe.training.bpe.parity import WorstLanguage
 from mmbpe.training.bpe.ranking import Pairs, rank_pairs
 from mmbpe.training.bpe.scripts import first_bytes_of, tokens_with
@@ -31,6 +33,8 @@ _SYMBOLS_PER_RECORD = 8
 _MERGES_BETWEEN_CLOCK_READINGS = 256
 _FIRST_HOT_PAIRS = 128
 _LEAST_SYMBOLS_WORTH_A_ROUND = 2 << 20
+_LEAST_SYMBOLS_WORTH_A_SIEVE = 8 << 20
+_PASS_TO_TABLES_FOR_BOLDNESS = 16  # when the words are so much larger, cutting again costs nothing
 
 
 @dataclass
@@ -52,7 +56,10 @@ class Rounds:
     def __post_init__(self) -> None:
         for key in self.learned.keys:
             self.room.add(self.vocabulary.spellings[self.vocabulary.add(key)])
-        self._number = 0
+        self._may_sift = (
+            sum(each.chunk.symbols for each in self.sources) >= _LEAST_SYMBOLS_WORTH_A_SIEVE
+        )
+        self._is_stuck = False  # the last round's counts were too rough to learn from
         self._hot_guess = self.learned.hot_guess or _FIRST_HOT_PAIRS
         self._first_bytes = first_bytes_of(self.scripts) if self.scripts else b""
         self.tokens: list[int] | None = None  # that each language takes in the end, if known
@@ -80,13 +87,14 @@ class Rounds:
 
     def _round(self) -> bool:
         """Learn at least one merge, if there is one. Returns whether there may be more."""
-        self._number += 1
         self.report.begin_round()
-        self._memory = self.room.begin_round()  # for the fragments and the learner
+        self._share_memory()
         per_symbol = BYTES_PER_SYMBOL + BYTES_PER_RECORD // _SYMBOLS_PER_RECORD
         self._most_symbols = self._memory // per_symbol
         self._most_records = self._most_symbols // _SYMBOLS_PER_RECORD
-        spills = self._count_pairs()
+        held = self._weight_to_hold()
+        slack = held * len(self._portions)  # a pair's count may be so much above its ranked one
+        spills = self._count_pairs(held)
         symbols = sum(spill.symbols for text in spills for spill in text)
         capacity, hot = self._plan(symbols)
         with self.report.phase("rank"):
@@ -96,19 +104,22 @@ class Rounds:
         for spill in chain(*spills):
             spill.path.unlink()
         if best is None:
-            return False
+            self._is_stuck = slack > 0
+            return self._is_stuck
 
         tried = min(hot, len(keys))
         needed = tokens_with(self._first_bytes, self.vocabulary.spellings) if self.scripts else None
         cutting = Cutting(keys, len(self.vocabulary), capacity, len(spills) > 1, needed)
         fragments, hot = self._collect(cutting, tried)
-        self._guess_again(tried, hot, len(fragments.symbols) / capacity, overlap)
-        floors = self._chooser.floors(hot)
+        is_bold = symbols > _PASS_TO_TABLES_FOR_BOLDNESS * capacity * len(self._portions)
+        self._guess_again(tried, hot, len(fragments.symbols) / capacity, overlap, is_bold=is_bold)
+        floors = [CountedPair(count + slack, key) for count, key in self._chooser.floors(hot)]
         before, left = len(self.learned), self._size - len(self.vocabulary)
         with self.report.phase("merge"):
             ran_out = self._merge(fragments, floors)
         self._chooser.end_round(has_learned=len(self.learned) > before)
-        if len(self.learned) == before:
+        self._is_stuck = len(self.learned) == before and slack > 0
+        if len(self.learned) == before and not slack:
             # Not even the best pair's fragments fit. Its count is exact, so it is next anyway.
             self.vocabulary.add(best.key)
             self._note_merge(best.key, best.frequency)
@@ -123,15 +134,36 @@ class Rounds:
             fragment_symbols=len(fragments.symbols),
             merges=len(self.learned) - before,
         )
-        return not (ran_out and all(floor.key == LAST_KEY for floor in floors))
+        return slack > 0 or not (ran_out and all(floor.key == LAST_KEY for floor in floors))
 
-    def _count_pairs(self) -> list[list[PairSpill]]:
+    def _share_memory(self) -> None:
+        """The driver and the workers take turns, so on one machine each may use the other's."""
+        self._own_memory = self._memory = self.room.begin_round()  # for fragments and the learner
+        self._lent = 0
+        if isinstance(self.pool, ProcessPool) and release_freed_memory():
+            self._lent = self._own_memory // self.pool.shares.workers
+            self._memory += self.pool.shares.workers * self.pool.shares.tables
+
+    def _weight_to_hold(self) -> int:
+        if (
+            self._is_stuck
+            or self._chooser.needs_exact_counts
+            or not (self._may_sift and self.learned)
+        ):
+            return 0
+        last_count, tasks = self.learned.counts[-1], len(self._portions)
+        return weight_to_hold(last_count, len(self.vocabulary), self._size, tasks)
+
+    def _count_pairs(self, held: int) -> list[list[PairSpill]]:
         """By text."""
         seen = [words.merges for portion in self._portions for words in portion]
         merges, start = len(self.learned), self.model if None in seen else None
         new_keys = np.array(self.learned.keys[min(each or 0 for each in seen) :], np.int64)
         needed = b"" if self.languages else self._first_bytes  # parity counts every word's tokens
-        job = CountPairs(self.place.scratch, merges, new_keys, len(self.vocabulary), start, needed)
+        size = len(self.vocabulary)
+        job = CountPairs(
+            self.place.scratch, merges, new_keys, size, start, needed, held, self._lent
+        )
         spills: list[list[PairSpill]] = [[] for _ in range(self._chooser.texts)]
         with self.report.phase("count"):
             for _, some in self.pool.map(job, self._portions):
@@ -143,8 +175,8 @@ class Rounds:
     def _rank(self, spills: list[list[PairSpill]], wanted: list[int]) -> list[Pairs]:
         """In the workers, if each has room for a copy of the vocabulary."""
         copy = vocabulary_copy_memory(len(self.vocabulary), self.room.size)
-        pool = self.pool if copy <= min(self.pool.shares.reserve, self._memory) else None
-        with within(Shares(1, 0, self._memory, 0)):
+        pool = self.pool if copy <= min(self.pool.shares.reserve, self._own_memory) else None
+        with within(Shares(1, 0, self._own_memory, 0)):
             return rank_pairs(
                 spills[: len(wanted)], self.vocabulary, wanted, self.least_count, pool
             )
@@ -155,7 +187,8 @@ class Rounds:
         if self.most_hot_pairs is not None:
             return self._most_symbols, min(self.most_hot_pairs, self._most_records // 2)
         # Merging is serial and slows outside the processor's cache, so more rounds can be quicker.
-        capacity = min(self._most_symbols, max(symbols // 8, _LEAST_SYMBOLS_WORTH_A_ROUND))
+        share = symbols // max(8, 2 * self.pool.shares.workers)
+        capacity = min(self._most_symbols, max(share, _LEAST_SYMBOLS_WORTH_A_ROUND))
         hot = capacity
         if symbols > capacity:
             # It is worth a stretch to save a last round.
@@ -165,16 +198,21 @@ class Rounds:
             hot = to_finish if self._meant_to_finish else self._hot_guess
         return capacity, min(hot, self._most_records // 2)
 
-    def _guess_again(self, tried: int, hot: int, filled: float, overlap: float) -> None:
+    def _guess_again(
+        self, tried: int, hot: int, filled: float, overlap: float, *, is_bold: bool
+    ) -> None:
         growth = 2 if hot < tried else min(2 / max(filled, 0.01) ** 0.5, 8)
+        if is_bold:  # too many, so that the tables fill
+            growth = 10
         self._hot_guess = self.learned.hot_guess = max(int(hot * growth * overlap), 2)
 
     def _collect(self, cutting: Cutting, hot: int) -> tuple[Page, int]:
-        job = CollectFragments(self.place.scratch, cutting, hot)
+        job = CollectFragments(self.place.scratch, cutting, hot, self._lent)
         with self.report.phase("cut"):
+            release_freed_memory()  # what ranking held
             parts = [part for _, part in self.pool.map(job, self._portions)]
         with self.report.phase("combine"):
-            return combine(parts, cutting, self._memory)
+            return combine(summed_in_workers(parts, job, self.pool), cutting, self._memory)
 
     def _merge(self, fragments: Page, floors: list[CountedPair]) -> bool:
         """Returns whether it stopped because no pair beats the floor."""

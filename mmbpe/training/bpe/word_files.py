@@ -10,6 +10,8 @@ from mmbpe.runtime.pool.pool import Pool
 from mmbpe.training.bpe.pages import read_pages
 from mmbpe.training.weighted_chunks import WeightedChunk, shared_out
 
+_FILES_OF_A_WORKER = 4
+
 
 @dataclass(frozen=True)
 class WordFile:
@@ -43,10 +45,13 @@ def portions_of(
     )
     latest = {stem: seen for seen, stem in found if seen <= merges}
     files = []
-    for number, source in enumerate(sources):
-        content = [number, source.chunk.checksum, source.factor, source.above, source.ties]
-        stem = json_checksum(content)[:16]
-        files.append(WordFile(source, folder / stem, latest.get(stem)))
+    parts = _parts_of_a_chunk(len(sources), pool.shares.workers)
+    for number, whole in enumerate(sources):
+        content = [number, whole.chunk.checksum, whole.factor, whole.above, whole.ties]
+        for source in whole.divided(parts):
+            pages = [source.pages.start, source.pages.stop] if source.pages else []
+            stem = json_checksum(content + pages)[:16]
+            files.append(WordFile(source, folder / stem, latest.get(stem)))
     portions = shared_out(files, pool.shares.workers, lambda file: file.source)
     if latest:
         portions = [checked for _, checked in pool.map(_without_damaged, portions)]
@@ -54,6 +59,11 @@ def portions_of(
         for path in left.difference(file.path for portion in portions for file in portion):
             path.unlink()
     return portions
+
+
+def _parts_of_a_chunk(chunks: int, workers: int) -> int:
+    """So that each worker has a few files, unless whole chunks already share out evenly."""
+    return -(-_FILES_OF_A_WORKER * workers // chunks) if chunks % workers else 1
 
 
 def _without_damaged(portion: Portion) -> Portion:
