@@ -15,7 +15,7 @@ from mmbpe.runtime.integrity import Json
 
 TRAINERS = ("gigabpe", "gigatoken", "ffbpe", "rustbpe")
 _EXACT_PEER = "gigatoken"
-_SENTENCEPIECE_CHARACTERS = 5_000_000  # a slice, to keep the run short
+_SENTENCEPIECE_CHARACTERS = 20_000_000  # a slice, to keep the run short
 _HOT_PAIRS = (2000, 10**9)
 
 
