@@ -81,9 +81,10 @@ def full_report(outcomes: dict[str, Outcome]) -> str:
             targets.append([outcome.title, "", "", "", "**failed**"])
         targets += [[outcome.title, *target_cells(target)] for target in outcome.targets]
     parts = ["## Targets", _table(["Case", "Measure", "Measured", "Target", "Result"], targets)]
-    parts.append("## Results")
+    parts.append("## Beside the peers")
     for name, outcome in outcomes.items():
-        parts += [f"### {outcome.title}", *_case(name, outcome)]
+        if outcome.error or any(row.is_peer for row in outcome.rows):
+            parts += [f"### {outcome.title}", *_case(name, outcome)]
     settings = {name: outcome.setting for name, outcome in outcomes.items() if outcome.setting}
     return "\n\n".join([*parts, "## Machine, versions and inputs", *_settings(settings)])
 
@@ -97,15 +98,10 @@ def _case(name: str, outcome: Outcome) -> list[str]:
     parts += _losses(outcome.rows)
     if outcome.profile:
         total = sum(phase["seconds"] for phase in outcome.profile["phases"])
-        phases = [
-            [phase["name"], duration(phase["seconds"]), f"{phase['seconds'] / total:.0%}"]
-            for phase in outcome.profile["phases"]
-        ]
-        parts.append(
-            _table(
-                [f"Phase of `train` (rounds: {outcome.profile['rounds']})", "Time", "Share"], phases
-            )
+        shares = ", ".join(
+            f"{phase['name']} {phase['seconds'] / total:.0%}" for phase in outcome.profile["phases"]
         )
+        parts.append(f"The time of `train` goes to: {shares}.")
     return parts
 
 
