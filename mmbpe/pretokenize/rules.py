@@ -141,9 +141,10 @@ class SplitRules:
         """`pattern` is a preset's name, a regex, or regexes to apply in turn."""
         tokens = [AddedToken(content, True) for content in special]
         tokens += [AddedToken(content, False) for content in added]
-        steps = tuple(map(Split, stages_of(pattern)))
+        steps: tuple[Step, ...] = tuple(map(Split, stages_of(pattern)))
         if "sentencepiece" in ([pattern] if isinstance(pattern, str) else pattern):
-            return cls(SENTENCEPIECE_START, (_SENTENCEPIECE_STEPS[0], *steps)).with_tokens(tokens)
+            marked = (*_SENTENCEPIECE_STEPS[:1], *steps)
+            return cls(SENTENCEPIECE_START, marked).with_tokens(tokens)
         return cls(steps=steps).with_tokens(tokens)
 
     def with_tokens(self, tokens: Iterable[AddedToken]) -> "SplitRules":

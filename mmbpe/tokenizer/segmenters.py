@@ -33,6 +33,10 @@ class Unigram:
     scores: NDArray[np.float64]  # log probabilities by id. Only added tokens have later ids.
     single_precision: bool = False  # sums run through a text and are rounded, as in SentencePiece
 
+    def __reduce__(self) -> tuple[type["Unigram"], tuple[NDArray[np.float64], bool]]:
+        """Without what is cached, so that use does not change a tokenizer's pickle."""
+        return Unigram, (self.scores, self.single_precision)
+
     def usable(self) -> NDArray[np.bool_]:
         return self.scores > NO_PIECE
 

@@ -141,7 +141,8 @@ def _bpe(names: list[str], scores: list[float], kinds: list[int]) -> Bpe:
     ranks = {name: -scores[id_] for name, id_ in ids.items()}
     merges: list[tuple[float, str, str]] = []
     for name, rank in ranks.items():
-        if len(parts := last_parts(name, ranks)) == 2:
+        parts: list[str] = last_parts(name, ranks)
+        if len(parts) == 2:
             if kinds[ids[name]] == Kind.UNUSED:
                 raise Unsupported(f"a BPE piece that is marked as unused ({name!r})")
             if parts[0] in ids and parts[1] in ids:
