@@ -110,6 +110,12 @@ _SENTENCEPIECE_STEPS: tuple[Step, ...] = (
     MarkSpaces("▁", "never"),
     *map(Split, PRESETS["sentencepiece"]),
 )
+# Of presets that split alike, the first gives the name. "sentencepiece" is more than its splits.
+_PRESET_NAMES: dict[tuple[Step, ...], str] = {
+    tuple(map(Split, stages)): name
+    for name, stages in reversed(PRESETS.items())
+    if name != "sentencepiece"
+}
 
 # The keys are stored, so they never change.
 _KINDS: dict[str, type[Normalizer | Step]] = {
@@ -189,10 +195,7 @@ class SplitRules:
         """The normalizers and steps for a message, such as `NFC, then gpt2`."""
         if (self.normalizers, self.steps) == (SENTENCEPIECE_START, _SENTENCEPIECE_STEPS):
             return "sentencepiece"
-        presets = (
-            name for name, stages in PRESETS.items() if tuple(map(Split, stages)) == self.steps
-        )
-        preset = next(presets, None)
+        preset = _PRESET_NAMES.get(self.steps)
         steps = [preset] if preset else [*map(_describe, self.steps)] or ["no splitting"]
         return ", then ".join([*map(_describe, self.normalizers), *steps])
 
@@ -220,7 +223,7 @@ def _describe(part: Normalizer | Step) -> str:
         case Replace(old, new):
             return f"replace {old!r} with {new!r}"
         case Split(pattern):
-            return next((name for name in PRESETS if PRESETS[name] == (pattern,)), pattern)
+            return _PRESET_NAMES.get((part,), pattern)
         case CharacterMap():
             return "SentencePiece's character map"
         case SplitByteNames(pattern):

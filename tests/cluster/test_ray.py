@@ -141,7 +141,13 @@ def test_killed_workers_change_no_byte(cluster, large_text, tmp_path, monkeypatc
     for alone, with_ray in zip(*outcomes, strict=True):
         assert alone == with_ray
     killed = {path.name for path in graves.iterdir()}
-    assert killed >= {"CountWords", "_SealChunk", "CountPairs", "CollectFragments", "EncodeDocuments"}
+    assert killed >= {
+        "CountWords",
+        "_SealChunk",
+        "CountPairs",
+        "CollectFragments",
+        "EncodeDocuments",
+    }
 
 
 def test_an_attempt_that_was_given_up_spoils_nothing(large_text, tmp_path, monkeypatch):

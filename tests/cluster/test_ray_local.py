@@ -65,10 +65,10 @@ def test_nothing_outlives_a_killed_driver(tmp_path, environment):
     command = [*MMBPE, "ingest", "-", "-o", tmp_path / "store", "--ray", "local", "-q"]
     deadline = time.monotonic() + 120
     with psutil.Popen(command, stdin=subprocess.PIPE, env=environment) as driver:
-        driver.stdin.write(b"Enough for the format to show, and then no end.\n" * 100_000)
         while "raylet" not in processes_in(environment):
             assert time.monotonic() < deadline and driver.poll() is None
-            time.sleep(0.2)
+            driver.stdin.write(b"Workers start once a stream proves long.\n" * 50_000)
+            driver.stdin.flush()
         driver.kill()
     while processes_in(environment):
         assert time.monotonic() < deadline
