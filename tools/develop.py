@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import time
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -31,7 +32,7 @@ def run(doing: str, *arguments: str, **variables: str) -> None:
             try:
                 process.wait(SECONDS_BETWEEN_NOTES)
             except subprocess.TimeoutExpired:
-                print(f"  still at it after {time.monotonic() - start:.0f} s", file=sys.stderr)
+                print(f"  {doing.split()[0]}: {time.monotonic() - start:.0f} s", file=sys.stderr)
     if process.returncode:
         sys.exit(f"{doing} failed. The cause is above.")
 
@@ -45,15 +46,21 @@ def holds(stamp: Path, expected: str) -> bool:
     return stamp.exists() and stamp.read_text(encoding="ascii") == expected
 
 
-def install(extras: list[str]) -> None:
+def develop(extras: list[str]) -> None:
     stamp, wanted = Path(sys.prefix, "mmbpe.stamp"), digest([], PROJECT, str(ROOT), *extras)
     if holds(stamp, wanted):
+        compile_kernels()
         return
     stamp.unlink(missing_ok=True)
     pip = "-m", "pip", "install", "--quiet", "--disable-pip-version-check"
     target = f".[{','.join(extras)}]" if extras else "."
     run("Installing mypyc, which compiles the kernels", *pip, *BUILD_REQUIREMENTS)
-    run("Installing mmbpe and its dependencies", *pip, "--editable", target, MMBPE_SKIP_KERNELS="1")
+    with ThreadPoolExecutor(1) as beside:
+        compiling = beside.submit(compile_kernels)
+        # Bytecode for all of torch and its like takes minutes, and little of it is imported.
+        options = "--no-compile", "--editable", target
+        run("Installing mmbpe and its dependencies", *pip, *options, MMBPE_SKIP_KERNELS="1")
+        compiling.result()
     stamp.write_text(wanted, encoding="ascii")
 
 
@@ -74,5 +81,4 @@ def compile_kernels() -> None:
 
 
 if __name__ == "__main__":
-    install(sys.argv[1:])
-    compile_kernels()
+    develop(sys.argv[1:])

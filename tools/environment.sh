@@ -1,5 +1,8 @@
 # Sourced by the other scripts, with $root set to the checkout.
 
+# Modules are compiled when they are first imported, and must not be again by every process.
+unset PYTHONDONTWRITEBYTECODE
+
 # environment FOLDER: makes the virtual environment if need be. Sets $bin to its programs' folder.
 environment() {
     folder=$1
