@@ -14,7 +14,7 @@ extensions = []
 if not os.environ.get("MMBPE_SKIP_KERNELS"):  # tools/develop.py compiles in a step of its own
     extensions = mypycify(
         # The rest of the package, and what it imports, need not be installed to build.
-        ["--config-file=", "--follow-imports=skip", *KERNELS],
+        ["--config-file=", "--follow-imports=skip", "--ignore-missing-imports", *KERNELS],
         group_name="mmbpe.kernels.native",
     )
 flags = []
