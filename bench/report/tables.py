@@ -55,7 +55,7 @@ def headline(outcomes: dict[str, Outcome]) -> str:
             [
                 f"{outcome.title} ({size / 1e6:,.0f} MB)",
                 _costs(ours),
-                f"{peer.name}: {_costs(peer)}",
+                f"{peer.name}{', in an earlier run' * peer.reused}: {_costs(peer)}",
                 f"{ratio:.2f}" + (" (we are slower)" if ratio > 1 else ""),
             ]
         )
