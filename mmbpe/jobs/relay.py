@@ -101,18 +101,18 @@ class _Relay(TaskInput):
 
     def _spooled(self) -> Iterator[_Part]:
         batches = (batch for batch, _ in self)
-        numbers, documents, most = count(), 0, self._work.part_bytes
+        numbers, documents = count(), 0
         try:
             for first in batches:
                 path = attempt_path(self._work.scratch, ".part")
                 with explained_os_errors(path), path.open("wb") as file:
-                    documents += _fill(file, chain([first], batches), documents, most)
+                    documents += _fill(file, chain([first], batches), documents, self._work)
                 yield _Part(next(numbers), path, self.pieces[0])
         except budget.Shortfall as shortfall:  # the pool would take it for a worker's, and go on
             self._shortfall = shortfall
 
 
-def _fill(file: BinaryIO, batches: Iterator[Batch], documents_before: int, most_bytes: int) -> int:
+def _fill(file: BinaryIO, batches: Iterator[Batch], documents_before: int, work: Work) -> int:
     """Write one part, as a piece in which its documents are the first. Returns how many end."""
     ended = 0
     for batch in batches:
@@ -121,6 +121,7 @@ def _fill(file: BinaryIO, batches: Iterator[Batch], documents_before: int, most_
         offsets = batch.offsets.astype(np.int32, copy=False)
         write_arrays(file, flags, offsets, batch.records - documents_before, text)
         ended += size_of(batch) - batch.unfinished
-        if file.tell() >= most_bytes:
+        may_end = not (batch.unfinished and work.needs_documents_in_order)
+        if may_end and file.tell() >= work.part_bytes:
             break
     return ended

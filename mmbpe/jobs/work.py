@@ -113,6 +113,11 @@ class Work(ABC):
     scratch: Path
     part_bytes: ClassVar[int] = 0  # of a relayed piece, if `write` can take one
 
+    @property
+    def needs_documents_in_order(self) -> bool:
+        """Whether the parts of one document must all go to one worker."""
+        return False
+
     @abstractmethod
     def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
         """Returns the output's `facts`, and each piece's `result`."""

@@ -290,4 +290,8 @@ def scratch_folder(path: Path) -> Iterator[Path]:
     try:
         yield path
     finally:
-        shutil.rmtree(path, ignore_errors=True)
+        try:
+            shutil.rmtree(path, ignore_errors=True)
+        except KeyboardInterrupt:  # the lock is about to go, and with it the sign of what is left
+            shutil.rmtree(path, ignore_errors=True)
+            raise

@@ -60,6 +60,11 @@ def _has_token_bounds(model: Model) -> bool:
     return not segmenter.ignore_merges and not np.isin(segmenter.merges[:, :2], stand_ins).any()
 
 
+def sums_through_documents(model: Model) -> bool:
+    """Then one encoder must get all the parts of a document, in order."""
+    return isinstance(model.segmenter, Unigram) and model.segmenter.single_precision
+
+
 class _TokenCutter(Cutter):
     """It holds the pairs of characters that tokens join, and not the model."""
 
@@ -69,8 +74,7 @@ class _TokenCutter(Cutter):
         self._joined = _joined_pairs(model)
         # Unknown characters are fused or dropped, so those on both sides must have tokens.
         self._known = None if model.byte_coverage == 256 else _alphabet_of(model)
-        # Such a sum runs through the whole document, so one encoder must get all of its parts.
-        self._in_order = isinstance(model.segmenter, Unigram) and model.segmenter.single_precision
+        self._in_order = sums_through_documents(model)
 
     def __reduce__(self) -> tuple[object, tuple[type], dict[str, object]]:  # type: ignore[override]
         state = {name: value for name, value in vars(self).items() if name != "_prover"}

@@ -1,5 +1,6 @@
 """What `train` writes and says, and what it does when things go wrong."""
 
+import itertools
 import json
 import shutil
 import signal
@@ -25,10 +26,10 @@ def store(tmp_path_factory):
 @pytest.fixture
 def stopped(store, tmp_path, monkeypatch):
     """The checkpoint of a run that was stopped before its third round."""
-    one_round = Rounds._round
+    one_round, numbers = Rounds._round, itertools.count()
 
     def until_third(rounds):
-        if rounds._number == 2:
+        if next(numbers) == 2:
             raise KeyboardInterrupt
         return one_round(rounds)
 

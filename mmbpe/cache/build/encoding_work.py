@@ -25,6 +25,7 @@ from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.token_bounds import sums_through_documents
 
 _BATCH_MEMORY = 16 * MIB  # one ordinary batch as words, as ids and as stored ids
 _LEAST_WORD_CACHE = 8 * MIB
@@ -52,6 +53,10 @@ class EncodeDocuments(Work):
     part_bytes: ClassVar[int] = 4 * MIB
     _encoder: BatchEncoder | None = field(default=None, init=False)
     _room: int = field(default=0, init=False)
+
+    @property
+    def needs_documents_in_order(self) -> bool:
+        return sums_through_documents(self.encoding.model)
 
     def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
         dtype = id_dtype(self.encoding.model.vocab_size)
