@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import IO, Any, cast
 
 from mmbpe.corpus.archives.zip_index import IndexEntry, entries_of
+from mmbpe.corpus.file_view import FileView
 from mmbpe.corpus.listing.folders import Folder, Listing, Reached, noted_listing
 from mmbpe.corpus.listing.name_set import temporary_database
 from mmbpe.corpus.reading.compression import BLOCK_BYTES, BlockFile, damaged
@@ -104,23 +105,17 @@ class ZipMember(Source):
         return self.archive.memory
 
 
-class _Slice(io.RawIOBase):
+class _Slice(FileView):
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
-        self._file, self._start, self._size = file, start, size
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        base = (self._start, self._file.tell(), self._start + self._size)[whence]
-        return self._file.seek(base + offset) - self._start
+        super().__init__(size, file.tell() - start)
+        self._file, self._start = file, start
 
     def read(self, size: int = -1) -> bytes:
-        left = max(self._size - self.tell(), 0)
-        return self._file.read(left if size < 0 else min(size, left))
+        left = max(self._size - self._position, 0)
+        self._file.seek(self._start + self._position)
+        data = self._file.read(left if size < 0 else min(size, left))
+        self._position += len(data)
+        return data
 
 
 @dataclass

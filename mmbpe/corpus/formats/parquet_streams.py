@@ -4,12 +4,12 @@ Going from header to header beforehand would take a round trip for each page. So
 read as the stream reaches it, which is before pyarrow holds the page.
 """
 
-import io
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import IO
 
+from mmbpe.corpus.file_view import FileView
 from mmbpe.corpus.formats.parquet_pages import PageHeader, pages_between
 from mmbpe.corpus.source import Source
 
@@ -36,7 +36,7 @@ class _Chunk:
             start = self._seen_to
 
 
-class StreamedChunks(io.RawIOBase):
+class StreamedChunks(FileView):
     """A view of `source` that has only `extents`. `on_page` gets each one's number and pages."""
 
     def __init__(
@@ -45,7 +45,7 @@ class StreamedChunks(io.RawIOBase):
         extents: list[tuple[int, int]],
         on_page: Callable[[int, PageHeader], None],
     ) -> None:
-        self._size, self._position = source.size, 0
+        super().__init__(source.size)
         self._files = ExitStack()
         opened = ((self._files.enter_context(source.open(*each)), *each) for each in extents)
         self._chunks = [_Chunk(*each, partial(on_page, n)) for n, each in enumerate(opened)]
@@ -53,16 +53,6 @@ class StreamedChunks(io.RawIOBase):
     def see_first_pages(self) -> None:
         for chunk in self._chunks:
             chunk.see_next_page()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
     def read(self, size: int = -1) -> bytes:
         start, data = self._position, b""

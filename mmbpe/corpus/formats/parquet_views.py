@@ -3,24 +3,15 @@
 import io
 from typing import IO
 
+from mmbpe.corpus.file_view import FileView
 
-class WithGap(io.RawIOBase):
+
+class WithGap(FileView):
     """`file` without the `gap` bytes that begin at `gap_start`, and with nothing from `end` on."""
 
     def __init__(self, file: IO[bytes], gap_start: int, gap: int, end: int) -> None:
+        super().__init__(file.seek(0, io.SEEK_END))
         self._file, self._gap_start, self._gap, self._end = file, gap_start, gap, end - gap
-        self._size = file.seek(0, io.SEEK_END)
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
 
     def read(self, size: int = -1) -> bytes:
         start = self._position

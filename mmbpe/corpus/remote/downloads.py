@@ -4,7 +4,6 @@ A download is a window that slides over a stretch of an object. It outlives its 
 readers look at the start of a file and then begin again, and return to a footer for each piece.
 """
 
-import io
 import threading
 import time
 from collections import deque
@@ -12,6 +11,7 @@ from collections.abc import Callable, Generator, Hashable
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from mmbpe.corpus.file_view import FileView
 from mmbpe.runtime.sizes import KIB, MIB
 
 _AHEAD, _BEHIND = 3 * MIB, 2 * MIB  # of where a download is being read
@@ -119,22 +119,13 @@ def fetch_ahead(target: Fetchable, start: int, end: int) -> bool:
         return True
 
 
-class DownloadedFile(io.RawIOBase):
+class DownloadedFile(FileView):
     """With an `end`, all up to there is fetched. Without, each read fetches little more."""
 
     def __init__(self, target: Fetchable, start: int, end: int | None) -> None:
-        self._target, self._position, self._end = target, start, end
+        super().__init__(target.size, start)
+        self._target, self._end = target, end
         self._download: _Download | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._target.size)[whence]
-        return self._position
 
     def read(self, size: int = -1) -> bytes:
         stop = self._target.size if size < 0 else min(self._position + size, self._target.size)
