@@ -1,7 +1,7 @@
 """A tokenizer as plain data, whatever file it came from: rules, a vocabulary and a segmenter."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import length_hint
 from typing import Any
@@ -13,6 +13,7 @@ from mmbpe.kernels.alphabet import Alphabet
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.pickling import PickledWithoutCaches
 from mmbpe.tokenizer.conventions import Conventions
 from mmbpe.tokenizer.segmenters import Bpe, Segmenter, Unigram
 from mmbpe.tokenizer.token_names import (
@@ -36,7 +37,7 @@ _CHARACTERS_AROUND_A_NAME = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(PickledWithoutCaches):
     unit: Unit
     rules: SplitRules
     names: tuple[str | None, ...]  # by id, added tokens too; None for an id that is not in use
@@ -64,10 +65,6 @@ class Model:
         if not isinstance(self.segmenter, Bpe):
             raise UsageError(f"{needed_by} needs a BPE tokenizer, and this one is Unigram.")
         return self.segmenter
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without what is cached, so that use does not change a tokenizer's pickle."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def vocab_size(self) -> int:

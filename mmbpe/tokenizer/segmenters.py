@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmbpe.runtime.arrays import Int32s
+from mmbpe.runtime.pickling import PickledWithoutCaches
 
 UNKNOWN_PENALTY = 10.0  # below the lowest score, in SentencePiece and in Hugging Face
 NO_PIECE = -1e30  # the score of a token that is never looked for in the text
@@ -25,17 +26,13 @@ class Bpe:
 
 
 @dataclass(frozen=True, eq=False)
-class Unigram:
+class Unigram(PickledWithoutCaches):
     """Takes the pieces whose scores have the highest sum."""
 
     name: ClassVar[str] = "Unigram"
 
     scores: NDArray[np.float64]  # log probabilities by id. Only added tokens have later ids.
     single_precision: bool = False  # sums run through a text and are rounded, as in SentencePiece
-
-    def __reduce__(self) -> tuple[type["Unigram"], tuple[NDArray[np.float64], bool]]:
-        """Without what is cached, so that use does not change a tokenizer's pickle."""
-        return Unigram, (self.scores, self.single_precision)
 
     def usable(self) -> NDArray[np.bool_]:
         return self.scores > NO_PIECE
