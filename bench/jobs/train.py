@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from bench.jobs.common import SEPARATOR, Answer, byte_spellings, documents
 
@@ -50,32 +51,14 @@ def rustbpe(corpus: str, vocab_size: int) -> Answer:
 
 
 def tokenizers(corpus: str, vocab_size: int) -> Answer:
-    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[SEPARATOR],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
+    tokenizer, trainer = _byte_level("BpeTrainer", vocab_size=vocab_size)
     tokenizer.train_from_iterator(documents(corpus), trainer)
     tokenizer.model.save(".")
     return {}
 
 
 def parity(corpora: list[str], merges: int) -> Answer:
-    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.ParityBpeTrainer(
-        num_merges=merges,
-        special_tokens=[SEPARATOR],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
+    tokenizer, trainer = _byte_level("ParityBpeTrainer", num_merges=merges)
     trainer.train_from_iterator(tokenizer, [*map(documents, corpora)], ratio=[1.0] * len(corpora))
     tokenizer.model.save(".")
     return {}
@@ -107,6 +90,20 @@ def sentencepiece_tokens(corpus: str) -> Answer:
 
     encode = SentencePieceProcessor("unigram.model").encode
     return {"tokens": sum(len(encode(text)) for text in documents(corpus))}
+
+
+def _byte_level(trainer: str, **size: int) -> tuple[Any, Any]:
+    """An empty tokenizer of `tokenizers` that splits as GPT-2, and the trainer of this name."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return tokenizer, getattr(trainers, trainer)(
+        **size,
+        special_tokens=[SEPARATOR],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
 
 
 def _save(merges: Iterable[Sequence[str]]) -> Answer:
