@@ -72,10 +72,6 @@ class Run(NamedTuple):
         return self.document_stop - self.document_start
 
     @property
-    def is_empty(self) -> bool:
-        return not (self.tokens or self.documents)
-
-    @property
     def start(self) -> tuple[Segment, int, int]:
         return self.segment, self.token_start, self.document_start
 

@@ -206,11 +206,9 @@ def drafting(
 
 
 @contextmanager
-def atomic_write(
-    path: Path, *, durable: bool = True, follow: bool = True, alone: bool = False
-) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, durable: bool = True, alone: bool = False) -> Iterator[BinaryIO]:
     """Write a file that appears under its name only when it is complete. See `drafting`."""
-    with drafting(path, durable=durable, follow=follow, alone=alone, several=False) as drafts:
+    with drafting(path, durable=durable, alone=alone, several=False) as drafts:
         with drafts.open(path) as file:
             yield file
         drafts.publish(path)
