@@ -1,5 +1,7 @@
 """What Windows and macOS do differently, forced here."""
 
+import errno
+import fcntl
 import ntpath
 import os
 import subprocess
@@ -83,6 +85,47 @@ def test_replacing_a_file_waits_for_its_reader(tmp_path, pretend, monkeypatch, r
     except mmbpe.Error as error:
         assert outcome == b"old" and "Access is denied" in str(error)
     assert path.read_bytes() == outcome and os.listdir(tmp_path) == ["file"]
+
+
+def test_deleting_a_file_waits_for_its_reader(store, tmp_path, pretend, monkeypatch):
+    old, new = (mmbpe.train(store, vocab_size=size, workers=1) for size in (258, 260))
+    old.save(tmp_path / "tok")
+    pretend("win32", "runtime.files")
+    unlink, refused = Path.unlink, set()
+
+    def refusing_once(path, **options):
+        if path.name == "tokenizer.json" and not refused:
+            refused.add(path)
+            raise PermissionError(13, "The file is being used by another process", os.fspath(path))
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", refusing_once)
+    new.save(tmp_path / "tok")
+    assert refused and mmbpe.Tokenizer.load(tmp_path / "tok").vocab_size == 260
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [(0, ["full"] * 2), (errno.ENOTSUP, ["full", "plain"] * 2), (errno.EIO, ["full", "error"])],
+)
+def test_macos_empties_the_drives_cache(tmp_path, pretend, monkeypatch, fault, expected):
+    pretend("darwin", "runtime.files")
+    events = []
+
+    def full_sync(_descriptor, command):
+        events.append(command)
+        if fault:
+            raise OSError(fault, os.strerror(fault))
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", "full", raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", full_sync)
+    monkeypatch.setattr(os, "fsync", lambda _: events.append("plain"))
+    try:
+        with atomic_write(tmp_path / "file") as file:  # syncs the file, and then its folder
+            file.write(b"new")
+    except mmbpe.Error:
+        events.append("error")
+    assert events == expected
 
 
 def test_memory_is_traced_where_there_is_no_pss(pretend, monkeypatch):

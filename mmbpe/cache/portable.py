@@ -25,7 +25,15 @@ from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
 from mmbpe.cache.segment import Run, SegmentWriter
 from mmbpe.errors import UsageError
 from mmbpe.jobs.work import OutputFile
-from mmbpe.runtime.files import drafting, make_folder, move, scratch_folder, sync_file, sync_folder
+from mmbpe.runtime.files import (
+    delete,
+    drafting,
+    make_folder,
+    move,
+    scratch_folder,
+    sync_file,
+    sync_folder,
+)
 
 _SEGMENT_TOKENS = 1 << 28
 
@@ -60,7 +68,7 @@ def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
         kept = {run.segment.checksum for run in runs}
         for path in segments.glob(f"*{SEGMENT_SUFFIX}"):
             if CHECKSUM.fullmatch(path.stem) and path.stem not in kept:
-                path.unlink()
+                delete(path)
     return [folder]
 
 

@@ -21,7 +21,7 @@ from mmbpe.cache.inventory import (
 from mmbpe.cache.locks import folder_locked, index_files, keys_being_built
 from mmbpe.cache.read.segment_reader import close_segments
 from mmbpe.errors import Error
-from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.files import delete, explained_os_errors
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def _check_names(names: Collection[str], entries: list[InventoryEntry], root: Pa
 
 def _delete(files: list[Path], folder: Path) -> None:
     for path in files:
-        path.unlink(missing_ok=True)
+        delete(path)
     with suppress(OSError):  # it holds something else too
         folder.rmdir()
 

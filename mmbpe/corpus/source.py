@@ -7,10 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, TypeAlias
 
 from mmbpe.errors import Error
-from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.files import delete, explained_os_errors
 from mmbpe.runtime.interrupts import interruptible, open_interruptibly
 from mmbpe.runtime.sizes import KIB
 
@@ -204,7 +205,7 @@ class StreamPart(Source):
         return _opened_at(self.path, start, end)
 
     def discard(self) -> None:
-        os.unlink(self.path)
+        delete(Path(self.path))
 
 
 def _opened_at(path: str, start: int, end: int | None) -> IO[bytes]:

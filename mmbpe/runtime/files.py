@@ -6,19 +6,21 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, TypeAlias
+from typing import Any, BinaryIO, Protocol, TypeAlias, TypeVar
 
 from mmbpe.errors import Error
 
 StrPath: TypeAlias = str | os.PathLike[str]
+_Result = TypeVar("_Result")
 
 PARTIAL_SUFFIX = ".partial"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SECONDS_BEFORE_RETRIES = (0.01, 0.03, 0.1, 0.3, 1, 2)
+_CANNOT_SYNC_FULLY = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 _CANNOT_SYNC_A_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES)
 
 
@@ -135,7 +137,7 @@ class Drafts:
                 yield file
                 if self._durable:
                     file.flush()
-                    os.fsync(file.fileno())
+                    _sync(file.fileno())
 
     def write(self, path: Path, data: bytes) -> None:
         with self.open(path) as file:
@@ -155,7 +157,7 @@ class Drafts:
         """Delete files that must never stand beside the new ones."""
         old = [target for target in map(self._target, paths) if target and os.path.lexists(target)]
         for target in old:
-            target.unlink()
+            delete(target)
         self._sync_folders_of(old)
 
     def discard(self, *, of_killed_writers: bool) -> None:
@@ -226,19 +228,42 @@ def _reported_as(path: Path, hidden: Path | None) -> Iterator[None]:
 
 
 def move(source: Path, target: Path) -> Path:
-    """As `source.replace(target)`. Windows refuses while a reader or a scanner has either open."""
+    """As `source.replace(target)`, with patience on Windows."""
+    return _patiently(lambda: source.replace(target))
+
+
+def delete(path: Path) -> None:
+    """As `path.unlink(missing_ok=True)`, with patience on Windows."""
+    _patiently(lambda: path.unlink(missing_ok=True))
+
+
+def _patiently(change: Callable[[], _Result]) -> _Result:
+    """Windows refuses to change a name while a reader or a virus scanner has the file open."""
     if sys.platform == "win32":
         for seconds in _SECONDS_BEFORE_RETRIES:
             with suppress(PermissionError):
-                return source.replace(target)
+                return change()
             time.sleep(seconds)
-    return source.replace(target)
+    return change()
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # whose fsync leaves the data in the drive's cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _CANNOT_SYNC_FULLY:
+                raise
+    os.fsync(descriptor)
 
 
 def sync_file(path: Path) -> None:
     """Force a closed file to the disk."""
     with path.open("rb+" if sys.platform == "win32" else "rb") as file:
-        os.fsync(file.fileno())
+        _sync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:
@@ -247,7 +272,7 @@ def sync_folder(folder: Path) -> None:
         try:
             descriptor = os.open(folder, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                _sync(descriptor)
             finally:
                 os.close(descriptor)
         except OSError as error:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mmbpe.errors import Error
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import explained_os_errors, require_writable_folder
+from mmbpe.runtime.files import delete, explained_os_errors, require_writable_folder
 from mmbpe.runtime.locks import locked_scratch
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
@@ -99,7 +99,7 @@ def entered(work_dir: Path, run_name: str, disk_bytes: int) -> Iterator[Workspac
             kept = sum(path.stat().st_size for path in place.words.glob("*"))
             _require_room(work_dir, disk_bytes - kept)
             yield place
-            checkpoint.unlink(missing_ok=True)
+            delete(checkpoint)
         finally:
             if not checkpoint.exists():
                 shutil.rmtree(folder, ignore_errors=True)
