@@ -242,3 +242,18 @@ def test_a_list_of_records_may_be_larger_than_memory(tmp_path):
         read(path)
     with budget.within(budget.Shares(1, 0, 0, ORDINARY_BYTES)):
         assert len(read(path, records="data")) == 30_000
+
+
+@pytest.mark.filterwarnings("error::mmbpe.DataWarning")
+@pytest.mark.parametrize(("opening", "closing"), [("```csv\n", "```\n"), ("\n~~~\r\n", "~~~")])
+@pytest.mark.parametrize(
+    ("table", "options"),
+    [
+        ('review\none\n```\n"a, b\n```\nc"\n', {}),
+        ('id;text\n1;one\n2;```\n3;"a, b\n```\nc"\n', {}),
+        ('one\n```\n"a, b\n```\nc"\n', {"no_header": True}),
+    ],
+)
+def test_a_table_in_a_markdown_fence(tmp_path, opening, closing, table, options):
+    path = saved(tmp_path / "a.csv", (opening + table + closing).encode())
+    assert read(path, **options) == ["one", "```", "a, b\n```\nc"]

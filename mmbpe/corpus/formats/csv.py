@@ -4,12 +4,14 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from mmbpe.corpus.batch import Batch
 from mmbpe.corpus.formats.csv_layout import (
     LETTER,
     MOST_WORDS_IN_NAME,
     Layout,
+    Row,
     find_layout,
     is_cut_off,
 )
@@ -29,6 +31,7 @@ _SAMPLE_BYTES = 256 * KIB
 _ROW_COPIES = 16  # `csv` and `StringIO` each take four bytes a character, in buffers that double
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 _SENTENCE = re.compile(r"\S\s+\S+\s+\S|\w[.!?]$|[^\0-\x7f]{12}")
+_OPENING_FENCE = re.compile(r"[\r\n]*(`{3,}|~{3,}) ?\w* *[\r\n]")  # of a Markdown code block
 _NO_QUOTING = "If quotes are text there, pass --quoting none"
 
 
@@ -38,6 +41,8 @@ def read(reading: Reading) -> Iterator[Batch]:
     if not (is_all := len(start) < _SAMPLE_BYTES):
         start = start[: start.rfind(b"\n", 0, _SAMPLE_BYTES) + 1 or _SAMPLE_BYTES]
     head = start.decode(errors=MARK_INVALID)
+    if fence := _OPENING_FENCE.match(head):
+        head = _blanked(head, fence[1], is_all=is_all)
     if (layout := find_layout(head, reading.recipe, is_all=is_all)) is None:
         return
     if layout.doubt:
@@ -51,7 +56,24 @@ def read(reading: Reading) -> Iterator[Batch]:
         sample = [{column: cell for column, cell in row if LETTER.search(cell)} for row in cells]
         columns = _choose_columns(reading, layout, sample)
         note_columns(reading, columns, text_sizes(sample, columns))
-    yield from record_batches(reading, _records(reading, blocks, layout), columns, "line")
+    records = _records(reading, blocks, layout, fence and fence[1])
+    yield from record_batches(reading, records, columns, "line")
+
+
+def _blanked(head: str, fence: str, *, is_all: bool) -> str:
+    """With blank lines for the fences, so that the others keep their numbers."""
+    head = re.sub(f"{fence}[^\r\n]*", "", head, count=1)
+    return head.rstrip().removesuffix(f"\n{fence}") if is_all else head
+
+
+def _inside(fence: str, rows: Iterator[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
+    """Without the first row, and without the last if it closes the fence."""
+    held = None
+    for number, row in islice(rows, 1, None):
+        if held:
+            yield held
+        if not (held := (number, row) if row == [fence] else None):
+            yield number, row
 
 
 def _choose_columns(
@@ -85,14 +107,15 @@ def _choose_columns(
 
 
 def _records(
-    reading: Reading, blocks: Iterator[bytes], layout: Layout
+    reading: Reading, blocks: Iterator[bytes], layout: Layout, fence: str | None
 ) -> Iterator[tuple[int, object]]:
     header, recipe, name = layout.header, reading.recipe, reading.source.name
     may_be_bare = not recipe.quoting and (
         layout.dialect.delimiter == "\t" or recipe.extension == ".tsv"
     )
     lines = _Lines(reading, blocks)
-    for number, row in layout.dialect.rows(lines):
+    rows = layout.dialect.rows(lines)
+    for number, row in _inside(fence, rows) if fence else rows:
         lines.row_size = 0
         if number <= layout.header_line:
             continue
