@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import replace
+from itertools import takewhile
+from operator import eq
 
 from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges
 from mmbpe.pretokenize.presets import PRESETS
@@ -39,6 +41,7 @@ _SHAPES = {
     rf"{_ONE}\?\[\^(?P=one)\\s\]\+\|(?P=one)\+\(\?!.+\)\|(?P=one)\+\|\\s\+": "split into words",
 }
 _MOST_SCRIPTS = 3
+_MOST_SHOWN, _SHOWN_BEFORE = 100, 20  # characters in all, and before the first that differs
 
 
 def in_words(rules: SplitRules) -> str:
@@ -47,6 +50,19 @@ def in_words(rules: SplitRules) -> str:
     is_named = not rules.steps or described in PRESETS
     steps = [described] if is_named else list(map(_step, rules.steps))
     return ", then ".join([*map(_normalizer, rules.normalizers), *steps])
+
+
+def contrasted(first: SplitRules, second: SplitRules) -> list[str]:
+    """Two rules that differ, in words. Of a long regex, only the part where they do."""
+    texts = [in_words(first), in_words(second)]
+    if texts[0] == texts[1]:
+        texts = [first.describe(), second.describe()]
+    if max(map(len, texts)) <= _MOST_SHOWN:
+        return texts
+    alike = sum(1 for _ in takewhile(bool, map(eq, *texts)))
+    start = max(alike - _SHOWN_BEFORE, 0)
+    end = start + _MOST_SHOWN
+    return ["..." * (start > 0) + text[start:end] + "..." * (len(text) > end) for text in texts]
 
 
 def _normalizer(normalizer: Normalizer) -> str:

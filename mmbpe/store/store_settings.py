@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from mmbpe.errors import Error, UsageError
 from mmbpe.pretokenize.rules import SENTENCEPIECE_START, SplitRules
+from mmbpe.pretokenize.wording import contrasted
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.run_options import strings
 from mmbpe.store.contents import read_manifest
@@ -71,7 +72,7 @@ def first_difference(stored: Json, given: Json) -> str | None:
     """The first setting that differs, for a message."""
     old, new = SplitRules.from_json(stored["rules"]), SplitRules.from_json(given["rules"])
     if not old.splits_like(new):
-        return f"its pattern is {old.describe()}, not {new.describe()}"
+        return "its pattern is {}, not {}".format(*contrasted(old, new))
     if old != new:
         tokens = [[token.content for token in rules.added_tokens] for rules in (old, new)]
         return f"its special and added tokens are {tokens[0]}, not {tokens[1]}"

@@ -8,6 +8,7 @@ from pathlib import Path
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import Split
+from mmbpe.pretokenize.wording import in_words
 from mmbpe.runtime.files import StrPath, atomic_write, make_folder, user_path
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_file
 from mmbpe.tokenizer.formats.folder import write_folder
@@ -113,7 +114,7 @@ def _require_bytes_and_patterns(format: str, model: Model) -> None:
     if model.unit != "byte":
         raise _cannot_hold(format, "its unit is unicode, and the format is byte-level")
     if model.rules.normalizers:
-        raise _cannot_hold(format, f"it has a normalizer ({model.rules.describe()})")
+        raise _cannot_hold(format, f"it has a normalizer ({in_words(model.rules)})")
     if not all(isinstance(step, Split) for step in model.rules.steps):
         raise _cannot_hold(
             format, "it has add_prefix_space, Metaspace or another step that is no regex"

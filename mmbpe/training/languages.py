@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmbpe.errors import Error, UsageError, require_at_least
+from mmbpe.pretokenize.wording import contrasted
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.runtime.run_options import RunOptions
@@ -97,9 +98,10 @@ def _counted(path: Path, mix: Mix, folder: Path, options: RunOptions) -> list[We
             raise Error(f"--parity-dev {path}: {error}") from None
     contents = Contents.of(store)
     if not contents.rules.splits_like(mix.rules):
+        own, of_stores = contrasted(contents.rules, mix.rules)
         raise Error(
-            f"--parity-dev {path} splits by {contents.rules.describe()}, and the stores by "
-            f"{mix.rules.describe()}. Ingest it with the same --pattern or --template."
+            f"The splitting of --parity-dev {path} ({own}) is not the stores' ({of_stores}). "
+            "Ingest it with the same --pattern or --template."
         )
     if not (chunks := chunks_of(contents, 1)):
         raise Error(f"--parity-dev {path} holds no text. Give each language the same sentences.")

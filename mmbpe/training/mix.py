@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.jobs.shards import Shard, refuse_missing_shards, refuse_repeated_shards
+from mmbpe.pretokenize.wording import contrasted
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.store.contents import Contents
@@ -121,10 +122,10 @@ def _check_rules(parts: list[Part]) -> None:
     first_name, first, _ = parts[0]
     for name, store, _ in parts:
         if not store.rules.splits_like(first.rules):
+            one, other = contrasted(first.rules, store.rules)
             raise Error(
-                f"The stores have different splitting rules: {first_name} has "
-                f"{first.rules.describe()}, and {name} has {store.rules.describe()}. "
-                "Ingest them with the same --pattern or --template."
+                f"The stores have different splitting rules: {first_name} ({one}) and "
+                f"{name} ({other}). Ingest them with the same --pattern or --template."
             )
     if len({frozenset(part.store.rules.added_tokens) for part in parts}) > 1:
         warn(

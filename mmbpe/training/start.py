@@ -5,7 +5,7 @@ import numpy as np
 from mmbpe.errors import warn
 from mmbpe.kernels.alphabet import count_characters
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
-from mmbpe.pretokenize.wording import in_words
+from mmbpe.pretokenize.wording import contrasted
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.words import WordList
@@ -63,9 +63,10 @@ def _splits_as_base(base: Model, rules: SplitRules) -> bool:
 
 def warn_of_other_splitting(base: Model, rules: SplitRules) -> None:
     if not _splits_as_base(base, rules):
+        of_base, of_store = contrasted(base.rules, rules)
         warn(
-            f"The base tokenizer's splitting ({in_words(base.rules)}) is not the store's "
-            f"({in_words(rules)}). The result splits as the store does. To keep the base's, "
+            f"The base tokenizer's splitting ({of_base}) is not the store's "
+            f"({of_store}). The result splits as the store does. To keep the base's, "
             "ingest the text with it as --template."
         )
 

@@ -187,6 +187,21 @@ def test_bad_options_are_explained(store, options, message):
         mmbpe.train(store, **{"vocab_size": 300, **options})
 
 
+def test_long_patterns_are_shown_only_where_they_differ(tmp_path):
+    letters = "|".join(f"x{number}" for number in range(300))
+    patterns = [rf"{letters}|\d{{1,{most}}}|{letters}" for most in (2, 3)]
+    stores = [store_of({"ab": 1}, tmp_path / f"{n}", pattern=patterns[n]) for n in (0, 1)]
+    for job in (
+        lambda: mmbpe.train(stores, vocab_size=300),
+        lambda: mmbpe.train(stores[:1], vocab_size=300, parity=True, parity_dev=[stores[1].path]),
+        lambda: store_of({"ab": 1}, tmp_path / "0", pattern=patterns[1]),
+    ):
+        with pytest.raises(mmbpe.Error) as raised:
+            job()
+        message = str(raised.value).replace(str(tmp_path), "")
+        assert "{1,2}" in message and "{1,3}" in message and len(message) < 450
+
+
 def test_stores_must_split_alike_and_weigh_something(store, tmp_path):
     other = store_of({"ab": 1}, tmp_path / "other", pattern="o200k")
     with pytest.raises(mmbpe.Error, match=r"different splitting rules.*gpt2.*o200k"):

@@ -9,7 +9,7 @@ import numpy as np
 from mmbpe.corpus.batch import Batch
 from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Split, SplitRules
-from mmbpe.pretokenize.wording import in_words
+from mmbpe.pretokenize.wording import contrasted
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.budget import table_memory
@@ -32,9 +32,8 @@ def rules_for_words(model: Model, store: SplitRules) -> SplitRules:
     tokenizer = model.rules
     if tokenizer.splits_like(store) or rules_for_training(model).splits_like(store):
         return replace(tokenizer, normalizers=(), steps=())
-    difference = (
-        f"The tokenizer's splitting ({in_words(tokenizer)}) is not the store's ({in_words(store)})"
-    )
+    own, of_store = contrasted(tokenizer, store)
+    difference = f"The tokenizer's splitting ({own}) is not the store's ({of_store})"
     remedy = "Ingest the text with this tokenizer as --template"
     if store.normalizers or not all(isinstance(step, Split) for step in store.steps):
         raise Error(f"{difference}, which changes the text. {remedy}.")
