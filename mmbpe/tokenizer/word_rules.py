@@ -27,7 +27,12 @@ def rules_for_training(model: Model) -> SplitRules:
     spanning = sum(mark in text.lstrip(mark) for text in texts)
     if spanning > _MOST_SPANNING * model.vocab_size:
         return rules
+    return replace(rules, steps=(*rules.steps, cut_between_words(mark)))
+
+
+def cut_between_words(mark: str) -> Split:
+    """Before the `mark` that stands for each word's space, and around other whitespace."""
     space = mark if mark == " " else re.escape(mark)
     letter = rf"[^{space}\s]"
     words = compiled(rf"{space}?{letter}+|{space}+(?!{letter})|{space}+|\s+")
-    return replace(rules, steps=(*rules.steps, Split(words.portable)))
+    return Split(words.portable)

@@ -5,6 +5,7 @@ import itertools
 import json
 import pickle
 import random
+import re
 
 import pytest
 import sentencepiece
@@ -146,6 +147,19 @@ def test_what_we_train_with_the_preset_is_exported(algorithm, hard_texts, tmp_pa
     tokenizer = mmbpe.train(store, vocab_size=800, unit="unicode", algorithm=algorithm, workers=1)
     export_tokenizer(tokenizer, "sentencepiece", tmp_path / "a.model")
     check(tokenizer, tmp_path / "a.model", hard_texts)
+
+
+@pytest.mark.filterwarnings("ignore:.*has no merges.txt")
+@pytest.mark.parametrize("name", ["llama", "gemma"])
+def test_what_is_retrained_without_a_splitting_step_is_exported(name, hard_texts, tmp_path):
+    settings = SETTINGS[name] | {"user_defined_symbols": []}
+    template = trained(tmp_path / "a.model", model_type="bpe", **settings)
+    store = mmbpe.ingest(texts=hard_texts[:8], output=tmp_path / "s", template=template, workers=1)
+    tokenizer = mmbpe.train(store, vocab_size=800, workers=1)
+    with pytest.warns(mmbpe.DataWarning, match="several spaces before a word"):
+        export_tokenizer(tokenizer, "sentencepiece", tmp_path / "b.model")
+    spaced_once = [re.sub("[ ▁]+", " ", text).lstrip(" ") for text in hard_texts]
+    check(tokenizer, tmp_path / "b.model", spaced_once)
 
 
 def start(pattern="sentencepiece", unit="unicode"):

@@ -3,6 +3,8 @@
 from base64 import b64decode
 from typing import Any
 
+import numpy as np
+
 from mmbpe.errors import warn
 from mmbpe.pretokenize.rules import (
     COLLAPSE_SPACES,
@@ -13,6 +15,8 @@ from mmbpe.pretokenize.rules import (
     SplitAtWhitespace,
     SplitRules,
 )
+from mmbpe.pretokenize.splitter import Splitter
+from mmbpe.pretokenize.wording import in_words
 from mmbpe.tokenizer.formats import sentencepiece_reader as schema
 from mmbpe.tokenizer.formats.hf_rules_reader import split_before
 from mmbpe.tokenizer.formats.protobuf import message_of
@@ -20,6 +24,7 @@ from mmbpe.tokenizer.formats.ranked_tokens import OtherIds, last_parts
 from mmbpe.tokenizer.formats.sentencepiece_reader import Kind
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Bpe, Unigram
+from mmbpe.tokenizer.word_rules import cut_between_words
 
 _MARK = "▁"
 
@@ -107,12 +112,19 @@ def _normalizer_spec(
     if not has_prefix and (take(MarkSpaces(_MARK, "always")) or take(MarkSpaces(_MARK, "first"))):
         has_prefix = marks_spaces = True
         differences.append(f"a space or {_MARK} at its start")
-    if take(split_before(_MARK)):
-        normal = (name for name, kind in zip(names, kinds, strict=True) if kind == Kind.NORMAL)
-        if spanning := next((name for name in normal if _MARK in name[1:]), None):
-            raise OtherIds(f"it splits before {_MARK}, yet has the token {spanning!r}")
+    normal = [name for name, kind in zip(names, kinds, strict=True) if kind == Kind.NORMAL]
+    spanning = next((name for name in normal if _MARK in name[1:]), None)
+    if take(split_before(_MARK)) and spanning:
+        raise OtherIds(f"it splits before {_MARK}, yet has the token {spanning!r}")
+    if take(cut := cut_between_words(_MARK)):
+        split = Splitter(SplitRules(steps=(cut,))).split
+        for data in map(str.encode, normal):
+            if len(split(data, np.array([0, len(data)], np.int32)).bounds) > 2:
+                raise OtherIds(f"it splits into words, yet has the token {data.decode()!r}")
+        if any(_MARK * 2 in name for name in normal):  # which could take a word's own space
+            differences.append("several spaces before a word")
     if parts or not marks_spaces:
-        what = SplitRules((), tuple(parts)).describe()  # type: ignore[arg-type]
+        what = in_words(SplitRules((), tuple(parts)))  # type: ignore[arg-type]
         raise OtherIds(
             f"the format has no rule for {what if parts else 'keeping spaces as they are'}; "
             "it holds what --pattern sentencepiece does"
