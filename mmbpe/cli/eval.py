@@ -62,7 +62,7 @@ def command(
     from mmbpe.evaluation.scores import Candidate
     from mmbpe.runtime.files import atomic_write, require_writable_file
     from mmbpe.runtime.run_options import RunOptions
-    from mmbpe.tokenizer.tokenizer import Tokenizer
+    from mmbpe.tokenizer.tokenizer import as_tokenizer
 
     storage_options = reading.pop("storage_options")
     read_options = ReadOptions(**reading)
@@ -70,7 +70,7 @@ def command(
     if html:
         require_writable_file(html)
     names = [*sources] if baseline is None or baseline in sources else [baseline, *sources]
-    candidates = [Candidate(name, Tokenizer.load(name, pattern=pattern)) for name in names]
+    candidates = [Candidate(name, as_tokenizer(name, pattern, for_ids=False)) for name in names]
     each = (Corpus(name, None, read_options, storage_options=storage_options) for name in inputs)
     corpora = [(corpus.inputs[0], corpus) for corpus in each]
     evaluation = evaluate(corpora, candidates, run, names.index(baseline or names[0]))

@@ -34,7 +34,7 @@ def command(source: str, format: str, output: str, pattern: str | None, progress
     from mmbpe.store.contents import Contents
     from mmbpe.store.count_files import export_store
     from mmbpe.tokenizer.exporting import export_tokenizer
-    from mmbpe.tokenizer.tokenizer import Tokenizer
+    from mmbpe.tokenizer.tokenizer import as_tokenizer
 
     if output == "-":
         raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
@@ -52,6 +52,6 @@ def command(source: str, format: str, output: str, pattern: str | None, progress
         elif format in _FORMATS["cache"]:
             written = export_cache(TokenCache.open(local), format, output)
         else:
-            export_tokenizer(Tokenizer.load(source, pattern=pattern), format, output)
+            export_tokenizer(as_tokenizer(source, pattern, for_ids=False), format, output)
     names = ", ".join(map(str, written if len(written) <= 3 else [written[0], "...", written[-1]]))
     log.info("Exported the %s as %s to %s.", kind, format, names)

@@ -24,7 +24,7 @@ def command(path: str, as_json: bool, top: int | None, pattern: str | None) -> N
     from mmbpe.cache.cache_info import describe_cache
     from mmbpe.store.store import Store
     from mmbpe.store.store_info import describe_store
-    from mmbpe.tokenizer.tokenizer import Tokenizer
+    from mmbpe.tokenizer.tokenizer import as_tokenizer
     from mmbpe.tokenizer.tokenizer_info import describe_tokenizer
 
     kind = kind_of(path)
@@ -36,7 +36,7 @@ def command(path: str, as_json: bool, top: int | None, pattern: str | None) -> N
         case "cache":
             facts = describe_cache(user_path(path))
         case "tokenizer":
-            facts = describe_tokenizer(Tokenizer.load(path, pattern=pattern))
+            facts = describe_tokenizer(as_tokenizer(path, pattern, for_ids=False))
     facts = {"kind": kind, **facts}
     words = Store.open(path).most_common(top) if top else []
     if as_json:

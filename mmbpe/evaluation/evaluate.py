@@ -23,7 +23,8 @@ from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.pool.start import start_workers
 from mmbpe.runtime.progress import BYTES, show_progress
 from mmbpe.runtime.run_options import RunOptions
-from mmbpe.runtime.sizes import MIB, counted
+from mmbpe.runtime.sizes import MIB
+from mmbpe.tokenizer.tokenizer import model_of
 
 _BYTES_WORTH_A_WORKER = 2 * MIB  # for each tokenizer
 
@@ -73,10 +74,8 @@ def evaluate(
         raise Error("The inputs hold no text. Check the paths and the reading options.")
     for candidate, use in zip(candidates, total.uses, strict=True):
         if use.dropped_bytes:
-            warn(
-                f"{candidate.name} has no token for some of the text: "
-                f"{counted(use.dropped_bytes, 'byte')} dropped, which flatters its bytes per token."
-            )
+            fate = model_of(candidate.tokenizer).fate_of_uncovered(use.dropped_bytes)
+            warn(f"{candidate.name} {fate}, which flatters its bytes per token.")
 
     def scores(name: str, measures: Measures) -> list[Score]:
         pairs = zip(candidates, measures.uses, strict=True)

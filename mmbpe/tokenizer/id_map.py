@@ -30,7 +30,7 @@ def id_map(old: TokenizerSource, new: TokenizerSource) -> list[list[int]]:
     >>> old_ids[995], old_ids[extended.token_to_id(" мир")]
     ([995], [12466, 120, 18849, 21169])
     """
-    source, model = model_of(as_tokenizer(old)), model_of(as_tokenizer(new))
+    source, model = (model_of(as_tokenizer(each, for_ids=False)) for each in (old, new))
     speller, added, old_added = _Speller(source), set(model.added_ids), set(source.added_ids)
     old_decoder, decoder = Decoder(source), Decoder(model)
     ids: list[list[int]] = []

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.pretokenize.wording import in_words
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.formats import gpt2_files, hf_json, hub, llama_ranks, tekken, tiktoken_file
@@ -29,18 +30,24 @@ _MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME, tekken.FILE_NAME)
 
 
 def load_model(
-    source: StrPath | LoadedObject, pattern: str | None, budget: LoadingBudget | None = None
+    source: StrPath | LoadedObject,
+    pattern: str | None,
+    budget: LoadingBudget | None,
+    *,
+    for_ids: bool,
 ) -> tuple[Model, Json]:
     """The model, and what its folder records of how it was trained."""
     if is_loaded_object(source):
         with as_folder(source) as folder:
-            return _load(folder, pattern, budget)
+            return _load(folder, pattern, budget, for_ids)
     path = locate(source)
     with explained_os_errors(path):
-        return _load(path, pattern, budget)
+        return _load(path, pattern, budget, for_ids)
 
 
-def _load(path: Path, pattern: str | None, budget: LoadingBudget | None) -> tuple[Model, Json]:
+def _load(
+    path: Path, pattern: str | None, budget: LoadingBudget | None, for_ids: bool
+) -> tuple[Model, Json]:
     folder = path if path.is_dir() else path.parent
     record = read_record(folder)
     if path.is_dir():
@@ -50,8 +57,11 @@ def _load(path: Path, pattern: str | None, budget: LoadingBudget | None) -> tupl
     if path.suffix.lower() == tiktoken_file.SUFFIX:
         return _from_ranks(path, path.read_bytes(), pattern), {}
     is_ours = record is not None and path.name in record["files"]
+    side = read_side_files(folder, is_ours=is_ours)
     with _collector_paused():
-        model, files = _read(path, pattern, read_side_files(folder, is_ours=is_ours))
+        model, files = _read(path, pattern, side)
+    if for_ids and path.name == hf_json.FILE_NAME:
+        side.note_other_rules(model)
     if record is None or not is_ours:
         return model, {}
     return model, meta_of(record) if _is_as_saved(model, files, record) else {}
@@ -205,7 +215,7 @@ def _is_as_saved(model: Model, files: list[Path], record: Json) -> bool:
             return False
     if not same_ids and files[0].name != hf_json.FILE_NAME:
         warn(
-            f"{files[0]} was saved with other splitting rules than {model.rules.describe()}, so it "
+            f"{files[0]} was saved with other splitting rules than {in_words(model.rules)}, so it "
             "gives other ids. Give the right --pattern, or load a tokenizer.json."
         )
     return False

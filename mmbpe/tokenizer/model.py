@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.errors import UsageError
+from mmbpe.errors import UsageError, warn
 from mmbpe.kernels.alphabet import Alphabet
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.pickling import PickledWithoutCaches
+from mmbpe.runtime.sizes import counted
 from mmbpe.tokenizer.conventions import Conventions
 from mmbpe.tokenizer.segmenters import Bpe, Segmenter, Unigram
 from mmbpe.tokenizer.token_names import (
@@ -118,6 +119,15 @@ class Model(PickledWithoutCaches):
         """How many of the 256 bytes have a token of their own."""
         alone = {ord(character) for character in self.character_ids if character.isascii()}
         return sum(id_ >= 0 or byte in alone for byte, id_ in enumerate(self.byte_ids))
+
+    def fate_of_uncovered(self, size: int) -> str:
+        """What happens to `size` bytes that have no token, for a warning."""
+        fate = "dropped" if self.unknown is None else f"encoded as {self.unknown}"
+        return f"has no token for some of the text: {counted(size, 'byte')} {fate}"
+
+    def warn_of_uncovered(self, size: int) -> None:
+        if size:
+            warn(f"The tokenizer {self.fate_of_uncovered(size)}, as in Hugging Face.")
 
     @cached_property
     def fingerprint(self) -> str:

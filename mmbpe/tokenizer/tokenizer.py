@@ -15,7 +15,7 @@ from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.decoder import Decoder, DecodeStream, byte_lengths
-from mmbpe.tokenizer.encoder import AllowSpecial, BatchEncoder, warn_of_dropped
+from mmbpe.tokenizer.encoder import AllowSpecial, BatchEncoder
 from mmbpe.tokenizer.formats.folder import save_folder
 from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, to_transformers
 from mmbpe.tokenizer.loading import load_model
@@ -316,18 +316,23 @@ class Tokenizer:
         dropped = encoder.dropped - dropped_before
         self._idle_encoders.append(encoder)
         if dropped:
-            warn_of_dropped(dropped)
+            self._model.warn_of_uncovered(dropped)
 
 
 TokenizerSource: TypeAlias = Tokenizer | StrPath | LoadedObject
 
 
 def as_tokenizer(
-    tokenizer: TokenizerSource, pattern: str | None = None, budget: LoadingBudget | None = None
+    tokenizer: TokenizerSource,
+    pattern: str | None = None,
+    budget: LoadingBudget | None = None,
+    *,
+    for_ids: bool = True,
 ) -> Tokenizer:
+    """`for_ids` says that a model may get the ids, so that it matters if transformers' differ."""
     if isinstance(tokenizer, Tokenizer):
         return tokenizer
-    model, meta = load_model(tokenizer, pattern, budget)
+    model, meta = load_model(tokenizer, pattern, budget, for_ids=for_ids)
     return Tokenizer(model, meta=meta)
 
 

@@ -165,7 +165,9 @@ def train(
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     require_at_least(1, "--hot-pairs", hot_pairs)
     budget = LoadingBudget(run, workspace.memory_needs(mix, settings.vocab_sizes, None).total)
-    base = None if extend is None else model_of(as_tokenizer(extend, pattern, budget))
+    base = (
+        None if extend is None else model_of(as_tokenizer(extend, pattern, budget, for_ids=False))
+    )
     if base is None:
         settings = settings.with_defaults(mix.defaults)
         if pattern is not None and not SplitRules.from_pattern(pattern).splits_like(mix.rules):

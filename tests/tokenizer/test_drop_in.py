@@ -223,6 +223,11 @@ def test_users_are_told_where_a_class_rebuilds_the_rules(source, caplog):
     assert ("gives other ids" in caplog.text) != agree
 
 
+def test_the_note_on_transformers_is_only_for_those_who_get_ids():
+    assert "gives other ids" in run_cli("show", "-t", SMOL, "a  1").stderr
+    assert not run_cli("info", SMOL).stderr
+
+
 THINK = {"content": "<think>", "special": False, "rstrip": True, "normalized": False}
 SIDE_FILES = [
     {"tokenizer_config": {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}},

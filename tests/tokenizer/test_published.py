@@ -99,3 +99,9 @@ def test_roles():
     roberta = published(ROBERTA)
     assert (roberta.bos_id, roberta.pad_id, roberta.eos_id) == (0, 1, 2)
     assert published(SMOL).eos_id == published(SMOL).token_to_id("<|im_end|>")
+
+
+def test_the_warning_names_the_unknown_token_where_there_is_one():
+    t5 = published("google-t5/t5-small")
+    with pytest.warns(DataWarning, match="4 bytes encoded as <unk>"):
+        assert t5.token_to_id("<unk>") in t5.encode("a𓀀")

@@ -77,7 +77,6 @@ class SideFiles:
             (i, t) for i, t in sorted(self.listed.items()) if prevails or t.content not in own
         ]
         model = self._with_special(hf_json.with_tokens(model, listed, self.path), self.named)
-        self._note_other_rules(model)
         processor = model.conventions.post_processor
         if self.class_name == "GPTNeoXTokenizer" and not any(post_processor.named_ids(processor)):
             processor = None  # which is to say that the class trims no offsets
@@ -149,7 +148,7 @@ class SideFiles:
             bare.insert(len(bare) - (bare[-1:] == [GPT2_SPLIT]), PREFIX_SPACE)
         return tuple(bare)
 
-    def _note_other_rules(self, model: Model) -> None:
+    def note_other_rules(self, model: Model) -> None:
         """A class of transformers 5 takes only the vocabulary from tokenizer.json."""
         if self._class.pattern and "auto_map" not in self.config:
             rebuilt = self.rules_of_merges(None)
@@ -162,10 +161,7 @@ class SideFiles:
             return
         if not rebuilt.splits_like(model.rules):
             log.warning(
-                "The ids are those of tokenizer.json, as in `tokenizers`. transformers 5 loads "
-                "this model as %s, which builds rules of its own and gives other ids for some "
-                "texts. For those, load AutoTokenizer's object. On a folder that mmbpe saved, "
-                "both agree.",
+                "The ids follow tokenizer.json. transformers 5's %s gives other ids for some text.",
                 self.class_name,
             )
 

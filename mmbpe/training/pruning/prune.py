@@ -65,7 +65,7 @@ def prune(
     """
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     mix, vocab_size = Mix(stores), operator.index(vocab_size)
-    model = model_of(as_tokenizer(tokenizer, pattern, LoadingBudget(run)))
+    model = model_of(as_tokenizer(tokenizer, pattern, LoadingBudget(run), for_ids=False))
     rules = rules_for_words(model, mix.rules)
     folder = None if output is None else user_path(output).absolute()
     if folder is not None:
