@@ -44,7 +44,7 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 @click.option(
     "--unit",
     type=click.Choice(["byte", "unicode"]),
-    help="Merge bytes, or characters with byte fallback. [default: byte]",
+    help="Merge bytes, or characters with byte fallback. [default: the store's, or byte]",
 )
 @_number("--alphabet-size", "With --unit unicode, keep the N most frequent characters.")
 @click.option("--special", metavar="TOKEN", multiple=True, help="Reserve one more special token.")
