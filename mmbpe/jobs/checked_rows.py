@@ -17,7 +17,7 @@ from lmdb import Transaction
 
 from mmbpe.jobs.database import Database, Row
 from mmbpe.jobs.salvage import salvage
-from mmbpe.runtime.files import explained_os_errors, move, sync_folder
+from mmbpe.runtime.files import delete, explained_os_errors, move, sync_folder
 from mmbpe.runtime.integrity import Format, file_checksum
 
 _SUM = b"#"
@@ -86,7 +86,7 @@ def make_sound(path: Path, kind: Format) -> None:
     copy = copy_of(path)
     with explained_os_errors(path):
         if not path.exists():
-            copy.unlink(missing_ok=True)
+            delete(copy)
             Database(copy, kind, writable=True).close()
         elif is_sealed(path):
             return
@@ -113,5 +113,5 @@ def _copy_checked(path: Path, copy: Path, kind: Format) -> None:
     with CheckedRows(copy, kind) as rows:
         if rows.adds_up():
             return
-    copy.unlink()
+    delete(copy)
     raise kind.damaged(path, "its rows fail their checksums")

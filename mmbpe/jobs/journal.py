@@ -21,6 +21,7 @@ from mmbpe.corpus.source import Source
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.checked_rows import CheckedRows, copy_of, make_sound, packed, seal_of, write_seal
 from mmbpe.jobs.database import Change, Row
+from mmbpe.runtime.files import delete
 from mmbpe.runtime.integrity import Damaged, Format, Json, checksum
 
 _PIECE, _CONTENT, _HASHED, _TASK, _NOTE, _UNINDEXED = b"p", b"c", b"h", b"t", b"n", b"u"
@@ -118,7 +119,7 @@ class Journal:
                 if on_damage is None:
                     raise
                 on_damage(damage)
-                self.path.unlink()
+                delete(self.path)
                 make_sound(self.path, self._kind)
         # Ctrl-C can land while the lock is held, so after one the seal is left to the next job.
         try:
@@ -242,7 +243,7 @@ class Journal:
         return entry if entry and self.output(entry.task) else None
 
     def _write(self, changes: Iterable[Change]) -> None:
-        seal_of(self.path).unlink(missing_ok=True)
+        delete(seal_of(self.path))
         self._outputs.clear()
         self._rows.write(changes)
 

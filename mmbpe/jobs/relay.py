@@ -18,7 +18,7 @@ from mmbpe.corpus.reading import reading as layout
 from mmbpe.jobs.work import Done, OutputFile, PartWriter, TaskInput, Work
 from mmbpe.runtime import budget
 from mmbpe.runtime.arrays import Int64s, read_arrays, write_arrays
-from mmbpe.runtime.files import attempt_path, explained_os_errors
+from mmbpe.runtime.files import attempt_path, delete, explained_os_errors
 from mmbpe.runtime.pool.pool import Pool
 
 # How many workers one reader can keep busy.
@@ -88,13 +88,13 @@ class _Relay(TaskInput):
         finished: dict[int, tuple[Path, Any]] = {}
         following = 0
         for part, outcome in self._pool.map(_DoPart(write), self._spooled()):
-            part.path.unlink()
+            delete(part.path)
             finished[part.number] = outcome
             while following in finished:
                 path, result = finished.pop(following)
                 with path.open("rb") as file:
                     yield file, result
-                path.unlink()
+                delete(path)
                 following += 1
         if self._shortfall:
             raise self._shortfall

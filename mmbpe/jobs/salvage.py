@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mmbpe.errors import Error
 from mmbpe.jobs.database import Database
+from mmbpe.runtime.files import delete
 from mmbpe.runtime.integrity import Format
 from mmbpe.runtime.pool.processes import python_command
 
@@ -19,14 +20,14 @@ _CANNOT_WRITE = 3
 
 def salvage(path: Path, copy: Path, kind: Format) -> None:
     path.open("rb").close()  # a file that may not be read is not damaged
-    copy.unlink(missing_ok=True)
+    delete(copy)
     done = subprocess.run(
         python_command("from mmbpe.jobs.salvage import copy_rows; copy_rows()"),
         input=b"\0".join(map(bytes, (path, copy))),
         capture_output=True,
     )
     if done.returncode:
-        copy.unlink(missing_ok=True)
+        delete(copy)
     if done.returncode == _CANNOT_WRITE:
         raise Error(done.stdout.decode(errors="replace"))
     if done.returncode:

@@ -21,7 +21,7 @@ from mmbpe.jobs.database import Change
 from mmbpe.jobs.journal import Entry, Output, rows_of
 from mmbpe.runtime import budget, progress
 from mmbpe.runtime.arrays import Int64s
-from mmbpe.runtime.files import attempt_path, explained_os_errors
+from mmbpe.runtime.files import attempt_path, delete, explained_os_errors
 from mmbpe.runtime.integrity import Hasher, Json
 
 _MOST_PLAIN_FILES = BATCH_BYTES // SMALL_FILE_BYTES
@@ -131,7 +131,7 @@ class Work(ABC):
             with explained_os_errors(path), path.open("wb") as opened:
                 facts, results = self.write(task, file := OutputFile(opened))
         except Error as error:
-            path.unlink(missing_ok=True)
+            delete(path)
             if not 0 < len(task.digests) < len(pieces) or budget.unmet_needs():
                 raise
             failure = error.with_traceback(None)  # its frames hold the tables

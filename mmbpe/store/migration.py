@@ -22,7 +22,7 @@ from mmbpe.jobs.journal import Entry, Journal, Output, rows_of
 from mmbpe.jobs.salvage import salvage
 from mmbpe.jobs.work import OutputFile
 from mmbpe.kernels.word_counts import WordCounts
-from mmbpe.runtime.files import move
+from mmbpe.runtime.files import delete, move
 from mmbpe.runtime.integrity import Damaged, Json
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.store_layout import CHUNKS, DATABASE, SEALED, SPILLS, STORE, spill_path
@@ -40,7 +40,7 @@ def migrate(folder: Path, manifest: Json, scratch: Path) -> Json:
     path = folder / DATABASE
     journal = Journal(folder, STORE)
     for old in journal.files:
-        old.unlink(missing_ok=True)
+        delete(old)
     shutil.rmtree(folder / SPILLS, ignore_errors=True)
     if manifest["complete"]:
         STORE.check_file(path, manifest["database"]["size"], manifest["database"]["checksum"])
@@ -55,7 +55,7 @@ def migrate(folder: Path, manifest: Json, scratch: Path) -> Json:
             generation = _Ledger(folder, database).copy_to(journal, scratch)
     if manifest["complete"]:
         return manifest
-    path.unlink(missing_ok=True)
+    delete(path)
     return write_unfinished(folder, manifest["settings"], generation)
 
 

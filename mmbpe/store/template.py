@@ -22,7 +22,7 @@ def from_template(
     stored: Json | None,
 ) -> tuple[SplitRules, Json]:
     """The rules, with the `defaults` and `conventions`. `special` replace the template's own."""
-    model = model_of(as_tokenizer(template, pattern))
+    model = model_of(as_tokenizer(template, pattern, for_ids=False))
     tokens = [token for token in model.rules.added_tokens if special is None or not token.special]
     tokens += [AddedToken(content, special=True) for content in special or ()]
     tokens += [AddedToken(content, special=False) for content in added]

@@ -12,7 +12,7 @@ from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, warn
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.journal import Journal, Output
-from mmbpe.runtime.files import make_folder, move
+from mmbpe.runtime.files import delete, make_folder, move
 from mmbpe.runtime.integrity import Damaged, Json
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.chunks import Chunk
@@ -134,7 +134,7 @@ class StoreWriter:
             names = {chunk["name"] for chunk in sealed["chunks"]}
             for path in (folder / CHUNKS).iterdir():
                 if path.name not in names:
-                    path.unlink()
+                    delete(path)
         shutil.rmtree(self.folder / SPILLS, ignore_errors=True)
         common = {"complete": True, "settings": self._settings, "shard_of": shard_of}
         self._write_manifests(common | {"generation": self.generation, "inputs": self._listing()})
@@ -239,4 +239,4 @@ def remove_store(folder: Path) -> None:
     for name in (CHUNKS, SPILLS):
         shutil.rmtree(folder / name, ignore_errors=True)
     for path in (folder / DATABASE, *Journal(folder, STORE).files, folder / MANIFEST):
-        path.unlink(missing_ok=True)
+        delete(path)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mmbpe.corpus.batch import Batch
-from mmbpe.errors import Error, UsageError, warn
+from mmbpe.errors import Error, UsageError
 from mmbpe.kernels.best_path import BestPath
 from mmbpe.kernels.encode import Encoder
 from mmbpe.kernels.scan import Scanner
@@ -11,7 +11,7 @@ from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import Split, SplitRules, Transform
 from mmbpe.pretokenize.splitter import Splitter, Words
 from mmbpe.runtime.arrays import Int32s, bounds_of, view
-from mmbpe.runtime.sizes import MIB, counted
+from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.token_bounds import encoding_rules
@@ -139,14 +139,6 @@ def end_token(model: Model, eos_token: str | None) -> int:
         "The tokenizer has no end token. Name one of its tokens with --eos-token, "
         "or pass --no-add-eos."
     )
-
-
-def warn_of_dropped(size: int) -> None:
-    if size:
-        warn(
-            f"The tokenizer has no token for some of the text: {counted(size, 'byte')} dropped, "
-            "as in Hugging Face. `mmbpe info` shows its byte coverage."
-        )
 
 
 def _lone_scanner(rules: SplitRules) -> Scanner | None:

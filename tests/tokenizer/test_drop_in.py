@@ -223,9 +223,11 @@ def test_users_are_told_where_a_class_rebuilds_the_rules(source, caplog):
     assert ("gives other ids" in caplog.text) != agree
 
 
-def test_the_note_on_transformers_is_only_for_those_who_get_ids():
+def test_the_note_on_transformers_is_only_for_those_who_get_ids(tmp_path, caplog):
     assert "gives other ids" in run_cli("show", "-t", SMOL, "a  1").stderr
     assert not run_cli("info", SMOL).stderr
+    mmbpe.ingest(texts=["a"], output=tmp_path, template=SMOL, workers=1)
+    assert "gives other ids" not in caplog.text
 
 
 THINK = {"content": "<think>", "special": False, "rstrip": True, "normalized": False}

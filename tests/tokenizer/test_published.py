@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from support import ODD_PIECES
 from tiktoken.load import load_tiktoken_bpe
 
+import mmbpe
 from mmbpe import DataWarning, Error, Tokenizer
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.tokenizer.exporting import export_tokenizer
@@ -101,7 +102,9 @@ def test_roles():
     assert published(SMOL).eos_id == published(SMOL).token_to_id("<|im_end|>")
 
 
-def test_the_warning_names_the_unknown_token_where_there_is_one():
+def test_the_warning_names_the_unknown_token_where_there_is_one(tmp_path):
     t5 = published("google-t5/t5-small")
     with pytest.warns(DataWarning, match="4 bytes encoded as <unk>"):
         assert t5.token_to_id("<unk>") in t5.encode("a𓀀")
+    with pytest.warns(DataWarning, match="4 bytes encoded as <unk>"):
+        mmbpe.encode(texts=["a𓀀"], tokenizer=t5, cache_dir=tmp_path, workers=1)

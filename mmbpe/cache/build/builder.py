@@ -34,7 +34,7 @@ from mmbpe.runtime.files import move, require_writable_folder, sync_file, sync_f
 from mmbpe.runtime.integrity import Damaged, Json, checksum, file_checksum, json_checksum
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted, format_size
-from mmbpe.tokenizer.encoder import encoder_memory, warn_of_dropped
+from mmbpe.tokenizer.encoder import encoder_memory
 from mmbpe.tokenizer.token_bounds import cutter_of
 from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.version import VERSION
@@ -141,7 +141,7 @@ class CacheBuilder:
             if not assembly.statistics.documents and not is_shard:
                 raise self._no_document()
             cache = self._publish(assembly, draft, journal)
-        warn_of_dropped(assembly.dropped_bytes)
+        self.encoding.model.warn_of_uncovered(assembly.dropped_bytes)
         reused = assembly.statistics.bytes - policy.new_bytes
         log.info(
             "Encoded %s of text in %.1f s%s: %s.",
@@ -277,7 +277,7 @@ class CacheBuilder:
                 warn(f"Skipped {counted(read.skipped, 'bad record')} when this cache was built.")
             self.corpus.report(replace(read, skipped=0, bad_records=[], columns=[]))
             self._note_chats(read)
-            warn_of_dropped(manifest_of(cache).dropped_bytes)
+            self.encoding.model.warn_of_uncovered(manifest_of(cache).dropped_bytes)
             log.info("Found the cache: %s.", _contents(cache))
         return cache
 
