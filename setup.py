@@ -20,7 +20,7 @@ if not os.environ.get("MMBPE_SKIP_KERNELS"):  # tools/develop.py compiles in a s
 flags = []
 if sys.platform == "linux":
     # Each bounds check drags its error path along, so GCC takes small helpers for large ones.
-    flags.append("--param=max-inline-insns-auto=200")
+    flags += ["--param=max-inline-insns-auto=110", "--param=inline-unit-growth=300"]
 if sysconfig.get_platform().endswith("x86_64"):  # not Windows, nor a Mac build that includes arm64
     # NumPy 2.4 needs these instructions too. They find the least of many integers in half the time.
     flags.append("-msse4.2")

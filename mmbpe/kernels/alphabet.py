@@ -25,6 +25,10 @@ class Alphabet:
         self.fuse_unknown = fuse_unknown
         self.dropped: i64 = 0  # bytes so far that no id stands for
 
+    def is_all_bytes(self) -> bool:
+        """Whether every word is spelled with one id for each of its bytes."""
+        return len(self.character_ids) == 0 and i32(-1) not in self.byte_ids
+
     def spell(self, data: bytes, start: i64, end: i64, symbols: vec[i32], size: i64) -> i64:
         """Write the ids of `data[start:end]` at `symbols[size:]`, and return the new size."""
         byte_ids = self.byte_ids

@@ -88,10 +88,9 @@ class BestPath:
     def may_restart_within(self, length: i64) -> bool:
         return abs(self.total) + self.widest_score * float(length + 1) > _RESTART
 
-    def pass_over(self, ids: vec[i32], first: i64, last: i64) -> None:
-        """Add the ids of the text's next word, which was sure, to the sum."""
-        for index in range(first, last):
-            self.total = _single(self.total + self.scores[i64(ids[index])])
+    def pass_over(self, id_: i64) -> None:
+        """Add an id of the text's next word, which was sure, to the sum."""
+        self.total = _single(self.total + self.scores[id_])
 
     def _segment(
         self, data: bytes, start: i64, end: i64, out: vec[i32], size: i64, rounds: bool

@@ -3,26 +3,27 @@
 from typing import Final, final
 
 from librt.vecs import vec
-from mypy_extensions import i32, i64
+from mypy_extensions import i32, i64, u16, u64
 
 from mmbpe.kernels.alphabet import Alphabet
 from mmbpe.kernels.best_path import BestPath
-from mmbpe.kernels.buffers import Array, first_of, with_room
+from mmbpe.kernels.buffers import Array
 from mmbpe.kernels.hot_words import HotWords
+from mmbpe.kernels.id_output import IdOutput
 from mmbpe.kernels.scan import Scanner
 from mmbpe.kernels.subwords import SubwordCutter
+from mmbpe.kernels.token_ends import token_ends
+from mmbpe.kernels.whole_characters import WholeCharacters
 from mmbpe.kernels.word_ids import (
     HIGHEST_WHOLE_VALUE,
-    IDS_IN_A_VALUE,
     WordIds,
-    count_in,
     is_kept,
-    write_three,
+    listed_at,
+    write_whole_values,
 )
-from mmbpe.kernels.word_keys import PADDING
-from mmbpe.kernels.word_slots import BLOCK, VALUE
+from mmbpe.kernels.word_keys import PADDING, with_padding
+from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK, VALUE
 
-_OVERRUN: Final = 2 * IDS_IN_A_VALUE  # cells that may be written after the last id
 _WORDS_CUT_AT_A_TIME: Final = 4096
 _MOST_IDLE_SCRATCH: Final = 1 << 20
 
@@ -35,20 +36,26 @@ class Encoder:
         merges: Array,
         whole_words: dict[bytes, int],
         cache_bytes: i64,
+        is_narrow: bool,
         best_path: BestPath | None = None,
     ) -> None:
         """`merges` is as for `MergeList`. A word in `whole_words` is that id, without merging.
 
-        With `best_path`, that segments the words in place of the merges.
+        `is_narrow` says that every id fits in 16 bits. With `best_path`, that segments the words in
+        place of the merges.
         """
-        self.known = WordIds(alphabet, merges, whole_words, cache_bytes, best_path)
+        self.out = IdOutput(is_narrow)
+        self.known = WordIds(alphabet, merges, whole_words, cache_bytes, best_path, self.out)
+        triples = vec[i32](merges)
+        ends = token_ends(alphabet, triples)
+        self.cutter = SubwordCutter(alphabet, triples, ends)
+        if len(ends) > 0 and alphabet.is_all_bytes():
+            self.known.characters = WholeCharacters(alphabet, self.known.merges, triples, ends)
         # A part must not be taken for a whole word, and only merges tell where to cut.
         self.cuts_words = not whole_words and best_path is None
         self.summing = best_path if best_path is not None and best_path.single_precision else None
         self.hot = HotWords()  # of words whose first value in `known` holds all their ids
-        self.cutter = SubwordCutter(alphabet, merges)
         self.slots = vec[i32]([0] * BLOCK)  # scratch: in `known`, of a block's missed words
-        self.ids = vec[i32]()  # scratch: the ids of the call under way
 
     def dropped(self) -> i64:
         """The bytes so far that no id stands for."""
@@ -62,72 +69,77 @@ class Encoder:
         run_ids: Array,
         continued: bool = False,
         scanner: Scanner | None = None,
-    ) -> tuple[vec[i32], vec[i32]]:
+    ) -> tuple[vec[u16], vec[i32]]:
         """The ids of the words `data[bounds[k]:bounds[k + 1]]`, and where each run's ids end.
 
         Run r is the words before index `run_ends[r]`, then the id `run_ids[r]` unless that is -1.
-        All three are int32. With `continued`, the first run goes on from the last call's last.
+        All three are int32, and the ids are as in `IdOutput`. With `continued`, the first run goes
+        on from the last call's last.
 
-        With `scanner`, `bounds` are of texts that it is yet to split. Each is encoded as soon as it
-        is split, while its words' bounds are still in the processor's cache.
+        With `scanner`, `bounds` are of texts that it is yet to split. Words are encoded as soon
+        as they are found, while their bounds are still in the processor's cache.
         """
-        padded = data + PADDING
+        padded = data + PADDING if scanner is None else data
         edges, word_ends, closing_ids = vec[i32](bounds), vec[i32](run_ends), vec[i32](run_ids)
         id_ends = vec[i32]([0] * len(word_ends))
-        self.ids = with_room(self.ids, len(data) + len(word_ends) + _OVERRUN)
-        size: i64 = 0
+        self.out.begin(len(data))
         first: i64 = 0
-        if scanner is not None:
-            scanner.fit(len(data))
         for run in range(len(word_ends)):
             if run > 0 or not continued:
                 self._begin_text()
             last = i64(word_ends[run])
             if scanner is None:
-                size = self._encode_words(padded, edges, first, last, size)
+                self._encode_words(padded, edges, first, last, False)
             else:
-                for text in range(first, last):
-                    words = scanner.split_part(padded, i64(edges[text]), i64(edges[text + 1]))
-                    size = self._encode_words(padded, scanner.bounds, 0, words, size)
+                for number in range(first, last):
+                    self._split_and_encode(
+                        scanner, data, i64(edges[number]), i64(edges[number + 1])
+                    )
             first = last
-            self.ids[size] = closing_ids[run]
-            size += i64(closing_ids[run] >= 0)
-            id_ends[run] = i32(size)
+            if closing_ids[run] >= 0:
+                self.out.write(closing_ids[run])
+            id_ends[run] = i32(self.out.count())
         if scanner is not None:
-            scanner.fit(0)
-        ids = first_of(self.ids, size)
+            scanner.release()
         self._drop_large_scratch()
-        return ids, id_ends
+        return self.out.take(), id_ends
 
     def encode_text(self, scanner: Scanner, data: bytes) -> list[int]:
         """The ids of one text, with none of the arrays that would take longer than a short one."""
         self._begin_text()
-        words = scanner.split_one(data)
-        self.ids = with_room(self.ids, len(data) + _OVERRUN)
-        size = self._encode_words(data + PADDING, scanner.bounds, 0, words, 0)
-        ids = [int(self.ids[index]) for index in range(size)]
+        self.out.begin(len(data))
+        self._split_and_encode(scanner, data, 0, len(data))
+        scanner.release()
         self._drop_large_scratch()
-        return ids
+        return self.out.take_list()
+
+    def _split_and_encode(self, scanner: Scanner, data: bytes, start: i64, end: i64) -> None:
+        data, start, end = with_padding(data, start, end)
+        scanner.begin(start, end)
+        while scanner.has_more:
+            words = scanner.next_words(data)
+            self._encode_words(data, scanner.bounds, 0, words, scanner.was_ascii)
 
     def _begin_text(self) -> None:
         if (summing := self.summing) is not None:
             summing.total = 0.0
 
-    def _encode_words(self, data: bytes, bounds: vec[i32], first: i64, last: i64, size: i64) -> i64:
-        """Write the ids of these words at `ids[size:]`, and return the new size."""
-        if not self.cuts_words:
-            return self._encode_parts(data, bounds, first, last, size)
+    def _encode_words(
+        self, data: bytes, bounds: vec[i32], first: i64, last: i64, is_ascii: bool
+    ) -> None:
+        if is_ascii or not self.cuts_words:  # in ASCII there is little to gain
+            self._encode_parts(data, bounds, first, last)
+            return
         while first < last:
             next_first = min(first + _WORDS_CUT_AT_A_TIME, last)
-            if data[i64(bounds[first]) : i64(bounds[next_first])].isascii():  # little to gain
-                size = self._encode_parts(data, bounds, first, next_first, size)
+            if data[i64(bounds[first]) : i64(bounds[next_first])].isascii():
+                self._encode_parts(data, bounds, first, next_first)
             else:
                 parts = self.cutter.cut(data, bounds, first, next_first)
-                size = self._encode_parts(data, self.cutter.bounds, 0, parts, size)
+                self._encode_parts(data, self.cutter.bounds, 0, parts)
             first = next_first
-        return size
 
-    def _encode_parts(self, data: bytes, bounds: vec[i32], first: i64, last: i64, size: i64) -> i64:
+    def _encode_parts(self, data: bytes, bounds: vec[i32], first: i64, last: i64) -> None:
         while first < last:
             count = min(last - first, i64(BLOCK))
             misses = self.hot.look_up(data, bounds, first, count)
@@ -135,56 +147,57 @@ class Encoder:
                 self.known.locate(data, bounds, first, self.hot.missed, misses)
                 self._answer_misses(misses)
             if (summing := self.summing) is None:
-                size = self._write_block(data, bounds, first, count, size)
+                self._write_block(data, bounds, first, count)
             else:
-                size = self._write_and_sum(summing, data, bounds, first, count, size)
+                self._write_and_sum(summing, data, bounds, first, count)
             first += count
-        return size
 
     def _answer_misses(self, misses: i64) -> None:
-        hot, table, slots = self.hot, self.known.table, self.slots
+        hot, table, slots, listed = self.hot, self.known.table, self.slots, self.known.listed
         missed, answers, found, cells = hot.missed, hot.answers, table.found, table.slots
+        assert len(missed) == len(answers) == len(found) == len(slots) == BLOCK
+        assert misses <= BLOCK
+        fetched: u64 = 0
         for miss in range(misses):
-            answers[miss] = cells[i64(found[miss]) + VALUE]
-            slots[i64(missed[miss])] = found[miss]
-        hot.answer(misses, HIGHEST_WHOLE_VALUE)
+            value = answers[miss] = cells[i64(found[miss]) + VALUE]
+            slots[i64(missed[miss]) & IN_BLOCK] = found[miss]
+            fetched ^= listed[listed_at(value)]
+        table.fetched = fetched
+        hot.answer(misses, table.keys, HIGHEST_WHOLE_VALUE)
 
-    def _write_block(self, data: bytes, bounds: vec[i32], first: i64, count: i64, size: i64) -> i64:
-        values, ids = self.hot.values, self.ids
-        assert len(values) == BLOCK
-        assert count <= BLOCK
-        for index in range(count):
-            value = values[index]
-            write_three(value, ids, size)  # quicker than deciding how many to write
-            if value <= HIGHEST_WHOLE_VALUE:
-                size += count_in(value)
+    def _write_block(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
+        values, out = self.hot.values, self.out
+        index: i64 = 0
+        while True:
+            out.make_room()
+            if (index := write_whole_values(values, index, count, out)) == count:
+                return
+            if is_kept(value := values[index]):
+                self.known.write_kept(value, i64(self.slots[index]))
             else:
-                slot = i64(self.slots[index])
-                size += self.known.write_all(slot, data, bounds, first + index, ids, size)
-        return size
+                word = first + index
+                self.known.write_anew(data, i64(bounds[word]), i64(bounds[word + 1]))
+            index += 1
 
     def _write_and_sum(
-        self, summing: BestPath, data: bytes, bounds: vec[i32], first: i64, count: i64, size: i64
-    ) -> i64:
+        self, summing: BestPath, data: bytes, bounds: vec[i32], first: i64, count: i64
+    ) -> None:
         """As `_write_block`, where a word's ids may depend on the sum of the scores before it."""
-        ids = self.ids
+        out = self.out
         for index in range(count):
             value, word = self.hot.values[index], first + index
             start, end = i64(bounds[word]), i64(bounds[word + 1])
             if not is_kept(value) or summing.may_restart_within(end - start):
-                size += self.known.write_anew(data, start, end, ids, size)
+                self.known.write_anew(data, start, end)
                 continue
-            write_three(value, ids, size)
-            written = count_in(value)
-            if value > HIGHEST_WHOLE_VALUE:
-                slot = i64(self.slots[index])
-                written = self.known.write_all(slot, data, bounds, word, ids, size)
-            summing.pass_over(ids, size, size + written)
-            size += written
-        return size
+            out.make_room()
+            unit = out.size
+            self.known.write_kept(value, i64(self.slots[index]))
+            while unit < out.size:
+                summing.pass_over(out.staged_id(unit))
+                unit += i64(1) << out.unit_bits
 
     def _drop_large_scratch(self) -> None:
-        if len(self.ids) > _MOST_IDLE_SCRATCH:
-            self.ids = vec[i32]()
-            self.known.symbols = vec[i32]()
-            self.cutter.bounds = vec[i32]()
+        known = self.known
+        if max(len(known.unkept), len(self.cutter.bounds)) > _MOST_IDLE_SCRATCH:
+            known.unkept, known.symbols, self.cutter.bounds = vec[i32](), vec[i32](), vec[i32]()

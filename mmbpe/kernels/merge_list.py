@@ -26,6 +26,12 @@ class MergeList:
             keys[rank] = pair_key(i64(triples[3 * rank]), i64(triples[3 * rank + 1]))
             self.merged_ids[rank] = triples[3 * rank + 2]
         self.ranks = PairRanks(keys)
+        # Where each merge makes the next id, as is usual, the first of them. Else -1.
+        self.first_id = i64(triples[2]) if count > 0 else i64(-1)
+        for rank in range(count):
+            if i64(self.merged_ids[rank]) != self.first_id + rank:
+                self.first_id = -1
+                break
         # The window being merged is a linked list: for the token that starts at a position,
         # its id and where its neighbours start. Position 0 and the last hold a BREAK.
         self.tokens = vec[i32]()

@@ -57,9 +57,14 @@ class PairRanks:
     def rank_all(self, keys: vec[i64], count: i64) -> None:
         """Replace the first `count` keys by their places, or by `NO_RANK`."""
         pilots, slots, multiplier, shift = self.pilots, self.slots, self.multiplier, self.shift
+        for index in range(count):  # two short loops have more cache misses under way than one
+            assert_within(index, len(keys))
+            keys[index] |= _slot_of(keys[index], pilots, multiplier, shift) << 2 * ID_BITS
         for index in range(count):
             assert_within(index, len(keys))
-            keys[index] = _capped(_look_up(keys[index], pilots, slots, multiplier, shift))
+            slot = i64(u64(keys[index]) >> 2 * ID_BITS)
+            assert_within(slot, len(slots))
+            keys[index] = _capped((slots[slot] ^ keys[index] << ID_BITS) & _EMPTY)
 
     def find(self, symbols: vec[i32], below: i64) -> i64:
         """Put in `self.found` where the pairs begin that rank below `below`, and count them."""
@@ -130,12 +135,16 @@ class PairRanks:
 
 def _look_up(key: i64, pilots: vec[u16], slots: vec[i64], multiplier: u64, shift: u64) -> i64:
     """XOR clears the key from the right slot, and leaves any other at NO_RANK or above."""
+    slot = _slot_of(key, pilots, multiplier, shift)
+    assert_within(slot, len(slots))
+    return (slots[slot] ^ key << ID_BITS) & _EMPTY
+
+
+def _slot_of(key: i64, pilots: vec[u16], multiplier: u64, shift: u64) -> i64:
     hashed = u64(key) * multiplier
     bucket = _bucket(hashed, shift)
     assert_within(bucket, len(pilots))
-    slot = _slot(hashed, u64(pilots[bucket]), shift)
-    assert_within(slot, len(slots))
-    return (slots[slot] ^ key << ID_BITS) & _EMPTY
+    return _slot(hashed, u64(pilots[bucket]), shift)
 
 
 def _capped(rank: i64) -> i64:

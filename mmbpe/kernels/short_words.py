@@ -108,7 +108,8 @@ class ShortWords:
 
     def _merge_chosen(self, words: i64) -> None:
         tokens, bids, following, preceding = self.tokens, self.bids, self.following, self.preceding
-        merged_ids, unfinished = self.merges.merged_ids, self.unfinished
+        merged_ids, first_id = self.merges.merged_ids, self.merges.first_id
+        unfinished = self.unfinished
         pairs, pair_cells = self.pairs, self.pair_cells
         assert len(tokens) == len(bids) == len(following) == len(preceding) == _CELLS
         assert len(pairs) == len(pair_cells) == _CELLS
@@ -116,7 +117,8 @@ class ShortWords:
         assert words <= MOST_WORDS
         for word in range(words):
             cell = i64(unfinished[word]) & _IN_CELLS
-            tokens[cell] = merged_ids[i64(bids[cell]) >> _ROW_BITS]
+            rank = i64(bids[cell]) >> _ROW_BITS
+            tokens[cell] = i32(first_id + rank) if first_id >= 0 else merged_ids[rank]
         for word in range(words):
             cell = i64(unfinished[word]) & _IN_CELLS
             before = i64(preceding[cell]) & _IN_CELLS

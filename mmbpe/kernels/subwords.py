@@ -11,22 +11,26 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u8
 
 from mmbpe.kernels.alphabet import Alphabet
-from mmbpe.kernels.buffers import Array, assert_within, with_room
+from mmbpe.kernels.buffers import assert_within, with_room
+from mmbpe.kernels.token_ends import UNREACHED, first_byte, last_byte
 
 _LONG_BEYOND_ASCII: Final = 16
 _LONG: Final = 256  # shorter words of ASCII, such as indentation, do come again
-_UNKNOWN: Final = -1
 
 
 @final
 class SubwordCutter:
-    def __init__(self, alphabet: Alphabet, merges: Array) -> None:
-        """`merges` is as for `MergeList`."""
+    def __init__(self, alphabet: Alphabet, triples: vec[i32], ends: vec[i32]) -> None:
+        """`triples` are the merges, as for `MergeList`, and `ends` is from `token_ends`."""
         # By two bytes as a little-endian number: 1 if the text may be cut between them.
         self.can_cut = vec[u8]([1] * (1 << 16))
         self.bounds = vec[i32]()
         by_characters = len(alphabet.character_ids) > 0
-        is_sure = self._forbid_merged(alphabet, vec[i32](merges))
+        is_sure = len(ends) > 0
+        for row in range(0, len(triples) if is_sure else i64(0), 3):
+            left, right = ends[i64(triples[row])], ends[i64(triples[row + 1])]
+            if left != UNREACHED and right != UNREACHED:
+                self.can_cut[last_byte(left) | first_byte(right) << 8] = 0
         for byte in range(i64(256)):
             is_missing = alphabet.byte_ids[byte] < 0  # its neighbours meet when it is dropped
             is_sure = is_sure and not (is_missing and by_characters)
@@ -60,36 +64,3 @@ class SubwordCutter:
             parts[count] = i32(end)
             start = end
         return count
-
-    def _forbid_merged(self, alphabet: Alphabet, triples: vec[i32]) -> bool:
-        """Returns False if some token stands for two texts, so that its end bytes are not sure."""
-        size = max(_highest(triples), _highest(alphabet.byte_ids))
-        size = max(size, _highest(alphabet.character_ids)) + 1
-        ends = vec[i64]([_UNKNOWN] * size)  # by id, its first byte | its last byte << 8
-        for byte in range(i64(256)):
-            if alphabet.byte_ids[byte] >= 0:
-                ends[i64(alphabet.byte_ids[byte])] = byte | byte << 8
-        for code in range(len(alphabet.character_ids)):
-            if alphabet.character_ids[code] >= 0:
-                spelled = chr(code).encode("utf-8", "surrogatepass")
-                ends[i64(alphabet.character_ids[code])] = i64(spelled[0]) | i64(spelled[-1]) << 8
-        found_more = True
-        while found_more:  # a merge may stand before those that make its parts
-            found_more = False
-            for row in range(0, len(triples), 3):
-                left, right = ends[i64(triples[row])], ends[i64(triples[row + 1])]
-                if left != _UNKNOWN and right != _UNKNOWN:
-                    self.can_cut[left >> 8 | (right & 0xFF) << 8] = 0
-                    merged, both = i64(triples[row + 2]), left & 0xFF | right & 0xFF00
-                    if ends[merged] == _UNKNOWN:
-                        ends[merged], found_more = both, True
-                    elif ends[merged] != both:
-                        return False
-        return True
-
-
-def _highest(ids: vec[i32]) -> i64:
-    highest: i64 = 0
-    for id_ in ids:
-        highest = max(highest, i64(id_))
-    return highest

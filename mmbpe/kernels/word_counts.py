@@ -8,7 +8,8 @@ from mypy_extensions import i32, i64, u64
 
 from mmbpe.kernels.buffers import Array, assert_within
 from mmbpe.kernels.hot_words import HotWords
-from mmbpe.kernels.word_keys import PADDING, word_hash
+from mmbpe.kernels.scan import Scanner
+from mmbpe.kernels.word_keys import PADDING, with_padding, word_hash
 from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK, VALUE, WordSlots
 
 
@@ -18,6 +19,7 @@ class WordCounts:
         self.table = WordSlots(memory)
         self.hot: HotWords | None = None  # where in the table some words' counts are
         self.whole_block = vec[i32](range(BLOCK))
+        self.words_fitted: i64 = 0  # of the text at which `add_texts` last stopped
 
     def __len__(self) -> int:
         return self.table.words
@@ -37,24 +39,59 @@ class WordCounts:
         """
         padded = data + PADDING
         edges = vec[i32](bounds)
-        weights = vec[i64]() if counts is None else vec[i64](counts)
-        table = self.table
+        if counts is None:
+            return self._count_words(padded, edges, 0, len(edges) - 1)
+        weights, table = vec[i64](counts), self.table
         first: i64 = 0
-        while first < len(edges) - 1:
-            count = min(len(edges) - 1 - first, i64(BLOCK))
-            if not table.make_room(count, i64(edges[first + count] - edges[first])):
-                break
-            if counts is None:
-                self._count_text(padded, edges, first, count)
-            else:  # in a list, few words come twice
-                table.locate(padded, edges, first, self.whole_block, count)
-                slots, found = table.slots, table.found
-                for index in range(count):
-                    slots[i64(found[index]) + VALUE] += u64(weights[first + index])
+        while (count := self._next_block(edges, first, len(edges) - 1)) > 0:
+            table.locate(padded, edges, first, self.whole_block, count)  # few words come twice
+            slots, found = table.slots, table.found
+            for index in range(count):
+                slots[i64(found[index]) + VALUE] += u64(weights[first + index])
             first += count
         return first
 
-    def _count_text(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
+    def add_texts(self, data: bytes, bounds: Array, scanner: Scanner) -> i64:
+        """As `add` for texts that `scanner` splits, with no list of all their words.
+
+        The next call must begin with the first text that did not fit whole.
+        """
+        edges = vec[i32](bounds)
+        fitted: i64 = 0
+        while fitted < len(edges) - 1:
+            if not self._add_text(data, i64(edges[fitted]), i64(edges[fitted + 1]), scanner):
+                break
+            fitted += 1
+        scanner.release()
+        return fitted
+
+    def _add_text(self, data: bytes, start: i64, end: i64, scanner: Scanner) -> bool:
+        data, start, end = with_padding(data, start, end)
+        scanner.begin(start, end)
+        before: i64 = 0
+        while scanner.has_more:
+            words = scanner.next_words(data)
+            first = min(max(self.words_fitted - before, i64(0)), words)
+            if (fitted := self._count_words(data, scanner.bounds, first, words)) < words:
+                self.words_fitted = before + fitted
+                return False
+            before += words
+        self.words_fitted = 0
+        return True
+
+    def _next_block(self, bounds: vec[i32], first: i64, last: i64) -> i64:
+        """How many words to take next: none if the table may have no room for them."""
+        count = min(last - first, i64(BLOCK))
+        size = i64(bounds[first + count] - bounds[first])
+        return count if count > 0 and self.table.make_room(count, size) else i64(0)
+
+    def _count_words(self, data: bytes, bounds: vec[i32], first: i64, last: i64) -> i64:
+        while (count := self._next_block(bounds, first, last)) > 0:
+            self._count_block(data, bounds, first, count)
+            first += count
+        return first
+
+    def _count_block(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
         hot = self.hot = self.hot or HotWords()
         misses = hot.look_up(data, bounds, first, count)
         self.table.locate(data, bounds, first, hot.missed, misses)
@@ -62,7 +99,7 @@ class WordCounts:
         assert len(places) == BLOCK
         for miss in range(misses):
             answers[miss] = u64(found[miss] + VALUE)
-        hot.answer(misses, u64(len(slots)))
+        hot.answer(misses, self.table.keys, u64(len(slots)))
         for index in range(count):
             place = i64(places[index & IN_BLOCK])
             assert_within(place, len(slots))

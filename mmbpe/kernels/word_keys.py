@@ -16,6 +16,13 @@ MIX_ONE: Final = 0x9E3779B97F4A7C15
 MIX_TWO: Final = 0xD6E8FEB86659FD93
 
 
+def with_padding(data: bytes, start: i64, end: i64) -> tuple[bytes, i64, i64]:
+    """One text of many, with its start and end. Only one near the end of `data` is copied."""
+    if end + len(PADDING) <= len(data):
+        return data, start, end
+    return data[start:end] + PADDING, 0, end - start
+
+
 def word_hash(data: bytes, start: i64, end: i64) -> u64:
     """The hash that orders a store's words. It is part of the store's format."""
     low, high = key_of(data, start, end)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmbpe.errors import warn
+from mmbpe.kernels.scan import Scanner
 from mmbpe.kernels.whitespace import split_at_whitespace
 from mmbpe.pretokenize.byte_names import split_by_names
 from mmbpe.pretokenize.normalizers import (
@@ -55,6 +56,14 @@ class Splitter:
         self.rules = rules
         self.escape = b""  # is taken out after the search for added tokens, so it can hide one
         self._searches: dict[bool | frozenset[str], tuple[AddedTokenSearch, AddedTokenSearch]] = {}
+
+    @property
+    def lone_scanner(self) -> Scanner | None:
+        """The scanner that does all that `unsplit` leaves undone, if one does."""
+        match self.rules.steps:
+            case [Split(pattern)]:
+                return compiled(pattern).scanner
+        return None
 
     def split(
         self,

@@ -19,6 +19,7 @@ from mmbpe.runtime.files import Sink
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.long_words import WordLimitCutter
+from mmbpe.store.store_layout import MOST_WORD_BYTES
 from mmbpe.store.word_spills import add_or_spill, spill_words
 from mmbpe.store.words import WordList
 
@@ -71,6 +72,18 @@ class CountWords(Work):
 
     def add(self, batch: Batch, name: str, table: WordCounts, spill: Sink) -> int:
         """Count a batch from the input `name`. Returns the bytes of its words."""
+        scanner = self.splitter.lone_scanner
+        if scanner and batch.counts is None:
+            texts = self.splitter.unsplit(
+                batch.data, batch.offsets, True, continued=batch.continued
+            )
+            data, bounds = texts.data, texts.bounds
+            if len(data) > MOST_WORD_BYTES:  # so may one of its words be
+                self.cutter.check_words(name, *self._words_of(batch)[:2])
+            while (fitted := table.add_texts(data, bounds, scanner)) < len(bounds) - 1:
+                spill_words(table, spill)
+                bounds = bounds[fitted:]
+            return len(data)
         data, bounds, counts = self._words_of(batch)
         self.cutter.check_words(name, data, bounds)
         add_or_spill(table, spill, data, bounds, counts)

@@ -6,11 +6,9 @@ from mmbpe.corpus.batch import Batch
 from mmbpe.errors import Error, UsageError
 from mmbpe.kernels.best_path import BestPath
 from mmbpe.kernels.encode import Encoder
-from mmbpe.kernels.scan import Scanner
-from mmbpe.pretokenize.regex.pattern import compiled
-from mmbpe.pretokenize.rules import Split, SplitRules, Transform
+from mmbpe.pretokenize.rules import Transform
 from mmbpe.pretokenize.splitter import Splitter, Words
-from mmbpe.runtime.arrays import Int32s, bounds_of, view
+from mmbpe.runtime.arrays import Int32s, Integers, bounds_of, id_dtype, view
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Bpe
@@ -27,8 +25,10 @@ class BatchEncoder:
 
     def __init__(self, model: Model, cache_bytes: int) -> None:
         self.splitter = Splitter(encoding_rules(model))
-        self._scanner = _lone_scanner(self.splitter.rules)
+        self._scanner = self.splitter.lone_scanner
         self._normalizes = bool(model.rules.normalizers)
+        self._keeps_ascii = _KEEP_ASCII.issuperset(self.splitter.rules.normalizers)
+        self._id_type = id_dtype(model.vocab_size).type
         # Indexed by a run's token, where -1, for none, picks the last.
         self._run_ids = np.array([*model.added_ids, -1], np.int32)
         self._kernel = _kernel_for(model, cache_bytes)
@@ -38,15 +38,20 @@ class BatchEncoder:
         """The bytes that had no token, so far."""
         return self._kernel.dropped()
 
-    def encode(
+    def encode(self, batch: Batch, *, allow_special: AllowSpecial) -> tuple[Int32s, Int32s]:
+        """The ids, and their offsets by document."""
+        ids, offsets = self.encode_for_storing(batch, allow_special=allow_special)
+        return ids.astype(np.int32), offsets
+
+    def encode_for_storing(
         self,
         batch: Batch,
         *,
         allow_special: AllowSpecial,
         bos: int | None = None,
         eos: int | None = None,
-    ) -> tuple[Int32s, Int32s]:
-        """The ids, and their offsets by document. Only a document's true ends get `bos`, `eos`."""
+    ) -> tuple[Integers, Int32s]:
+        """As `encode`, in the ids' `id_dtype`. Only a document's true ends get `bos` and `eos`."""
         split = self.splitter.split if self._scanner is None else self.splitter.unsplit
         words = split(batch.data, batch.offsets, allow_special, continued=batch.continued)
         run_ends, run_ids = words.run_ends, self._run_ids[words.run_tokens]
@@ -63,7 +68,7 @@ class BatchEncoder:
         )
         offsets = np.zeros(len(document_ends) + 1, np.int32)
         offsets[1:] = view(id_ends, np.int32)[document_ends - 1]
-        return view(ids, np.int32), offsets
+        return view(ids, self._id_type), offsets
 
     def encode_words(self, words: Words) -> tuple[Int32s, Int32s]:
         """The ids of the words alone, without added tokens, and their offsets by word."""
@@ -71,13 +76,13 @@ class BatchEncoder:
         ids, ends = self._kernel.encode(
             words.data, words.bounds, each, np.full_like(each, -1), False
         )
-        return view(ids, np.int32), view(ends, np.int32)
+        return view(ids, self._id_type).astype(np.int32), view(ends, np.int32)
 
     def encode_text(self, data: bytes, allow_special: AllowSpecial) -> list[int]:
         """The ids of one document. A short one spends most of `encode` on setting up arrays."""
         if (
             self._scanner is not None
-            and (not self._normalizes or data.isascii())
+            and (not self._normalizes or (self._keeps_ascii and data.isascii()))
             and not self.splitter.may_find_tokens(data, allow_special)
         ):
             return self._kernel.encode_text(self._scanner, data)
@@ -88,10 +93,11 @@ class BatchEncoder:
 
 def _kernel_for(model: Model, cache_bytes: int) -> Encoder:
     alphabet, segmenter = model.alphabet(), model.segmenter
+    is_narrow = id_dtype(model.vocab_size).itemsize == 2
     if isinstance(segmenter, Bpe):
         spellings = model.spellings() if segmenter.ignore_merges else []
         whole_words = {spelling: id_ for id_, spelling in enumerate(spellings) if spelling}
-        return Encoder(alphabet, segmenter.merges.ravel(), whole_words, cache_bytes)
+        return Encoder(alphabet, segmenter.merges.ravel(), whole_words, cache_bytes, is_narrow)
     names = model.names[: len(segmenter.scores)]
     pieces = [spelling_of(name or "", model.unit) or b"" for name in names]
     # Plain text never yields a special token.
@@ -107,7 +113,7 @@ def _kernel_for(model: Model, cache_bytes: int) -> Encoder:
         segmenter.unknown_score,
         segmenter.single_precision,
     )
-    return Encoder(alphabet, Bpe().merges.ravel(), {}, cache_bytes, paths)
+    return Encoder(alphabet, Bpe().merges.ravel(), {}, cache_bytes, is_narrow, paths)
 
 
 def encoder_memory(model: Model) -> int:
@@ -139,11 +145,3 @@ def end_token(model: Model, eos_token: str | None) -> int:
         "The tokenizer has no end token. Name one of its tokens with --eos-token, "
         "or pass --no-add-eos."
     )
-
-
-def _lone_scanner(rules: SplitRules) -> Scanner | None:
-    """The scanner that alone splits ASCII text, and any text if there is no normalizer."""
-    match rules.steps:
-        case [Split(pattern)] if _KEEP_ASCII.issuperset(rules.normalizers):
-            return compiled(pattern).scanner
-    return None

@@ -134,6 +134,6 @@ def test_a_preset_needs_neither_regex_nor_unicodedata():
     script = (
         "import sys; sys.modules['regex'] = sys.modules['unicodedata'] = None\n"
         "from mmbpe.pretokenize import presets; from mmbpe.pretokenize.regex import pattern\n"
-        "print(pattern.compiled(*presets.stages_of('o200k')).scanner.split_one(b'fooBar'))"
+        "print(pattern.compiled(*presets.stages_of('o200k')).split(b'fooBar', [0, 6])[0])"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0 3 6]\n"

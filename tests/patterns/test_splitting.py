@@ -16,7 +16,8 @@ from patterns.regexes import (
 )
 from support import odd_texts, real_texts
 
-from mmbpe.kernels.scan import OnePassScanner, RetryScanner
+from mmbpe.kernels.one_pass_scan import OnePassScanner
+from mmbpe.kernels.scan import RetryScanner
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.regex.pattern import compiled
 
@@ -104,11 +105,13 @@ def test_no_texts_and_empty_texts(source):
     assert our_words(source, ["", "a", "", ""]) == [[], ["a"], [], []]
 
 
-def test_one_string_is_split_into_the_scanners_own_bounds():
-    scanner = compiled(*PRESETS["gpt2"]).scanner
-    assert scanner.split_one("It's é 42".encode()) == 4
-    assert list(scanner.bounds)[:5] == [0, 2, 4, 7, 10]
-    assert scanner.split_one(b"") == 0
+@pytest.mark.parametrize(
+    "source", [*STAGES.values(), *(s for s in EXAMPLES if EXAMPLES[s] is ONE_PASS)]
+)
+def test_a_text_of_many_words_splits_as_tokenizers_does(source):
+    """The scanner hands out a few thousand at a time, while the last ends may still move."""
+    texts = ["".join(random_texts(random.Random(4), 3000)), "".join(odd_texts(4, 1500))]
+    assert our_words(source, texts) == their_words(source, texts)
 
 
 def test_threads_share_a_pattern():

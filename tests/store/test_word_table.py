@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mmbpe.kernels.word_counts import WordCounts, word_hashes
+from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.runtime.arrays import bounds_of, view
 from mmbpe.store.words import WordList
 
@@ -38,3 +39,21 @@ def test_sums_and_hashes(memory, is_text):
         fillings += 1
     assert sums == Counter(words)
     assert (fillings == 1) == (memory > 0)
+
+
+def test_texts_are_counted_once_when_the_table_fills_up_inside_one():
+    rng = random.Random(1)
+    texts = [
+        [b" %d" % rng.randrange(40_000) for _ in range(count)] for count in (30_000, 0, 3, 50_000)
+    ]
+    data = b"".join(map(b"".join, texts))
+    bounds = bounds_of([sum(map(len, words)) for words in texts], np.int32)
+    table, scanner, sums, fillings = WordCounts(0), compiled(r" ?\d+").scanner, Counter(), 0
+    while len(bounds) > 1:
+        bounds = bounds[table.add_texts(data, bounds, scanner) :]
+        held = WordList.from_table(table, view(table.entries(), np.int32))
+        sums.update(dict(zip(held.words(), held.counts.tolist(), strict=True)))
+        table.clear()
+        fillings += 1
+    assert sums == Counter(word for words in texts for word in words)
+    assert fillings > 10

@@ -141,7 +141,7 @@ def test_start_and_end_tokens_go_only_to_a_documents_true_ends():
     ):
         texts = rng.choices(["", "a b", "<think>", "a<think>b<eod>"], k=size)
         batch = batch_of([t.encode() for t in texts], continued=continued, unfinished=unfinished)
-        ids, offsets = encoder.encode(batch, allow_special=True, bos=bos, eos=eos)
+        ids, offsets = encoder.encode_for_storing(batch, allow_special=True, bos=bos, eos=eos)
         for index, (start, end) in enumerate(pairwise(offsets)):
             before = [] if bos is None or (continued and index == 0) else [bos]
             after = [] if eos is None or (unfinished and index == size - 1) else [eos]

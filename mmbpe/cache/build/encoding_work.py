@@ -94,7 +94,7 @@ class EncodeDocuments(Work):
     def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, counts: Int64s) -> None:
         encoding, encoder = self.encoding, self._current_encoder()
         dropped_before = encoder.dropped
-        ids, offsets = encoder.encode(
+        ids, offsets = encoder.encode_for_storing(
             batch,
             allow_special=encoding.allow_special,
             bos=encoding.bos_id,

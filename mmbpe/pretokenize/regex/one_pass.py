@@ -12,11 +12,10 @@ output. So each character writes exactly one end, at a known distance from the l
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from mmbpe.kernels.one_pass_scan import DEEPEST_STACK
 from mmbpe.pretokenize.regex.automaton import DEAD, Automaton
 
-_DEEPEST_STACK = 24
-# At most half of the kernel's `ONE_PASS_CELLS`, since the states are rounded up to a power of two.
-_MOST_CELLS = 20_000
+_MOST_CELLS = 20_000  # well within the kernel's `CELLS`
 
 
 class _Attempt(NamedTuple):
@@ -54,7 +53,7 @@ def build_one_pass(automaton: Automaton) -> OnePass | None:
     pending = [(0, 0, first)]  # the deepest first, to find out soon if there is no bound
     while pending:
         _, row, (stack, start) = heappop(pending)
-        if len(stack) > _DEEPEST_STACK or len(numbers) * len(automaton.starts) > _MOST_CELLS:
+        if len(stack) > DEEPEST_STACK or len(numbers) * len(automaton.starts) > _MOST_CELLS:
             return None
         for column, next_start in enumerate(automaton.starts):
             kept = _advance(automaton, stack, column)

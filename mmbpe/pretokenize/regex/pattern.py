@@ -4,12 +4,13 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from mmbpe.kernels.scan import ONE_PASS_CELLS, OnePassScanner, RetryScanner, Scanner
+from mmbpe.kernels.scan import RetryScanner, Scanner
 from mmbpe.pretokenize.regex.automaton import Automaton, build_automaton, determinized
 from mmbpe.pretokenize.regex.classes import Classes
 from mmbpe.pretokenize.regex.cursor import BadPattern
 from mmbpe.pretokenize.regex.nfa import TooComplex
-from mmbpe.pretokenize.regex.one_pass import OnePass, build_one_pass
+from mmbpe.pretokenize.regex.one_pass import build_one_pass
+from mmbpe.pretokenize.regex.one_pass_tables import one_pass_scanner
 from mmbpe.pretokenize.regex.parser import parse
 from mmbpe.pretokenize.regex.reach import reach_behind, reading_ahead
 from mmbpe.pretokenize.regex.syntax import widths
@@ -49,7 +50,7 @@ class Pattern:
                 raise BadPattern(f"The regex {source[:60]!r} is too large to compile.") from None
         else:
             if machine := build_one_pass(self.automaton):
-                self.scanner = _one_pass_scanner(machine, self.classes)
+                self.scanner = one_pass_scanner(machine, self.classes)
             else:
                 self.scanner = _retry_scanner(self.automaton, self.classes)
         self.is_slow = self.scanner is None
@@ -97,37 +98,4 @@ def _retry_scanner(automaton: Automaton, classes: Classes) -> RetryScanner:
         np.array(automaton.moves, np.int32).ravel() * width,
         np.array(automaton.accepts, np.uint8).ravel(),
         np.array(automaton.starts, np.int32) * width,
-    )
-
-
-def _one_pass_scanner(machine: OnePass, classes: Classes) -> Scanner:
-    columns = classes.by_code_point()
-    moves, shifts = np.array(machine.moves, np.int32), np.array(machine.shifts, np.int32)
-    states, width = moves.shape
-    in_ascii = int(columns[:128].max()) + 1  # these classes come first
-    pair_columns = np.zeros((0, 256), np.uint16)
-    next_shifts = np.zeros_like(shifts)
-    column_size = 1 << (states - 1).bit_length()
-    if machine.joins is None and column_size * (width + in_ascii**2) <= ONE_PASS_CELLS:
-        first = columns[:256].astype(np.uint16)
-        pair_columns = (width + first * in_ascii + first[:128, None]) * column_size
-        halfway = moves[:, :in_ascii]
-        next_shifts = np.hstack([next_shifts, shifts[halfway, :in_ascii].reshape(states, -1)])
-        shifts = np.hstack([shifts, shifts[:, :in_ascii].repeat(in_ascii, axis=1)])
-        moves = np.hstack([moves, moves[halfway, :in_ascii].reshape(states, -1)])
-
-    def cells(table: Int32s, dtype: type[np.integer]) -> np.ndarray:
-        laid_out = np.zeros((ONE_PASS_CELLS // column_size, column_size), dtype)
-        laid_out[: table.shape[1], :states] = table.T
-        return laid_out.ravel()
-
-    return OnePassScanner(
-        columns,
-        width - 1,
-        column_size,
-        cells(moves, np.uint16),
-        cells(shifts, np.int16),
-        cells(next_shifts, np.int16),
-        cells(np.array(machine.joins), np.uint8) if machine.joins else np.zeros(0, np.uint8),
-        pair_columns.ravel(),
     )
