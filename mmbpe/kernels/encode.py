@@ -22,7 +22,7 @@ from mmbpe.kernels.word_ids import (
     write_whole_values,
 )
 from mmbpe.kernels.word_keys import PADDING, with_padding
-from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK, VALUE
+from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK
 
 _WORDS_CUT_AT_A_TIME: Final = 4096
 _MOST_IDLE_SCRATCH: Final = 1 << 20
@@ -153,17 +153,17 @@ class Encoder:
             first += count
 
     def _answer_misses(self, misses: i64) -> None:
-        hot, table, slots, listed = self.hot, self.known.table, self.slots, self.known.listed
-        missed, answers, found, cells = hot.missed, hot.answers, table.found, table.slots
-        assert len(missed) == len(answers) == len(found) == len(slots) == BLOCK
+        table, slots, listed = self.known.table, self.slots, self.known.listed
+        self.hot.answer(misses, table, HIGHEST_WHOLE_VALUE)
+        missed, values, found = self.hot.missed, self.hot.values, table.found
+        assert len(missed) == len(values) == len(found) == len(slots) == BLOCK
         assert misses <= BLOCK
         fetched: u64 = 0
         for miss in range(misses):
-            value = answers[miss] = cells[i64(found[miss]) + VALUE]
-            slots[i64(missed[miss]) & IN_BLOCK] = found[miss]
-            fetched ^= listed[listed_at(value)]
+            index = i64(missed[miss]) & IN_BLOCK
+            slots[index] = found[miss]
+            fetched ^= listed[listed_at(values[index])]
         table.fetched = fetched
-        hot.answer(misses, table.keys, HIGHEST_WHOLE_VALUE)
 
     def _write_block(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
         values, out = self.hot.values, self.out

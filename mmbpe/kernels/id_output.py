@@ -35,9 +35,7 @@ class IdOutput:
     def make_room(self) -> None:
         """After it, 8,192 more units can be staged."""
         if self.size >= _FLUSHED_FROM:
-            if len(self.flushed) == 0:
-                self.flushed = vec[u16](capacity=self.likely_units)
-            self._flush()
+            self._flush(self.likely_units)
 
     def write(self, id_: i32) -> None:
         self.make_room()
@@ -49,7 +47,7 @@ class IdOutput:
         return low if self.is_narrow else low | i64(self.staged[unit + 1]) << 16
 
     def take(self) -> vec[u16]:
-        self._flush()
+        self._flush(0)
         units, self.flushed = self.flushed, vec[u16]()
         return units
 
@@ -59,9 +57,13 @@ class IdOutput:
             return memoryview(units).cast("B").cast("H" if self.is_narrow else "I").tolist()
         return [int(self.staged_id(index << self.unit_bits)) for index in range(self.count())]
 
-    def _flush(self) -> None:
+    def _flush(self, capacity: i64) -> None:
         staged: Any = self.staged
-        self.flushed = extend(self.flushed, memoryview(staged)[: self.size])
+        units = memoryview(staged)[: self.size]
+        if len(self.flushed) == 0:  # from a buffer, the rest of the capacity is left untouched
+            self.flushed = vec[u16](units, capacity=capacity)
+        else:
+            self.flushed = extend(self.flushed, units)
         self.size = 0
 
 

@@ -65,35 +65,44 @@ def holds_at(data: bytes, at: i64, wanted: bytes) -> bool:
     return index == size
 
 
-def split_documents(data: bytes, separator: bytes, drop_cr: bool) -> tuple[bytes, vec[i32], i64]:
-    """The documents that a separator ends: their text, their bounds, and where the rest begins.
+def split_documents(
+    rest: bytes, block: bytes, separator: bytes, drop_cr: bool
+) -> tuple[bytes, vec[i32], bytes]:
+    """The documents of `rest + block` that a separator ends: their text and bounds, and the rest.
 
-    With `drop_cr`, a carriage return just before a separator goes with it.
+    `rest` holds no whole separator. With `drop_cr`, a carriage return before one goes with it.
     """
+    seam = rest[-len(separator) :] + block[: len(separator)]
+    if len(rest) > 0 and separator in seam:  # else the two need not be copied together
+        rest, block = b"", rest + block
     starts = vec[i32]()
     bounds = vec[i32]([0])
-    rest: i64 = 0
-    size: i64 = 0
-    while (found := find(data, rest, separator)) >= 0:
-        has_cr = drop_cr and found > rest and i64(data[found - 1]) == 13
-        size += (found - 1 if has_cr else found) - rest
-        starts = append(starts, i32(rest))
+    start: i64 = 0
+    size: i64 = len(rest)
+    while (found := find(block, start, separator)) >= 0:
+        has_cr = drop_cr and found > start and i64(block[found - 1]) == 13
+        size += (found - 1 if has_cr else found) - start
+        starts = append(starts, i32(start))
         bounds = append(bounds, i32(size))
-        rest = found + len(separator)
-    return _gather(data, starts, bounds), bounds, rest
+        start = found + len(separator)
+    if len(starts) == 0:
+        return b"", bounds, rest + block
+    return _gather(rest, block, starts, bounds), bounds, block[start:]
 
 
-def _gather(data: bytes, starts: vec[i32], bounds: vec[i32]) -> bytes:
+def _gather(rest: bytes, block: bytes, starts: vec[i32], bounds: vec[i32]) -> bytes:
     """Long documents are copied just once, through views. For short ones, views cost too much."""
     count: i64 = len(starts)
-    if count * _LONG_DOCUMENT < len(data):
-        whole = memoryview(data)
-        return b"".join(
-            [whole[starts[k] : starts[k] + bounds[k + 1] - bounds[k]] for k in range(count)]
-        )
+    starts[0] -= i32(len(rest))  # so that each document ends at its start plus its length
+    if count * _LONG_DOCUMENT < len(block):
+        whole, parts = memoryview(block), [memoryview(rest)]
+        for k in range(count):
+            parts.append(whole[max(starts[k], i32(0)) : starts[k] + bounds[k + 1] - bounds[k]])
+        return b"".join(parts)
     text = BytesWriter()
+    text.write(rest)
     for k in range(count):
-        text.write(data[starts[k] : starts[k] + bounds[k + 1] - bounds[k]])
+        text.write(block[max(starts[k], i32(0)) : starts[k] + bounds[k + 1] - bounds[k]])
     return text.getvalue()
 
 

@@ -6,18 +6,19 @@ from librt.strings import BytesWriter
 from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
-from mmbpe.kernels.buffers import Array, assert_within
-from mmbpe.kernels.hot_words import HotWords
+from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.hot_words import MOST_HITS, HotWords
 from mmbpe.kernels.scan import Scanner
 from mmbpe.kernels.word_keys import PADDING, with_padding, word_hash
-from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK, VALUE, WordSlots
+from mmbpe.kernels.word_slots import BLOCK, VALUE, WordSlots
 
 
 @final
 class WordCounts:
     def __init__(self, memory: i64) -> None:
         self.table = WordSlots(memory)
-        self.hot: HotWords | None = None  # where in the table some words' counts are
+        self.hot: HotWords | None = None  # it holds part of some words' counts
+        self.hot_hits: i64 = 0  # at most
         self.whole_block = vec[i32](range(BLOCK))
         self.words_fitted: i64 = 0  # of the text at which `add_texts` last stopped
 
@@ -93,20 +94,21 @@ class WordCounts:
 
     def _count_block(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
         hot = self.hot = self.hot or HotWords()
-        misses = hot.look_up(data, bounds, first, count)
+        misses = hot.count(data, bounds, first, count)
         self.table.locate(data, bounds, first, hot.missed, misses)
-        slots, found, answers, places = self.table.slots, self.table.found, hot.answers, hot.values
-        assert len(places) == BLOCK
-        for miss in range(misses):
-            answers[miss] = u64(found[miss] + VALUE)
-        hot.answer(misses, self.table.keys, u64(len(slots)))
-        for index in range(count):
-            place = i64(places[index & IN_BLOCK])
-            assert_within(place, len(slots))
-            slots[place] += 1
+        hot.count_missed(misses, self.table)
+        self.hot_hits += count
+        if self.hot_hits > MOST_HITS - BLOCK:
+            self._take_hot_counts()
+
+    def _take_hot_counts(self) -> None:
+        if (hot := self.hot) is not None:
+            hot.hand_over(self.table)
+        self.hot_hits = 0
 
     def entries(self) -> vec[i32]:
         """A handle on each word, valid until the table next changes."""
+        self._take_hot_counts()
         return self.table.occupied()
 
     def hashes(self, entries: Array) -> vec[u64]:

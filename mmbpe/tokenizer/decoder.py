@@ -34,7 +34,7 @@ def byte_lengths(model: Model) -> Int64s:
     """By id, the bytes of text that a token stands for. A special token stands for none."""
     if model.unit == "byte" and space_mark(model.rules) is None:
         # A name has one character for each byte, unless it is an added token's own text.
-        lengths = np.array([len(name or "") for name in model.names], np.int64)
+        lengths = model.name_lengths.astype(np.int64)
         for id_ in model.ids_apart():
             lengths[id_] = len((model.names[id_] or "").encode())
     else:

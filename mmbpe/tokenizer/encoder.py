@@ -119,7 +119,7 @@ def _kernel_for(model: Model, cache_bytes: int) -> Encoder:
 def encoder_memory(model: Model) -> int:
     """What a `BatchEncoder` and its model take, besides `cache_bytes` and the batch."""
     trie_nodes = sum(len(token.content.encode()) for token in model.rules.added_tokens)
-    characters = int(model.name_lengths().sum())
+    characters = int(model.name_lengths.sum())
     if isinstance(bpe := model.segmenter, Bpe):
         own = vocabulary_memory(model.vocab_size, characters, len(bpe.merges))
         tables = 120 * model.vocab_size + 2 * characters if bpe.ignore_merges else 0

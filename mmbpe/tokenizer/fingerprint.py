@@ -12,7 +12,7 @@ from mmbpe.tokenizer.segmenters import Bpe, Segmenter
 
 def fingerprint_of(model: Model) -> str:
     names = Hasher()
-    lengths = model.name_lengths()
+    lengths = model.name_lengths
     for part in short_slices(lengths):
         names.update("".join(filter(None, model.names[part])).encode())
     can_be_unknown = model.unknown is not None and -1 in model.byte_ids

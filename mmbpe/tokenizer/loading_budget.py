@@ -11,6 +11,7 @@ from mmbpe.tokenizer.formats.sentencepiece_reader import is_model_file
 from mmbpe.tokenizer.formats.tiktoken_file import holds_ranks
 
 _LEAST_WORTH_A_LOOK = MIB // 4  # a smaller file loads within what any process is allowed
+_MOST_PER_BYTE = 510  # that `_memory_to_load` can come to
 _ORDINARY_JOB_BYTES = 160 * MIB  # with Parquet input
 _LOADS_IN_A_JOB = 3  # the driver's copy, a worker's, and the tables made from them
 
@@ -21,9 +22,11 @@ class LoadingBudget(NamedTuple):
 
     def check(self, path: Path) -> None:
         """`path` is the tokenizer's main file."""
-        if not path.is_file() or path.stat().st_size < _LEAST_WORTH_A_LOOK:
+        if not path.is_file() or (size := path.stat().st_size) < _LEAST_WORTH_A_LOOK:
             return
-        budget, need = budget_of(self.options), _memory_to_load(path)
+        if PROCESS_BYTES + _MOST_PER_BYTE * size <= (budget := budget_of(self.options)):
+            return
+        need = _memory_to_load(path)
         if PROCESS_BYTES + need > budget:
             enough = PROCESS_BYTES + _LOADS_IN_A_JOB * need + self.besides
             raise Error(

@@ -61,6 +61,11 @@ class Model(PickledWithoutCaches):
             )
         return cls(unit, rules, (*added, *alphabet), Bpe(), byte_fallback=unit == "unicode")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With what an encoder needs of `ids`, which a worker then never builds."""
+        small = ("added_ids", "special_ids", "byte_ids", "name_lengths")
+        return super().__getstate__() | {name: getattr(self, name) for name in small}
+
     def bpe(self, needed_by: str = "This") -> Bpe:
         """The merges, or an error that says what needed them."""
         if not isinstance(self.segmenter, Bpe):
@@ -135,13 +140,14 @@ class Model(PickledWithoutCaches):
 
         return fingerprint_of(self)
 
+    @cached_property
     def name_lengths(self) -> Int32s:
         """By id, in characters."""
         return np.fromiter(map(length_hint, self.names), np.int32, self.vocab_size)  # 0 for None
 
     def vocabulary_slices(self) -> Iterator[dict[str, int]]:
         """`vocabulary()` a little at a time, so that no copy of all the names is made."""
-        for part in short_slices(self.name_lengths()):
+        for part in short_slices(self.name_lengths):
             named = enumerate(self.names[part], part.start)
             if ids := {name: id_ for id_, name in named if name is not None}:
                 yield ids
@@ -150,7 +156,7 @@ class Model(PickledWithoutCaches):
         """The merges by name, a little at a time: left, right, left, right..."""
         names: Any = self.names
         merges = self.bpe().merges
-        for part in short_slices(self.name_lengths()[merges[:, 2]]):
+        for part in short_slices(self.name_lengths[merges[:, 2]]):
             yield list(map(names.__getitem__, merges[part, :2].ravel().tolist()))
 
     def alphabet(self) -> Alphabet:

@@ -123,7 +123,7 @@ class _TokenCutter(Cutter):
 def _joined_pairs(model: Model) -> Int64s:
     """`left << 32 | right` of the neighbours in every name, sorted, and then a higher number."""
     pairs = [np.array([1 << 62])]
-    for part in short_slices(model.name_lengths()):
+    for part in short_slices(model.name_lengths):
         codes = code_points("\0".join(filter(None, model.names[part]))).astype(np.int64)
         pairs.append(np.unique(codes[:-1] << 32 | codes[1:]))
     return np.unique(np.concatenate(pairs))

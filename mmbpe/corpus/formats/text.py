@@ -39,12 +39,13 @@ def read(reading: Reading) -> Iterator[Batch]:
     continued = recipe.continued
     rest = b""
     for block in reading.text_blocks(blocks):
-        rest += block
         if separator:
-            text, bounds, used = split_documents(rest, separator, recipe.lines)
-            if used:
+            text, bounds, rest = split_documents(rest, block, separator, recipe.lines)
+            if len(bounds) > 1:
                 yield Batch(text, view(bounds, np.int32), continued)
-                rest, continued = rest[used:], False
+                continued = False
+        else:
+            rest += block
         if len(rest) > BATCH_BYTES // 2 + len(separator) + 4:
             # What stays behind may be the start of a separator, or of a character.
             cut = character_start(rest, len(rest) - len(separator) - 1)

@@ -140,8 +140,9 @@ class ProcessPool(Pool):
         pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)  # once, since it may hold a vocabulary
         for worker in self._started:
             worker.send_pickled(Message.JOB, pickled)
-            employ(worker)
         del pickled
+        for worker in self._started:  # they load the job while the first tasks are planned
+            employ(worker)
         while running:
             worker, kind, body = next_from(self._inbox)
             if kind is Message.PROGRESS:

@@ -61,7 +61,7 @@ def vocab_text(model: Model) -> Iterator[str]:
     assert isinstance(model.segmenter, Unigram)
     scores = model.segmenter.scores
     yield ',\n    "vocab": ['
-    for part in short_slices(model.name_lengths()[: len(scores)]):
+    for part in short_slices(model.name_lengths[: len(scores)]):
         names = (json.encoder.encode_basestring(name or "") for name in model.names[part])
         lines = map("\n      [{}, {!r}]".format, names, scores[part].tolist())
         yield ("," if part.start else "") + ",".join(lines)

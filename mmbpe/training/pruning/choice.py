@@ -30,7 +30,7 @@ def parts_of(model: Model) -> Parts:
         parts[merged] = left, right
     # Converted vocabularies list every way to split a token, of which encoding takes only one.
     # It is what becomes of the token's text under the merges that make shorter tokens.
-    lengths, spellings, alphabet = model.name_lengths(), model.spellings(), model.alphabet()
+    lengths, spellings, alphabet = model.name_lengths, model.spellings(), model.alphabet()
     ambiguous = np.flatnonzero(np.bincount(merges[:, 2], minlength=model.vocab_size) > 1)
     for length in np.unique(lengths[ambiguous]):
         ids = ambiguous[lengths[ambiguous] == length].tolist()
