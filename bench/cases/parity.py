@@ -16,7 +16,7 @@ from bench.results import Outcome, Row
 from mmbpe.store.contents import Contents
 from mmbpe.tokenizer.extension import base_for_extension
 from mmbpe.tokenizer.tokenizer import model_of
-from mmbpe.training.bpe.pair_counting import Speller
+from mmbpe.training.bpe.merging import Speller
 
 _MEBIBYTES = 512
 _MERGES = VOCAB_SIZE - 257

@@ -48,6 +48,8 @@ class Alphabet:
         """The words `data[bounds[k]:bounds[k + 1]]` as a stream of symbols. `bounds` is int32."""
         edges = vec[i32](bounds)
         symbols = vec[i32]([0] * (len(data) + len(edges) - 1))
+        if self.is_all_bytes():
+            return _spell_bytes(data, edges, self.byte_ids, symbols)
         size: i64 = 0
         for word in range(len(edges) - 1):
             size = self.spell(data, i64(edges[word]), i64(edges[word + 1]), symbols, size)
@@ -85,6 +87,20 @@ class Alphabet:
             after_unknown = missing < 0
             start += width
         return size
+
+
+def _spell_bytes(data: bytes, edges: vec[i32], byte_ids: vec[i32], symbols: vec[i32]) -> vec[i32]:
+    """The breaks go first, so that one loop does all words and none of their ends is a branch."""
+    assert len(byte_ids) == 256
+    for word in range(len(edges) - 1):
+        symbols[i64(edges[word + 1]) + word] = BREAK
+    padded = data + b"\0"
+    source: i64 = 0
+    for position in range(len(symbols)):
+        held = symbols[position]
+        symbols[position] = byte_ids[i64(padded[source]) & 255] | held
+        source += 1 + i64(held)
+    return symbols
 
 
 def character_width(lead: i64) -> i64:

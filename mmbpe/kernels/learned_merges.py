@@ -47,8 +47,8 @@ class LearnedMerges:
         self.block_keys = vec[i64]([0] * _BLOCK)
         self.block_cells = vec[i32]([0] * _BLOCK)
 
-    def merge_words(self, symbols: Array, weights: Array) -> tuple[vec[i32], vec[i64]]:
-        """Merge a stream of words (int32) with their weights (int64). One-token words go."""
+    def merge_words(self, symbols: Array) -> vec[i32]:
+        """Merge a stream of words (int32)."""
         cells, keys, heads, spans = vec[i32](symbols), self.keys, self.heads, self.spans
         self.used = 2  # entry 0 ends a list
         self._note_first_pairs(cells)
@@ -69,7 +69,7 @@ class LearnedMerges:
                     waiting = _merge_runs(cells, merge, self.entries, entry, fresh, waiting)
                 else:
                     waiting = _merge_pairs(cells, merge, self.entries, entry, fresh, waiting)
-        return _tokens_of(cells, vec[i64](weights))
+        return _tokens_of(cells)
 
     def _note_first_pairs(self, cells: vec[i32]) -> None:
         count = self.ranks.find(cells, len(self.keys))
@@ -162,22 +162,10 @@ def _token_before(cells: vec[i32], cell: i64) -> i64:
     return (held ^ is_inside) + is_inside
 
 
-def _tokens_of(cells: vec[i32], weights: vec[i64]) -> tuple[vec[i32], vec[i64]]:
+def _tokens_of(cells: vec[i32]) -> vec[i32]:
     size: i64 = 0
-    kept: i64 = 0
-    cell: i64 = 0
-    for word in range(len(weights)):
-        start = size
-        held: i32 = 0
-        while held != BREAK:
-            assert_within(cell, len(cells))
-            assert_within(size, len(cells))
-            held = cells[cell]
-            cells[size] = held
-            size += i64(held >= BREAK)
-            cell += 1
-        has_pair = i64(size - start > 2)
-        weights[kept] = weights[word]
-        kept += has_pair
-        size = start + (size - start) * has_pair
-    return first_of(cells, size), weights[:kept]
+    for cell in range(len(cells)):
+        assert_within(size, len(cells))
+        held = cells[size] = cells[cell]
+        size += i64(held >= BREAK)
+    return first_of(cells, size)

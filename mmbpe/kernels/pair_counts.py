@@ -6,15 +6,16 @@ from typing import Final, final
 from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
-from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.buffers import Array, assert_within
 from mmbpe.kernels.pair_sieve import PairSieve
-from mmbpe.kernels.pairs import BREAK, pair_key
+from mmbpe.kernels.pairs import BREAK, ID_BITS
 from mmbpe.kernels.word_keys import MIX_TWO
 
 BYTES_PER_PAIR: Final = 64  # of a full table, with room to grow and to be listed
 
 _EMPTY: Final = -1
 _BLOCK: Final = 512
+_IN_BLOCK: Final = _BLOCK - 1
 _LEAST_SLOTS: Final = 4 * _BLOCK
 
 
@@ -79,6 +80,8 @@ class PairCounts:
         """
         stream, word_weights = vec[i32](symbols), vec[i64](weights)
         keys, amounts = vec[i64]([0] * _BLOCK), vec[i64]([0] * _BLOCK)
+        assert len(keys) == _BLOCK
+        assert len(amounts) == _BLOCK
         word: i64 = 0
         for position in range(resume_at):
             word += i64(stream[position] == BREAK)
@@ -87,12 +90,16 @@ class PairCounts:
                 return resume_at
             last = min(resume_at + _BLOCK, len(stream) - 1)
             count: i64 = 0
-            for position in range(resume_at, last):
-                left, right = i64(stream[position]), i64(stream[position + 1])
-                keys[count] = pair_key(left, right)
-                amounts[count] = word_weights[word]
-                count += i64(left | right >= 0)
-                word += i64(left == BREAK)
+            left = i64(stream[resume_at])
+            for position in range(resume_at + 1, last + 1):
+                assert_within(position, len(stream))
+                right = i64(stream[position])
+                keys[count & _IN_BLOCK] = key = left << ID_BITS | right  # negative beside a BREAK
+                assert_within(word, len(word_weights))
+                amounts[count & _IN_BLOCK] = word_weights[word]
+                count += i64(key >= 0)
+                word -= left >> 63
+                left = right
             if self.sieve is not None:
                 count = self.sieve.sift(keys, amounts, count)
             self._add_block(keys, amounts, 0, count)
@@ -117,38 +124,49 @@ class PairCounts:
         """In stages with no branch, so that the cache misses overlap."""
         slots, homes, collisions = self.slots, self.homes, self.collisions
         count = last - first
-        for index in range(count):
-            homes[index] = self._home(keys[first + index])
+        assert len(homes) == _BLOCK
+        assert len(collisions) == _BLOCK
+        assert count <= _BLOCK
+        multiplier = self.multiplier
         fetched: i64 = 0
         for index in range(count):
-            fetched ^= slots[homes[index]]
+            home = homes[index] = _home(keys[first + index], multiplier, len(slots))
+            assert_within(home, len(slots))
+            fetched ^= slots[home]
+        self.fetched = fetched
+        for index in range(count):  # most pairs that are not at home are in the next slot
+            home, key = homes[index], keys[first + index]
+            assert_within(home, len(slots))
+            home += 2 * i64(slots[home] != key)
+            home &= home - len(slots) >> 63
+            assert_within(home, len(slots))
+            homes[index] = home + 1 & -i64(slots[home] == key)
         collision_count: i64 = 0
         for index in range(count):
-            home = homes[index]
-            is_home = i64(slots[home] == keys[first + index])
-            slots[home + 1] += weights[first + index] * is_home
-            collisions[collision_count] = index
-            collision_count += 1 - is_home
-        for collision in range(collision_count):
-            fetched ^= slots[min(homes[collisions[collision]] + 4, len(slots) - 1)]
-        self.fetched = fetched
+            place, is_found = homes[index], homes[index] & 1
+            weight = weights[first + index] & -is_found
+            assert_within(place, len(slots))
+            slots[place] += weight
+            collisions[collision_count & _IN_BLOCK] = index
+            collision_count += 1 - is_found
         for collision in range(collision_count):
             self.add(keys[first + collisions[collision]], weights[first + collisions[collision]])
 
     def _slot_of(self, key: i64) -> i64:
-        slot = self._home(key)
+        slot = _home(key, self.multiplier, len(self.slots))
         while self.slots[slot] != key and self.slots[slot] != _EMPTY:
             slot = slot + 2 if slot + 2 < len(self.slots) else i64(0)
         return slot
 
-    def _home(self, key: i64) -> i64:
-        scattered = u64(key) * MIX_TWO
-        scattered = (scattered ^ scattered >> 32) * self.multiplier
-        return 2 * i64((scattered >> 32) * u64(len(self.slots)) >> 33)
-
     def _size_above(self, slots: i64) -> i64:
-        """The next size on the way to `most_slots`, in steps of four."""
+        """The next size on the way to `most_slots`, in steps of two."""
         size = self.most_slots
-        while size >> 2 > slots:
-            size >>= 2
+        while size >> 1 > slots:
+            size >>= 1
         return size
+
+
+def _home(key: i64, multiplier: u64, size: i64) -> i64:
+    scattered = u64(key) * MIX_TWO
+    scattered = (scattered ^ scattered >> 32) * multiplier
+    return 2 * i64((scattered >> 32) * u64(size) >> 33)

@@ -5,7 +5,7 @@ from typing import Final, final
 from librt.vecs import append, vec
 from mypy_extensions import i32, i64
 
-from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.buffers import Array, assert_within
 from mmbpe.kernels.pairs import BREAK, pair_key
 
 MOST_GRID_IDS: Final = 1023  # for a grid of 8 MiB
@@ -24,9 +24,12 @@ class PairGrid:
         cells, side = self.cells, self.side
         word: i64 = 0
         row: i64 = 0
-        for symbol in stream:
-            column = i64(symbol) - BREAK
-            cells[row + column] += word_weights[word]
+        for position in range(len(stream)):
+            column = i64(stream[position]) - BREAK
+            assert_within(word, len(word_weights))
+            cell, weight = row + column, word_weights[word]
+            assert_within(cell, len(cells))
+            cells[cell] += weight
             row = column * side
             word += i64(column == 0)
         return len(stream)

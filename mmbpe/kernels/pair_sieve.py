@@ -8,10 +8,7 @@ from mypy_extensions import i64, u8, u64
 from mmbpe.kernels.buffers import assert_within
 from mmbpe.kernels.word_keys import MIX_ONE
 
-SIEVE_BYTES: Final = 1 << 22
 MOST_HELD: Final = 255
-
-_SHIFT: Final = 64 - 22
 
 
 @final
@@ -21,24 +18,35 @@ class PairSieve:
     So what passes is at most `held` short of a pair's count, and of most rare pairs nothing does.
     """
 
-    def __init__(self, held: i64) -> None:
+    def __init__(self, held: i64, cells: i64) -> None:
         self.held = held
-        self.cells = vec[u8](bytes(SIEVE_BYTES))
+        self.cells = vec[u8](bytes(cells))
+        self.fetched: u8 = 0
 
     def sift(self, keys: vec[i64], weights: vec[i64], count: i64) -> i64:
         """Leave of the first `count` keys and weights what passes, and return how many do."""
         cells, held = self.cells, self.held
-        assert len(cells) == SIEVE_BYTES
+        fetched: u8 = 0
+        for index in range(count):  # with no store between them, the cache misses overlap
+            fetched ^= cells[_cell_of(keys[index], len(cells))]
+        self.fetched = fetched
         for index in range(count):
             assert_within(index, len(keys))
             assert_within(index, len(weights))
-            cell = i64(u64(keys[index]) * MIX_ONE >> _SHIFT)
+            cell = _cell_of(keys[index], len(cells))
+            assert_within(cell, len(cells))
             excess = i64(cells[cell]) + weights[index] - held
-            cells[cell] = u8(held + (excess & excess >> 63))
+            cells[cell] = u8(held + (excess & excess >> 63) & MOST_HELD)
             weights[index] = excess
         passed: i64 = 0
         for index in range(count):
             key, weight = keys[index], weights[index]
+            assert_within(passed, len(keys))
+            assert_within(passed, len(weights))
             keys[passed], weights[passed] = key, weight
             passed += i64(weight > 0)
         return passed
+
+
+def _cell_of(key: i64, cells: i64) -> i64:
+    return i64((u64(key) * MIX_ONE >> 32) * u64(cells) >> 32)

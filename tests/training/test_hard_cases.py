@@ -14,7 +14,7 @@ import mmbpe
 from mmbpe.corpus.reading import compression, reading
 from mmbpe.store import chunks
 from mmbpe.training import workspace
-from mmbpe.training.bpe import cutting, pair_counting, ranking, rounds
+from mmbpe.training.bpe import cutting, fragment_table, pair_counting, ranking, rounds, summing
 
 pytestmark = pytest.mark.filterwarnings("ignore:The pairs ran out")
 
@@ -82,11 +82,27 @@ def test_more_workers_than_chunks_sift_pairs_and_sum_fragments(tmp_path, monkeyp
 def test_cramped_tables_and_wide_ids_change_nothing(tmp_path, monkeypatch):
     """Every table overflows, and the ids outgrow the 16 bits of the scratch files."""
     texts = [rare_words(40_000).decode()]
-    for module, memory in ((pair_counting, 1 << 17), (ranking, 1 << 18), (cutting, 1 << 21)):
+    cramped = {pair_counting: 1 << 17, ranking: 1 << 18, cutting: 1 << 21, summing: 1 << 21}
+    for module, memory in cramped.items():
         monkeypatch.setattr(module, "table_memory", lambda memory=memory: memory)
     monkeypatch.setattr(rounds, "release_freed_memory", lambda: False)  # so that none is lent
     train_on(texts, tmp_path, 36_000, workers=1)
     assert_same_model(tmp_path / "tokenizer", hugging_face_model(texts, 36_000))
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_token_bytes": 4}])
+def test_cold_pairs_that_pass_for_hot_change_nothing(tmp_path, monkeypatch, limits):
+    def fragment_symbols():
+        mmbpe.train(store, output, vocab_size=1500, hot_pairs=200, report=report, **limits)
+        return json.loads(report.read_text())["rounds"][0]["fragment_symbols"]
+
+    store = mmbpe.ingest(texts=real_texts(30), output=tmp_path / "store", pattern="gpt2")
+    output, report = tmp_path / "tokenizer", tmp_path / "report.json"
+    usual = fragment_symbols()
+    monkeypatch.setattr(fragment_table, "_MOST_FILTER_BITS", 3)
+    assert fragment_symbols() > usual
+    theirs = {"max_token_length": 5} if limits else {}
+    assert_same_model(output, hugging_face_model(real_texts(30), 1500, **theirs))
 
 
 def test_counts_have_64_bits(tmp_path):

@@ -8,8 +8,8 @@ from mmbpe.kernels.pair_heap import LAST_KEY
 from mmbpe.kernels.parity_learner import ParityLearner
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime.arrays import Int64s
-from mmbpe.training.bpe.pages import Page
 from mmbpe.training.bpe.ranking import Pairs
+from mmbpe.training.bpe.summing import Summed
 from mmbpe.training.weighted_chunks import WeightedChunk
 
 
@@ -49,7 +49,7 @@ class Chooser(ABC):
         """For each ranking, the best cold pair, which a merge has to beat."""
 
     @abstractmethod
-    def learner(self, fragments: Page, floors: list[CountedPair]) -> Learner | ParityLearner: ...
+    def learner(self, fragments: Summed, floors: list[CountedPair]) -> Learner | ParityLearner: ...
 
     def end_round(self, *, has_learned: bool) -> None:  # noqa: B027
         """`has_learned` is False if the round fell back on the best candidate."""
@@ -79,5 +79,5 @@ class BestPair(Chooser):
     def floors(self, hot: int) -> list[CountedPair]:
         return [self._floor_at(self._ranking, hot)]
 
-    def learner(self, fragments: Page, floors: list[CountedPair]) -> Learner:
-        return Learner(*fragments, self.vocabulary, *floors[0])
+    def learner(self, fragments: Summed, floors: list[CountedPair]) -> Learner:
+        return Learner(*fragments.page, self.vocabulary, *floors[0])

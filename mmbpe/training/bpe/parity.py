@@ -7,9 +7,8 @@ import numpy as np
 from mmbpe.kernels.parity_learner import Language, ParityLearner
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.training.bpe.choosing import Candidates, Chooser, CountedPair
-from mmbpe.training.bpe.cutting import text_by_text
-from mmbpe.training.bpe.pages import Page
 from mmbpe.training.bpe.ranking import Pairs
+from mmbpe.training.bpe.summing import Summed
 from mmbpe.training.languages import Languages
 
 _EVEN_SHARE = 0.25  # of the hot pairs. The rest follow what each language used in the last round.
@@ -56,11 +55,11 @@ class WorstLanguage(Chooser):
             floors.append(self._floor_at(ranking, int(np.append(is_cold, True).argmax())))
         return floors
 
-    def learner(self, fragments: Page, floors: list[CountedPair]) -> ParityLearner:
+    def learner(self, fragments: Summed, floors: list[CountedPair]) -> ParityLearner:
         for number, floor in zip(self._rankings, floors, strict=True):
             self._languages[number].floor_count, self._languages[number].floor_key = floor
-        ends = text_by_text(fragments, len(self._texts))
-        return ParityLearner(*fragments, *ends, self.vocabulary, self._languages)
+        ends = fragments.symbol_ends, fragments.word_ends
+        return ParityLearner(*fragments.page, *ends, self.vocabulary, self._languages)
 
     def end_round(self, *, has_learned: bool) -> None:
         self.tokens = [language.tokens for language in self._languages] if has_learned else None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
@@ -10,18 +11,21 @@ from mmbpe.kernels.pair_heap import LAST_KEY
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import Shares, within
+from mmbpe.runtime.files import delete
 from mmbpe.runtime.interpreter import release_freed_memory
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.pool.processes import ProcessPool
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair
-from mmbpe.training.bpe.cutting import CollectFragments, Cutting, combine, summed_in_workers
-from mmbpe.training.bpe.pages import Page
+from mmbpe.training.bpe.cutting import CutWords
+from mmbpe.training.bpe.fragment_table import Cutting
+from mmbpe.training.bpe.merging import Merging
 from mmbpe.training.bpe.pair_counting import CountPairs, PairSpill, weight_to_hold
 from mmbpe.training.bpe.parity import WorstLanguage
 from mmbpe.training.bpe.ranking import Pairs, rank_pairs
 from mmbpe.training.bpe.scripts import first_bytes_of, tokens_with
+from mmbpe.training.bpe.summing import Summed, combine, summed_in_workers
 from mmbpe.training.bpe.token_room import TokenRoom
 from mmbpe.training.bpe.word_files import portions_of
 from mmbpe.training.languages import Languages
@@ -29,12 +33,14 @@ from mmbpe.training.report import Report
 from mmbpe.training.weighted_chunks import WeightedChunk
 from mmbpe.training.workspace import Workspace, vocabulary_copy_memory
 
-_SYMBOLS_PER_RECORD = 8
+_MEMORY_TO_RECORDS = 3  # at the least
+_RECORDS_PER_HOT_PAIR, _LEAST_RECORDS = 3, 4096
 _MERGES_BETWEEN_CLOCK_READINGS = 256
 _FIRST_HOT_PAIRS = 128
 _LEAST_SYMBOLS_WORTH_A_ROUND = 2 << 20
 _LEAST_SYMBOLS_WORTH_A_SIEVE = 8 << 20
-_PASS_TO_TABLES_FOR_BOLDNESS = 16  # when the words are so much larger, cutting again costs nothing
+# When the words are so much larger than the tables, a round tries more hot pairs than can fit.
+_PASS_TO_TABLES_FOR_BOLDNESS, _BOLD_GROWTH = 16, 7
 
 
 @dataclass
@@ -56,9 +62,9 @@ class Rounds:
     def __post_init__(self) -> None:
         for key in self.learned.keys:
             self.room.add(self.vocabulary.spellings[self.vocabulary.add(key)])
-        self._may_sift = (
-            sum(each.chunk.symbols for each in self.sources) >= _LEAST_SYMBOLS_WORTH_A_SIEVE
-        )
+        self._symbols = sum(each.chunk.symbols for each in self.sources)  # when last counted
+        self._may_sift = self._symbols >= _LEAST_SYMBOLS_WORTH_A_SIEVE
+        self._cuts: dict[Path, Path] = {}  # of the last round, by the stem that begins a portion
         self._is_stuck = False  # the last round's counts were too rough to learn from
         self._hot_guess = self.learned.hot_guess or _FIRST_HOT_PAIRS
         self._first_bytes = first_bytes_of(self.scripts) if self.scripts else b""
@@ -84,18 +90,17 @@ class Rounds:
             self._portions = portions_of(chooser.sources, self.place.words, merges, self.pool)
         while len(self.vocabulary) < size and self._round():
             self.learned.save(self.place.checkpoint)
+        self._drop_cuts()
 
     def _round(self) -> bool:
         """Learn at least one merge, if there is one. Returns whether there may be more."""
         self.report.begin_round()
         self._share_memory()
-        per_symbol = BYTES_PER_SYMBOL + BYTES_PER_RECORD // _SYMBOLS_PER_RECORD
-        self._most_symbols = self._memory // per_symbol
-        self._most_records = self._most_symbols // _SYMBOLS_PER_RECORD
+        self._most_records = self._memory // _MEMORY_TO_RECORDS // BYTES_PER_RECORD
         held = self._weight_to_hold()
         slack = held * len(self._portions)  # a pair's count may be so much above its ranked one
         spills = self._count_pairs(held)
-        symbols = sum(spill.symbols for text in spills for spill in text)
+        symbols = self._symbols = sum(spill.symbols for text in spills for spill in text)
         capacity, hot = self._plan(symbols)
         with self.report.phase("rank"):
             rankings = self._rank(spills, self._chooser.wanted(hot))
@@ -109,10 +114,10 @@ class Rounds:
 
         tried = min(hot, len(keys))
         needed = tokens_with(self._first_bytes, self.vocabulary.spellings) if self.scripts else None
-        cutting = Cutting(keys, len(self.vocabulary), capacity, len(spills) > 1, needed)
-        fragments, hot = self._collect(cutting, tried)
-        is_bold = symbols > _PASS_TO_TABLES_FOR_BOLDNESS * capacity * len(self._portions)
-        self._guess_again(tried, hot, len(fragments.symbols) / capacity, overlap, is_bold=is_bold)
+        cutting = Cutting(keys, len(self.vocabulary), capacity, needed)
+        fragments = self._collect(cutting, tried)
+        hot, size = fragments.hot, len(fragments.page.symbols)
+        self._guess_again(tried, hot, size / capacity, overlap)
         floors = [CountedPair(count + slack, key) for count, key in self._chooser.floors(hot)]
         before, left = len(self.learned), self._size - len(self.vocabulary)
         with self.report.phase("merge"):
@@ -123,6 +128,7 @@ class Rounds:
             # Not even the best pair's fragments fit. Its count is exact, so it is next anyway.
             self.vocabulary.add(best.key)
             self._note_merge(best.key, best.frequency)
+            self._drop_cuts()  # it may cross them
             ran_out = False
         if self._meant_to_finish and hot == tried and 2 * (len(self.learned) - before) < left:
             self._hot_per_merge *= 2  # as when few of the hot pairs are of the script
@@ -130,8 +136,8 @@ class Rounds:
             floor=max(floor.frequency for floor in floors),
             hot_pairs=hot,
             symbols=symbols,
-            fragments=len(fragments.weights),
-            fragment_symbols=len(fragments.symbols),
+            fragments=len(fragments.page.weights),
+            fragment_symbols=size,
             merges=len(self.learned) - before,
         )
         return slack > 0 or not (ran_out and all(floor.key == LAST_KEY for floor in floors))
@@ -161,14 +167,15 @@ class Rounds:
         new_keys = np.array(self.learned.keys[min(each or 0 for each in seen) :], np.int64)
         needed = b"" if self.languages else self._first_bytes  # parity counts every word's tokens
         size = len(self.vocabulary)
-        job = CountPairs(
-            self.place.scratch, merges, new_keys, size, start, needed, held, self._lent
-        )
+        merging = Merging(self.place.scratch, merges, new_keys, size, start, needed)
+        job = CountPairs(merging, held, self._symbols // len(self._portions), self._lent)
+        tasks = [(portion, self._cuts.get(portion[0].stem)) for portion in self._portions]
         spills: list[list[PairSpill]] = [[] for _ in range(self._chooser.texts)]
         with self.report.phase("count"):
-            for _, some in self.pool.map(job, self._portions):
+            for _, some in self.pool.map(job, tasks):
                 for spill in some:
                     spills[spill.text].append(spill)
+            self._drop_cuts()
         self._portions = [[words.after(merges) for words in portion] for portion in self._portions]
         return spills
 
@@ -183,38 +190,56 @@ class Rounds:
 
     def _plan(self, symbols: int) -> tuple[int, int]:
         """How many symbols of fragments to gather, and how many hot pairs to begin with."""
-        self._meant_to_finish = False
+        self._meant_to_finish = self._is_bold = False
         if self.most_hot_pairs is not None:
-            return self._most_symbols, min(self.most_hot_pairs, self._most_records // 2)
+            return self._most_symbols(), min(self.most_hot_pairs, self._most_records // 2)
         # Merging is serial and slows outside the processor's cache, so more rounds can be quicker.
         share = symbols // max(8, 2 * self.pool.shares.workers)
-        capacity = min(self._most_symbols, max(share, _LEAST_SYMBOLS_WORTH_A_ROUND))
+        worth = max(share, _LEAST_SYMBOLS_WORTH_A_ROUND)
+        capacity = min(self._most_symbols(), worth)
+        self._is_bold = symbols > _PASS_TO_TABLES_FOR_BOLDNESS * capacity * len(self._portions)
+        if self._is_bold and not self.learned:
+            self._hot_guess = 2 * _FIRST_HOT_PAIRS
         hot = capacity
         if symbols > capacity:
             # It is worth a stretch to save a last round.
             left = self._size - len(self.vocabulary)
             to_finish = int(left * self._hot_per_merge) + _FIRST_HOT_PAIRS
+            to_finish += len(self.learned) // 4  # for those that the sieve ranks too high
             self._meant_to_finish = to_finish <= self._hot_guess * 3 // 2
             hot = to_finish if self._meant_to_finish else self._hot_guess
-        return capacity, min(hot, self._most_records // 2)
+        hot = min(hot, self._most_records // 2)
+        if self._is_bold and not self._chooser.needs_exact_counts:  # few records, many symbols
+            self._most_records = min(
+                self._most_records, _RECORDS_PER_HOT_PAIR * hot + _LEAST_RECORDS
+            )
+        return min(self._most_symbols(), worth), hot
 
-    def _guess_again(
-        self, tried: int, hot: int, filled: float, overlap: float, *, is_bold: bool
-    ) -> None:
+    def _most_symbols(self) -> int:
+        return (self._memory - self._most_records * BYTES_PER_RECORD) // BYTES_PER_SYMBOL
+
+    def _guess_again(self, tried: int, hot: int, filled: float, overlap: float) -> None:
         growth = 2 if hot < tried else min(2 / max(filled, 0.01) ** 0.5, 8)
-        if is_bold:  # too many, so that the tables fill
-            growth = 10
+        if self._is_bold:
+            growth = _BOLD_GROWTH
         self._hot_guess = self.learned.hot_guess = max(int(hot * growth * overlap), 2)
 
-    def _collect(self, cutting: Cutting, hot: int) -> tuple[Page, int]:
-        job = CollectFragments(self.place.scratch, cutting, hot, self._lent)
+    def _collect(self, cutting: Cutting, hot: int) -> Summed:
+        job, parts = CutWords(self.place.scratch, cutting, hot, self._symbols, self._lent), []
         with self.report.phase("cut"):
             release_freed_memory()  # what ranking held
-            parts = [part for _, part in self.pool.map(job, self._portions)]
+            for portion, cut in self.pool.map(job, self._portions):
+                self._cuts[portion[0].stem] = cut.path
+                parts.append(cut.fragments)
         with self.report.phase("combine"):
-            return combine(summed_in_workers(parts, job, self.pool), cutting, self._memory)
+            parts = summed_in_workers(parts, cutting, self.place.scratch, self._lent, self.pool)
+            return combine(parts, cutting, self._chooser.texts, self._memory)
 
-    def _merge(self, fragments: Page, floors: list[CountedPair]) -> bool:
+    def _drop_cuts(self) -> None:
+        while self._cuts:
+            delete(self._cuts.popitem()[1])
+
+    def _merge(self, fragments: Summed, floors: list[CountedPair]) -> bool:
         """Returns whether it stopped because no pair beats the floor."""
         learner = self._chooser.learner(fragments, floors)
         while len(self.vocabulary) < self._size and learner.records() <= self._most_records:

@@ -20,7 +20,7 @@ from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.limits import Limits
-from mmbpe.training.bpe.pair_counting import Speller
+from mmbpe.training.bpe.merging import Speller
 from mmbpe.training.settings import require_unit
 from mmbpe.training.start import character_counts, most_frequent
 

@@ -27,7 +27,7 @@ class WordFile:
         return replace(self, merges=merges)
 
 
-Portion = list[WordFile]  # what one task works on
+Portion = list[WordFile]  # what one task works on, in the order of the texts
 
 
 def portions_of(
@@ -53,6 +53,7 @@ def portions_of(
             stem = json_checksum(content + pages)[:16]
             files.append(WordFile(source, folder / stem, latest.get(stem)))
     portions = shared_out(files, pool.shares.workers, lambda file: file.source)
+    portions = [sorted(each, key=lambda file: file.source.text) for each in portions]
     if latest:
         portions = [checked for _, checked in pool.map(_without_damaged, portions)]
     with explained_os_errors(folder):
