@@ -2,11 +2,13 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 _SECONDS_BETWEEN_SAMPLES = 0.02
+_SECONDS_BETWEEN_SEARCHES = 0.5
 
 
 class ProcessMemory(NamedTuple):
@@ -25,6 +27,8 @@ class MemoryGauge:
         """PSS takes long to read, so only `on_sample` is given it."""
         self._on_sample, self._interval = on_sample, interval
         self._peak_rss = 0
+        self._processes: list[Any] = []
+        self._next_search = 0.0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._keep_sampling, daemon=True)
 
@@ -39,6 +43,7 @@ class MemoryGauge:
 
     def take_peak_rss(self) -> int:
         """The highest summed RSS since the last call."""
+        self._next_search = 0.0
         self._sample()
         peak, self._peak_rss = self._peak_rss, 0
         return peak
@@ -50,11 +55,15 @@ class MemoryGauge:
     def _sample(self) -> None:
         import psutil
 
-        own = psutil.Process()
+        # Finding the descendants reads every process on the machine, which takes far longer.
+        if self._on_sample or time.monotonic() >= self._next_search:
+            own = psutil.Process()
+            self._processes = [own, *own.children(recursive=True)]
+            self._next_search = time.monotonic() + _SECONDS_BETWEEN_SEARCHES
         readings = []
         # Only Linux has a PSS, and macOS refuses the call for any other process.
         wants_pss = self._on_sample and sys.platform == "linux"
-        for process in (own, *own.children(recursive=True)):
+        for process in self._processes:
             with suppress(psutil.Error):
                 memory = process.memory_full_info() if wants_pss else process.memory_info()
                 readings.append(
