@@ -19,7 +19,8 @@ if not os.environ.get("MMBPE_SKIP_KERNELS"):  # tools/develop.py compiles in a s
     )
 flags = []
 if sys.platform == "linux":
-    # Each bounds check drags its error path along, so GCC takes small helpers for large ones.
+    # Each bounds check drags its error path along, so GCC takes small helpers for large ones, and
+    # soon stops inlining at all. Higher limits double the time to compile.
     flags += ["--param=max-inline-insns-auto=110", "--param=inline-unit-growth=300"]
 if sysconfig.get_platform().endswith("x86_64"):  # not Windows, nor a Mac build that includes arm64
     # NumPy 2.4 needs these instructions too. They find the least of many integers in half the time.
