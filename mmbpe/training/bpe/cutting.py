@@ -15,7 +15,7 @@ from mmbpe.runtime.arrays import view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import attempt_path
 from mmbpe.runtime.interpreter import release_freed_memory
-from mmbpe.training.bpe.fragment_table import Cutting, FragmentTable
+from mmbpe.training.bpe.fragment_table import FEWER_HOT_PAIRS, Cutting, FragmentTable
 from mmbpe.training.bpe.pages import Page, SectionWriter, read_pages, writing_sections
 from mmbpe.training.bpe.summing import Fragments, SumFragments
 from mmbpe.training.bpe.word_files import Portion
@@ -24,7 +24,7 @@ from mmbpe.training.bpe.word_files import Portion
 BOOK_SHARE = 0.3
 _FORECAST_AT = 1 / 8  # of the symbols that the learner can take
 # In text, the distinct fragments grow about as these powers.
-_GROWTH_WITH_WORDS, _GROWTH_WITH_HOT_PAIRS = 0.66, 2
+_GROWTH_WITH_WORDS, _GROWTH_WITH_HOT_PAIRS = 0.58, 2.6
 
 
 class Cut(NamedTuple):
@@ -79,13 +79,13 @@ class _Cutter:
             while self._is_full() or not counts.add(*page, self._hot_pairs):
                 self.has_filled = True
                 if self._job.cutting.needed_ids is None:
-                    self._lower_hot(min(self._forecast(), 3 / 4))
+                    self._lower_hot(min(self._forecast(), FEWER_HOT_PAIRS))
                 self._end_section(text)
             self._writer.add_places(*(view(each, np.int32) for each in counts.places()))
             self._seen += len(page.symbols)
             if not self._has_forecast and counts.symbols() > self._most * _FORECAST_AT:
                 self._has_forecast = True
-                if (share := self._forecast()) < 4 / 5:  # else they may well fit
+                if (share := self._forecast()) < FEWER_HOT_PAIRS:  # else they may well fit
                     self._lower_hot(share)
         self._end_section(text)
 

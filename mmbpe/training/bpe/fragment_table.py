@@ -11,6 +11,8 @@ from mmbpe.kernels.hot_pairs import HotPairs
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.training.bpe.pages import Page, symbol_dtype
 
+FEWER_HOT_PAIRS = 5 / 6  # what is left of them when the fragments are too many
+
 _FRAGMENTS_IN_A_PAGE = 1 << 14
 _LEAST_FILTER_BITS, _MOST_FILTER_BITS = 11, 22
 

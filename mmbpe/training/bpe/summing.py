@@ -15,7 +15,7 @@ from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import attempt_path, delete
 from mmbpe.runtime.interpreter import release_freed_memory
 from mmbpe.runtime.pool.pool import Pool
-from mmbpe.training.bpe.fragment_table import Cutting, FragmentTable
+from mmbpe.training.bpe.fragment_table import FEWER_HOT_PAIRS, Cutting, FragmentTable
 from mmbpe.training.bpe.pages import Page, read_sections, writing_sections
 
 # While the table is cut anew, its old content is held beside it.
@@ -65,7 +65,7 @@ class _Sum:
                 waiting.append((text, page))
             elif self._symbols + counts.symbols() <= self._most_symbols:
                 continue
-            self.hot = self.hot * 3 // 4
+            self.hot = int(self.hot * FEWER_HOT_PAIRS)
             self._hot_pairs = self._cutting.hot_pairs(self.hot)
             self._set_aside()
             waiting += reversed(self.pages)
