@@ -3,12 +3,13 @@
 from typing import Final, final
 
 from librt.vecs import vec
-from mypy_extensions import i64, u8, u64
+from mypy_extensions import i64, u16, u64
 
 from mmbpe.kernels.buffers import assert_within
 from mmbpe.kernels.word_keys import MIX_ONE
 
-MOST_HELD: Final = 255
+BYTES_PER_CELL: Final = 2
+MOST_HELD: Final = (1 << 16) - 1
 
 
 @final
@@ -20,13 +21,13 @@ class PairSieve:
 
     def __init__(self, held: i64, cells: i64) -> None:
         self.held = held
-        self.cells = vec[u8](bytes(cells))
-        self.fetched: u8 = 0
+        self.cells = vec[u16]([0] * cells)
+        self.fetched: u16 = 0  # keeps the loads that warm the cache from being optimised away
 
     def sift(self, keys: vec[i64], weights: vec[i64], count: i64) -> i64:
         """Leave of the first `count` keys and weights what passes, and return how many do."""
         cells, held = self.cells, self.held
-        fetched: u8 = 0
+        fetched: u16 = 0
         for index in range(count):  # with no store between them, the cache misses overlap
             fetched ^= cells[_cell_of(keys[index], len(cells))]
         self.fetched = fetched
@@ -36,7 +37,7 @@ class PairSieve:
             cell = _cell_of(keys[index], len(cells))
             assert_within(cell, len(cells))
             excess = i64(cells[cell]) + weights[index] - held
-            cells[cell] = u8(held + (excess & excess >> 63) & MOST_HELD)
+            cells[cell] = u16(held + (excess & excess >> 63) & MOST_HELD)
             weights[index] = excess
         passed: i64 = 0
         for index in range(count):

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from mmbpe.jobs.spill import append_run, read_blocks
 from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
 from mmbpe.kernels.pair_grid import MOST_GRID_IDS, PairGrid
-from mmbpe.kernels.pair_sieve import MOST_HELD, PairSieve
+from mmbpe.kernels.pair_sieve import BYTES_PER_CELL, MOST_HELD, PairSieve
 from mmbpe.runtime.arrays import Int64s, Integers, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import atomic_write, attempt_path
@@ -31,7 +31,7 @@ from mmbpe.training.bpe.word_files import Portion
 _MOST_PAIRS_IN_TABLE = 1 << 20  # more would spill less often, but this table sets the peak
 _LEAST_PAIRS_IN_BLOCK = 1 << 12
 _FLOOR_TO_SLACK = 4
-_LEAST_SIEVE_CELLS, _MOST_SIEVE_CELLS = 1 << 16, 1 << 22
+_LEAST_SIEVE_CELLS, _MOST_SIEVE_CELLS = 1 << 16, 3 << 20
 _PAIRS = Format("mmbpe pair counts", 1, "Run the same command again; the merges so far are kept.")
 
 
@@ -68,9 +68,9 @@ class CountPairs:
         if self.merging.vocab_size <= MOST_GRID_IDS:
             return PairGrid(self.merging.vocab_size)
         # Enough that rare pairs seldom fill one, and no more, so that the sieve stays in the cache.
-        cells = self.held and max(5 * self.symbols // self.held, _LEAST_SIEVE_CELLS)
+        cells = self.held and max(4 * self.symbols // self.held, _LEAST_SIEVE_CELLS)
         cells = min(cells, _MOST_SIEVE_CELLS)
-        memory = int((table_memory() + self.lent) * (1 - BOOK_SHARE)) - cells
+        memory = int((table_memory() + self.lent) * (1 - BOOK_SHARE)) - cells * BYTES_PER_CELL
         table = PairCounts(min(memory // BYTES_PER_PAIR, _MOST_PAIRS_IN_TABLE))
         table.sieve = PairSieve(self.held, cells) if self.held else None
         return table
