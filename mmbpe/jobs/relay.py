@@ -6,33 +6,34 @@ So it is still one piece with one digest and one output, just as if one worker h
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from mmbpe.corpus.batch import Batch, size_of
+from mmbpe.corpus.formats import spool
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.reading import reading as layout
+from mmbpe.errors import Error
 from mmbpe.jobs.work import Done, OutputFile, PartWriter, TaskInput, Work
 from mmbpe.runtime import budget
 from mmbpe.runtime.arrays import Int64s, read_arrays, write_arrays
 from mmbpe.runtime.files import attempt_path, delete, explained_os_errors
 from mmbpe.runtime.pool.pool import Pool
 
-# How many workers one reader can keep busy.
-_WORKERS_FED, _WORKERS_FED_SLOWLY = 4, 2
+_PIECES_IN_AN_OUTSIZE_ONE = 4  # such as a row group or a tar's member that could not be divided
 
 
-def is_worth_relaying(piece: Piece, workers: int, total_bytes: int) -> bool:
+def is_worth_relaying(work: Work, piece: Piece, workers: int, total_bytes: int) -> bool:
     """Whether the other workers would otherwise spend much of the job waiting for this piece."""
-    recipe = piece.recipe
-    if piece.size <= layout.PIECE_BYTES or not piece.is_alone:
+    if piece.size <= layout.PIECE_BYTES * (1 if piece.is_alone else _PIECES_IN_AN_OUTSIZE_ONE):
         return False
-    fed = _WORKERS_FED_SLOWLY if recipe.compression in ("xz", "bzip2") else _WORKERS_FED
-    is_plain_text = recipe.format not in ("parquet", "arrow", "counts") and not recipe.group_by
-    return is_plain_text and piece.size > 1.5 * total_bytes / min(workers, fed)
+    recipe = piece.recipe
+    is_slow = recipe.compression in ("xz", "bzip2") or recipe.format == "counts" or recipe.group_by
+    fed = work.workers_fed // 2 if is_slow else work.workers_fed
+    return piece.size > 1.5 * total_bytes / min(workers, fed)
 
 
 def relayed(work: Work, piece: Piece, pool: Pool) -> Done | None:
@@ -59,10 +60,10 @@ class _PartInput(TaskInput):
         self._path = part.path
 
     def __iter__(self) -> Iterator[tuple[Batch, Int64s]]:
+        has_groups = bool(self.pieces[0].recipe.group_by)
         with self._path.open("rb") as file:
-            for flags, offsets, records, data in read_arrays(file, bool, np.int32, np.int64, "u1"):
-                continued, unfinished = flags.tolist()
-                batch = Batch(data.base, offsets, continued, unfinished, records=records)
+            for (records,) in read_arrays(file, np.int64):
+                batch = spool.read_batch(file, has_groups=has_groups)._replace(records=records)
                 yield batch, np.zeros(size_of(batch), np.int64)
 
 
@@ -71,9 +72,15 @@ class _DoPart:
     write: PartWriter
 
     def __call__(self, part: _Part) -> tuple[Path, Any]:
+        """An error is a result too, and waits its turn: the file's first fault is the one named."""
         path = attempt_path(part.path.parent, ".part")
-        with explained_os_errors(path), path.open("wb") as file:
-            return path, self.write(_PartInput(part), OutputFile(file))
+        try:
+            with explained_os_errors(path), path.open("wb") as file:
+                return path, self.write(_PartInput(part), OutputFile(file))
+        except Error as error:
+            if budget.unmet_needs():
+                raise
+            return path, error.with_traceback(None)  # its frames hold the tables
 
 
 class _Relay(TaskInput):
@@ -82,7 +89,7 @@ class _Relay(TaskInput):
     def __init__(self, piece: Piece, work: Work, pool: Pool) -> None:
         super().__init__([piece], work.cutter)
         self._work, self._pool = work, pool
-        self._shortfall: budget.Shortfall | None = None
+        self._setback: budget.Shortfall | Error | None = None  # of reading
 
     def parts(self, write: PartWriter) -> Iterator[tuple[BinaryIO, Any]]:
         finished: dict[int, tuple[Path, Any]] = {}
@@ -92,36 +99,38 @@ class _Relay(TaskInput):
             finished[part.number] = outcome
             while following in finished:
                 path, result = finished.pop(following)
+                if isinstance(result, Error):
+                    raise result
                 with path.open("rb") as file:
                     yield file, result
                 delete(path)
                 following += 1
-        if self._shortfall:
-            raise self._shortfall
+        if self._setback:
+            raise self._setback
 
     def _spooled(self) -> Iterator[_Part]:
-        batches = (batch for batch, _ in self)
-        numbers, documents = count(), 0
+        batches = self._until_setback()
+        for number, first in enumerate(batches):
+            path = attempt_path(self._work.scratch, ".part")
+            with explained_os_errors(path), path.open("wb") as file:
+                _fill(file, chain([first], batches), self._work)
+            yield _Part(number, path, self.pieces[0])
+
+    def _until_setback(self) -> Iterator[Batch]:
+        """What was read before an error may hold an earlier one. The pool would take a shortfall
+        for a worker's, and go on."""
         try:
-            for first in batches:
-                path = attempt_path(self._work.scratch, ".part")
-                with explained_os_errors(path), path.open("wb") as file:
-                    documents += _fill(file, chain([first], batches), documents, self._work)
-                yield _Part(next(numbers), path, self.pieces[0])
-        except budget.Shortfall as shortfall:  # the pool would take it for a worker's, and go on
-            self._shortfall = shortfall
+            yield from (batch for batch, _ in self)
+        except (budget.Shortfall, Error) as setback:
+            self._setback = setback
 
 
-def _fill(file: BinaryIO, batches: Iterator[Batch], documents_before: int, work: Work) -> int:
-    """Write one part, as a piece in which its documents are the first. Returns how many end."""
-    ended = 0
+def _fill(file: BinaryIO, batches: Iterator[Batch], work: Work) -> None:
+    """Write one part."""
+    ends_with_a_document = work.cutter and work.cutter.needs_parts_in_order
     for batch in batches:
         assert batch.records is not None
-        flags, text = np.array([batch.continued, batch.unfinished]), np.frombuffer(batch.data, "u1")
-        offsets = batch.offsets.astype(np.int32, copy=False)
-        write_arrays(file, flags, offsets, batch.records - documents_before, text)
-        ended += size_of(batch) - batch.unfinished
-        may_end = not (batch.unfinished and work.needs_documents_in_order)
-        if may_end and file.tell() >= work.part_bytes:
+        write_arrays(file, batch.records)
+        spool.write(file, batch)
+        if file.tell() >= work.part_bytes and not (batch.unfinished and ends_with_a_document):
             break
-    return ended

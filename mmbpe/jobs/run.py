@@ -105,8 +105,7 @@ class Job:
 
         def others() -> Iterator[Piece]:
             for piece in policy.not_done(self.pieces):
-                may_relay = work.part_bytes and bytes_left
-                if may_relay and is_worth_relaying(piece, pool.shares.workers, bytes_left or 0):
+                if bytes_left and is_worth_relaying(work, piece, pool.shares.workers, bytes_left):
                     large.append(piece)
                 else:
                     yield piece

@@ -19,6 +19,7 @@ from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error
 from mmbpe.jobs.database import Change
 from mmbpe.jobs.journal import Entry, Output, rows_of
+from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.runtime import budget, progress
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.files import attempt_path, delete, explained_os_errors
@@ -109,18 +110,14 @@ class Done(NamedTuple):
 
 @dataclass
 class Work(ABC):
-    cutter: CutFinder | None  # without one, documents come whole
+    cutter: Cutter | None  # without one, documents come whole
     scratch: Path
-    part_bytes: ClassVar[int] = 0  # of a relayed piece, if `write` can take one
-
-    @property
-    def needs_documents_in_order(self) -> bool:
-        """Whether the parts of one document must all go to one worker."""
-        return False
+    part_bytes: ClassVar[int]  # of a relayed piece
+    workers_fed: ClassVar[int] = 4  # how many a quick reader keeps busy with this work
 
     @abstractmethod
     def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
-        """Returns the output's `facts`, and each piece's `result`."""
+        """Returns the output's `facts`, and each piece's `result`. `task` may be relayed."""
 
     def __call__(self, pieces: list[Piece]) -> Done:
         return self.run(TaskInput(pieces, self.cutter))

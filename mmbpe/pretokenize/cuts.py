@@ -13,6 +13,7 @@ from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitAtWhitespace, acts_o
 from mmbpe.pretokenize.seams import SeamProver, seam_at, steps_allow
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s
+from mmbpe.runtime.pickling import PickledWithoutCaches
 
 _MOST_SEAMS_TRIED = 100
 _MOST_BOUNDS_OFFERED = 256
@@ -20,32 +21,36 @@ _MOST_BOUNDS_CHECKED = 8  # each check splits the text again
 _MOST_SPECIAL_TOKENS = 16  # and so does each special token that occurs in it
 
 
-class Cutter:
-    """Its cuts hold whichever special tokens are allowed. It pickles as its splitter.
+class Cutter(PickledWithoutCaches):
+    """Its cuts hold whichever special tokens are allowed.
 
-    The part after a cut must be split as `continued`.
+    The part after a cut must be split as `continued`. With `needs_parts_in_order`, one worker must
+    get all the parts of a document.
     """
 
-    def __init__(self, splitter: Splitter) -> None:
-        self._splitter = splitter
-        self._rules = splitter.rules
-
-    def __reduce__(self) -> tuple[object, tuple[Splitter]]:
-        return Cutter, (self._splitter,)
+    def __init__(self, splitter: Splitter, *, needs_parts_in_order: bool = False) -> None:
+        self.needs_parts_in_order = needs_parts_in_order
+        self.splitter = splitter
+        self.rules = splitter.rules
 
     def cut_within(self, window: bytes) -> int | None:
         """A late position that is safe whatever lies outside `window`, or None.
 
         The window is any stretch of a document, and may begin or end inside a character.
+        Another worker may get what follows it.
         """
+        return None if self.needs_parts_in_order else self.last_seam(window)
+
+    def last_seam(self, text: bytes) -> int | None:
+        """As `cut_within`, for parts that stay with one worker."""
         if self._search is None:
             return None
-        before = len(window)
+        before = len(text)
         for tries in range(_MOST_SEAMS_TRIED):
-            at = self._search.last_seam(window, before)
+            at = self._search.last_seam(text, before)
             if not at:
                 break
-            if self._prover.allows(seam_at(window, at)):
+            if self.prover.allows(seam_at(text, at)):
                 return at
             before = at - _stride(tries)
         return None
@@ -56,24 +61,24 @@ class Cutter:
         Knowing the start, this also cuts where the words depend on it, as in a run of digits
         that is taken three at a time.
         """
-        if cut := self.cut_within(text):
+        if cut := self.last_seam(text):
             return cut
-        if any(map(acts_on_the_start, self._rules.normalizers)):
+        if any(map(acts_on_the_start, self.rules.normalizers)):
             return None  # it is not known which of the two starts this is
-        for index, step in enumerate(self._rules.steps):
+        for index, step in enumerate(self.rules.steps):
             if isinstance(step, Split) and (cut := self._settled_cut(text, index, step)):
                 return cut
         return None
 
     @cached_property
-    def _prover(self) -> SeamProver:
-        return SeamProver(self._rules)
+    def prover(self) -> SeamProver:
+        return SeamProver(self.rules)
 
     @cached_property
     def _search(self) -> SeamSearch | None:
         """Finds the seams that the steps allow. Normalizers and added tokens may still object."""
         sets = []
-        for step in self._rules.steps:
+        for step in self.rules.steps:
             if isinstance(step, MarkSpaces):
                 sets += [unicode.set_of(" "), unicode.set_of(step.mark)]
             elif isinstance(step, SplitAtWhitespace):
@@ -83,7 +88,7 @@ class Cutter:
         classes = Classes(sets)
         if classes.count > MOST_CLASSES:
             return None
-        examples, steps = classes.examples(), self._rules.steps
+        examples, steps = classes.examples(), self.rules.steps
         allowed = [steps_allow(steps, left, right, None) for left in examples for right in examples]
         return SeamSearch(classes.by_code_point(), classes.count, np.array(allowed, np.uint8))
 
@@ -100,12 +105,12 @@ class Cutter:
                 end -= 1
             if end <= 0:
                 return None
-            if self._prover.allows(seam_at(text, end), parted_by=index):
+            if self.prover.allows(seam_at(text, end), parted_by=index):
                 break
         else:
             return None
         known = text[:end]
-        earlier = Splitter(replace(self._rules, steps=self._rules.steps[:index]))
+        earlier = Splitter(replace(self.rules, steps=self.rules.steps[:index]))
         choices = self._choices_of_special(earlier, known)
         pieces = {
             choice: _OpenPiece(compiled(step.pattern), _last_piece(earlier, known, choice))
@@ -116,7 +121,7 @@ class Cutter:
         # Normalizing mostly keeps the number of characters, so that is how to guess the position.
         for characters in sorted(set(offers[0]).intersection(*offers) if offers else ()):
             cut = _before_last(known, characters)
-            if not cut or not self._prover.allows(seam_at(text, cut), parted_by=index):
+            if not cut or not self.prover.allows(seam_at(text, cut), parted_by=index):
                 continue
             if all(
                 piece.is_cut_before(_last_piece(earlier, known[cut:], choice, only=True))
@@ -130,7 +135,7 @@ class Cutter:
     def _choices_of_special(self, splitter: Splitter, text: bytes) -> list[bool | frozenset[str]]:
         """Values of `allow_special` that give every last piece there can be; none if too many."""
         found = np.unique(splitter.split(text, _whole(text), True).run_tokens).tolist()
-        tokens = [self._rules.added_tokens[index] for index in found if index >= 0]
+        tokens = [self.rules.added_tokens[index] for index in found if index >= 0]
         alone = [frozenset([token.content]) for token in tokens if token.special]
         if len(alone) > _MOST_SPECIAL_TOKENS:
             return []

@@ -1,8 +1,10 @@
 """The work of `ingest --group-by`: one spill, with a section for each value."""
 
+import shutil
 import tempfile
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -29,7 +31,7 @@ _BYTES_PER_DOCUMENT = 48  # of its object, while it waits
 class _Group:
     waiting: list[bytes] = field(default_factory=list)
     waiting_bytes: int = 0
-    runs: list[tuple[int, int]] = field(default_factory=list)  # their starts and ends
+    runs: "array[int]" = field(default_factory=lambda: array("q"))  # the start and end of each
     documents: int = 0
     bytes: int = 0
     word_bytes: int = 0
@@ -61,24 +63,32 @@ class CountGroups(CountWords):
                     fullest = max(groups.values(), key=lambda group: group.waiting_bytes)
                     waiting -= fullest.waiting_bytes
                     self._count_waiting(fullest, table, runs, name)
-            sections = {}
-            for value, group in groups.items():
+            for group in groups.values():
                 self._count_waiting(group, table, runs, task.pieces[-1].source.name)
-                start = file.size
-                for block in _blocks(runs, group.runs):
-                    file.write(block)
-                sections[value] = [start, file.size, group.word_bytes, group.documents, group.bytes]
-        return {
-            "word_bytes": sum(group.word_bytes for group in groups.values()),
-            "groups": sections,
-        }
+            return _write_sections(groups, runs, file)
+
+    def join(self, task: TaskInput, file: OutputFile) -> Json:
+        """The section of a value is its sections of all the parts, end to end."""
+        groups: dict[str, _Group] = defaultdict(_Group)
+        with tempfile.TemporaryFile(dir=self.scratch) as runs:
+            for spill, counted in task.parts(self.count):
+                before = runs.tell()
+                shutil.copyfileobj(spill, runs, MIB)
+                for value, (start, end, word_bytes, documents, size) in counted["groups"].items():
+                    group = groups[value]
+                    group.runs.extend((before + start, before + end))
+                    group.word_bytes += word_bytes
+                    group.documents += documents
+                    group.bytes += size
+                refuse_too_many_groups(len(groups), task.pieces[0].source.name)
+            return _write_sections(groups, runs, file)
 
     def _count_waiting(self, group: _Group, table: WordCounts, runs: IO[bytes], name: str) -> None:
         start, texts = runs.seek(0, 2), group.waiting
         for first, stop in batch_spans(bounds_of([*map(len, texts)], np.int64), 0, len(texts)):
             group.word_bytes += self.add(batch_of(texts[first:stop]), name, table, runs)
         spill_words(table, runs)
-        group.runs.append((start, runs.tell()))
+        group.runs.extend((start, runs.tell()))
         group.waiting, group.waiting_bytes = [], 0
 
 
@@ -95,7 +105,18 @@ def _share_out(batch: Batch, groups: dict[str, _Group]) -> int:
     return len(batch.data) + _BYTES_PER_DOCUMENT * len(batch.groups)
 
 
-def _blocks(file: IO[bytes], stretches: list[tuple[int, int]]) -> Iterator[bytes]:
-    for start, end in stretches:
+def _write_sections(groups: dict[str, _Group], runs: IO[bytes], file: OutputFile) -> Json:
+    """Returns the facts of the counts."""
+    sections = {}
+    for value, group in groups.items():
+        start = file.size
+        for block in _blocks(runs, group.runs):
+            file.write(block)
+        sections[value] = [start, file.size, group.word_bytes, group.documents, group.bytes]
+    return {"word_bytes": sum(group.word_bytes for group in groups.values()), "groups": sections}
+
+
+def _blocks(file: IO[bytes], bounds: Sequence[int]) -> Iterator[bytes]:
+    for start, end in zip(bounds[::2], bounds[1::2], strict=True):
         file.seek(start)
         yield from (file.read(min(MIB, end - position)) for position in range(start, end, MIB))

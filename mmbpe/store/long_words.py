@@ -3,7 +3,6 @@
 import numpy as np
 
 from mmbpe.pretokenize.cuts import Cutter
-from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.budget import PastLimit
 from mmbpe.runtime.sizes import format_size
@@ -13,15 +12,8 @@ from mmbpe.store.store_layout import MOST_WORD_BYTES
 class WordLimitCutter(Cutter):
     """With it, reading refuses a word that is too long even where it cannot hold the word."""
 
-    def __init__(self, splitter: Splitter) -> None:
-        super().__init__(splitter)
-        self._word_splitter = splitter
-
-    def __reduce__(self) -> tuple[object, tuple[Splitter]]:
-        return WordLimitCutter, (self._word_splitter,)
-
     def word_bounds(self, text: bytes) -> Int32s:
-        return self._word_splitter.split(text, np.array([0, len(text)], np.int32)).bounds
+        return self.splitter.split(text, np.array([0, len(text)], np.int32)).bounds
 
     def check_word(self, file_name: str, size: int, start: bytes) -> None:
         if size > MOST_WORD_BYTES:

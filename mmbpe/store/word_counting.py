@@ -34,7 +34,7 @@ class CountWords(Work):
     part_bytes: ClassVar[int] = 24 * MIB
 
     def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
-        counted = self._join(task, file) if task.is_relayed else self.count(task, file)
+        counted = self.join(task, file) if task.is_relayed else self.count(task, file)
         read = ReadStatistics()
         for statistics in task.statistics:
             read.add_brief_json(statistics)
@@ -53,7 +53,7 @@ class CountWords(Work):
             piece.source.name if piece.source.is_stream else None for piece in task.pieces
         ]
 
-    def _join(self, task: TaskInput, file: OutputFile) -> Json:
+    def join(self, task: TaskInput, file: OutputFile) -> Json:
         """Spills end to end are a spill."""
         word_bytes = 0
         for spill, counted in task.parts(self.count):

@@ -6,7 +6,6 @@ word. These bounds give the word cache words to remember, and a long document pl
 
 import re
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.normalizers import code_points
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitRules
-from mmbpe.pretokenize.seams import SeamProver, seam_at
+from mmbpe.pretokenize.seams import seam_at
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.tokenizer.model import Model, short_slices
@@ -45,7 +44,11 @@ def encoding_rules(model: Model) -> SplitRules:
 
 def cutter_of(model: Model) -> Cutter:
     """Finds where a long document can be cut without changing its ids."""
-    return _TokenCutter(model) if _has_token_bounds(model) else Cutter(Splitter(model.rules))
+    # SentencePiece rounds one running sum of scores through the whole document.
+    in_order = isinstance(model.segmenter, Unigram) and model.segmenter.single_precision
+    if _has_token_bounds(model):
+        return _TokenCutter(model, needs_parts_in_order=in_order)
+    return Cutter(Splitter(model.rules), needs_parts_in_order=in_order)
 
 
 def _has_token_bounds(model: Model) -> bool:
@@ -60,42 +63,25 @@ def _has_token_bounds(model: Model) -> bool:
     return not segmenter.ignore_merges and not np.isin(segmenter.merges[:, :2], stand_ins).any()
 
 
-def sums_through_documents(model: Model) -> bool:
-    """Then one encoder must get all the parts of a document, in order."""
-    return isinstance(model.segmenter, Unigram) and model.segmenter.single_precision
-
-
 class _TokenCutter(Cutter):
     """It holds the pairs of characters that tokens join, and not the model."""
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(Splitter(model.rules))
+    def __init__(self, model: Model, *, needs_parts_in_order: bool) -> None:
+        super().__init__(Splitter(model.rules), needs_parts_in_order=needs_parts_in_order)
         self._unit = model.unit
         self._joined = _joined_pairs(model)
         # Unknown characters are fused or dropped, so those on both sides must have tokens.
         self._known = None if model.byte_coverage == 256 else _alphabet_of(model)
-        self._in_order = sums_through_documents(model)
 
-    def __reduce__(self) -> tuple[object, tuple[type], dict[str, object]]:  # type: ignore[override]
-        state = {name: value for name, value in vars(self).items() if name != "_prover"}
-        return object.__new__, (_TokenCutter,), state
-
-    def cut_within(self, window: bytes) -> int | None:
-        return None if self._in_order else self.last_cut(window)
-
-    def last_cut(self, text: bytes) -> int | None:
+    def last_seam(self, text: bytes) -> int | None:
         tries = 0
         for end in range(len(text), 0, -_BYTES_SEARCHED_AT_A_TIME):
             for at in self._candidates(text, max(0, end - _BYTES_SEARCHED_AT_A_TIME), end)[::-1]:
-                if (pair := self._prover.meeting(seam_at(text, at))) and self._are_apart(*pair):
+                if (pair := self.prover.meeting(seam_at(text, at))) and self._are_apart(*pair):
                     return at
                 if (tries := tries + 1) == _MOST_SEAMS_TRIED:
                     return None
         return None
-
-    @cached_property
-    def _prover(self) -> SeamProver:
-        return SeamProver(self._rules)
 
     def _candidates(self, text: bytes, start: int, end: int) -> list[int]:
         """A few positions between characters that look apart before they are normalized."""
@@ -107,7 +93,7 @@ class _TokenCutter(Cutter):
         return [start + len(part[: at + 1].encode()) for at in np.flatnonzero(is_apart)[-20:]]
 
     def _are_apart(self, left: str, right: str) -> bool:
-        for step in self._rules.steps:
+        for step in self.rules.steps:
             assert isinstance(step, MarkSpaces)
             left, right = (step.mark if side == " " else side for side in (left, right))
         left = (name_of(left.encode(), self._unit) or "")[-1]

@@ -1,16 +1,14 @@
 """The work of `encode --chat`: one task's conversations, as ids and a loss mask in one segment."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress, groupby
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from mmbpe.cache.build.encoding_work import EncodeDocuments, IdWriter
-from mmbpe.cache.segment import SegmentWriter
+from mmbpe.cache.build.encoding_work import EncodeDocuments, IdWriter, Tally
 from mmbpe.chat.conversation import ConversationParser
 from mmbpe.chat.encoder import UNCERTAIN, ChatEncoder
 from mmbpe.chat.limits import OverLimit
@@ -24,10 +22,10 @@ from mmbpe.corpus.reading.reading import Reading
 from mmbpe.corpus.reading.whole_records import PLACE_BYTES, place_of
 from mmbpe.corpus.statistics import ReadStatistics, no_usable_record
 from mmbpe.errors import Error
-from mmbpe.jobs.work import OutputFile, TaskInput
+from mmbpe.jobs.work import TaskInput
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.sizes import format_size
+from mmbpe.runtime.sizes import MIB, format_size
 
 _CHARACTERS_AT_ONCE = BATCH_BYTES // 4  # a template may write far more than its records hold
 _ORDINARY_RECORD = BATCH_BYTES // 2
@@ -43,60 +41,59 @@ class _Waiting(NamedTuple):
 
 @dataclass
 class EncodeChats(EncodeDocuments):
-    part_bytes: ClassVar[int] = 0
-    _pieces: list[Piece] = field(default_factory=list, init=False)
-    _found: dict[int, ReadStatistics] = field(default_factory=dict, init=False)  # by piece
+    part_bytes: ClassVar[int] = MIB
+    workers_fed: ClassVar[int] = 8  # rendering is slow
 
-    def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
-        self._pieces, self._found = task.pieces, defaultdict(ReadStatistics)
-        facts, results = super().write(task, file)
+    def _statistics(self, task: TaskInput, tally: Tally) -> list[Json]:
+        statistics = []
         for number, piece in enumerate(task.pieces):
-            read, found = ReadStatistics.from_json(results[number][-1]), self._found[number]
+            read, found = ReadStatistics.from_json(task.statistics[number]), tally.found[number]
             # To the reader, each was a good record and all its JSON was text.
             found.documents, found.records, read.bytes = -found.skipped, -found.skipped, 0
             read.add(found)
             if found.skipped and not read.records and piece.recipe.is_whole:
                 raise no_usable_record(piece.source.name, read.bad_records[0])
-            results[number] = (*results[number][:-1], read.to_brief_json())
-        return facts, results
+            statistics.append(read.to_brief_json())
+        return statistics
 
-    def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, counts: Int64s) -> None:
-        assert isinstance(writer, SegmentWriter)
+    def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, tally: Tally) -> None:
         assert batch.records is not None
         parser, renderer = ConversationParser(self._settings.column), self._renderer
         waiting: list[_Waiting] = []
         size = 0
         rows = zip(documents_of(batch), owners.tolist(), batch.records.tolist(), strict=True)
         for document, owner, record in rows:
-            if len(document) > _ORDINARY_RECORD and not self._may_hold(len(document), owner):
+            if len(document) > _ORDINARY_RECORD and not _may_hold(
+                len(document), tally.pieces[owner]
+            ):
                 continue  # only while the whole job is measured, to name a budget
             place = document[:PLACE_BYTES]
             try:
                 conversation = parser.parse(document[PLACE_BYTES:].decode())
                 rendered = renderer.render(conversation, len(document))
             except Unusable as fault:
-                self._reading(owner).skip(*place_of(place), str(fault))
+                _reading(tally, owner).skip(*place_of(place), str(fault))
             except OverLimit as excess:
-                reading = self._reading(owner)
+                reading = _reading(tally, owner)
                 bad = reading.place(*place_of(place), f"the chat template {excess}")
                 raise Error(f"{reading.describe(bad)}, which is the limit. Mend it.") from None
             else:
                 waiting.append(_Waiting(rendered, owner, record, place))
                 size += len(rendered.text)
                 for what in rendered.left_out:
-                    self._found[owner].doubt(
-                        what, left_out_warning(what, self._pieces[owner].source.name)
+                    tally.found[owner].doubt(
+                        what, left_out_warning(what, tally.pieces[owner].source.name)
                     )
             if parser.replaced:
-                name = self._pieces[owner].source.name
-                self._found[owner].add(ReadStatistics(replaced=parser.replaced, replaced_in=[name]))
+                name = tally.pieces[owner].source.name
+                tally.found[owner].add(ReadStatistics(replaced=parser.replaced, replaced_in=[name]))
                 parser.replaced = 0
             if size >= _CHARACTERS_AT_ONCE:
-                self._store(waiting, writer, counts)
+                self._store(waiting, writer, tally)
                 waiting, size = [], 0
-        self._store(waiting, writer, counts)
+        self._store(waiting, writer, tally)
 
-    def _store(self, waiting: list[_Waiting], writer: SegmentWriter, counts: Int64s) -> None:
+    def _store(self, waiting: list[_Waiting], writer: IdWriter, tally: Tally) -> None:
         if not waiting:
             return
         encoded = self._chat_encoder.encode(
@@ -104,27 +101,18 @@ class EncodeChats(EncodeDocuments):
         )
         if not encoded.is_certain.all():
             for each in compress(waiting, ~encoded.is_certain):
-                self._reading(each.owner).skip(*place_of(each.place), UNCERTAIN)
-            self._store([*compress(waiting, encoded.is_certain)], writer, counts)
+                _reading(tally, each.owner).skip(*place_of(each.place), UNCERTAIN)
+            self._store([*compress(waiting, encoded.is_certain)], writer, tally)
         elif encoded.dropped and waiting[0].owner != waiting[-1].owner:
             for _, own in groupby(waiting, attrgetter("owner")):  # to learn whose bytes those were
-                self._store(list(own), writer, counts)
+                self._store(list(own), writer, tally)
         else:
             for each, size in zip(waiting, encoded.sizes, strict=True):
-                self._found[each.owner].bytes += size
+                tally.found[each.owner].bytes += size
             owners, records = np.array([(each.owner, each.record) for each in waiting]).T
-            counts[2, owners[0]] += encoded.dropped
-            gaps = self._count(counts, encoded.offsets, owners, records)
+            tally.dropped[owners[0]] += encoded.dropped
+            gaps = tally.count(encoded.offsets, owners, records)
             writer.append(encoded.ids, encoded.offsets[1:], gaps, encoded.mask)
-
-    def _may_hold(self, size: int, owner: int) -> bool:
-        reason = f"for a conversation of {format_size(size)} in {self._pieces[owner].source.name}"
-        return MemoryClaims().admit("chat", _BYTES_PER_RECORD_BYTE * size, reason)
-
-    def _reading(self, owner: int) -> Reading:
-        """To report to. A record's place already counts the earlier parts of its stream."""
-        reading = self._pieces[owner].reading()
-        return replace(reading, records_before=0, statistics=self._found[owner])
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
@@ -138,3 +126,13 @@ class EncodeChats(EncodeDocuments):
     @cached_property
     def _renderer(self) -> Renderer:
         return Renderer(self._settings, self.encoding.model, self.encoding.allow_special)
+
+
+def _may_hold(size: int, piece: Piece) -> bool:
+    reason = f"for a conversation of {format_size(size)} in {piece.source.name}"
+    return MemoryClaims().admit("chat", _BYTES_PER_RECORD_BYTE * size, reason)
+
+
+def _reading(tally: Tally, owner: int) -> Reading:
+    """To report to. A record's place already counts the earlier parts of its stream."""
+    return replace(tally.pieces[owner].reading(), records_before=0, statistics=tally.found[owner])

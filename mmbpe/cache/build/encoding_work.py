@@ -1,15 +1,19 @@
 """The work of encode: one task's documents, as ids in one segment."""
 
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.segment import SegmentWriter
 from mmbpe.corpus.batch import Batch, size_of, slice_of
+from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.jobs.work import OutputFile, TaskInput, Work
 from mmbpe.runtime import budget
 from mmbpe.runtime.arrays import (
@@ -25,7 +29,6 @@ from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.token_bounds import sums_through_documents
 
 _BATCH_MEMORY = 16 * MIB  # one ordinary batch as words, as ids and as stored ids
 _LEAST_WORD_CACHE = 8 * MIB
@@ -38,11 +41,39 @@ class _PartWriter:
     file: OutputFile
     dtype: np.dtype[Any]
 
-    def append(self, ids: Integers, ends: Integers, gaps: Integers) -> None:
-        write_arrays(self.file, ids.astype(self.dtype), ends.astype(np.int64), gaps)
+    def append(
+        self, ids: Integers, ends: Integers, gaps: Integers, mask: NDArray[np.bool_] | None = None
+    ) -> None:
+        masks = [] if mask is None else [mask]
+        write_arrays(self.file, ids.astype(self.dtype), ends.astype(np.int64), gaps, *masks)
 
 
 IdWriter = SegmentWriter | _PartWriter
+
+
+class Tally:
+    """What encoding has made of each piece of a task, or of one part of a relayed piece."""
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        self.pieces = pieces
+        self.tokens, self.documents, self.dropped = np.zeros((3, len(pieces)), np.int64)
+        self.found: dict[int, ReadStatistics] = defaultdict(ReadStatistics)  # beyond the reader
+
+    def count(self, offsets: Int32s, owners: Int64s, records: Int64s) -> Int64s:
+        """Add documents to their pieces. `records` are of those that end, whose gaps this gives."""
+        np.add.at(self.tokens, owners, np.diff(offsets).astype(np.int64))
+        owners = owners[: len(records)]
+        places = self.documents[owners] + np.arange(len(owners)) - owners.searchsorted(owners)
+        np.add.at(self.documents, owners, 1)
+        gaps: Int64s = records - places
+        return gaps
+
+    def add(self, other: "Tally") -> None:
+        self.tokens += other.tokens
+        self.documents += other.documents
+        self.dropped += other.dropped
+        for owner, found in other.found.items():
+            self.found[owner].add(found)
 
 
 @dataclass
@@ -54,44 +85,49 @@ class EncodeDocuments(Work):
     _encoder: BatchEncoder | None = field(default=None, init=False)
     _room: int = field(default=0, init=False)
 
-    @property
-    def needs_documents_in_order(self) -> bool:
-        return sums_through_documents(self.encoding.model)
-
     def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
         dtype = id_dtype(self.encoding.model.vocab_size)
-        counts = np.zeros((3, len(task.pieces)), np.int64)  # tokens, documents and dropped bytes
         with closing(SegmentWriter(file, self.scratch, dtype, self.encoding.compress)) as writer:
-            if task.is_relayed:
-                for part, its_counts in task.parts(self._write_part):
-                    counts += its_counts
-                    for ids, ends, gaps in read_arrays(part, dtype, np.int64, np.int64):
-                        writer.append(ids, ends, gaps)
-            else:
-                for batch, owners in task:
-                    self._encode(batch, owners, writer, counts)
+            tally = self._join(task, writer) if task.is_relayed else self._encode_all(task, writer)
             segment = writer.finish()
-        tokens, documents = (bounds_of(row, np.int64).tolist() for row in counts[:2])
+        tokens = bounds_of(tally.tokens, np.int64).tolist()
+        documents = bounds_of(tally.documents, np.int64).tolist()
         # A piece's result is its tokens and documents in the segment, and what was lost of it.
         columns = (
             tokens,
             tokens[1:],
             documents,
             documents[1:],
-            counts[2].tolist(),
-            task.statistics,
+            tally.dropped.tolist(),
+            self._statistics(task, tally),
         )
         results = list(zip(*columns, strict=False))
         return segment._asdict(), results
 
-    def _write_part(self, task: TaskInput, file: OutputFile) -> Int64s:
-        counts = np.zeros((3, 1), np.int64)
-        writer = _PartWriter(file, id_dtype(self.encoding.model.vocab_size))
-        for batch, owners in task:
-            self._encode(batch, owners, writer, counts)
-        return counts
+    def _statistics(self, task: TaskInput, tally: Tally) -> list[Json]:
+        return task.statistics
 
-    def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, counts: Int64s) -> None:
+    def _join(self, task: TaskInput, writer: SegmentWriter) -> Tally:
+        tally = Tally(task.pieces)
+        dtypes: list[DTypeLike] = [id_dtype(self.encoding.model.vocab_size), np.int64, np.int64]
+        dtypes += [bool] * (self.encoding.chat is not None)
+        for part, its_tally in task.parts(self._write_part):
+            # A part does not know how many of the records before it became documents.
+            for ids, ends, gaps, *mask in read_arrays(part, *dtypes):
+                writer.append(ids, ends, gaps - tally.documents[0], *mask)
+            tally.add(its_tally)
+        return tally
+
+    def _write_part(self, task: TaskInput, file: OutputFile) -> Tally:
+        return self._encode_all(task, _PartWriter(file, id_dtype(self.encoding.model.vocab_size)))
+
+    def _encode_all(self, task: TaskInput, writer: IdWriter) -> Tally:
+        tally = Tally(task.pieces)
+        for batch, owners in task:
+            self._encode(batch, owners, writer, tally)
+        return tally
+
+    def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, tally: Tally) -> None:
         encoding, encoder = self.encoding, self._current_encoder()
         dropped_before = encoder.dropped
         ids, offsets = encoder.encode_for_storing(
@@ -103,22 +139,13 @@ class EncodeDocuments(Work):
         if encoder.dropped > dropped_before and owners[0] != owners[-1]:
             bounds = [0, *np.flatnonzero(np.diff(owners)) + 1, len(owners)]
             for first, stop in pairwise(bounds):  # to learn whose bytes those were
-                self._encode(slice_of(batch, first, stop), owners[first:stop], writer, counts)
+                self._encode(slice_of(batch, first, stop), owners[first:stop], writer, tally)
             return
         ended = size_of(batch) - batch.unfinished
-        counts[2, owners[0]] += encoder.dropped - dropped_before
+        tally.dropped[owners[0]] += encoder.dropped - dropped_before
         assert batch.records is not None
-        gaps = self._count(counts, offsets, owners, batch.records[:ended])
+        gaps = tally.count(offsets, owners, batch.records[:ended])
         writer.append(ids, offsets[1 : ended + 1], gaps)
-
-    def _count(self, counts: Int64s, offsets: Int32s, owners: Int64s, records: Int64s) -> Int64s:
-        """Add documents to their pieces. `records` are of those that end, whose gaps this gives."""
-        np.add.at(counts[0], owners, np.diff(offsets).astype(np.int64))
-        owners = owners[: len(records)]
-        places = counts[1, owners] + np.arange(len(owners)) - owners.searchsorted(owners)
-        np.add.at(counts[1], owners, 1)
-        gaps: Int64s = records - places
-        return gaps
 
     def _current_encoder(self) -> BatchEncoder:
         room = budget.table_memory()

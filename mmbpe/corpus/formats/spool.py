@@ -29,12 +29,13 @@ def read(reading: Reading) -> Iterator[Batch]:
     with reading.open() as file:
         for skipped in reading.skipped_before:
             reading.skipped_in_spool = skipped
-            header = file.read(_HEADER.size)
-            size, count, continued, unfinished, has_counts = _HEADER.unpack(header)
-            offsets = np.frombuffer(file.read(4 * (count + 1)), "<i4")
-            data = file.read(size)
-            counts = np.frombuffer(file.read(8 * count), "<i8") if has_counts else None
-            groups = (
-                np.array(json.loads(file.readline()), object) if reading.recipe.group_by else None
-            )
-            yield Batch(data, offsets, continued, unfinished, counts, None, groups)
+            yield read_batch(file, has_groups=bool(reading.recipe.group_by))
+
+
+def read_batch(file: IO[bytes], *, has_groups: bool) -> Batch:
+    size, count, continued, unfinished, has_counts = _HEADER.unpack(file.read(_HEADER.size))
+    offsets = np.frombuffer(file.read(4 * (count + 1)), "<i4")
+    data = file.read(size)
+    counts = np.frombuffer(file.read(8 * count), "<i8") if has_counts else None
+    groups = np.array(json.loads(file.readline()), object) if has_groups else None
+    return Batch(data, offsets, continued, unfinished, counts, None, groups)
