@@ -145,7 +145,7 @@ def test_killed_workers_change_no_byte(cluster, large_text, tmp_path, monkeypatc
         "CountWords",
         "_SealChunk",
         "CountPairs",
-        "CollectFragments",
+        "CutWords",
         "EncodeDocuments",
     }
 
