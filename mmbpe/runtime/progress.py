@@ -12,7 +12,7 @@ from mmbpe.runtime.sizes import format_size
 BYTES = "B"
 _SECONDS_BEFORE_BAR = 0.5
 _SECONDS_BETWEEN_LINES = 15.0
-_SECONDS_BETWEEN_SUMS = 0.1
+_SECONDS_BETWEEN_SUMS = 0.5  # each wakes the driver, which may have a hundred workers
 
 _listener: ContextVar[Callable[[int], object] | None] = ContextVar("listener", default=None)
 
@@ -40,7 +40,7 @@ def listening(listener: Callable[[int], object] | None) -> Iterator[None]:
 
 @contextmanager
 def gathering(listener: Callable[[int], object]) -> Iterator[None]:
-    """As `listening`, in sums of a tenth of a second, for a listener in another process."""
+    """As `listening`, in sums of half a second, for a listener in another process."""
     unsent, due = 0, 0.0
 
     def gather(amount: int) -> None:
