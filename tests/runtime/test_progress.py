@@ -5,7 +5,7 @@ from mmbpe.runtime import progress
 
 def test_gathered_reports_are_few_and_add_up(monkeypatch):
     clock = iter(range(1, 1001))
-    monkeypatch.setattr(progress.time, "monotonic", lambda: next(clock) / 1000)
+    monkeypatch.setattr(progress.time, "monotonic", lambda: next(clock) / 200)
     heard = []
     with progress.gathering(heard.append):
         for _ in range(950):
