@@ -21,7 +21,10 @@ def xlm_r(lab: Lab, corpus: Path) -> Outcome:
     oracle = {"tokenizer": folder / "tokenizer.json", "limit": None, "pattern": None}
     expected = lab.job(ORACLE, "oracle.ids", corpus=corpus, **oracle)
     model = folder / "sentencepiece.bpe.model"
-    return _contest(lab, corpus, folder / "tokenizer.json", model, ORACLE, expected)
+    # The prose holds `<s>` and `<mask>`, which the oracle turns into their ids.
+    return _contest(
+        lab, corpus, folder / "tokenizer.json", model, ORACLE, expected, "--allow-special"
+    )
 
 
 def mistral(lab: Lab, corpus: Path) -> Outcome:
@@ -36,7 +39,13 @@ def mistral(lab: Lab, corpus: Path) -> Outcome:
 
 
 def _contest(
-    lab: Lab, corpus: Path, tokenizer: Path, model: Path, oracle: str, oracle_job: list[str]
+    lab: Lab,
+    corpus: Path,
+    tokenizer: Path,
+    model: Path,
+    oracle: str,
+    oracle_job: list[str],
+    *options: str,
 ) -> Outcome:
     key = [lab.data.identity(corpus), lab.data.identity(tokenizer), oracle]
     expected = lab.data.remembered(key, lambda: lab.ask(oracle_job))
@@ -49,7 +58,7 @@ def _contest(
 
     job = lab.job(PEER, "encode.sentencepiece", corpus=corpus, model=model)
     contenders = [
-        Contender(OURS, {"encode": encode(corpus, tokenizer)}, check=check),
+        Contender(OURS, {"encode": encode(corpus, tokenizer, *options)}, check=check),
         Contender(PEER, {"encode": job}, is_peer=True),
     ]
     rows = compete(lab, contenders, [corpus])
