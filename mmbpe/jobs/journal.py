@@ -150,9 +150,13 @@ class Journal:
         assert self._open_rows is not None, "the journal is not open"
         return self._open_rows
 
-    def commit(self, output: Output, entries: Iterable[Change]) -> None:
-        """`entries` are the `rows_of` the task's pieces."""
-        self._write(chain(entries, [[packed(_TASK + output.task.encode(), output)]]))
+    def commit(self, tasks: Iterable[tuple[Output, Iterable[Change]]]) -> None:
+        """Each task's output, with the `rows_of` its pieces."""
+        self._write(
+            change
+            for output, entries in tasks
+            for change in chain(entries, [[packed(_TASK + output.task.encode(), output)]])
+        )
 
     def forget(self, task: str) -> None:
         self._write([[(_TASK + task.encode(), None)]])

@@ -94,7 +94,7 @@ class _Relay(TaskInput):
     def parts(self, write: PartWriter) -> Iterator[tuple[BinaryIO, Any]]:
         finished: dict[int, tuple[Path, Any]] = {}
         following = 0
-        for part, outcome in self._pool.map(_DoPart(write), self._spooled()):
+        for part, outcome in self._pool.map(_DoPart(write), self._spooled(), ahead=True):
             delete(part.path)
             finished[part.number] = outcome
             while following in finished:

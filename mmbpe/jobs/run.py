@@ -87,15 +87,34 @@ class Job:
 
     def run(self, work: Work, policy: Policy, bytes_left: int | None) -> None:
         workers = max(self.pool.shares.workers, policy.least_workers_planned)
-        with self.progress(policy.label):
-            for pieces, done in self._done(work, policy, workers, bytes_left):
-                policy.accept(pieces, done)
+        accepted: list[Done] = []
+
+        def commit() -> None:
+            finished, accepted[:] = accepted[:], []
+            if finished:
                 with self.journal.opened():
-                    self.journal.commit(done.output, done.rows)
-                if done.failure:
-                    raise done.failure
-                for piece in pieces:
-                    piece.source.discard()
+                    self.journal.commit((done.output, done.rows) for done in finished)
+
+        with self.progress(policy.label):
+            try:
+                for pieces, done in self._done(work, policy, workers, bytes_left):
+                    policy.accept(pieces, done)
+                    accepted.append(done)
+                    if done.failure:
+                        raise done.failure
+                    for piece in pieces:
+                        piece.source.discard()
+                    # A commit waits for the disk, so tasks that finish meanwhile share the next.
+                    has_more = self._plans_quickly and self.pool.has_results_waiting
+                    if len(accepted) >= workers or not has_more:
+                        commit()
+            finally:
+                commit()
+
+    @property
+    def _plans_quickly(self) -> bool:
+        """The next task of a stream may be long in coming."""
+        return self.total_bytes is not None
 
     def _done(
         self, work: Work, policy: Policy, workers: int, bytes_left: int | None
@@ -110,7 +129,8 @@ class Job:
                 else:
                     yield piece
 
-        yield from pool.map(work, group_pieces(others(), bytes_left, workers, policy.wave_share))
+        tasks = group_pieces(others(), bytes_left, workers, policy.wave_share)
+        yield from pool.map(work, tasks, ahead=self._plans_quickly)
         for piece in large:
             done = relayed(work, piece, pool)
             yield from [([piece], done)] if done else pool.map(work, [[piece]])

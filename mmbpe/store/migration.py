@@ -96,8 +96,8 @@ class _Ledger:
                 totals[task].update(files=1, digests=file["digest"])
                 yield from rows_of([*self._entries(file, task)])
 
-        journal.commit(sealed := Output(_SEALED_TASK, "", 0, {}), entries())
-        journal.commit(sealed._replace(facts={"generation": -1, **totals[_SEALED_TASK]}), [])
+        journal.commit([(sealed := Output(_SEALED_TASK, "", 0, {}), entries())])
+        journal.commit([(sealed._replace(facts={"generation": -1, **totals[_SEALED_TASK]}), [])])
         by_file = defaultdict(list)
         for unit in units:
             by_file[unit["file"]].append(unit)
@@ -105,7 +105,7 @@ class _Ledger:
         for number, group in by_file.items():
             output = self._spill(group, firsts[number], state["generation"], scratch)
             output.facts.update(totals[output.task])
-            journal.commit(output, [])
+            journal.commit([(output, [])])
         journal.write_note(SEALED, {name: state[name] for name in ("generation", "chunks", "read")})
         return int(state["generation"])
 

@@ -106,7 +106,7 @@ def test_killed_workers_change_no_byte(cluster, large_text, tmp_path, monkeypatc
     run, graves = RayPool._run, tmp_path / "graves"
     graves.mkdir()
 
-    def run_with_a_death(pool, job, tasks):
+    def run_with_a_death(pool, job, tasks, ahead):
         grave = graves / type(job.job).__name__
 
         def die_once(_amount):
@@ -118,7 +118,7 @@ def test_killed_workers_change_no_byte(cluster, large_text, tmp_path, monkeypatc
             with progress.listening(die_once):
                 return job(task)
 
-        return run(pool, dying_midway, tasks)
+        return run(pool, dying_midway, tasks, ahead)
 
     monkeypatch.setattr(RayPool, "_run", run_with_a_death)
     outcomes = []
@@ -161,7 +161,7 @@ def test_an_attempt_that_was_given_up_spoils_nothing(large_text, tmp_path, monke
     expected = trained(tmp_path / "calm")
     stragglers = {}
 
-    def run_with_stragglers(_pool, job, tasks):
+    def run_with_stragglers(_pool, job, tasks, _ahead):
         done = [(task, job(task)) for task in tasks]
         for old_job, task in stragglers.get(type(job.job), []):
             old_job(task)

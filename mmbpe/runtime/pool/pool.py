@@ -30,20 +30,28 @@ class Pool(ABC):
         """What the driver may allocate beyond the least that the job needs there."""
         return self.shares.driver - self._needs.driver
 
+    @property
+    def has_results_waiting(self) -> bool:
+        """Whether the running `map` is known to have another task finished."""
+        return False
+
     def map(
-        self, job: Callable[[Task], Result], tasks: Iterable[Task]
+        self, job: Callable[[Task], Result], tasks: Iterable[Task], *, ahead: bool = False
     ) -> Iterator[tuple[Task, Result]]:
         """Yield `(task, job(task))` for each task, in the order that they finish.
 
-        `tasks` is drawn only as workers fall idle. A worker keeps its copy of `job` between tasks,
-        so a job may hold tables. A task must be safe to run again: that happens when it needs more
-        memory, or when a cluster loses its worker. When a task or `tasks` raises, the tasks under
-        way are still yielded before the error. When a task needs more than the budget, all tasks
-        that fit are, so that the error can name a budget that does for the whole job.
+        `tasks` is drawn only as workers fall idle. With `ahead`, one more for each worker may be,
+        so that none waits while the caller deals with a result.
+
+        A worker keeps its copy of `job` between tasks, so a job may hold tables. A task must be
+        safe to run again: that happens when it needs more memory, or when a cluster loses its
+        worker. When a task or `tasks` raises, the tasks under way are still yielded before the
+        error. When a task needs more than the budget, all tasks that fit are, so that the error can
+        name a budget that does for the whole job.
         """
         feed = _Feed(iter(tasks))
         while True:
-            yield from self._until_setback(job, feed)
+            yield from self._until_setback(job, feed, ahead)
             if not feed.setbacks:
                 return
             needs = feed.take_shortfalls(self._needs)
@@ -69,11 +77,11 @@ class Pool(ABC):
         raise Error(f"Memory was short {needs.reason}, and is free now. Run the command again.")
 
     def _until_setback(
-        self, job: Callable[[Task], Result], feed: "_Feed[Task]"
+        self, job: Callable[[Task], Result], feed: "_Feed[Task]", ahead: bool = False
     ) -> Iterator[tuple[Task, Result]]:
         guarded = _Guarded(job, self.shares)
         measured = profiles.measuring(guarded, on_cluster=self._options.ray is not None)
-        for task, reported in self._run(measured, feed):
+        for task, reported in self._run(measured, feed, ahead):
             outcome = profiles.collected(reported)
             if isinstance(outcome, Exception):
                 feed.setbacks.append(outcome)
@@ -103,7 +111,7 @@ class Pool(ABC):
 
     @abstractmethod
     def _run(
-        self, job: Callable[[Task], Result], tasks: Iterator[Task]
+        self, job: Callable[[Task], Result], tasks: Iterator[Task], ahead: bool
     ) -> Iterator[tuple[Task, Result | Exception]]:
         """Run every task that `tasks` gives. A lost worker is an exception among the outcomes."""
 

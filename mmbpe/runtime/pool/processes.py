@@ -11,16 +11,18 @@ import queue
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmbpe.errors import Error
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import Needs, Shares, share_machine, why_fewer_workers
 from mmbpe.runtime.interrupts import next_from
 from mmbpe.runtime.pool.forks import Fork, can_fork
+from mmbpe.runtime.pool.handout import Handout
 from mmbpe.runtime.pool.pool import Pool, Result, Task
 from mmbpe.runtime.pool.worker import Message, send_pickled, serve
 from mmbpe.runtime.profiling import profiles
@@ -53,21 +55,35 @@ def _new_process() -> "Fork | subprocess.Popen[bytes]":
     )
 
 
+class _Request(NamedTuple):
+    task: Any
+    pickled: bytes
+
+
+class _Reply(NamedTuple):
+    request: _Request | None  # None for progress, and for the death of an idle worker
+    body: Any
+    is_death: bool = False
+
+
 class _Worker:
-    def __init__(self, inbox: "queue.SimpleQueue[tuple[_Worker, Message, Any]]") -> None:
+    def __init__(
+        self, handout: Handout["_Worker", _Request], inbox: "queue.SimpleQueue[_Reply]"
+    ) -> None:
         self.process = _new_process()
         assert self.process.stdin and self.process.stdout
         self._requests, self._replies = self.process.stdin, self.process.stdout
-        self._inbox = inbox
+        self._handout, self._inbox = handout, inbox
+        handout.free(self)
 
     def listen(self) -> None:
         threading.Thread(target=self._forward_replies, daemon=True).start()
 
-    def send(self, kind: Message, body: object) -> None:
-        self.send_pickled(kind, pickle.dumps(body, pickle.HIGHEST_PROTOCOL))
+    def begin(self, request: _Request) -> None:
+        self.send_pickled(Message.TASK, request.pickled)
 
     def send_pickled(self, kind: Message, body: bytes) -> None:
-        with suppress(OSError):  # the other thread reports the death
+        with suppress(OSError, ValueError):  # it is dead, or stopped
             send_pickled(self._requests, kind, body)
 
     def stop(self) -> None:
@@ -81,9 +97,11 @@ class _Worker:
             with suppress(EOFError, pickle.UnpicklingError), self._replies:
                 while True:
                     kind, body = pickle.load(self._replies)
-                    self._inbox.put((self, kind, pickle.loads(body)))
+                    body = pickle.loads(body)
+                    done = self._handout.free(self) if kind is Message.OUTCOME else None
+                    self._inbox.put(_Reply(done, body))
         finally:
-            self._inbox.put((self, Message.OUTCOME, self._death()))
+            self._inbox.put(_Reply(self._handout.lose(self), self._death(), is_death=True))
 
     def _death(self) -> Error:
         self.process.kill()
@@ -99,10 +117,15 @@ class ProcessPool(Pool):
     """Worker processes, or the driver itself where the budget or the job allows only one worker."""
 
     def __init__(self, options: RunOptions, needs: Needs) -> None:
-        self._inbox: queue.SimpleQueue[tuple[_Worker, Message, Any]] = queue.SimpleQueue()
         self._started: list[_Worker] = []
         self._workers_before = 0
         super().__init__(options, needs)
+
+    @property
+    def has_results_waiting(self) -> bool:
+        while not self._inbox.empty():
+            self._take(self._inbox.get())
+        return bool(self._finished)
 
     def stop(self) -> None:
         for worker in self._started:
@@ -112,47 +135,55 @@ class ProcessPool(Pool):
 
     def _start(self, needs: Needs) -> Shares:
         self.stop()
-        self._inbox = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
+        self._handout = Handout(_Worker.begin)
+        self._finished: deque[_Reply] = deque()
         shares = share_machine(self._options, needs)
         if shares.workers != self._workers_before:
             self._workers_before = shares.workers
             if why := why_fewer_workers(self._options, needs, shares.workers):
                 log.info(why)
         while shares.workers > 1 and len(self._started) < shares.workers:
-            self._started.append(_Worker(self._inbox))
+            self._started.append(_Worker(self._handout, self._inbox))
         for worker in self._started:  # only now, since a process with threads is not forked
             worker.listen()
         return shares
 
     def _run(
-        self, job: Callable[[Task], Result], tasks: Iterator[Task]
+        self, job: Callable[[Task], Result], tasks: Iterator[Task], ahead: bool
     ) -> Iterator[tuple[Task, Result | Exception]]:
         if not self._started:
             yield from ((task, job(task)) for task in tasks)
             return
-        running: dict[_Worker, Task] = {}
+        most, under_way = len(self._started) * (2 if ahead else 1), 0
 
-        def employ(worker: _Worker) -> None:
-            for task in islice(tasks, 1):
-                running[worker] = task
-                worker.send(Message.TASK, task)
+        def fill() -> None:
+            nonlocal under_way
+            for task in islice(tasks, most - under_way):
+                self._handout.offer(_Request(task, pickle.dumps(task, pickle.HIGHEST_PROTOCOL)))
+                under_way += 1
 
+        self._send_job(job)
+        fill()  # they load the job while the first tasks are planned
+        while under_way:
+            while not self.has_results_waiting:
+                self._take(next_from(self._inbox))
+            request, outcome, is_death = self._finished.popleft()
+            if request is None:  # it died while idle
+                raise outcome
+            under_way -= 1 + (self._handout.withdraw() if is_death else 0)
+            if not profiles.failed(outcome):
+                fill()  # before the driver turns to the result
+            yield request.task, outcome
+        self._send_job(None)  # frees what the job holds
+
+    def _send_job(self, job: object) -> None:
         pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)  # once, since it may hold a vocabulary
         for worker in self._started:
             worker.send_pickled(Message.JOB, pickled)
-        del pickled
-        for worker in self._started:  # they load the job while the first tasks are planned
-            employ(worker)
-        while running:
-            worker, kind, body = next_from(self._inbox)
-            if kind is Message.PROGRESS:
-                progress.advance(body)
-                continue
-            if worker not in running:  # it died while idle
-                raise body
-            task = running.pop(worker)
-            if not profiles.failed(body):
-                employ(worker)  # before the driver turns to the result
-            yield task, body
-        for worker in self._started:
-            worker.send(Message.JOB, None)  # frees what the job holds
+
+    def _take(self, reply: _Reply) -> None:
+        if reply.request or reply.is_death:
+            self._finished.append(reply)
+        else:
+            progress.advance(reply.body)

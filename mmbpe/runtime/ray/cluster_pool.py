@@ -61,8 +61,9 @@ class RayPool(Pool):
         return shares
 
     def _run(
-        self, job: Callable[[Task], Result], tasks: Iterator[Task]
+        self, job: Callable[[Task], Result], tasks: Iterator[Task], ahead: bool
     ) -> Iterator[tuple[Task, Result | Exception]]:
+        """Nothing is drawn `ahead`: Ray would run it at once, on more workers than allowed."""
         self.stop()  # what a map left that was not read to its end
         stored = ray.put(_pickled(job))
         entry = self._entry.options(memory=self._task_memory)

@@ -1,0 +1,71 @@
+"""Workers go on while the driver deals with a result."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+import mmbpe
+from mmbpe.jobs.journal import Journal
+from mmbpe.runtime.budget import Needs
+from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.run_options import RunOptions
+from mmbpe.runtime.sizes import MIB
+
+NEEDS = Needs(driver=10 * MIB, tables=10 * MIB, reserve=10 * MIB)
+
+
+def wait_until(is_so):
+    deadline = time.monotonic() + 60
+    while not is_so():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(("ahead", "begun"), [(False, 3), (True, 5)])
+def test_the_tasks_that_were_drawn_run_without_the_caller(tmp_path, ahead, begun):
+    paths = [tmp_path / str(number) for number in range(8)]
+    tasks = iter(paths)
+    with start_workers(RunOptions(workers=2), NEEDS) as pool:
+        results = pool.map(Path.touch, tasks, ahead=ahead)
+        first, _ = next(results)
+        assert tasks.__length_hint__() == len(paths) - begun
+        wait_until(lambda: all(path.exists() for path in paths[:begun]))
+        wait_until(lambda: pool.has_results_waiting)
+        assert sorted([first, *(path for path, _ in results)]) == paths
+        assert not pool.has_results_waiting
+
+
+def test_tasks_that_wait_for_dead_workers_end_in_an_error():
+    with (
+        pytest.raises(mmbpe.Error, match="worker process died with status 3"),
+        start_workers(RunOptions(workers=2), NEEDS) as pool,
+    ):
+        list(pool.map(os._exit, [3] * 8, ahead=True))
+
+
+def test_tasks_that_finish_during_a_commit_share_the_next(tmp_path, monkeypatch):
+    corpus = tmp_path / "corpus.txt"
+    corpus.write_text(("one two three " * 70 + "\n") * 50_000)
+    commit, sizes = Journal.commit, []
+
+    def slow_commit(journal, tasks):
+        sizes.append(len(tasks := list(tasks)))
+        scratch = next(tmp_path.glob("cache/shared/builds/*/"))
+        if len(sizes) == 1:  # the four tasks under way each write a file, beside the driver's one
+            wait_until(lambda: len(list(scratch.iterdir())) == 5)
+        commit(journal, tasks)
+
+    store = mmbpe.ingest(texts=["one two three"] * 2, output=tmp_path / "store")
+    tokenizer = mmbpe.train(store, vocab_size=264)
+    monkeypatch.setattr(Journal, "commit", slow_commit)
+    options = {"lines": True, "add_eos": False, "cache_dir": tmp_path / "cache", "workers": 2}
+    cache = mmbpe.encode(corpus, tokenizer, **options)
+    assert max(sizes) > 1
+    assert len(cache) == 50_000
+    (cache.path / "manifest.json").unlink()
+    commits = len(sizes)
+    with pytest.warns(mmbpe.DataWarning, match="made again"):
+        assert len(mmbpe.encode(corpus, tokenizer, **options)) == 50_000
+    assert len(sizes) == commits  # every task was in the journal
