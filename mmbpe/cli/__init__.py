@@ -23,6 +23,8 @@ def commands() -> None:
 def main() -> None:
     # mmbpe multiplies no matrices, and starting BLAS threads takes longer than importing numpy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # pyarrow starts a thread for an allocator that goes unused, and then no worker can be forked.
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
     interpreter.take_over()
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows a pipe has a code page, not UTF-8
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -32,6 +32,7 @@ from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
 _LISTING_BYTES = 8 * MIB
+_ARROW_MODULES = ("mmbpe.corpus.formats.parquet", "pyarrow.parquet")  # ours picks the allocator
 _FILES_SAMPLED = 32  # and then each whose number is a power of two, since every shard reads them
 _FILES_PLANNED_AHEAD = 3
 _DEFAULT_RUN = RunOptions()
@@ -139,6 +140,7 @@ class Corpus:
             driver=own_needs.driver + planning_memory + clients,
             copied=own_needs.copied + clients,
             reserve=ORDINARY_BYTES + ARROW_BYTES * needs_arrow + clients,
+            imports=_ARROW_MODULES * plans_with_arrow,
             reason="for reading Parquet or Arrow" if needs_arrow else "",
         )
         with alone_in_budget(run, needs):

@@ -24,6 +24,7 @@ class Needs:
     reserve: int = 0  # in each worker, for what the input dictates: see `claim`
     copied: int = 0  # the part of `driver` that `tables` counts again, and a lone worker shares
     shared: int = 0  # the part of a worker process that is the driver's own pages
+    imports: tuple[str, ...] = ()  # what the driver loads before it forks, so that no worker has to
     most_workers: int | None = None  # as many as the job can keep busy
     reason: str = ""  # what makes the need unusual, as in "for the pages of a.parquet"
 

@@ -90,3 +90,19 @@ def test_a_fork_that_dies_is_an_error(tmp_path):
         assert not psutil.Process().children()
     """
     assert "worker process died with status 3" in printed_by(script, tmp_path)
+
+
+def test_the_command_forks_workers_that_have_pyarrow_already(tmp_path):
+    script = """
+        import pyarrow, pyarrow.parquet
+        table = pyarrow.table({"text": [os.urandom(500).hex() for _ in range(20_000)]})
+        pyarrow.parquet.write_table(table, "a.parquet", row_group_size=1000, compression="none")
+    """
+    printed_by(script, tmp_path)
+    script = """
+        from mmbpe.cli import main
+        os.register_at_fork(before=lambda: print("pyarrow.parquet" in sys.modules, flush=True))
+        sys.argv[1:] = ["ingest", "a.parquet", "-o", "store", "--workers", "2", "--quiet"]
+        main()
+    """
+    assert printed_by(script, tmp_path).split()[:2] == ["True", "True"]

@@ -14,6 +14,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from importlib import import_module
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -143,6 +144,9 @@ class ProcessPool(Pool):
             self._workers_before = shares.workers
             if why := why_fewer_workers(self._options, needs, shares.workers):
                 log.info(why)
+        if shares.workers > 1 and can_fork():
+            for module in needs.imports:
+                import_module(module)
         while shares.workers > 1 and len(self._started) < shares.workers:
             self._started.append(_Worker(self._handout, self._inbox))
         for worker in self._started:  # only now, since a process with threads is not forked
