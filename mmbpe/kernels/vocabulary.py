@@ -48,6 +48,8 @@ class Vocabulary:
         """If not, no longer token that holds the pair is within them either."""
         if not self.spellings[key >> ID_BITS] or not self.spellings[key & ID_MASK]:
             return False
+        if self.most_bytes == self.most_words == UNLIMITED and not self.forbidden:
+            return True
         token = self.spelling(key)
         if self.most_bytes != UNLIMITED and len(token) > self.most_bytes:
             return False

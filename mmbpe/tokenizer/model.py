@@ -145,20 +145,6 @@ class Model(PickledWithoutCaches):
         """By id, in characters."""
         return np.fromiter(map(length_hint, self.names), np.int32, self.vocab_size)  # 0 for None
 
-    def vocabulary_slices(self) -> Iterator[dict[str, int]]:
-        """`vocabulary()` a little at a time, so that no copy of all the names is made."""
-        for part in short_slices(self.name_lengths):
-            named = enumerate(self.names[part], part.start)
-            if ids := {name: id_ for id_, name in named if name is not None}:
-                yield ids
-
-    def merge_slices(self) -> Iterator[list[str]]:
-        """The merges by name, a little at a time: left, right, left, right..."""
-        names: Any = self.names
-        merges = self.bpe().merges
-        for part in short_slices(self.name_lengths[merges[:, 2]]):
-            yield list(map(names.__getitem__, merges[part, :2].ravel().tolist()))
-
     def alphabet(self) -> Alphabet:
         codes = list(map(ord, self.character_ids))
         size = 0 if self.unit == "byte" else max(codes, default=0) + 1

@@ -11,7 +11,7 @@ from mmbpe.runtime.files import atomic_write
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.profiling.gauge import MemoryGauge
 
-_MERGES_IN_A_BUCKET = 500
+MERGES_IN_A_BUCKET = 500
 
 
 class Report:
@@ -49,10 +49,11 @@ class Report:
             {"round": len(self.rounds) + 1, **figures, **_totals(phases), "phases": phases}
         )
 
-    def note_merge(self, merges: int, count: int) -> None:
+    def note_merges(self, new: int, merges: int, count: int) -> None:
+        """`merges` counts the `new` ones too, which do not pass the end of a bucket."""
         self._last_merge = merges, count
-        self._in_bucket += 1
-        if merges % _MERGES_IN_A_BUCKET == 0:
+        self._in_bucket += new
+        if merges % MERGES_IN_A_BUCKET == 0:
             self.close_bucket()
 
     def close_bucket(self) -> None:

@@ -126,15 +126,15 @@ def test_tables_that_overflow_and_workers_change_nothing(stores, texts, monkeypa
 @pytest.mark.parametrize("stop_at", [40, 200])
 def test_a_stopped_run_goes_on(stores, dev, tmp_path, monkeypatch, caplog, stop_at):
     options = {"parity": True, "parity_dev": dev, "global_merges": 60, "work_dir": tmp_path}
-    calm, note = mmbpe.train(stores, vocab_size=600, **options), Rounds._note_merge
+    calm, note = mmbpe.train(stores, vocab_size=600, **options), Rounds._note_merges
 
-    def until_then(self, key, count):
-        if len(self.learned) == stop_at:
+    def until_then(self, keys, counts):
+        if len(self.learned) + len(keys) > stop_at:
             raise KeyboardInterrupt
-        note(self, key, count)
+        note(self, keys, counts)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Rounds, "_note_merge", until_then)
+        patch.setattr(Rounds, "_note_merges", until_then)
         mmbpe.train(stores, vocab_size=600, hot_pairs=20, **options)
     caplog.set_level("INFO", "mmbpe")
     text = dev[0].read_bytes()

@@ -31,15 +31,15 @@ def stop(train, tmp_path, monkeypatch):
     """Stops a run after some merges, and gives its work folder."""
 
     def after(merges, **options):
-        note = Rounds._note_merge
+        note = Rounds._note_merges
 
-        def until_then(self, key, count):
-            if len(self.learned) == merges:
+        def until_then(self, keys, counts):
+            if len(self.learned) + len(keys) > merges:
                 raise KeyboardInterrupt
-            note(self, key, count)
+            note(self, keys, counts)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Rounds, "_note_merge", until_then)
+            patch.setattr(Rounds, "_note_merges", until_then)
             train(**options)
         return next(tmp_path.glob(".mmbpe-train-*/checkpoint.json")).parent
 

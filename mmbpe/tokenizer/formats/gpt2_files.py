@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mmbpe.errors import Error
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
+from mmbpe.tokenizer.formats.long_lists import merge_pairs, vocabulary_members, without_first_comma
 from mmbpe.tokenizer.formats.named_vocabulary import (
     Malformed,
     joined_merges,
@@ -17,7 +18,7 @@ from mmbpe.tokenizer.formats.named_vocabulary import (
     names_by_id,
     reading,
 )
-from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.model import Model, short_slices
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.token_names import BYTE_NAMES, BYTE_NAMES_IN_GPT2_ORDER, FALLBACK_NAMES, Unit
 
@@ -60,19 +61,17 @@ def read_gpt2_files(
 
 
 def vocab_to_json(model: Model) -> Iterator[bytes]:
-    for number, ids in enumerate(model.vocabulary_slices()):
-        members = json.dumps(ids, ensure_ascii=False, separators=(",", ":"))[1:-1]
-        yield f"{',' if number else '{'}{members}".encode()
-    yield b"}"
+    return chain([b"{"], without_first_comma(vocabulary_members(model, b",", b":")), [b"}"])
 
 
 def merges_to_text(model: Model) -> Iterator[bytes] | None:
     """None if a merge holds a space or a line end, which the format cannot."""
-    for text in map("".join, model.merge_slices()):
+    merged = model.bpe().merges[:, 2]
+    for part in short_slices(model.name_lengths[merged]):
+        text = "".join(model.names[id_] or "" for id_ in merged[part].tolist())
         if " " in text or "\n" in text or "\r" in text:
             return None
-    lines = (("%s %s\n" * (len(parts) // 2) % (*parts,)).encode() for parts in model.merge_slices())
-    return chain([b"#version: 0.2\n"], lines)
+    return chain([b"#version: 0.2\n"], merge_pairs(model, (b"", b" ", b"\n"), quoted=False))
 
 
 def _implied_ids(merged: list[str], added: dict[int, AddedToken]) -> dict[str, int]:

@@ -22,6 +22,7 @@ from mmbpe.tokenizer.formats.hf_rules_writer import (
     pre_tokenizer_json,
 )
 from mmbpe.tokenizer.formats.json_stream import JsonStream, json_stream
+from mmbpe.tokenizer.formats.long_lists import merge_pairs, vocabulary_members, without_first_comma
 from mmbpe.tokenizer.formats.named_vocabulary import (
     Malformed,
     Unsupported,
@@ -187,8 +188,7 @@ def model_to_json(model: Model) -> Iterator[bytes]:
         }
     )
     yield settings.removesuffix(_MODEL_END)
-    lists = _vocab_and_merges(model) if is_bpe else hf_unigram.vocab_text(model)
-    yield from (text.encode(errors="backslashreplace") for text in lists)
+    yield from _vocab_and_merges(model) if is_bpe else map(str.encode, hf_unigram.vocab_text(model))
     yield _MODEL_END
 
 
@@ -205,18 +205,15 @@ def _bpe_settings(model: Model) -> Json:
     }
 
 
-def _vocab_and_merges(model: Model) -> Iterator[str]:
+def _vocab_and_merges(model: Model) -> Iterator[bytes]:
     """As `json_bytes` would lay them out, which is slow: `json` indents in pure Python."""
-    yield ',\n    "vocab": {'
+    yield b',\n    "vocab": {'
     # With the added tokens, or Hugging Face would number those anew.
-    for number, ids in enumerate(model.vocabulary_slices()):
-        yield ",\n      " if number else "\n      "
-        yield json.dumps(ids, ensure_ascii=False, separators=(",\n      ", ": "))[1:-1]
-    yield '\n    },\n    "merges": ['
-    for number, parts in enumerate(model.merge_slices()):
-        layout = ",\n      [\n        %s,\n        %s\n      ]" * (len(parts) // 2)
-        yield layout[not number :] % (*map(json.encoder.encode_basestring, parts),)
-    yield "\n    ]" if len(model.bpe().merges) else "]"
+    yield from without_first_comma(vocabulary_members(model, b",\n      ", b": "))
+    yield b'\n    },\n    "merges": ['
+    layout = b",\n      [\n        ", b",\n        ", b"\n      ]"
+    yield from without_first_comma(merge_pairs(model, layout, quoted=True))
+    yield b"\n    ]" if len(model.bpe().merges) else b"]"
 
 
 def _refuse_what_changes_ids(document: Json, path: Path) -> None:

@@ -29,9 +29,9 @@ class Learned:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def add(self, key: int, count: int) -> None:
-        self.keys.append(key)
-        self.counts.append(count)
+    def add(self, keys: list[int], counts: list[int]) -> None:
+        self.keys.extend(keys)
+        self.counts.extend(counts)
 
     def pairs(self, start: int = 0, end: int | None = None) -> Int32s:
         """Rows of left and right id."""

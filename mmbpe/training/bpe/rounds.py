@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mmbpe.kernels.learner import BYTES_PER_RECORD, BYTES_PER_SYMBOL
+from mmbpe.kernels.learner import BYTES_PER_RECORD, BYTES_PER_SYMBOL, Learner
 from mmbpe.kernels.pair_heap import LAST_KEY
+from mmbpe.kernels.parity_learner import ParityLearner
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import Shares, within
@@ -29,13 +30,13 @@ from mmbpe.training.bpe.summing import Summed, combine, summed_in_workers
 from mmbpe.training.bpe.token_room import TokenRoom
 from mmbpe.training.bpe.word_files import portions_of
 from mmbpe.training.languages import Languages
-from mmbpe.training.report import Report
+from mmbpe.training.report import MERGES_IN_A_BUCKET, Report
 from mmbpe.training.weighted_chunks import WeightedChunk
 from mmbpe.training.workspace import Workspace, vocabulary_copy_memory
 
 _MEMORY_TO_RECORDS = 3  # at the least
 _RECORDS_PER_HOT_PAIR, _LEAST_RECORDS = 3, 4096
-_MERGES_BETWEEN_CLOCK_READINGS = 256
+_MERGES_NOTED_AT_ONCE = MERGES_IN_A_BUCKET // 2
 _FIRST_HOT_PAIRS = 128
 _LEAST_SYMBOLS_WORTH_A_ROUND = 2 << 20
 _LEAST_SYMBOLS_WORTH_A_SIEVE = 8 << 20
@@ -61,7 +62,7 @@ class Rounds:
 
     def __post_init__(self) -> None:
         for key in self.learned.keys:
-            self.room.add(self.vocabulary.spellings[self.vocabulary.add(key)])
+            self.room.add([self.vocabulary.spellings[self.vocabulary.add(key)]])
         self._symbols = sum(each.chunk.symbols for each in self.sources)  # when last counted
         self._may_sift = self._symbols >= _LEAST_SYMBOLS_WORTH_A_SIEVE
         self._cuts: dict[Path, Path] = {}  # of the last round, by the stem that begins a portion
@@ -127,7 +128,7 @@ class Rounds:
         if len(self.learned) == before and not slack:
             # Not even the best pair's fragments fit. Its count is exact, so it is next anyway.
             self.vocabulary.add(best.key)
-            self._note_merge(best.key, best.frequency)
+            self._note_merges([best.key], [best.frequency])
             self._drop_cuts()  # it may cross them
             ran_out = False
         if self._meant_to_finish and hot == tried and 2 * (len(self.learned) - before) < left:
@@ -242,18 +243,35 @@ class Rounds:
     def _merge(self, fragments: Summed, floors: list[CountedPair]) -> bool:
         """Returns whether it stopped because no pair beats the floor."""
         learner = self._chooser.learner(fragments, floors)
-        while len(self.vocabulary) < self._size and learner.records() <= self._most_records:
-            if (key := learner.step()) < 0:
-                return True
-            self._note_merge(key, learner.last_count)
-            if self.room.ends_round:
-                break
-            if len(self.vocabulary) % _MERGES_BETWEEN_CLOCK_READINGS == 0:
-                self.learned.save_if_due(self.place.checkpoint)
+        while (left := self._size - len(self.vocabulary)) > 0:
+            # Noting takes longer than most merges, so it is done for many at once.
+            most = min(left, _MERGES_NOTED_AT_ONCE - len(self.learned) % _MERGES_NOTED_AT_ONCE)
+            keys, counts, ran_out = self._some_merges(learner, most)
+            self._note_merges(keys, counts)
+            if len(keys) < most or self.room.left_in_round < 0:
+                return ran_out
+            self.learned.save_if_due(self.place.checkpoint)
         return False
 
-    def _note_merge(self, key: int, count: int) -> None:
-        self.room.add(self.vocabulary.spellings[-1])
-        self.learned.add(key, count)
-        progress.advance(1)
-        self.report.note_merge(len(self.learned), count)
+    def _some_merges(
+        self, learner: Learner | ParityLearner, most: int
+    ) -> tuple[list[int], list[int], bool]:
+        """Their keys and counts, and whether no pair beats the floor. Memory may end them early."""
+        keys: list[int] = []
+        counts: list[int] = []
+        spellings, room = self.vocabulary.spellings, self.room.left_in_round
+        while len(keys) < most and room >= 0 and learner.records() <= self._most_records:
+            if (key := learner.step()) < 0:
+                return keys, counts, True
+            keys.append(key)
+            counts.append(learner.last_count)
+            room -= len(spellings[-1])
+        return keys, counts, False
+
+    def _note_merges(self, keys: list[int], counts: list[int]) -> None:
+        """Of the last tokens of the vocabulary."""
+        if keys:
+            self.room.add(self.vocabulary.spellings[-len(keys) :])
+            self.learned.add(keys, counts)
+            progress.advance(len(keys))
+            self.report.note_merges(len(keys), len(self.learned), counts[-1])

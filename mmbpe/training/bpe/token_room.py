@@ -25,17 +25,18 @@ class TokenRoom:
         return self._memory - (covered - self._ordinary)
 
     @property
-    def ends_round(self) -> bool:
-        return self.size > self._round_ends_at
+    def left_in_round(self) -> int:
+        """Bytes of tokens. The token that takes more is the round's last."""
+        return min(self._round_ends_at, self._most) - self.size
 
-    def add(self, token: bytes) -> None:
-        self.size += len(token)
-        self._tokens += 1
+    def add(self, tokens: list[bytes]) -> None:
+        self.size += sum(map(len, tokens))
+        self._tokens += len(tokens)
         if self.size > self._most:
             # No budget is named, since the tokens to come may be longer still.
             raise Error(
                 f"The memory budget is too small for tokens this long: after "
                 f"{counted(self._tokens, 'merge')} they hold {format_size(self.size)}, and the "
-                f"last one {format_size(len(token))}. They fit with --max-token-bytes "
+                f"last one {format_size(len(tokens[-1]))}. They fit with --max-token-bytes "
                 f"{self._most // self._vocab_size}; or give more --memory, and training goes on."
             )

@@ -101,7 +101,7 @@ class Trainer:
             self._learner = self._new_learner()
         if self.vocab_size >= MOST_IDS or (key := self._learner.step()) < 0:
             return None
-        self._learned.add(key, self._learner.last_count)
+        self._learned.add([key], [self._learner.last_count])
         ((left, right),) = self._learned.pairs(-1).tolist()
         spellings = self._learner.vocabulary.spellings
         return spellings[left], spellings[right]
