@@ -27,9 +27,9 @@ def status_of(child):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def killed_at_every_point(job, parent, kill, stride=1):
+def killed_at_every_point(job, parent, kill, stride=1, before=None):
     """Yield folders in which `job(folder)` was killed before its first file operation there,
-    before its second, and so on until it finishes."""
+    before its second, and so on until it finishes. `before(folder)` is never killed."""
 
     def run_until(point, folder):
         operations = itertools.count()
@@ -39,6 +39,8 @@ def killed_at_every_point(job, parent, kill, stride=1):
             if is_counted and next(operations) == point:
                 os.kill(os.getpid(), kill)
 
+        if before:
+            before(folder)
         sys.addaudithook(watch)
         job(folder)
 

@@ -106,10 +106,11 @@ class Job:
                         piece.source.discard()
                     # A commit waits for the disk, so tasks that finish meanwhile share the next.
                     has_more = self._plans_quickly and self.pool.has_results_waiting
-                    if len(accepted) >= workers or not has_more:
+                    if len(accepted) >= self.pool.shares.workers or not has_more:
                         commit()
-            finally:
+            except Exception:  # but not Ctrl-C, which may leave the journal's lock held
                 commit()
+                raise
 
     @property
     def _plans_quickly(self) -> bool:

@@ -56,8 +56,8 @@ def test_a_killed_command_leaves_no_worker_and_resumes(
     data.write_bytes(data.read_bytes() * (50_000_000 // data.stat().st_size))
     command = [*MMBPE, "encode", data, "-t", tokenizer_file, "--cache-dir", root, "--workers", "2"]
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    done = []  # a segment is committed before the next one appears
-    while len(done) < 2 and process.poll() is None:
+    done = []  # two workers' segments are committed before a third appears
+    while len(done) < 3 and process.poll() is None:
         done += set(root.glob("shared/*/segments/*")) - set(done)
         time.sleep(0.001)
     workers, written = process.children(), {path: path.stat().st_mtime_ns for path in done}

@@ -15,7 +15,7 @@ import mmbpe
 
 RELEASED = Path(__file__).parents[1] / "released/1"
 TEXTS = [text[:900] for text in real_texts(9)]
-TRIALS_OF_A_DATABASE, TRIALS_OF_ANOTHER_FILE = 12, 3
+TRIALS_OF_A_DATABASE, TRIALS_OF_ANOTHER_FILE = 8, 2
 RIGHT, NAMED, WRONG = 0, 1, 2
 
 

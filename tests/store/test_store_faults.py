@@ -53,13 +53,16 @@ def data(tmp_path, small_tasks):
 @pytest.mark.parametrize(("kill", "stride"), [(signal.SIGKILL, 1), (signal.SIGINT, 3)])
 @pytest.mark.parametrize("grows", [False, True])
 def test_a_kill_before_any_file_operation_loses_nothing(data, tmp_path, kill, stride, grows):
-    def job(folder):
+    def before(folder):
         if grows:
             ingest(data[0], folder)
+
+    def job(folder):
         return ingest(data, folder)
 
+    before(tmp_path / "calm")
     calm = job(tmp_path / "calm")
-    for folder in killed_at_every_point(job, tmp_path, kill, stride):
+    for folder in killed_at_every_point(job, tmp_path, kill, stride, before):
         try:
             assert counts_in(folder) in [EXPECTED, *[expected_counts(TEXTS[:2])] * grows]
         except mmbpe.Error as error:

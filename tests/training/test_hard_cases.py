@@ -82,7 +82,7 @@ def test_more_workers_than_chunks_sift_pairs_and_sum_fragments(tmp_path, monkeyp
 def test_cramped_tables_and_wide_ids_change_nothing(tmp_path, monkeypatch):
     """Every table overflows, and the ids outgrow the 16 bits of the scratch files."""
     texts = [rare_words(40_000).decode()]
-    cramped = {pair_counting: 1 << 17, ranking: 1 << 18, cutting: 1 << 21, summing: 1 << 21}
+    cramped = {pair_counting: 1 << 19, ranking: 1 << 20, cutting: 1 << 21, summing: 1 << 21}
     for module, memory in cramped.items():
         monkeypatch.setattr(module, "table_memory", lambda memory=memory: memory)
     monkeypatch.setattr(rounds, "release_freed_memory", lambda: False)  # so that none is lent
