@@ -111,6 +111,7 @@ class Job:
             except Exception:  # but not Ctrl-C, which may leave the journal's lock held
                 commit()
                 raise
+        commit()
 
     @property
     def _plans_quickly(self) -> bool:
