@@ -58,3 +58,10 @@ def peak_memory(*arguments, status=0):
         time.sleep(0.005)
     assert process.returncode == status
     return peak
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -7,6 +7,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u8
 
 from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.json_field import QUOTE, next_special
 
 
 def json_members(
@@ -44,13 +45,12 @@ def name_pairs(
 
 def _write_quoted(out: BytesWriter, name: str) -> None:
     data = name.encode()
-    for at in range(i64(len(data))):
-        if (byte := i64(data[at])) < 32 or byte == 34 or byte == 92:  # " and \ need escapes too
-            out.write(encode_basestring(name).encode())
-            return
-    out.append(34)
-    out.write(data)
-    out.append(34)
+    if next_special(data, 0) < len(data):
+        out.write(encode_basestring(name).encode())
+    else:
+        out.append(QUOTE)
+        out.write(data)
+        out.append(QUOTE)
 
 
 def _write_number(out: BytesWriter, number: i64) -> None:

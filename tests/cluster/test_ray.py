@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 from stores import files_in
-from support import real_texts, run_cli
+from support import real_texts, run_cli, wait_until
 
 import mmbpe
 from mmbpe.runtime import budget, progress
@@ -66,13 +66,6 @@ def cluster():
 
 def on(cluster, needs=NEEDS, **options):
     return start_workers(RunOptions(ray=cluster.address, **options), needs)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def is_gone(pid):

@@ -1,10 +1,10 @@
 """Workers go on while the driver deals with a result."""
 
 import os
-import time
 from pathlib import Path
 
 import pytest
+from support import wait_until
 
 import mmbpe
 from mmbpe.jobs.journal import Journal
@@ -14,13 +14,6 @@ from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
 NEEDS = Needs(driver=10 * MIB, tables=10 * MIB, reserve=10 * MIB)
-
-
-def wait_until(is_so):
-    deadline = time.monotonic() + 60
-    while not is_so():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(("ahead", "begun"), [(False, 3), (True, 5)])
