@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from released_inputs import texts_in
 from stores import counts_in, expected_counts, files_in, merges_of
 from support import run_cli
 
@@ -64,12 +65,6 @@ def test_plain_and_compressed_caches_open(first):
         run_cli("verify", path)
         cache = mmbpe.TokenCache.open(path)
         assert [ids.tolist() for ids in cache] == [[*tokenizer.encode(t), 0] for t in TEXTS]
-
-
-def texts_in(corpus):
-    lines = (corpus / "d.jsonl").read_text(encoding="utf-8").splitlines()
-    files = [path.read_text(encoding="utf-8") for path in sorted(corpus.glob("*.txt"))]
-    return files + [json.loads(line)["text"] for line in lines]
 
 
 def test_a_store_is_read_without_a_write(first):

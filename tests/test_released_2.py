@@ -1,0 +1,135 @@
+"""What 0.2.0 wrote still opens, and is still found. released/2 is never made again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import released_inputs
+import tokenizers
+import xxhash
+from click.testing import CliRunner
+from released_inputs import texts_in
+from stores import counts_in, expected_counts, files_in
+
+import mmbpe
+from mmbpe.cli import commands
+
+FROZEN = Path(__file__).parent / "released/2"
+FACTS, LOADERS, NAMES = (
+    json.loads((FROZEN / f"{name}.json").read_bytes()) for name in ("facts", "loaders", "names")
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
+
+
+@pytest.fixture
+def second(tmp_path):
+    """`store` and `stopped.store` are of inputs/folder, and the tokenizers of `store`."""
+    return Path(shutil.copytree(FROZEN, tmp_path / "2"))
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = Path(shutil.copytree(FROZEN / "inputs", tmp_path_factory.mktemp("2") / "inputs"))
+    released_inputs.write_long_files(folder)
+    return folder
+
+
+def cache_in(second, name):
+    return mmbpe.TokenCache.open(second / "caches" / FACTS["caches"][name])
+
+
+def test_every_file_is_sound(second):
+    folders = ["store", "groups/de", "groups/en", "bpe", "unigram", "portable"]
+    for folder in folders + [f"caches/{name}" for name in FACTS["caches"].values()]:
+        for command in ("verify", "info"):
+            assert CliRunner().invoke(commands, [command, str(second / folder)]).exit_code == 0
+
+
+def test_a_store_opens_and_grows(second):
+    folder = second / "inputs/folder"
+    assert counts_in(second / "store") == expected_counts(texts_in(folder))
+    grown = mmbpe.ingest(folder, second / "store", texts=["the dog"], pattern="gpt2")
+    assert counts_in(grown) == expected_counts([*texts_in(folder), "the dog"])
+
+
+def test_stores_by_language_open_and_grow(second):
+    path, more = second / "inputs/languages.jsonl", [{"text": "der Hund", "language": "de"}]
+    rows = released_inputs.rows_in(path) + more
+    stores = mmbpe.ingest(path, second / "groups", texts=more, pattern="gpt2", group_by="language")
+    assert {value: counts_in(store) for value, store in stores.items()} == {
+        value: expected_counts([row["text"] for row in rows if row["language"] == value])
+        for value in ("de", "en")
+    }
+
+
+def test_a_stopped_ingest_goes_on(second, small_tasks, caplog):
+    """It had counted three text files, and two pieces of the fourth file."""
+    with caplog.at_level("INFO"):
+        store = mmbpe.ingest(second / "inputs/folder", second / "stopped.store", pattern="gpt2")
+    assert "Skipped 3 files" in caplog.text
+    assert (counts_in(store), store.documents) == (counts_in(second / "store"), 150)
+
+
+def test_a_stopped_training_goes_on(second, caplog):
+    with caplog.at_level("INFO", "mmbpe"):
+        resumed = mmbpe.train(second / "store", vocab_size=300, work_dir=second / "work")
+    assert "Resuming after 12 merges" in caplog.text
+    assert resumed.fingerprint == mmbpe.train(second / "store", vocab_size=300).fingerprint
+
+
+@pytest.mark.parametrize("name", ["bpe", "unigram"])
+def test_a_tokenizer_opens(name):
+    ours = mmbpe.Tokenizer.load(FROZEN / name)
+    theirs = tokenizers.Tokenizer.from_file(str(FROZEN / name / "tokenizer.json"))
+    assert ours.fingerprint == FACTS["fingerprints"][name]
+    for text in texts_in(FROZEN / "inputs/folder"):
+        assert ours.encode(text, add_special_tokens=True) == theirs.encode(text).ids
+
+
+def test_a_plain_cache_opens_and_is_found(second):
+    tokenizer, folder = mmbpe.Tokenizer.load(second / "bpe"), second / "inputs/folder"
+    cache = cache_in(second, "plain")
+    before = files_in(cache.path)
+    assert [ids.tolist() for ids in cache] == [
+        [*tokenizer.encode(text), tokenizer.eos_id] for text in texts_in(folder)
+    ]
+    assert cache.source(149).record == 146
+    found = mmbpe.encode(folder, tokenizer, cache_dir=second / "caches", add_bos=False)
+    assert (found.path, files_in(cache.path)) == (cache.path, before)
+
+
+def test_a_chat_cache_and_its_export_open(second):
+    tokenizer = mmbpe.Tokenizer.load(second / "bpe")
+    chats = released_inputs.rows_in(second / "inputs/chats.jsonl")
+    answers = [
+        "".join(f"{message['content']}<|im_end|>" for message in chat["messages"][1::2])
+        for chat in chats
+    ]
+    for cache in (cache_in(second, "chat"), mmbpe.TokenCache.open(second / "portable")):
+        learned = [tokenizer.decode(ids[cache.loss_mask(n)]) for n, ids in enumerate(cache)]
+        assert learned == answers
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_goes_on_in_its_order(second, name):
+    saved = LOADERS[name]
+    loader = mmbpe.Loader([cache_in(second, each) for each in saved["caches"]], **saved["options"])
+    loader.load_state_dict(saved["state"])
+    for batch in saved["batches"]:
+        assert [part.tolist() for part in next(loader)] == batch
+
+
+@pytest.mark.parametrize("frozen", NAMES, ids=lambda frozen: json.dumps(frozen["call"]))
+def test_a_cache_keeps_its_name(frozen, inputs, tmp_path, monkeypatch):
+    call = {"add_bos": False} | frozen["call"]
+    if piece_bytes := call.pop("piece_bytes", None):
+        monkeypatch.setattr("mmbpe.corpus.reading.reading.PIECE_BYTES", piece_bytes)
+    cache = released_inputs.encode(call, inputs, FROZEN / "bpe", tmp_path, monkeypatch)
+    ids = xxhash.xxh3_64_hexdigest(cache.tokens[:].tobytes())
+    assert (cache.path.name, len(cache), ids) == (
+        frozen["name"],
+        frozen["documents"],
+        frozen["ids"],
+    )
