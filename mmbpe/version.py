@@ -1,3 +1,3 @@
 """The release number, where the build can read it without importing anything."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
