@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of
 from mmbpe.errors import Error, UsageError
 from mmbpe.jobs.shards import Shard, refuse_missing_shards, refuse_repeated_shards
-from mmbpe.loader.order import whole_weights
+from mmbpe.loader.order import integer_weights
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import json_checksum
 
@@ -22,7 +22,7 @@ class Mixture:
     """Without weights, all caches are one entry."""
 
     def __init__(self, entries: Entries, weights: Iterable[float] | None) -> None:
-        entries, weights = _apart(entries, weights)
+        entries, weights = _entries_and_weights(entries, weights)
         groups = [_opened(entry) for entry in entries]
         self.caches = [cache for group in groups for cache in group]
         if not self.caches:
@@ -42,7 +42,9 @@ class Mixture:
         )
 
 
-def _apart(entries: Any, weights: Iterable[float] | None) -> tuple[Any, Iterable[float] | None]:
+def _entries_and_weights(
+    entries: Any, weights: Iterable[float] | None
+) -> tuple[Any, Iterable[float] | None]:
     """The entries and their weights, which may come as a dict or as pairs."""
     if isinstance(weights, Mapping | set | frozenset):
         raise UsageError("weights takes a list. Or give the caches as {cache: weight, ...}.")
@@ -96,7 +98,7 @@ def _checked_weights(weights: Sequence[float], sources: int) -> list[int]:
         raise UsageError(f"weights must be finite numbers, none negative, not {weights}.")
     if not any(weights):
         raise UsageError("At least one of the weights must be above 0.")
-    return whole_weights(weights)
+    return integer_weights(weights)
 
 
 def _check_tokenizers(caches: Sequence[TokenCache]) -> None:

@@ -17,22 +17,22 @@ _GOLDEN = 0x9E3779B97F4A7C15
 _ALL_64 = (1 << 64) - 1
 
 
-def whole_weights(weights: Sequence[float]) -> list[int]:
+def integer_weights(weights: Sequence[float]) -> list[int]:
     """Weights as integers in nearly the same proportions. Only zero becomes zero."""
     exact = [Fraction(float(weight)) for weight in weights]
     total = sum(exact)
     return [max(round(weight * _WEIGHT_SCALE / total), weight > 0) for weight in exact]
 
 
-def deal(positions: Int64s, weights: Sequence[int]) -> Iterator[tuple[Int64s, Int64s]]:
+def interleave(positions: Int64s, weights: Sequence[int]) -> Iterator[tuple[Int64s, Int64s]]:
     """Share positions among sources. Yields for each source its indices into `positions`, and how
     many samples it had given before each.
 
     Of the first p positions, the first half of the sources gets `p * its weight // all weight`,
-    and each half is dealt out likewise. So every stretch of the order is close to the weights.
+    and each half is split likewise. So every stretch of the order is close to the weights.
     """
 
-    def dealt(
+    def split(
         indices: Int64s, draws: Int64s, weights: Sequence[int]
     ) -> Iterator[tuple[Int64s, Int64s]]:
         if len(weights) == 1 or not len(indices):
@@ -48,14 +48,14 @@ def deal(positions: Int64s, weights: Sequence[int]) -> Iterator[tuple[Int64s, In
             whole, remainder = (exact // total).astype(np.int64), (exact % total).astype(np.int64)
         before = periods * share + whole
         first = remainder + share >= total
-        yield from dealt(indices[first], before[first], weights[:half])
-        yield from dealt(indices[~first], (draws - before)[~first], weights[half:])
+        yield from split(indices[first], before[first], weights[:half])
+        yield from split(indices[~first], (draws - before)[~first], weights[half:])
 
-    return dealt(np.arange(len(positions), dtype=np.int64), positions, weights)
+    return split(np.arange(len(positions), dtype=np.int64), positions, weights)
 
 
 def shares_of(count: int, weights: Sequence[int]) -> list[int]:
-    """How many of the first `count` positions `deal` gives to each source."""
+    """How many of the first `count` positions `interleave` gives to each source."""
     if len(weights) == 1 or not count:
         return [count] * len(weights)
     half = len(weights) // 2
@@ -63,7 +63,7 @@ def shares_of(count: int, weights: Sequence[int]) -> list[int]:
     return shares_of(first, weights[:half]) + shares_of(count - first, weights[half:])
 
 
-def noise(count: int, *keys: int) -> Integers:
+def random_keys(count: int, *keys: int) -> Integers:
     """Random uint64 values that depend on `keys` alone."""
     state: Integers = np.zeros(1, np.uint64)
     for key in keys:

@@ -13,7 +13,7 @@ import numpy as np
 from mmbpe.cache.read.token_cache import TokenCache, runs_of
 from mmbpe.errors import Error
 from mmbpe.kernels.packing import pack
-from mmbpe.loader.order import noise, shuffled
+from mmbpe.loader.order import random_keys, shuffled
 from mmbpe.loader.rows import NO_LOSS, DataSplit, Rows, Sample
 from mmbpe.runtime.arrays import Int32s, Int64s, Integers, bounds_of, view
 from mmbpe.runtime.integrity import checksum
@@ -141,7 +141,9 @@ class _Packer:
         if (latest := self._epoch) is None or latest[0] != epoch:
             windows = np.arange(self._windows)
             if self._seed is not None:
-                windows = noise(self._windows, self._seed, self._key, epoch).argsort(kind="stable")
+                windows = random_keys(self._windows, self._seed, self._key, epoch).argsort(
+                    kind="stable"
+                )
             latest = self._epoch = epoch, windows, bounds_of(self._sizes[windows], np.int64)
         return latest[1:]
 
@@ -150,7 +152,7 @@ class _Packer:
         if (latest := self._page) is None or latest[0] != (epoch, number, page):
             rows, first = int(self._sizes[number]), row - within
             places = np.arange(first, min(first + _ROWS_SHUFFLED_AT_ONCE, rows))
-            seed = int(noise(1, self._seed or 0, self._key, epoch, number)[0])
+            seed = int(random_keys(1, self._seed or 0, self._key, epoch, number)[0])
             latest = self._page = (epoch, number, page), shuffled(places, rows, seed, 0)
         return int(latest[1][within])
 
@@ -198,13 +200,13 @@ def _packed_into(
     rows: int, lengths: Int64s, capacity: int, keys: Sequence[int]
 ) -> tuple[Int64s, Int64s]:
     """The places in `lengths` row after row, and the bounds of exactly `rows` rows."""
-    for key in [*(noise(_ATTEMPTS, *keys, 0) >> 32).tolist(), 0]:
+    for key in [*(random_keys(_ATTEMPTS, *keys, 0) >> 32).tolist(), 0]:
         taken, ends = (
             view(part, np.int32) for part in pack(lengths.astype(np.int32), capacity, key)
         )
         if len(ends) <= rows:
             break
-    random = noise(len(lengths), *keys, 1).argsort(kind="stable")
+    random = random_keys(len(lengths), *keys, 1).argsort(kind="stable")
     order = np.empty(len(lengths), np.int64)  # equal lengths take their turns at random
     order[taken.argsort(kind="stable")] = random[lengths[random].argsort(kind="stable")]
     is_bound = np.zeros(len(lengths) + 1, bool)

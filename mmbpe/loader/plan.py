@@ -41,7 +41,7 @@ class OrderPlan:
             raise self.rows.too_short(0)
         self.rows_per_epoch = sum(rows for entry in self._mix for _, rows in entry.caches)
         self._empty = Schedule(None if packing else seed)  # packed rows come shuffled
-        self.first_schedule = self._empty.with_mix(self._mix, 0, apart=self.is_packed)
+        self.first_schedule = self._empty.with_mix(self._mix, 0, separate=self.is_packed)
         self._mix_settings = {
             "caches": mixture.checksum(mixture.entries),
             "weights": mixture.weights,
@@ -93,7 +93,7 @@ class OrderPlan:
             raise UsageError(f"The state's position, {position!r}, is not a count of samples.")
         if not is_same_mix:
             return schedule.with_mix(
-                self._mix, position, apart=self.is_packed, epochs=epochs
+                self._mix, position, separate=self.is_packed, epochs=epochs
             ), position
         if state["version"] != self.state(schedule, position)["version"]:
             raise _not_a_state()
@@ -112,7 +112,9 @@ class OrderPlan:
         """The first release saved only a checksum of its caches, so they must be among ours."""
         for entries in self._groupings():
             if self.mixture.checksum(entries) == state["caches"]:
-                return self._empty.with_mix(self._mix_of(entries, state["weights"]), 0, apart=False)
+                return self._empty.with_mix(
+                    self._mix_of(entries, state["weights"]), 0, separate=False
+                )
         raise Error(
             "The state is from a release that did not list its caches. Load it into a Loader made "
             "as that one was, and give that Loader's state_dict() here."

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmbpe.loader.order import deal, shares_of
-from mmbpe.loader.strand import JointOrder, Strand
+from mmbpe.loader.order import interleave, shares_of
+from mmbpe.loader.shuffle_group import SharedOrder, ShuffleGroup
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.integrity import Json
 
@@ -22,102 +22,102 @@ class MixEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class Phase:
-    """One mix, from the position `start` on. Its strands are as they stood then.
+    """One mix, from the position `start` on. Its groups are as they stood then.
 
-    The strands of an entry take turns so that all reach their goal together: the end of the epoch
+    The groups of an entry take turns so that all reach their goal together: the end of the epoch
     that each is in, or of `epochs`. After that, they go by their sizes.
     """
 
     start: int
     weights: list[int]
-    entries: list[list[Strand]]
+    entries: list[list[ShuffleGroup]]
     epochs: int | None = None
 
     @property
-    def strands(self) -> list[Strand]:
+    def groups(self) -> list[ShuffleGroup]:
         return list(chain.from_iterable(self.entries))
 
     def locate(self, positions: Int64s) -> tuple[Int64s, Int64s]:
         caches, rows = np.empty_like(positions), np.empty_like(positions)
-        dealt = deal(positions - self.start, self.weights)
-        for strands, (indices, draws) in zip(self.entries, dealt, strict=True):
-            for strand, places, own_draws in self._shared_out(strands, draws):
+        interleaved = interleave(positions - self.start, self.weights)
+        for groups, (indices, draws) in zip(self.entries, interleaved, strict=True):
+            for group, places, own_draws in self._shared_out(groups, draws):
                 if len(own_draws):
-                    caches[indices[places]], rows[indices[places]] = strand.locate(own_draws)
+                    caches[indices[places]], rows[indices[places]] = group.locate(own_draws)
         return caches, rows
 
-    def strands_at(self, position: int) -> Iterator[Strand]:
+    def groups_at(self, position: int) -> Iterator[ShuffleGroup]:
         counts = shares_of(position - self.start, self.weights)
-        for strands, count in zip(self.entries, counts, strict=True):
-            quotas = self._quotas(strands)
+        for groups, count in zip(self.entries, counts, strict=True):
+            quotas = self._quotas(groups)
             early = shares_of(min(count, sum(quotas)), quotas)
-            late = shares_of(count - sum(early), [strand.size for strand in strands])
-            for strand, *taken in zip(strands, early, late, strict=True):
-                yield strand.after(sum(taken))
+            late = shares_of(count - sum(early), [group.size for group in groups])
+            for group, *taken in zip(groups, early, late, strict=True):
+                yield group.after(sum(taken))
 
     def end(self, epochs: int) -> int:
         """The position at which as many rows have been read as `epochs` epochs hold."""
-        left = [epochs * strand.size - strand.done for strand in self.strands]
+        left = [epochs * group.size - group.done for group in self.groups]
         if len(self.entries) == 1:
             left = [max(rows, 0) for rows in left]
         return self.start + max(sum(left), 0)
 
-    def _quotas(self, strands: list[Strand]) -> list[int]:
+    def _quotas(self, groups: list[ShuffleGroup]) -> list[int]:
         if self.epochs is None:
-            return [strand.left for strand in strands]
-        return [max(self.epochs * strand.size - strand.done, 0) for strand in strands]
+            return [group.left for group in groups]
+        return [max(self.epochs * group.size - group.done, 0) for group in groups]
 
     def _shared_out(
-        self, strands: list[Strand], draws: Int64s
-    ) -> Iterator[tuple[Strand, Int64s | slice, Int64s]]:
-        if len(strands) == 1:
-            yield strands[0], slice(None), draws
+        self, groups: list[ShuffleGroup], draws: Int64s
+    ) -> Iterator[tuple[ShuffleGroup, Int64s | slice, Int64s]]:
+        if len(groups) == 1:
+            yield groups[0], slice(None), draws
             return
-        quotas, sizes = self._quotas(strands), [strand.size for strand in strands]
+        quotas, sizes = self._quotas(groups), [group.size for group in groups]
         early, late = np.flatnonzero(draws < sum(quotas)), np.flatnonzero(draws >= sum(quotas))
-        for strand, (indices, own) in zip(strands, deal(draws[early], quotas), strict=True):
-            yield strand, early[indices], own
-        dealt = deal(draws[late] - sum(quotas), sizes)
-        for strand, quota, (indices, own) in zip(strands, quotas, dealt, strict=True):
-            yield strand, late[indices], quota + own
+        for group, (indices, own) in zip(groups, interleave(draws[early], quotas), strict=True):
+            yield group, early[indices], own
+        interleaved = interleave(draws[late] - sum(quotas), sizes)
+        for group, quota, (indices, own) in zip(groups, quotas, interleaved, strict=True):
+            yield group, late[indices], quota + own
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Strands know a cache by its place in `caches`."""
+    """Groups know a cache by its place in `caches`."""
 
     seed: int | None
     caches: tuple[tuple[str, int], ...] = ()  # all that were ever in the mix
     phases: tuple[Phase, ...] = ()
-    resting: tuple[Strand, ...] = ()  # left out for now
+    paused: tuple[ShuffleGroup, ...] = ()  # left out for now
 
     def with_mix(
-        self, mix: Sequence[MixEntry], position: int, *, apart: bool, epochs: int | None = None
+        self, mix: Sequence[MixEntry], position: int, *, separate: bool, epochs: int | None = None
     ) -> "Schedule":
-        """Go on from `position` with another mix. With `apart`, each new cache is a strand."""
+        """Go on from `position` with another mix. With `separate`, each new cache is a group."""
         caches = tuple(dict.fromkeys(chain(self.caches, *(entry.caches for entry in mix))))
         numbers = {cache: number for number, cache in enumerate(caches)}
         entry_of = {numbers[cache]: k for k, entry in enumerate(mix) for cache in entry.caches}
-        held = [*(self.phases[-1].strands_at(position) if self.phases else ()), *self.resting]
-        entries: list[list[Strand]] = [[] for _ in range(len(mix) + 1)]  # the last is for resting
-        for strand in held:
+        held = [*(self.phases[-1].groups_at(position) if self.phases else ()), *self.paused]
+        entries: list[list[ShuffleGroup]] = [[] for _ in range(len(mix) + 1)]  # the last: paused
+        for group in held:
             parts: dict[int, list[int]] = {}
-            for cache in strand.members:
+            for cache in group.members:
                 parts.setdefault(entry_of.get(cache, -1), []).append(cache)
             for entry, members in parts.items():
-                entries[entry].append(strand.only(tuple(members)))
+                entries[entry].append(group.only(tuple(members)))
 
-        number = max((strand.order.number for strand in held), default=-1) + 1
-        for strands, wanted in zip(entries, mix, strict=False):
+        number = max((group.order.number for group in held), default=-1) + 1
+        for groups, wanted in zip(entries, mix, strict=False):
             new = [numbers[cache] for cache in wanted.caches if numbers[cache] >= len(self.caches)]
-            for group in [(cache,) for cache in new] if apart or not new else [tuple(new)]:
-                strands.append(_strand(caches, self.seed, number, 0, group))
+            for together in [(cache,) for cache in new] if separate or not new else [tuple(new)]:
+                groups.append(_group(caches, self.seed, number, 0, together))
                 number += 1
-        *entries, resting = entries
+        *entries, paused = entries
         weights = [entry.weight for entry in mix]
         phase = Phase(position, weights, entries, epochs if len(mix) == 1 else None)
         earlier = [earlier for earlier in self.phases if earlier.start < position]
-        return Schedule(self.seed, caches, (*earlier, phase)[-_MIXES_KEPT:], tuple(resting))
+        return Schedule(self.seed, caches, (*earlier, phase)[-_MIXES_KEPT:], tuple(paused))
 
     def locate(self, positions: Int64s) -> tuple[Int64s, Int64s]:
         """The cache and the row at each position. None may lie before the first phase."""
@@ -131,11 +131,11 @@ class Schedule:
         return caches, rows
 
     def to_json(self) -> Json:
-        def listed(strands: Sequence[Strand]) -> list[Any]:
+        def listed(groups: Sequence[ShuffleGroup]) -> list[Any]:
             return [
-                [strand.order.number, strand.drawn, list(strand.caches)]
-                + [list(strand.members)] * (strand.members != strand.caches)
-                for strand in strands
+                [group.order.number, group.drawn, list(group.caches)]
+                + [list(group.members)] * (group.members != group.caches)
+                for group in groups
             ]
 
         phases = [
@@ -143,28 +143,28 @@ class Schedule:
             for phase in self.phases
         ]
         caches = list(map(list, self.caches))
-        return {"caches": caches, "phases": phases, "resting": listed(self.resting)}
+        return {"caches": caches, "phases": phases, "resting": listed(self.paused)}
 
     def as_saved(self, record: Json) -> "Schedule":
         caches = tuple((str(name), int(rows)) for name, rows in record["caches"])
 
-        def strands(listed: list[Any]) -> list[Strand]:
-            return [_strand(caches, self.seed, *fields) for fields in listed]
+        def groups(listed: list[Any]) -> list[ShuffleGroup]:
+            return [_group(caches, self.seed, *fields) for fields in listed]
 
         phases = tuple(
-            Phase(int(start), list(map(int, weights)), list(map(strands, entries)), epochs)
+            Phase(int(start), list(map(int, weights)), list(map(groups, entries)), epochs)
             for start, weights, entries, epochs in record["phases"]
         )
-        return replace(self, caches=caches, phases=phases, resting=(*strands(record["resting"]),))
+        return replace(self, caches=caches, phases=phases, paused=(*groups(record["resting"]),))
 
 
-def _strand(
+def _group(
     known: Sequence[tuple[str, int]],
     seed: int | None,
     number: int,
     drawn: int,
     caches: Sequence[int],
     members: Sequence[int] = (),
-) -> Strand:
-    order = JointOrder(tuple(known[cache][1] for cache in caches), seed, int(number))
-    return Strand(order, tuple(caches), tuple(members or caches), int(drawn))
+) -> ShuffleGroup:
+    order = SharedOrder(tuple(known[cache][1] for cache in caches), seed, int(number))
+    return ShuffleGroup(order, tuple(caches), tuple(members or caches), int(drawn))

@@ -19,7 +19,7 @@ from support import real_texts
 import mmbpe
 from mmbpe import Loader
 from mmbpe.cache.read import segment_reader
-from mmbpe.loader.order import deal, shares_of, shuffled, whole_weights
+from mmbpe.loader.order import integer_weights, interleave, shares_of, shuffled
 
 
 @pytest.fixture
@@ -46,9 +46,9 @@ def test_the_order_is_pinned():
         488784556740,
         27276343956,
     ]
-    assert whole_weights([0.7, 0.2, 0.1, 0]) == [751619277, 214748365, 107374182, 0]
-    dealt = deal(np.arange(10), whole_weights([0.5, 0.3, 0.2]))
-    assert [indices.tolist() for indices, _ in dealt] == [[1, 3, 5, 7, 9], [2, 6], [0, 4, 8]]
+    assert integer_weights([0.7, 0.2, 0.1, 0]) == [751619277, 214748365, 107374182, 0]
+    interleaved = interleave(np.arange(10), integer_weights([0.5, 0.3, 0.2]))
+    assert [indices.tolist() for indices, _ in interleaved] == [[1, 3, 5, 7, 9], [2, 6], [0, 4, 8]]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 64, 65, 1000])
@@ -66,11 +66,11 @@ def test_the_shuffle_shows_no_pattern():
 
 
 @pytest.mark.parametrize("start", [0, 2**61])
-def test_dealing_follows_the_weights_and_skips_no_draw(start):
+def test_interleaving_follows_the_weights_and_skips_no_draw(start):
     weights = [5, 0.01, 3, 1, 1]
-    dealt = list(deal(start + np.arange(5000), whole_weights(weights)))
-    assert sorted(np.concatenate([indices for indices, _ in dealt])) == list(range(5000))
-    for weight, (_, draws) in zip(weights, dealt, strict=True):
+    interleaved = list(interleave(start + np.arange(5000), integer_weights(weights)))
+    assert sorted(np.concatenate([indices for indices, _ in interleaved])) == list(range(5000))
+    for weight, (_, draws) in zip(weights, interleaved, strict=True):
         assert abs(len(draws) - 5000 * weight / sum(weights)) <= 3
         assert (np.diff(draws) == 1).all()
 
@@ -139,11 +139,11 @@ def test_weights_may_stand_beside_their_caches(caches):
 
 
 @pytest.mark.parametrize("weights", [[3, 0, 4, 0, 0], [2**40 + 1, 5, 2**41]])
-def test_shares_count_what_is_dealt(weights):
+def test_shares_count_what_is_interleaved(weights):
     start = 2**45 + 12345
     before, after = shares_of(start, weights), shares_of(start + 999, weights)
-    dealt = [draws.tolist() for _, draws in deal(start + np.arange(999), weights)]
-    assert dealt == [list(range(*bounds)) for bounds in zip(before, after, strict=True)]
+    interleaved = [draws.tolist() for _, draws in interleave(start + np.arange(999), weights)]
+    assert interleaved == [list(range(*bounds)) for bounds in zip(before, after, strict=True)]
 
 
 def test_epochs_end_on_every_rank_with_each_block_that_often(caches):

@@ -1,4 +1,4 @@
-"""A strand: caches whose rows are shuffled together, and how far they have been read.
+"""A shuffle group: caches whose rows are shuffled together, and how far they have been read.
 
 When a new mix parts such caches, each part goes on through the old order to the end of that epoch,
 passing over the rows of the others. From the next epoch, it has an order of its own.
@@ -17,7 +17,7 @@ _PLACES_AT_ONCE = 1 << 14
 _MOST_COUNTS = 1 << 22
 
 
-class JointOrder(NamedTuple):
+class SharedOrder(NamedTuple):
     sizes: tuple[int, ...]  # by cache: its rows in an epoch
     seed: int | None
     number: int  # tells it from other orders of the same seed
@@ -42,7 +42,7 @@ class JointOrder(NamedTuple):
 
 
 @lru_cache(4)  # the parts of one order share the pass
-def _counts_in(order: JointOrder, epoch: int) -> Int64s:
+def _counts_in(order: SharedOrder, epoch: int) -> Int64s:
     """The rows of each cache in each page."""
     pages = order.pages(epoch)
     caches = (order.caches_in(pages, page) for page in range(len(pages)))
@@ -50,10 +50,10 @@ def _counts_in(order: JointOrder, epoch: int) -> Int64s:
 
 
 @dataclass(frozen=True)
-class Strand:
-    order: JointOrder
+class ShuffleGroup:
+    order: SharedOrder
     caches: tuple[int, ...]  # of the order
-    members: tuple[int, ...]  # those of them that belong to this strand
+    members: tuple[int, ...]  # those of them that belong to this group
     drawn: int = 0  # from the order
 
     @cached_property
@@ -88,7 +88,7 @@ class Strand:
         caches[~is_old], rows[~is_old] = self._on_its_own(0).locate(draws[~is_old])
         return caches, rows
 
-    def after(self, count: int) -> "Strand":
+    def after(self, count: int) -> "ShuffleGroup":
         if self._is_whole:
             return replace(self, drawn=self.drawn + count)
         done = self.done + count
@@ -96,14 +96,14 @@ class Strand:
             return self._on_its_own(done)
         return replace(self, drawn=int(self._old_draws(np.array([done]))[0]))
 
-    def only(self, members: tuple[int, ...]) -> "Strand":
+    def only(self, members: tuple[int, ...]) -> "ShuffleGroup":
         part = replace(self, members=members)
         if self.drawn == self._pages.start:
             return part._on_its_own(self._epoch * part.size)
         return part
 
-    def _on_its_own(self, drawn: int) -> "Strand":
-        return Strand(self._own_order, self.members, self.members, drawn)
+    def _on_its_own(self, drawn: int) -> "ShuffleGroup":
+        return ShuffleGroup(self._own_order, self.members, self.members, drawn)
 
     def _old_draws(self, draws: Int64s) -> Int64s:
         """Where in the shared order its rows of this epoch come, given their own numbers."""
@@ -127,7 +127,7 @@ class Strand:
         return np.isin(self.caches, self.members)
 
     @cached_property
-    def _own_order(self) -> JointOrder:
+    def _own_order(self) -> SharedOrder:
         sizes = np.array(self.order.sizes)[self._is_member]
         return self.order._replace(sizes=tuple(sizes.tolist()))
 
