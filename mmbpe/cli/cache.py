@@ -3,7 +3,6 @@
 import json
 import re
 from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,6 +10,7 @@ import click
 from mmbpe.cli import options
 from mmbpe.cli.console import log, print_path
 from mmbpe.errors import UsageError, printable
+from mmbpe.runtime.files import user_path
 from mmbpe.runtime.sizes import counted, format_size, parse_size
 
 if TYPE_CHECKING:
@@ -79,13 +79,18 @@ def prune_caches(
     from mmbpe.cache.cache_layout import cache_folder
     from mmbpe.cache.prune import prune
 
-    root = cache_folder(cache_dir)
-    for cache in caches:
-        if Path(cache).name != cache and (home := Path(cache).resolve().parent) != root:
+    if everything and (caches or older_than is not None or max_size is not None):
+        raise UsageError(
+            "--all deletes every cache, whatever the names, --older-than and --max-size say. "
+            "Give either it or them."
+        )
+    root, paths = cache_folder(cache_dir), [*map(user_path, caches)]
+    for cache, path in zip(caches, paths, strict=True):
+        if path.name != cache and (home := path.resolve().parent) != root:
             raise UsageError(f"{cache} is not in {root}. Add --cache-dir {home}.")
     pruned = prune(
         root,
-        names=[Path(cache).name for cache in caches],
+        names=[path.name for path in paths],
         older_than=None if older_than is None else _seconds(older_than),
         max_size=0
         if everything

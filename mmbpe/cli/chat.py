@@ -8,8 +8,9 @@ from mmbpe.cli import options
 
 
 def _variables(
-    _context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]
+    _context: click.Context, option: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, object]:
+    options.refuse_repeated_keys(option, pairs)
     variables: dict[str, object] = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")

@@ -1,9 +1,11 @@
 """What the commands print besides results: notes, warnings and errors, all on standard error."""
 
+import functools
 import logging
 import os
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -53,6 +55,20 @@ def _printable_usage_errors() -> Iterator[None]:
         raise
 
 
+def _refuse_repeats(command: click.Command, args: list[str], parent: click.Context) -> None:
+    """click would keep the last value of an option that takes one, and drop the others."""
+    context = click.Context(command, parent, resilient_parsing=True)
+    _, rest, given = command.make_parser(context).parse_args(list(args))
+    for option, times in Counter(given).items():
+        if not isinstance(option, click.Option) or option.multiple:
+            continue
+        if times > 1 and (option.secondary_opts or not option.is_flag):
+            name = " or ".join([option.opts[0], *option.secondary_opts])
+            raise UsageError(f"{name} is given {times} times, and takes one value. Keep one.")
+    if isinstance(command, click.Group) and rest and rest[0] in command.commands:
+        _refuse_repeats(command.commands[rest[0]], rest[1:], context)
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
@@ -74,14 +90,22 @@ class Commands(click.Group):
         with _printable_usage_errors():
             return super().parse_args(ctx, args)
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _refuse_repeats(command, rest, ctx)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
-        notes = _Notes()
+        notes, say_once = _Notes(), functools.cache(say)
         log.addHandler(notes)
         log.setLevel(logging.INFO)
         try:
             with warnings.catch_warnings(), _printable_usage_errors():
                 warnings.simplefilter("always", DataWarning)
-                warnings.showwarning = lambda message, *_: say(f"Warning: {message}")
+                warnings.showwarning = lambda message, *_: say_once(f"Warning: {message}")
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly when the reader of a pipe has left

@@ -1,6 +1,5 @@
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
@@ -19,7 +18,7 @@ from mmbpe.errors import printable
     multiple=True,
     required=True,
     envvar="MMBPE_TOKENIZER",
-    type=click.Path(),
+    type=options.WHOLE_TEXT,
     metavar="TOKENIZER",
     help="A path or a Hub name. Repeat to compare several.",
 )
@@ -30,12 +29,7 @@ from mmbpe.errors import printable
 )
 @options.tokenizer_pattern
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE",
-    help="Also write a page with charts and samples.",
-)
+@click.option("--html", metavar="FILE", help="Also write a page with charts and samples.")
 @options.reading
 @options.storage
 @options.memory
@@ -47,7 +41,7 @@ def command(
     baseline: str | None,
     pattern: str | None,
     as_json: bool,
-    html: Path | None,
+    html: str | None,
     memory: str | None,
     workers: int | None,
     progress: bool,
@@ -56,21 +50,19 @@ def command(
     """Compare how well tokenizers compress each INPUT: a file, a folder, a glob or `-`."""
     from mmbpe.corpus.corpus import Corpus
     from mmbpe.corpus.read_options import ReadOptions
-    from mmbpe.evaluation.evaluate import evaluate
+    from mmbpe.evaluation.evaluate import candidates_of, evaluate
     from mmbpe.evaluation.page import page
     from mmbpe.evaluation.score_tables import ScoreTables
-    from mmbpe.evaluation.scores import Candidate
-    from mmbpe.runtime.files import atomic_write, require_writable_file
+    from mmbpe.runtime.files import atomic_write, require_writable_file, user_path
     from mmbpe.runtime.run_options import RunOptions
-    from mmbpe.tokenizer.tokenizer import as_tokenizer
 
     storage_options = reading.pop("storage_options")
     read_options = ReadOptions(**reading)
     run = RunOptions(memory=memory, workers=workers, progress=progress)
-    if html:
-        require_writable_file(html)
+    if html is not None:
+        require_writable_file(user_path(html))
     names = [*sources] if baseline is None or baseline in sources else [baseline, *sources]
-    candidates = [Candidate(name, as_tokenizer(name, pattern, for_ids=False)) for name in names]
+    candidates = candidates_of(names, pattern)
     each = (Corpus(name, None, read_options, storage_options=storage_options) for name in inputs)
     corpora = [(corpus.inputs[0], corpus) for corpus in each]
     evaluation = evaluate(corpora, candidates, run, names.index(baseline or names[0]))
@@ -82,7 +74,7 @@ def command(
             click.echo("\n".join([printable(table.title), *table.lines(), ""]))
         for line in tables.folders():
             click.echo(printable(line))
-    if html:
-        with atomic_write(html) as file:
+    if html is not None:
+        with atomic_write(user_path(html)) as file:
             file.write(page(evaluation))
         log.info("Wrote %s. Open it in a browser.", html)

@@ -4,7 +4,7 @@ import click
 
 from mmbpe.cli import options
 from mmbpe.cli.console import log
-from mmbpe.cli.kinds import kind_of
+from mmbpe.cli.kinds import kind_of, refuse_pattern
 from mmbpe.errors import UsageError
 from mmbpe.runtime.files import explained_os_errors, names_a_folder, user_path
 
@@ -42,7 +42,8 @@ def command(source: str, format: str, output: str, pattern: str | None, progress
         raise UsageError(f"{output} is a folder, and this format is one file. Add the file's name.")
     local, written = user_path(source), [user_path(output)]
     with explained_os_errors(output):
-        kind = kind_of(str(local))
+        kind = kind_of(source)
+        refuse_pattern(source, kind)
         if format not in _FORMATS[kind] and local.exists():
             raise UsageError(
                 f"{source} is a {kind}, whose formats are {', '.join(_FORMATS[kind])}."

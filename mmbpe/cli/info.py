@@ -5,7 +5,7 @@ import json
 import click
 
 from mmbpe.cli import options
-from mmbpe.cli.kinds import kind_of
+from mmbpe.cli.kinds import kind_of, refuse_pattern
 from mmbpe.errors import UsageError, printable
 from mmbpe.runtime.files import user_path
 
@@ -28,6 +28,7 @@ def command(path: str, as_json: bool, top: int | None, pattern: str | None) -> N
     from mmbpe.tokenizer.tokenizer_info import describe_tokenizer
 
     kind = kind_of(path)
+    refuse_pattern(path, kind)
     if top is not None and kind != "store":
         raise UsageError(f"--top lists the words of a store, and {path} is a {kind}. Leave it out.")
     match kind:

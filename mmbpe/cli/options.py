@@ -2,13 +2,15 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import click
 
 from mmbpe.cli.console import log
 from mmbpe.corpus.read_options import DEFAULT_SEPARATOR, FORMATS, QUOTINGS
+from mmbpe.errors import UsageError
 
 Command: TypeAlias = Callable[..., Any]
 Decorator: TypeAlias = Callable[[Command], Command]
@@ -67,9 +69,17 @@ running = together(
 )
 
 
-def _storage_options(_context: click.Context, _option: click.Parameter, pairs: list[str]) -> Any:
+def refuse_repeated_keys(option: click.Parameter, pairs: Iterable[str]) -> None:
+    """For an option that takes KEY=VALUE. A value is never shown, since it may be a secret."""
+    for key, times in Counter(pair.partition("=")[0] for pair in pairs if "=" in pair).items():
+        if times > 1:
+            raise UsageError(f"{option.opts[0]} sets {key} {times} times. Keep one.")
+
+
+def _storage_options(_context: click.Context, option: click.Parameter, pairs: list[str]) -> Any:
     from mmbpe.corpus.remote.addresses import parse_storage_options
 
+    refuse_repeated_keys(option, pairs)
     return parse_storage_options(pairs)
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import sys
 import time
@@ -12,7 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, TypeAlias, TypeVar
 
-from mmbpe.errors import Error
+from mmbpe.errors import Error, UsageError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 _Result = TypeVar("_Result")
@@ -22,6 +23,8 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SECONDS_BEFORE_RETRIES = (0.01, 0.03, 0.1, 0.3, 1, 2)
 _CANNOT_SYNC_FULLY = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 _CANNOT_SYNC_A_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES)
+# pathlib folds `s3://b` to `s3:/b`, and one letter is a drive. The groups leave out any secret.
+_ADDRESS = re.compile(r"((?:\w+::)*[a-zA-Z][\w+.-]+:[/\\]+)(?:[^/\\]*@)?([^?#]*)")
 
 
 class Sink(Protocol):
@@ -31,8 +34,18 @@ class Sink(Protocol):
 
 
 def user_path(path: StrPath) -> Path:
-    """A path that a user gave, with `~` expanded. An unknown `~name` stays, as in a shell."""
-    return Path(os.path.expanduser(path))
+    """A local path that a user gave, with `~` expanded as in a shell. Refuses an address."""
+    name = os.path.expanduser(path)
+    if not name:  # as from an unset variable, which does not mean the current folder
+        raise UsageError("A path is empty. Write . for the current folder.")
+    if address := _ADDRESS.match(name):
+        raise UsageError(
+            f"{address[1]}{address[2]} is an address, where a local path is needed. Give one, and "
+            "copy the files to or from there. Only a corpus, named by a string, can be remote."
+        )
+    local = Path(name)
+    # pathlib drops the start of `./s3:/b`, which is how to name such a folder.
+    return local.absolute() if _ADDRESS.match(str(local)) else local
 
 
 def user_cache_folder() -> Path:
@@ -41,7 +54,7 @@ def user_cache_folder() -> Path:
         return user_path(home)
     import platformdirs
 
-    return platformdirs.user_cache_path("mmbpe", appauthor=False)
+    return user_path(platformdirs.user_cache_dir("mmbpe", appauthor=False))
 
 
 class explained_os_errors:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
-from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.pretokenize.rules import Split, SplitRules
 from mmbpe.pretokenize.wording import in_words
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
@@ -27,6 +27,10 @@ from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 
 _MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME, tekken.FILE_NAME)
+
+
+class UnusedPattern(UsageError):
+    """A pattern was given for a tokenizer that splits by other rules of its own."""
 
 
 def load_model(
@@ -60,6 +64,7 @@ def _load(
     side = read_side_files(folder, is_ours=is_ours)
     with _collector_paused():
         model, files = _read(path, pattern, side)
+    refuse_unused(pattern, model, path)
     if for_ids and path.name == hf_json.FILE_NAME:
         side.note_other_rules(model)
     if record is None or not is_ours:
@@ -127,12 +132,9 @@ def _read(path: Path, pattern: str | None, side: SideFiles) -> tuple[Model, list
                 model = hf_json.model_from_json(document, side.conventions, path)
                 if path.name == hf_json.FILE_NAME:
                     model = side.completing_json(model)
-                _note_unused(pattern, model, path)
                 return model, files
             if isinstance(document.get("vocab"), list):
-                model = tekken.model_from_tekken(document)
-                _note_unused(pattern, model, path)
-                return side.completing(model), files
+                return side.completing(tekken.model_from_tekken(document)), files
             if set(map(type, document.values())) != {int}:
                 raise Malformed("it holds neither a model nor a vocabulary")
         merges_path, vocab_path = _partner(path, "vocab", "merges", ".txt"), path
@@ -152,7 +154,6 @@ def _from_model_file(path: Path, pattern: str | None, side: SideFiles) -> Model:
     else:
         with reading(path):
             model = model_from_sentencepiece(data)
-        _note_unused(pattern, model, path)
         if side.class_name is not None:
             warn(
                 f"The ids of {path} are those of `sentencepiece`. transformers loads this model as "
@@ -170,7 +171,6 @@ def _from_ranks(path: Path, data: bytes, pattern: str | None) -> Model:
     if is_model_file(path) and (llama := llama_ranks.recognize(ranks)):
         with reading(path):
             model = tiktoken_file.model_from_ranks(ranks, llama.rules, len(ranks))
-        _note_unused(pattern, model, path)
         return model.with_conventions(llama.conventions)
     if pattern is None:
         raise UsageError(
@@ -187,9 +187,17 @@ def _partner(path: Path, own: str, other: str, suffix: str) -> Path:
     return path.with_name(originals.get(path.name) or path.stem.replace(own, other) + suffix)
 
 
-def _note_unused(pattern: str | None, model: Model, path: Path) -> None:
-    if pattern is not None and SplitRules.from_pattern(pattern).steps != model.rules.steps:
-        warn(f"--pattern does not apply to {path}, which has splitting rules of its own.")
+def refuse_unused(pattern: str | None, model: Model, name: StrPath) -> None:
+    """A pattern that the tokenizer splits by does no harm, wherever it came from."""
+    if pattern is not None and _splits(SplitRules.from_pattern(pattern)) != _splits(model.rules):
+        raise UnusedPattern(
+            f"--pattern does not apply to {name}, which has splitting rules of its own. "
+            "Leave it out, and MMBPE_PATTERN too."
+        )
+
+
+def _splits(rules: SplitRules) -> list[Split]:
+    return [step for step in rules.steps if isinstance(step, Split)]
 
 
 def _is_as_saved(model: Model, files: list[Path], record: Json) -> bool:

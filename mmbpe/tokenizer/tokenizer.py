@@ -18,7 +18,7 @@ from mmbpe.tokenizer.decoder import Decoder, DecodeStream, byte_lengths
 from mmbpe.tokenizer.encoder import AllowSpecial, BatchEncoder
 from mmbpe.tokenizer.formats.folder import save_folder
 from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, to_transformers
-from mmbpe.tokenizer.loading import load_model
+from mmbpe.tokenizer.loading import load_model, refuse_unused
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.offsets import OffsetFinder
@@ -331,6 +331,7 @@ def as_tokenizer(
 ) -> Tokenizer:
     """`for_ids` says that a model may get the ids, so that it matters if transformers' differ."""
     if isinstance(tokenizer, Tokenizer):
+        refuse_unused(pattern, tokenizer._model, "a loaded Tokenizer")
         return tokenizer
     model, meta = load_model(tokenizer, pattern, budget, for_ids=for_ids)
     return Tokenizer(model, meta=meta)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.jobs.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.pretokenize.wording import contrasted
-from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.store.contents import Contents
 from mmbpe.store.store import Store
@@ -202,4 +202,4 @@ def _opened(given: _One, most_files: int) -> Part:
 
 
 def _ends_in_weight(text: str) -> bool:
-    return ":" in os.path.splitdrive(text)[1] and not os.path.exists(text)
+    return ":" in os.path.splitdrive(text)[1] and not os.path.exists(user_path(text))

@@ -171,9 +171,9 @@ def test_a_bare_merges_file_is_numbered_as_gpt2(tmp_path):
 
 
 def test_a_pattern_does_not_override_a_files_own(small, train_hf, write_json):
-    with pytest.warns(DataWarning, match="--pattern does not apply"):
-        loaded = Tokenizer.load(write_json(train_hf()), pattern="o200k")
-    assert loaded.fingerprint == small.fingerprint
+    for source in write_json(train_hf()), small:
+        with pytest.raises(Error, match="--pattern does not apply"):
+            Tokenizer.load(source, pattern="o200k")
 
 
 def test_what_is_no_tokenizer(tmp_path, monkeypatch):

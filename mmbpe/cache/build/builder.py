@@ -30,7 +30,7 @@ from mmbpe.jobs.journal import Journal
 from mmbpe.jobs.run import Job, in_chunks, start_job
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import move, require_writable_folder, sync_file, sync_folder, user_path
+from mmbpe.runtime.files import move, require_writable_folder, sync_file, sync_folder
 from mmbpe.runtime.integrity import Damaged, Json, checksum, file_checksum, json_checksum
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted, format_size
@@ -199,7 +199,7 @@ class CacheBuilder:
 
     def _no_document(self) -> Error:
         root, remedy = self.folder.root, "Check the inputs and the options that select from them."
-        paths = (user_path(name).resolve() for name in self.corpus.inputs)
+        paths = (Path(os.path.expanduser(name)).resolve() for name in self.corpus.inputs)
         if any(path.is_relative_to(root) and not path.is_file() for path in paths):
             remedy = f"The cache folder {root} is never read as input. Choose another --cache-dir."
         return Error(f"There is no document in {', '.join(self.input_names)}. {remedy}")
