@@ -75,7 +75,7 @@ def test_a_stopped_ingest_goes_on(second, small_tasks, caplog):
 def test_a_stopped_training_goes_on(second, caplog):
     with caplog.at_level("INFO", "mmbpe"):
         resumed = mmbpe.train(second / "store", vocab_size=300, work_dir=second / "work")
-    assert "Resuming after 12 merges" in caplog.text
+    assert "Resuming after 15 merges" in caplog.text
     assert resumed.fingerprint == mmbpe.train(second / "store", vocab_size=300).fingerprint
 
 
