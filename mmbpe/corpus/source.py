@@ -61,6 +61,11 @@ class Source(ABC):
         return False
 
     @property
+    def former_location(self) -> str:
+        """What a store of 0.2.0 knows it by."""
+        return self.location
+
+    @property
     def is_remote(self) -> bool:
         """Whether each read is a round trip. Its `version` then stands for its bytes."""
         return False

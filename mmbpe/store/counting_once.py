@@ -61,6 +61,8 @@ class CountingOnce(Policy):
         for _, group in groupby(pieces, lambda piece: piece.source.location):
             first = next(group)
             held = self._held(first.source.location) or self._moved_from(first)
+            if not held and first.source.former_location != first.source.location:
+                self._refuse_if_held_formerly(first.source)
             size = new = 0
             for piece in chain([first], group):
                 held = held and self._if_the_same(held, piece)
@@ -141,6 +143,15 @@ class CountingOnce(Policy):
             if entry.is_last:
                 held.pieces = entry.position + 1
         return held
+
+    def _refuse_if_held_formerly(self, source: Source) -> None:
+        held = self._held(source.former_location)
+        if held and held.first.version == list(source.version):
+            raise Error(
+                f"{self._writer.folder} may already hold {source.name}: it has a file of that "
+                "size and version, from a link that differs at most in its query. Leave the link "
+                "out, or pass --overwrite."
+            )
 
     def _if_the_same(self, held: _Held, piece: Piece) -> _Held | None:
         """`held`, if `piece` agrees with it. Else the source is begun anew, or refused."""

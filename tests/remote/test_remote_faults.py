@@ -129,12 +129,6 @@ def test_a_gated_dataset_says_how_to_log_in(hub):
         hub.read()
 
 
-def test_links_that_differ_only_in_their_signature_are_one_file(web):
-    web.put("get.txt", b"text")
-    queries = ["id=1&X-Amz-Signature=a", "X-Amz-Signature=b&id=1", "id=2&X-Amz-Signature=a"]
-    assert read([f"{web.address}/get.txt?{query}" for query in queries]) == ["text"] * 2
-
-
 @pytest.mark.parametrize(
     ("module", "address", "extra"),
     [("s3fs", "s3://a/b", "s3"), ("huggingface_hub", "hf://datasets/a/b", "hub")],

@@ -105,7 +105,7 @@ class _Walk:
             matched = True
             yield self._visit(*match)
         if not matched:
-            raise Error(f"{name} matches no data file. Check the pattern.")
+            raise Error(f"{shown(name)} matches no data file. Check the pattern.")
 
     def _visit(
         self, node: Source | Folder, real: str, listed: Listed = None, *, is_nested: bool = False

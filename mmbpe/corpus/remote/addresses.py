@@ -8,12 +8,26 @@ from urllib.parse import parse_qsl
 from mmbpe.errors import UsageError
 
 _ADDRESS = re.compile(r"(?:\w+::)*([a-zA-Z][\w+.-]+)://")
-# In abfs:// and its kin, what stands before the @ is a container.
-_USER = re.compile(r"(?<=://)(?:[^/\s]*:[^/\s]*@)|(?:(?<=http://)|(?<=https://))[^/\s]*@", re.I)
+# In abfs:// and its kin, what stands before the @ is a container. AWS's secrets may hold a slash.
+_USER = re.compile(
+    r"(?<=://)(?:[^/\s]*:[^/\s]*@|(?-i:[A-Z\d]{16,}):[^@\s]*@)"
+    r"|(?:(?<=http://)|(?<=https://))[^/\s]*@",
+    re.IGNORECASE,
+)
 _WEB_QUERY = re.compile(r"(https?://[^?#]*)[?#].*", re.IGNORECASE | re.DOTALL)
 _QUERY = re.compile(r"\?[\w.%-]+=[^\s'\"]*")
-# The parameters that differ between two signed links to one object: S3, GCS, CloudFront and Azure.
-_SIGNING = re.compile(
+# By the keys that show a link to be signed, those that change when it is signed again. Locations
+# are stored, so a key that a signer leaves alone, such as Azure's `si`, must not be added.
+_SIGNATURES = {
+    ("X-Amz-Signature",): r"(?i)x-amz-.*",  # S3, and the Hub's storage
+    ("X-Goog-Signature",): r"(?i)x-goog-.*",
+    ("x-goog-signature",): r"(?i)x-goog-.*",
+    # CloudFront, the Hub's CDN, and the older scheme of S3, its likes and Cloud Storage
+    ("Signature",): r"Signature|Expires|Policy|Key-Pair-Id|GoogleAccessId|\w*AccessKeyId"
+    r"|x-amz-security-token",
+    ("sig", "sv"): r"sig|s[eprtv]|spr|sip|sk([estv]|oid|tid|dutid)",  # Azure
+}
+_IGNORED_BY_0_2 = re.compile(
     r"x-(amz|goog)-.*|.*(signature|token|accesskeyid|accessid)|expires|policy|key-pair-id"
     r"|sig|s[eprtv]|spr|sip|sk\w+",
     re.IGNORECASE,
@@ -34,10 +48,26 @@ def shown(name: str) -> str:
     return _QUERY.sub("", _WEB_QUERY.sub(r"\1", _USER.sub("", name)))
 
 
-def selecting_query(address: str) -> list[tuple[str, str]]:
-    """The part of a query that may say which object is meant, as opposed to who may read it."""
-    pairs = parse_qsl(address.partition("?")[2], keep_blank_values=True)
-    return sorted(pair for pair in pairs if not _SIGNING.fullmatch(pair[0]))
+def user_of(address: str) -> str:
+    """`user_of("ftp://me:pw@host/a")` gives `me`."""
+    match = _USER.search(address)
+    return match[0][:-1].partition(":")[0] if match else ""
+
+
+def selecting_query(query: str) -> list[tuple[str, str]]:
+    """The part of a query that may say which object is meant: all but a service's signature."""
+    pairs = parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
+    keys = {key for key, _ in pairs}
+    for marks, signing in _SIGNATURES.items():
+        if keys.issuperset(marks):
+            pairs = [pair for pair in pairs if not re.fullmatch(signing, pair[0])]
+    return sorted(pairs, key=lambda pair: pair[0])  # the order of one key's values may matter
+
+
+def former_query(query: str) -> list[tuple[str, str]]:
+    """What 0.2.0 took for the `selecting_query`, and so what its stores know a link by."""
+    pairs = parse_qsl(query, keep_blank_values=True)
+    return sorted(pair for pair in pairs if not _IGNORED_BY_0_2.fullmatch(pair[0]))
 
 
 def without_secrets(text: str, options: Mapping[str, Any]) -> str:

@@ -8,8 +8,9 @@ from contextlib import closing
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
-from mmbpe.corpus.remote.addresses import without_secrets
+from mmbpe.corpus.remote.addresses import protocol_of, without_secrets
 from mmbpe.errors import Error
+from mmbpe.runtime.integrity import Hasher
 from mmbpe.runtime.sizes import KIB
 
 CHUNK_BYTES = 256 * KIB
@@ -48,6 +49,10 @@ class Changed(Exception):
     """The object is not the one that was listed."""
 
 
+class UnmarkedEnd(Exception):
+    """An answer of no stated length ended with its connection, as a broken one would."""
+
+
 class Client(ABC):
     """One process's connection to a service. Its methods may be called from any thread."""
 
@@ -76,6 +81,10 @@ class Client(ABC):
     def below(self, path: str, entry: str) -> str:
         return f"{path.rstrip('/')}/{entry}" if path else entry
 
+    def query_of(self, name: str, path: str) -> str:
+        """The query that `name` leaves out."""
+        return path.partition("?")[2] if protocol_of(path) else ""
+
     def fault_of(self, error: Exception) -> Fault | None:
         """None for an error that no second attempt would mend, such as a wrong option."""
         if isinstance(error, FileNotFoundError | PermissionError):
@@ -97,10 +106,15 @@ class Client(ABC):
     def fetch(self, name: str, path: str, stat: Stat, start: int, end: int) -> Generator[bytes]:
         """`chunks`, asked for again from the byte reached."""
         attempt, self._has_answered = 0, True
+        first, given, unmarked_end = start, Hasher(), None
         while start < end:
             try:
-                with closing(self.chunks(path, stat, start, end)) as chunks:
-                    for chunk in filter(None, chunks):
+                # With no version, only the same bytes show that it is still the same file.
+                at = start if stat.tag else first
+                with closing(self.chunks(path, stat, at, end)) as chunks:
+                    for chunk in _after(chunks, start - at, given):
+                        if not stat.tag:
+                            given.update(chunk)
                         yield chunk[: end - start]
                         start, attempt = start + len(chunk), 0
                         if start > end:
@@ -108,6 +122,10 @@ class Client(ABC):
                 if start >= end or stat.size is None:
                     return
                 raise Fault(None, "the answer ended early")
+            except UnmarkedEnd:
+                if start == unmarked_end:  # a second answer ends where the first did
+                    return
+                unmarked_end, pause = start, 0.0
             except Exception as error:
                 attempt += 1
                 pause = self._pause_after(error, name, attempt, is_listed=True)
@@ -153,3 +171,22 @@ class Client(ABC):
 
 class NotFound(Error):
     """The service says that there is nothing at an address."""
+
+
+def _after(chunks: Iterator[bytes], repeated: int, given: Hasher) -> Iterator[bytes]:
+    """What follows the first `repeated` bytes, which must be those that were `given`."""
+    again = Hasher()
+    try:
+        for chunk in chunks:
+            if repeated:
+                again.update(chunk[:repeated])
+                chunk, repeated = chunk[repeated:], max(repeated - len(chunk), 0)
+                if not repeated and again.hexdigest() != given.hexdigest():
+                    raise Changed
+            if chunk:
+                yield chunk
+    except UnmarkedEnd:
+        if not repeated:
+            raise
+    if repeated:
+        raise Fault(None, "the answer ended early")

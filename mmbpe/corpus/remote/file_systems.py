@@ -8,6 +8,8 @@ import fsspec
 
 from mmbpe.corpus.remote.addresses import shown
 from mmbpe.corpus.remote.client import FOLDER, Changed, Client, Fault, Stat
+from mmbpe.corpus.remote.web_pages import PAGE_NAME
+from mmbpe.errors import Error
 from mmbpe.runtime.sizes import MIB
 
 _REQUEST_BYTES = 4 * MIB
@@ -22,17 +24,28 @@ class FsspecClient(Client):
     def __init__(self, address: str, options: Mapping[str, Any]) -> None:
         super().__init__(address, options)
         self._files = fsspec.url_to_fs(address, **options, skip_instance_cache=True)[0]
+        self._outermost = address.rpartition("::")[2] if "::" in address else ""
 
     def locate(self, address: str) -> tuple[str, str]:
         name = shown(address)
         if "::" not in address:
             return name, self._files._strip_protocol(address)
         path = fsspec.url_to_fs(address, **self._options)[1]
-        return name if name.endswith(path) else f"{name}/{path}", path  # it ends as the file does
+        inner = shown(path)  # the name ends as the file's does
+        return name if name.endswith(inner) else f"{name}/{inner}", path
+
+    def query_of(self, name: str, path: str) -> str:
+        """As in `gs://bucket/a?generation=1`, or in `zip://a::https://host/get?id=1`."""
+        query = (self._outermost or path).partition("?")[2]
+        return "" if f"?{query}" in name else query
 
     def stat(self, path: str) -> Stat:
         self._files.invalidate_cache()
-        return _stat_of(self._files.info(path))
+        about = self._files.info(path)
+        is_page = about.get("mimetype") == "text/html" and "url" in about  # from a web server
+        if is_page and not PAGE_NAME.search(shown(about["url"])):
+            raise Error(f"{shown(path)} gives a web page. Name the link with nothing before it.")
+        return _stat_of(about)
 
     def entries(self, path: str, name: str) -> Iterator[tuple[str, Stat]]:
         for about in self.patiently(name, partial(self._files.ls, path, detail=True)):

@@ -13,8 +13,9 @@ import huggingface_hub
 import requests
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from mmbpe.corpus.remote.addresses import shown
 from mmbpe.corpus.remote.client import FOLDER, Client, Fault, Stat
-from mmbpe.corpus.remote.web import WebClient
+from mmbpe.corpus.remote.web import WebClient, size_in
 from mmbpe.errors import UsageError
 
 _ADDRESS = re.compile(
@@ -42,7 +43,9 @@ class HubClient(WebClient):
 
     def locate(self, address: str) -> tuple[str, str]:
         if not (match := _ADDRESS.fullmatch(address)):
-            raise UsageError(f"{address} is not of the form hf://datasets/OWNER/NAME[@REVISION].")
+            raise UsageError(
+                f"{shown(address)} is not of the form hf://datasets/OWNER/NAME[@REVISION]."
+            )
         kind, repository, file = match[1] or "model", match[2], match[4] or ""
         revision = unquote(match[3] or "main")
         if (key := (kind, repository, revision)) not in self._commits:
@@ -87,7 +90,7 @@ class HubClient(WebClient):
         return huggingface_hub.hf_hub_url(repository, file, endpoint=self._endpoint, **place)
 
     def _has_changed(self, answer: requests.Response, stat: Stat) -> bool:
-        return False  # a commit never does
+        return size_in(answer) not in (stat.size, None)  # a commit never does, but a proxy may
 
 
 def _parts_of(path: str) -> tuple[str, str, dict[str, Any]]:

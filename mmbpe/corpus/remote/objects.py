@@ -10,7 +10,7 @@ from typing import IO, Any, cast
 from mmbpe.corpus.listing.folders import Folder, Listing, Reached, noted_listing
 from mmbpe.corpus.listing.globs import WILDCARD
 from mmbpe.corpus.remote import downloads
-from mmbpe.corpus.remote.addresses import protocol_of, selecting_query, shown
+from mmbpe.corpus.remote.addresses import former_query, protocol_of, selecting_query, shown
 from mmbpe.corpus.remote.client import NotFound, Stat
 from mmbpe.corpus.remote.services import Service
 from mmbpe.corpus.source import Opened, Source
@@ -49,6 +49,11 @@ class RemoteFile(Source):
         return self.stat.tag.encode()
 
     @property
+    def former_location(self) -> str:
+        query = self.path.partition("?")[2] if protocol_of(self.path) else ""
+        return _location_of(self.name, former_query(query))
+
+    @property
     def is_remote(self) -> bool:
         return True
 
@@ -71,7 +76,8 @@ class RemoteFolder(Folder):
     def __init__(self, service: Service, name: str, path: str) -> None:
         self._service, self._path = service, path
         self._entries: list[tuple[str, Stat]] | None = None
-        self.name, self.real = name, _location_of(name.rstrip("/"), path) + "/"
+        self._query = selecting_query(service.client.query_of(name, path))
+        self.name, self.real = name, _location_of(name.rstrip("/"), self._query) + "/"
 
     @classmethod
     def at(cls, service: Service, address: str) -> "RemoteFolder":
@@ -127,7 +133,7 @@ class RemoteFolder(Folder):
         is_stream = stat.size is None or (not stat.tag and stat.size > 0)
         file = RemoteFile(
             name=self.name,
-            location=_location_of(self.name, self._path),
+            location=_location_of(self.name, self._query),
             size=stat.size or 0,
             version=(stat.size or 0, stat.tag),
             is_named=is_named,
@@ -139,7 +145,6 @@ class RemoteFolder(Folder):
         return file, file.location
 
 
-def _location_of(name: str, path: str) -> str:
+def _location_of(name: str, query: list[tuple[str, str]]) -> str:
     """`get?id=1` and `get?id=2` are two files, though the query cannot be shown."""
-    query = selecting_query(path) if protocol_of(path) else None
     return f"{name}#{json_checksum(query)[:16]}" if query else name

@@ -10,7 +10,9 @@ import s3fs
 from botocore import exceptions
 from fsspec.asyn import sync
 
+from mmbpe.corpus.remote.addresses import shown, user_of
 from mmbpe.corpus.remote.client import CHUNK_BYTES, FOLDER, Changed, Client, Fault, Stat
+from mmbpe.errors import UsageError
 
 # S3 answers these with 400 or 403, though it is the credentials that are at fault.
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
@@ -39,6 +41,8 @@ class S3Client(Client):
         self._files.retries = 1
 
     def locate(self, address: str) -> tuple[str, str]:
+        if user_of(address):
+            raise UsageError(f"{shown(address)}: an address takes no keys. {self.how_to_log_in}.")
         path = address.partition("://")[2]
         return f"s3://{path}", path
 

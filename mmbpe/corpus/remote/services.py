@@ -9,9 +9,9 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from mmbpe.corpus.remote.addresses import protocol_of, shown, without_secrets
+from mmbpe.corpus.remote.addresses import protocol_of, shown, user_of, without_secrets
 from mmbpe.corpus.remote.client import Client
-from mmbpe.errors import Error
+from mmbpe.errors import Error, UsageError
 from mmbpe.runtime.sizes import MIB
 
 
@@ -50,8 +50,14 @@ class Services:
     def __init__(self, options: Mapping[str, Any] | None) -> None:
         self._options = options or {}
         self._known: dict[str, Service] = {}
+        self._users: dict[str, str] = {}
 
     def of(self, address: str) -> Service:
+        if (user := user_of(address)) and self._users.setdefault(shown(address), user) != user:
+            raise UsageError(
+                f"{shown(address)} is named with two logins, which may see different files, and "
+                "a login is no part of a file's name. Name it once, or read each in its own job."
+            )
         protocol = protocol_of(address) or ""
         is_chain = bool(re.search(r"::\w+://", address))
         is_plain = not is_chain and not address.startswith("hf://buckets/")
