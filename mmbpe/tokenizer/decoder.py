@@ -8,6 +8,7 @@ import numpy as np
 
 from mmbpe.errors import UsageError
 from mmbpe.kernels.decode import TokenJoiner
+from mmbpe.pretokenize.normalizers import token_spellings
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Replace, SplitRules
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.tokenizer.model import Model
@@ -30,6 +31,24 @@ def space_mark(rules: SplitRules) -> MarkSpaces | None:
     return None
 
 
+def vocabulary_bytes(model: Model) -> list[bytes | None]:
+    """By id, the bytes that a token takes of a word. None for an id that is not in use."""
+    tokens = [
+        None if name is None else spelling or name.encode()
+        for name, spelling in zip(model.names, model.spellings(), strict=True)
+    ]
+    for byte, id_ in enumerate(model.byte_ids):
+        if id_ >= 0:
+            tokens[id_] = bytes([byte])
+    return tokens
+
+
+def _normalized_tokens(model: Model) -> dict[int, bytes]:
+    """The added tokens that stand for other text than their own, as `word` does for `▁word`."""
+    tokens = zip(model.added_ids, token_spellings(model.rules)[1], strict=True)
+    return {id_: text for id_, text in tokens if text and text.decode() != model.names[id_]}
+
+
 def byte_lengths(model: Model) -> Int64s:
     """By id, the bytes of text that a token stands for. A special token stands for none."""
     if model.unit == "byte" and space_mark(model.rules) is None:
@@ -37,6 +56,8 @@ def byte_lengths(model: Model) -> Int64s:
         lengths = model.name_lengths.astype(np.int64)
         for id_ in model.ids_apart():
             lengths[id_] = len((model.names[id_] or "").encode())
+        for id_, text in _normalized_tokens(model).items():
+            lengths[id_] = len(text)
     else:
         decoder = Decoder(model)
         lengths = np.array([len(decoder.token(id_)) for id_ in range(model.vocab_size)], np.int64)
@@ -50,13 +71,9 @@ class Decoder:
         marking = space_mark(model.rules)
         self.mark = marking.mark if marking else ""
         self.is_prefixed = marking is not None and marking.prefix != "never"
-        self._tokens = [
-            None if name is None else spelling or name.encode()
-            for name, spelling in zip(model.names, model.spellings(), strict=True)
-        ]
-        for byte, id_ in enumerate(model.byte_ids):
-            if id_ >= 0:
-                self._tokens[id_] = bytes([byte])
+        self._tokens = vocabulary_bytes(model)
+        for id_, text in _normalized_tokens(model).items():
+            self._tokens[id_] = text
         for id_ in model.special_ids.values() if skip_special else ():
             self._tokens[id_] = b""
         self._joiner = TokenJoiner(self._tokens, self.mark.encode(), self.is_prefixed)

@@ -1,5 +1,7 @@
 """From batches of documents to ids."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from mmbpe.corpus.batch import Batch
@@ -72,11 +74,23 @@ class BatchEncoder:
 
     def encode_words(self, words: Words) -> tuple[Int32s, Int32s]:
         """The ids of the words alone, without added tokens, and their offsets by word."""
+        if self._kernel.summing is not None and len(words.bounds) > 2:
+            return self._encode_in_turn(words)
         each = np.arange(len(words.bounds), dtype=np.int32)
         ids, ends = self._kernel.encode(
             words.data, words.bounds, each, np.full_like(each, -1), False
         )
         return view(ids, self._id_type).astype(np.int32), view(ends, np.int32)
+
+    def _encode_in_turn(self, words: Words) -> tuple[Int32s, Int32s]:
+        """SentencePiece's sum of scores, which breaks ties, goes on from word to word of a run."""
+        openers, parts = {0, *words.run_ends.tolist()}, []
+        one, no_id = np.ones(1, np.int32), np.full(1, -1, np.int32)
+        for index, (start, end) in enumerate(pairwise(words.bounds.tolist())):
+            word, bounds = words.data[start:end], np.array([0, end - start], np.int32)
+            ids, _ = self._kernel.encode(word, bounds, one, no_id, index not in openers)
+            parts.append(view(ids, self._id_type).astype(np.int32))
+        return np.concatenate(parts), bounds_of(list(map(len, parts)), np.int32)
 
     def encode_text(self, data: bytes, allow_special: AllowSpecial) -> list[int]:
         """The ids of one document. A short one spends most of `encode` on setting up arrays."""

@@ -13,7 +13,7 @@ from mmbpe.pretokenize.rules import MarkSpaces, SplitAtWhitespace
 from mmbpe.pretokenize.splitter import Words
 from mmbpe.pretokenize.token_finder import AddedTokenSearch, TextRuns
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
-from mmbpe.tokenizer.decoder import Decoder
+from mmbpe.tokenizer.decoder import vocabulary_bytes
 from mmbpe.tokenizer.encoder import AllowSpecial, BatchEncoder
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Unigram
@@ -26,12 +26,10 @@ _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 class OffsetFinder:
     """The encoder gives the words and the ids. This follows the text's way to those words."""
 
-    def __init__(self, model: Model, decoder: Decoder) -> None:
+    def __init__(self, model: Model) -> None:
         self._model, self._rules = model, model.rules
-        self._spelling = decoder.spelling
-        self._sizes = np.array(
-            [0 if name is None else len(decoder.spelling(i)) for i, name in enumerate(model.names)]
-        )
+        self._spellings = [token or b"" for token in vocabulary_bytes(model)]
+        self._sizes = np.array(list(map(len, self._spellings)))
         self._token_spellings = token_spellings(model.rules)
         self._spaces = [
             ord(step.mark) for step in self._rules.steps if isinstance(step, MarkSpaces)
@@ -146,12 +144,12 @@ class OffsetFinder:
         model, places, start = self._model, [], 0
         for index, id_ in enumerate(ids):
             if id_ != model.unknown_id:
-                start, end = _place_among_dropped(word, self._spelling(id_), start)
+                start, end = _place_among_dropped(word, self._spellings[id_], start)
             else:
                 end = start + 1
                 if model.fuse_unknown:
                     following = ids[index + 1 : index + 2]
-                    found = word.find(self._spelling(following[0]), end) if following else -1
+                    found = word.find(self._spellings[following[0]], end) if following else -1
                     end = len(word) if found < 0 else found
                 while model.unit == "unicode" and end < len(word) and word[end] & 0xC0 == 0x80:
                     end += 1

@@ -300,7 +300,7 @@ class Tokenizer:
 
     @cached_property
     def _offset_finder(self) -> OffsetFinder:
-        return OffsetFinder(self._model, self._decoder)
+        return OffsetFinder(self._model)
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:

@@ -11,7 +11,7 @@ import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
 from support import ODD_PIECES, odd_texts
-from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
 import mmbpe
 from mmbpe import Tokenizer, UsageError
@@ -173,6 +173,43 @@ def test_the_vocabulary_and_decoding_are_hugging_faces(name):
         assert ours.decode_batch(rows, skip_special=skip) == expected
 
 
+MARKING = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+UNMARKING = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+UNPREFIXING = [*UNMARKING, decoders.Strip(" ", 1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("style", "normalizer", "pre_tokenizer", "decoder"),
+    [
+        ("unicode", MARKING, None, UNPREFIXING),
+        ("unicode", MARKING[1:], None, UNMARKING),
+        ("unigram", [normalizers.Lowercase(), *MARKING], None, UNPREFIXING),
+        ("unicode", [normalizers.NFKC()], pre_tokenizers.Metaspace(), UNPREFIXING),
+        ("byte", [normalizers.Lowercase()], pre_tokenizers.ByteLevel(), [decoders.ByteLevel()]),
+        ("byte", [normalizers.Prepend(" ")], pre_tokenizers.ByteLevel(), [decoders.ByteLevel()]),
+    ],
+)
+def test_added_tokens_decode_as_in_hugging_face(style, normalizer, pre_tokenizer, decoder, build):
+    parts = {"normalizer": normalizers.Sequence(normalizer), "decoder": decoders.Sequence(decoder)}
+    _, oracle = build(style, pre_tokenizer=pre_tokenizer, **parts)
+    rng, words = random.Random(5), ["quayside", "Quay", "x y", "ﬁ中", "in"]
+    for word in words:
+        flags = {flag: rng.random() < 0.3 for flag in ("lstrip", "rstrip", "single_word")}
+        oracle.add_tokens([AddedToken(word, normalized=word != "x y", **flags)])
+    ours, pieces = Tokenizer.load(oracle), [*ODD_PIECES, *words * 5, *" " * 30, "<both>"]
+    for number in range(200):
+        text, skip = "".join(rng.choices(pieces, k=rng.randint(0, 9))), number % 2 == 0
+        ids = ours.encode(text, allow_special=True)
+        assert ours.encode_with_offsets(text, allow_special=True)[0] == ids
+        expected, stream = oracle.decode(ids, skip), ours.decode_stream(skip_special=skip)
+        assert ours.decode(ids, skip_special=skip) == expected, text
+        assert ours.decode_batch([ids], skip_special=skip) == [expected]
+        assert ours.decode_bytes(ids, skip_special=skip) == expected.encode()
+        assert "".join(map(stream.step, ids)) + stream.flush() == expected
+    dot, word = ours.token_to_id("."), ours.token_to_id("quayside")
+    assert ours.token_byte_lengths[word] == len(oracle.decode([dot, word])) - 1
+
+
 @pytest.mark.parametrize("style", ["byte", "unicode"])
 def test_a_stream_gives_the_same_text_and_never_half_a_character(style, build):
     ours, _ = build(style)
@@ -242,3 +279,10 @@ def test_the_methods_hold_for_a_sentencepiece_model():
     assert ids == oracle.encode(text) == ours.to_transformers()(text).input_ids[:-1]
     assert [text[start:end] for start, end in spans] == ["Hello", "  the", " ﬁn", " ", "中文"]
     assert "".join(map(ours.decode_stream().step, ids[:3])) == oracle.decode(ids[:3])
+    rng = random.Random(1)  # in a run of one character, paths tie
+    for _ in range(100):
+        words = (rng.choice(["the", "中", "</s>", "." * rng.randint(4, 19)]) for _ in range(30))
+        text = " ".join(words)
+        assert ours.encode_with_offsets(text)[0] == oracle.encode(text)
+        with_ends = ours.encode(text, allow_special=True)
+        assert ours.encode_with_offsets(text, allow_special=True)[0] == with_ends
