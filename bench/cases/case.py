@@ -39,7 +39,8 @@ def train(
 
 
 def encode(corpus: Path, tokenizer: Path, *options: object) -> Command:
-    return cli("encode", corpus, "-t", tokenizer, "--cache-dir", "cache", *options)
+    """As the peers and the oracle, with no start token."""
+    return cli("encode", corpus, "-t", tokenizer, "--cache-dir", "cache", "--no-add-bos", *options)
 
 
 def against_fastest_peer(rows: list[Row], limit: float) -> Target:

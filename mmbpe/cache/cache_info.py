@@ -29,7 +29,7 @@ def describe_cache(path: StrPath) -> Json:
     manifest = Manifest.read(cache)
     for segment in manifest.segments:
         FORMAT.check_file(segment.path_in(manifest.segment_folder(cache)), segment.size)
-    shard = manifest.shard
+    shard, special = manifest.shard, manifest.special_tokens or {}
     return {
         "documents": manifest.documents,
         "tokens": manifest.tokens,
@@ -43,9 +43,12 @@ def describe_cache(path: StrPath) -> Json:
         "fingerprint": manifest.fingerprint,
         "vocab_size": manifest.vocab_size,
         "eos_id": manifest.eos_id,
+        "bos_id": manifest.bos_id,
         "add_eos": manifest.add_eos,
         "add_bos": manifest.add_bos,
         "allow_special": manifest.allow_special,
+        "special_tokens": special.get("counts"),
+        "documents_with_special": special.get("documents"),
         "loss_mask": manifest.has_mask,
         "chat": manifest.chat,
         "compressed": manifest.compressed,

@@ -37,6 +37,7 @@ class Manifest:
     add_bos: bool
     add_eos: bool
     allow_special: bool | list[str]
+    special_tokens: Json | None  # their `counts` in the text and its `documents`, if counted
     compressed: bool
     chat: Json | None  # how conversations were rendered; such a cache has a loss mask
     inputs: list[str]  # the first few, as they were given
@@ -94,7 +95,7 @@ class Manifest:
             if (cache / TOKEN_LENGTHS).is_file():
                 raise FORMAT.damaged(cache / MANIFEST, "the file is missing")
             raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
-        record: Json = {"sources": None, "chat": None, "portable": False}
+        record: Json = {"sources": None, "chat": None, "special_tokens": None, "portable": False}
         record |= FORMAT.read(cache / MANIFEST)
         segments = [Segment(**segment) for segment in record["segments"]]
         record["runs"] = [Run(segments[number], *bounds) for number, *bounds in record["runs"]]

@@ -25,12 +25,15 @@ from mmbpe.runtime.files import (
 )
 
 _NAME_IN_A_FOLDER = "tokens"
+_FORMATS_WITH_A_MASK = ("mmbpe", "parquet")
 _MEGATRON_UINT16_BELOW = 65_500
 _LLMC_SHARD_TOKENS = 10**8
 _LLMC_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by bytes a token
 
 
-def export_cache(cache: TokenCache | StrPath, format: str, path: StrPath) -> list[Path]:
+def export_cache(
+    cache: TokenCache | StrPath, format: str, path: StrPath, *, drop_mask: bool = False
+) -> list[Path]:
     """Check the cache, write it in `format` at `path`, and return the files written."""
     if format not in CACHE_FORMATS:
         raise UsageError(f"A cache exports to {', '.join(CACHE_FORMATS)}, not to {format}.")
@@ -41,16 +44,25 @@ def export_cache(cache: TokenCache | StrPath, format: str, path: StrPath) -> lis
                 f"{target} is a folder. Give a name in it, such as {target / 'train'}."
             )
         target /= _NAME_IN_A_FOLDER + ".parquet" * (format == "parquet")
+    if format in _FORMATS_WITH_A_MASK:
+        if drop_mask:
+            raise UsageError(f"The {format} export keeps the loss mask. Leave out --drop-mask.")
+    elif not drop_mask and not _learns_all(cache):
+        raise Error(
+            f"The {format} export has no loss mask, so every token of it would be learned, prompts "
+            "too. --format parquet and --format mmbpe keep the mask; --drop-mask goes without."
+        )
     for damage in verify_cache(cache.path):
         raise damage
-    if runs_of(cache).has_mask and format not in ("mmbpe", "parquet"):
-        warn(
-            f"The {format} export has no loss mask, so every token of it would be learned, prompts "
-            "too. --format parquet and --format mmbpe keep the mask."
-        )
     with explained_os_errors(target):
         make_folder(target.parent)
         return CACHE_FORMATS[format](cache, target)
+
+
+def _learns_all(cache: TokenCache) -> bool:
+    runs = runs_of(cache)
+    masks = (runs.mask(*span) for span in spans(0, len(cache.tokens)))
+    return not runs.has_mask or all(mask.all() for mask in masks)
 
 
 def _megatron(cache: TokenCache, path: Path) -> list[Path]:
@@ -90,20 +102,14 @@ def _nanogpt(cache: TokenCache, path: Path) -> list[Path]:
             "Export to llmc, megatron or datatrove."
         )
     with atomic_write(path) as file:
-        _write(file, _ids_with_end_tokens(cache), "<u2")
+        _write(file, _delimited(cache, in_front=False), "<u2")
     return [path]
 
 
 def _llmc(cache: TokenCache, path: Path) -> list[Path]:
-    manifest, total = manifest_of(cache), len(cache.tokens)
-    pending: Integers
-    if manifest.add_bos and manifest.bos_id == cache.eos_id and not manifest.add_eos:
-        pending, chunks = np.empty(0, cache.dtype), _ids(cache)
-    else:
-        # With one end token in front and the last one left off, each stands before a document.
-        pending, chunks = np.array([_end_token(cache)]), _ids_with_end_tokens(cache)
-        total += 0 if manifest.add_eos else len(cache)
-
+    total = sum(map(len, _delimited(cache, in_front=True)))  # for the headers
+    pending: Integers = np.empty(0, cache.dtype)
+    chunks = _delimited(cache, in_front=True)
     prefix = path.name.removesuffix(".bin")
 
     def numbered(shard: int) -> Path:
@@ -111,6 +117,11 @@ def _llmc(cache: TokenCache, path: Path) -> list[Path]:
 
     shards = -(-total // _LLMC_SHARD_TOKENS)
     paths = [path] if shards <= 1 else [*map(numbered, range(shards))]
+    if (stale := numbered(shards if shards > 1 else 0)).exists():
+        raise Error(
+            f"{stale} is from an earlier export, and would be read as a part of this one. "
+            "Delete it and any later shards, or choose another name."
+        )
     magic_and_version = _LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize]
     with drafting(paths[0]) as drafts:
         for shard, shard_path in enumerate(paths):
@@ -126,8 +137,6 @@ def _llmc(cache: TokenCache, path: Path) -> list[Path]:
             drafts.remove_old(*paths)
             drafts.publish(*paths[1:])
         drafts.publish(paths[0])  # so a set that has its first shard is whole
-    if (stale := numbered(shards if shards > 1 else 0)).exists():
-        warn(f"{stale} and any later shards are from an earlier export. Delete them.")
     return paths
 
 
@@ -183,13 +192,23 @@ def _ids(cache: TokenCache) -> Iterator[Integers]:
     return (runs_of(cache).ids(*span) for span in spans(0, len(cache.tokens)))
 
 
-def _ids_with_end_tokens(cache: TokenCache) -> Iterator[Integers]:
-    if manifest_of(cache).add_eos:
+def _delimited(cache: TokenCache, *, in_front: bool) -> Iterator[Integers]:
+    """The ids, with just one token that marks each document, in front of it or behind."""
+    manifest = manifest_of(cache)
+    if manifest.chat:  # the template has marked them
         yield from _ids(cache)
         return
-    end_token = _end_token(cache)
+    mark = manifest.bos_id if in_front and manifest.bos_id is not None else _end_token(cache)
+    opens_document = True
     for start, stop, ends, _ in chunks_of(cache):
-        yield np.insert(runs_of(cache).ids(start, stop), ends, end_token)
+        ids, starts = runs_of(cache).ids(start, stop), np.r_[0, ends][0 if opens_document else 1 :]
+        if opens_document := len(ids) in ends[-1:]:
+            starts = starts[:-1]
+        outer = np.r_[starts[starts < len(ids)], ends[ends > 0] - 1]
+        is_kept = np.ones(len(ids), bool)
+        is_kept[outer] = ids[outer] != mark
+        places = starts if in_front else ends
+        yield np.insert(ids, places, mark)[np.insert(is_kept, places, True)]
 
 
 def _end_token(cache: TokenCache) -> int:

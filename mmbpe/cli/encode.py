@@ -28,14 +28,21 @@ from mmbpe.errors import UsageError
     default=True,
     help="End each document with the end token. [default: on]",
 )
-@click.option("--add-bos", is_flag=True, help="Begin each document with the start token.")
+@click.option(
+    "--add-bos/--no-add-bos",
+    default=None,
+    help="Begin each document with the start token. [default: if the post-processor does]",
+)
 @click.option(
     "--eos-token",
     metavar="TOKEN",
     help="The end token. [default: the tokenizer's, else its <|endoftext|> or </s>]",
 )
 @click.option(
-    "--allow-special", is_flag=True, help="Turn special tokens in the text into their ids."
+    "--allow-special/--no-allow-special",
+    default=None,
+    help="Turn special tokens in the text into their ids, or keep them as text. "
+    "[default: as text, but stop if most documents hold one]",
 )
 @click.option("--compress", is_flag=True, help="Store the ids as zstd blocks.")
 @chat_options

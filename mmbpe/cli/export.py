@@ -25,9 +25,14 @@ _FORMATS = {
     help=" ".join(f"For a {kind}: {', '.join(names)}." for kind, names in _FORMATS.items()),
 )
 @click.option("--output", "-o", metavar="PATH", required=True, help="Where to write.")
+@click.option(
+    "--drop-mask", is_flag=True, help="Export a cache of chats to a format that has no loss mask."
+)
 @options.tokenizer_pattern
 @options.quiet
-def command(source: str, format: str, output: str, pattern: str | None, progress: bool) -> None:
+def command(
+    source: str, format: str, output: str, drop_mask: bool, pattern: str | None, progress: bool
+) -> None:
     """Write a tokenizer, a store's word counts or a token cache in another tool's format."""
     from mmbpe.cache.read.token_cache import TokenCache
     from mmbpe.cache.token_files import export_cache
@@ -36,6 +41,8 @@ def command(source: str, format: str, output: str, pattern: str | None, progress
     from mmbpe.tokenizer.exporting import export_tokenizer
     from mmbpe.tokenizer.tokenizer import as_tokenizer
 
+    if drop_mask and format not in _FORMATS["cache"]:
+        raise UsageError("Only a token cache has a loss mask. Leave out --drop-mask.")
     if output == "-":
         raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
     if format in ("json", "tsv", "tiktoken", "sentencepiece") and names_a_folder(output):
@@ -51,7 +58,7 @@ def command(source: str, format: str, output: str, pattern: str | None, progress
         if format in _FORMATS["store"]:
             export_store(Contents.of(local), format, written[0])
         elif format in _FORMATS["cache"]:
-            written = export_cache(TokenCache.open(local), format, output)
+            written = export_cache(TokenCache.open(local), format, output, drop_mask=drop_mask)
         else:
             export_tokenizer(as_tokenizer(source, pattern, for_ids=False), format, output)
     names = ", ".join(map(str, written if len(written) <= 3 else [written[0], "...", written[-1]]))

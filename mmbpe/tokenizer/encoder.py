@@ -13,6 +13,7 @@ from mmbpe.pretokenize.splitter import Splitter, Words
 from mmbpe.runtime.arrays import Int32s, Integers, bounds_of, id_dtype, view
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.post_processor import frame_ids
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.token_bounds import encoding_rules
 from mmbpe.tokenizer.token_names import spelling_of
@@ -146,6 +147,29 @@ def encoder_memory(model: Model) -> int:
 def vocabulary_memory(tokens: int, characters: int, merges: int) -> int:
     """The names, their index and the merges, also while they are loaded or sent to a worker."""
     return 160 * tokens + 6 * characters + 60 * merges
+
+
+def start_token(model: Model, add_bos: bool | None) -> int | None:
+    """The id that begins each document. For None, the post-processor says whether one does."""
+    if add_bos is not None and not add_bos:
+        return None
+    if add_bos and (id_ := model.role_id("bos")) is not None:
+        return id_
+    try:
+        before, _ = frame_ids(model.conventions.post_processor, model.ids)
+    except Error:
+        before = None
+    if add_bos and len(before or ()) != 1:
+        raise UsageError(
+            "The tokenizer names no start token. Pass --no-add-bos, or set bos_token in its "
+            "tokenizer_config.json."
+        )
+    if before is None or len(before) > 1 or max(before, default=0) >= model.vocab_size:
+        raise Error(
+            "The tokenizer's post-processor does not simply put one of its tokens before a text. "
+            "Pass --add-bos for the start token alone, or --no-add-bos for none."
+        )
+    return before[0] if before else None
 
 
 def end_token(model: Model, eos_token: str | None) -> int:

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,20 +37,22 @@ def load_model(
     source: StrPath | LoadedObject,
     pattern: str | None,
     budget: LoadingBudget | None,
-    *,
-    for_ids: bool,
+    tell: Callable[[str], None] | None,
 ) -> tuple[Model, Json]:
     """The model, and what its folder records of how it was trained."""
     if is_loaded_object(source):
         with as_folder(source) as folder:
-            return _load(folder, pattern, budget, for_ids)
+            return _load(folder, pattern, budget, tell)
     path = locate(source)
     with explained_os_errors(path):
-        return _load(path, pattern, budget, for_ids)
+        return _load(path, pattern, budget, tell)
 
 
 def _load(
-    path: Path, pattern: str | None, budget: LoadingBudget | None, for_ids: bool
+    path: Path,
+    pattern: str | None,
+    budget: LoadingBudget | None,
+    tell: Callable[[str], None] | None,
 ) -> tuple[Model, Json]:
     folder = path if path.is_dir() else path.parent
     record = read_record(folder)
@@ -65,8 +67,8 @@ def _load(
     with _collector_paused():
         model, files = _read(path, pattern, side)
     refuse_unused(pattern, model, path)
-    if for_ids and path.name == hf_json.FILE_NAME:
-        side.note_other_rules(model)
+    if tell and path.name == hf_json.FILE_NAME:
+        side.note_other_rules(model, tell)
     if record is None or not is_ours:
         return model, {}
     return model, meta_of(record) if _is_as_saved(model, files, record) else {}

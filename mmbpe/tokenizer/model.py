@@ -130,9 +130,9 @@ class Model(PickledWithoutCaches):
         fate = "dropped" if self.unknown is None else f"encoded as {self.unknown}"
         return f"has no token for some of the text: {counted(size, 'byte')} {fate}"
 
-    def warn_of_uncovered(self, size: int) -> None:
+    def warn_of_uncovered(self, size: int, more: str = "") -> None:
         if size:
-            warn(f"The tokenizer {self.fate_of_uncovered(size)}, as in Hugging Face.")
+            warn(f"The tokenizer {self.fate_of_uncovered(size)}, as in Hugging Face.{more}")
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,7 +1,8 @@
 """The public `Tokenizer`."""
 
+import logging
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Never, TypeAlias
@@ -27,6 +28,8 @@ from mmbpe.tokenizer.texts import batches_of, utf8_of
 
 # The most that remembered words may take. The table starts small and grows with the text.
 _WORD_CACHE_BYTES = 128 * MIB
+
+log = logging.getLogger(__name__)
 
 
 class TokenBatch:
@@ -67,6 +70,8 @@ class Tokenizer:
     >>> gpt2.decode(gpt2.encode("hello world"))
     'hello world'
     """
+
+    _has_warned_of_uncovered = False
 
     def __init__(self, model: Model, *, meta: Json | None = None) -> None:
         self._model = model
@@ -315,8 +320,9 @@ class Tokenizer:
     def _put_back(self, encoder: BatchEncoder, dropped_before: int) -> None:
         dropped = encoder.dropped - dropped_before
         self._idle_encoders.append(encoder)
-        if dropped:
-            self._model.warn_of_uncovered(dropped)
+        if dropped and not self._has_warned_of_uncovered:
+            self._model.warn_of_uncovered(dropped, " This tokenizer will not say so again.")
+            self._has_warned_of_uncovered = True
 
 
 TokenizerSource: TypeAlias = Tokenizer | StrPath | LoadedObject
@@ -328,12 +334,13 @@ def as_tokenizer(
     budget: LoadingBudget | None = None,
     *,
     for_ids: bool = True,
+    tell: Callable[[str], None] = log.warning,
 ) -> Tokenizer:
-    """`for_ids` says that a model may get the ids, so that it matters if transformers' differ."""
+    """`for_ids` says that a model may get the ids, so `tell` hears if transformers' differ."""
     if isinstance(tokenizer, Tokenizer):
         refuse_unused(pattern, tokenizer._model, "a loaded Tokenizer")
         return tokenizer
-    model, meta = load_model(tokenizer, pattern, budget, for_ids=for_ids)
+    model, meta = load_model(tokenizer, pattern, budget, tell if for_ids else None)
     return Tokenizer(model, meta=meta)
 
 

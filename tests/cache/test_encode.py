@@ -43,7 +43,7 @@ def test_documents_keep_their_order(encode, oracle, tmp_path, small_tasks, compr
 
 def test_bounds_are_stored_and_special_tokens_are_text(encode, oracle):
     texts = ["a", "", f"b{EOT}c"]
-    plain, special = encode(texts=texts), encode(texts=texts, allow_special=True)
+    plain, special = (encode(texts=texts, allow_special=allowed) for allowed in (False, True))
     end = oracle.token_to_id(EOT)
     assert ids_of(plain) == expected_ids(oracle, texts)
     assert plain[2].tolist().count(end) == 1

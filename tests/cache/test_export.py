@@ -82,6 +82,9 @@ def test_llmc_begins_each_document_and_shards(encode, oracle, data, tmp_path, mo
         shard = ids[start : start + 1000].astype("<u2")
         header = struct.pack("<256i", 20240520, 1, len(shard), *[0] * 253)
         assert path.read_bytes() == header + shard.tobytes()
+    with pytest.raises(mmbpe.Error, match=r"train_000000\.bin is from an earlier export"):
+        export_cache(encode(texts=["a"]), "llmc", tmp_path / "train.bin")
+    assert not (tmp_path / "train.bin").exists()
 
 
 def test_a_large_vocabulary_is_widened_or_refused(with_vocabulary, tmp_path):

@@ -91,9 +91,11 @@ def test_parquet_has_a_row_for_each_document(encode, data, tmp_path, request):
     expected = {"input_ids": ids_of(cache), "assistant_masks": masks}
     assert parquet.read_table(path).to_pydict() == expected
     for format in ("megatron", "nanogpt", "llmc", "datatrove"):
-        with pytest.warns(mmbpe.DataWarning) as caught:
+        with pytest.raises(mmbpe.Error, match=r"no loss mask.*--drop-mask"):
             export_cache(cache, format, tmp_path / format)
-        assert "no loss mask" in str(caught[0].message)
+    assert not list(tmp_path.glob("megatron*"))
+    run_cli("export", cache.path, "--format", "megatron", "--drop-mask", "-o", tmp_path / "bare")
+    assert (tmp_path / "bare.bin").read_bytes() == cache.tokens[:].tobytes()
 
 
 def test_datatrove_names_a_tokenizer_that_loads(encode, tokenizer, tmp_path):

@@ -208,7 +208,8 @@ def test_loaded_objects_are_taken_as_they_behave(source, tmp_path, caplog):
         assert ids == theirs(text).input_ids
     assert Tokenizer.load(theirs.backend_tokenizer).fingerprint == ours.fingerprint
     cache = mmbpe.encode(texts=SAMPLES[:1], tokenizer=theirs, cache_dir=tmp_path / "caches")
-    assert cache[0].tolist() == [*ours.encode(SAMPLES[0]), theirs.eos_token_id]
+    ids, end = theirs(SAMPLES[0]).input_ids, theirs.eos_token_id
+    assert cache[0].tolist() == ids + [end] * (ids[-1] != end)
 
 
 @pytest.mark.parametrize("source", [GPT2, SMOL, "llama2", "gemma3"], indirect=True)
@@ -228,6 +229,9 @@ def test_the_note_on_transformers_is_only_for_those_who_get_ids(tmp_path, caplog
     assert not run_cli("info", SMOL).stderr
     mmbpe.ingest(texts=["a"], output=tmp_path, template=SMOL, workers=1)
     assert "gives other ids" not in caplog.text
+    for _ in range(2):  # the one that builds is told, and not the one that finds
+        mmbpe.encode(texts=["a"], tokenizer=SMOL, cache_dir=tmp_path / "caches")
+        assert caplog.text.count("gives other ids") == 1
 
 
 THINK = {"content": "<think>", "special": False, "rstrip": True, "normalized": False}

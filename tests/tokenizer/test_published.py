@@ -88,11 +88,10 @@ def test_ids_out_of_merge_order_do_not_go_to_tiktoken(tmp_path):
 def test_missing_bytes_are_dropped_with_a_warning():
     smol = published(SMOL)
     assert describe_tokenizer(smol)["byte_coverage"] == 256 - 21
-    for _ in range(2):  # also once the word is remembered
-        with pytest.warns(DataWarning, match="1 byte dropped"):
-            assert smol.decode(smol.encode("a\x04b")) == "ab"
+    with pytest.warns(DataWarning, match="1 byte dropped"):
+        assert smol.decode(Tokenizer.load(smol).encode("a\x04b")) == "ab"
     with pytest.warns(DataWarning, match="2 bytes dropped"):
-        smol.encode_batch(["\x04", "\x04"])
+        Tokenizer.load(smol).encode_batch(["\x04", "\x04"])
 
 
 def test_roles():
@@ -103,7 +102,7 @@ def test_roles():
 
 
 def test_the_warning_names_the_unknown_token_where_there_is_one(tmp_path):
-    t5 = published("google-t5/t5-small")
+    t5 = Tokenizer.load(published("google-t5/t5-small"))  # which has not warned yet
     with pytest.warns(DataWarning, match="4 bytes encoded as <unk>"):
         assert t5.token_to_id("<unk>") in t5.encode("a𓀀")
     with pytest.warns(DataWarning, match="4 bytes encoded as <unk>"):

@@ -136,7 +136,7 @@ def test_a_long_document_is_encoded_within_the_budget(model_type, tmp_path):
     options = {"memory": "256M", "workers": 2, "cache_dir": tmp_path / "cache"}
     cache = mmbpe.encode([tmp_path / "long.txt"], tokenizer, **options)
     assert len(cache) == 1
-    assert (cache[0][:-1] == tokenizer.encode_batch([text])[0]).all()
+    assert (cache[0][:-1] == tokenizer.encode_batch([text], add_special_tokens=True)[0]).all()
 
 
 @pytest.mark.filterwarnings("error:SentencePiece's ids", "ignore:.*has no merges.txt")

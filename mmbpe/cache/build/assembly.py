@@ -8,6 +8,9 @@ from typing import Any, BinaryIO
 
 from xxhash import xxh3_128_intdigest
 
+from mmbpe.cache.build.doubling import Edge
+from mmbpe.cache.build.findings import Findings, findings_in
+from mmbpe.cache.build.special_counts import RunningCounts, SpecialCounts
 from mmbpe.cache.document_sources import writing_sources
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.corpus.planning.piece import Piece
@@ -34,6 +37,10 @@ class Assembly:
         self.content, self.statistics = Content(settings), ReadStatistics()
         self.runs: list[Run] = []
         self.dropped_bytes = 0
+        self.special: SpecialCounts | None = SpecialCounts()  # unless a piece was never counted
+        self.so_far = RunningCounts()
+        self.is_undoubled = False
+        self._last_edge = Edge(-1, -1, -1, False)
         self.notes: Json = {}  # for the manifest, beside the checksum of the sources
         self._waiting, self._is_shard = waiting, is_shard
         self._stretches: list[tuple[int, int, int]] = []  # first number, start and size
@@ -48,6 +55,10 @@ class Assembly:
                     "byte": piece.start,
                     "whole_records": piece.recipe.whole_records,
                 }
+        for *_, result in done:
+            special = (findings_in(result) or {}).get("special")
+            counts = special and SpecialCounts(**special)
+            self.so_far.add(counts, result[1] - result[0], result[3] - result[2])
         for _, stretch in groupby(enumerate(done), lambda each: each[1][0] - each[0]):
             rows = [
                 (number, piece.source.name, *self._start_of(piece), digest, tuple(segment), result)
@@ -58,21 +69,41 @@ class Assembly:
 
     def finish(self, sources: Path) -> None:
         """`sources` is the file that gets where each document came from."""
-        documents = records = anchor = 0
+        tokens = documents = records = anchor = 0
         latest = None
         with writing_sources(sources) as add_source:
             for _, name, start, records_before, digest, segment, result in self._in_order():
-                *bounds, dropped_bytes, read = result
+                bounds, dropped_bytes, read = result[:4], result[4], result[-1]
                 if records_before is not None or name != latest:
                     latest, records, anchor = name, records_before or 0, start
                 if ended := bounds[3] - bounds[2]:
                     add_source(documents, name, records, anchor)
+                if (findings := findings_in(result)) is None:
+                    self.special = None
+                elif findings:
+                    for spare in self._take_in(Findings.from_json(findings), tokens, documents):
+                        token, document = result[0] + spare.token, result[2] + spare.document
+                        self._add_run(segment, bounds[0], token, bounds[2], document)
+                        bounds = (token + 1, bounds[1], document, bounds[3])
+                tokens += result[1] - result[0]
                 documents += ended
                 records += read.get("records", 0) + read.get("skipped", 0)
                 self._add_run(segment, *bounds)
                 self.content.add(digest)
                 self.statistics.add_brief_json(read)
                 self.dropped_bytes += dropped_bytes
+
+    def _take_in(self, findings: Findings, tokens: int, documents: int) -> list[Edge]:
+        """Of the next piece. Returns its edges that double the token before, and are to go."""
+        if self.special is not None:
+            self.special.add(findings.special, documents)
+        spare = []
+        for edge in findings.edges:
+            before, self._last_edge = self._last_edge, edge.after(tokens, documents)
+            if self._last_edge.doubles(before):
+                spare.append(edge)
+        self.is_undoubled |= findings.is_undoubled or bool(spare)
+        return spare
 
     def _start_of(self, piece: Piece) -> tuple[int, int | None]:
         """Its first byte, and its first record where the pieces before it cannot tell."""

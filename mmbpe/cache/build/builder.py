@@ -7,16 +7,19 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cache as once
 from functools import cached_property
 from pathlib import Path
 
 from mmbpe.cache.build import rereading
 from mmbpe.cache.build.assembly import Assembly, Content
 from mmbpe.cache.build.chat_reading import note_chats
+from mmbpe.cache.build.doubling import has_doubled, identity_undoubled
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.encoding_work import EncodeDocuments, least_table_memory
 from mmbpe.cache.build.memos import Memo, memorize, recall
 from mmbpe.cache.build.reusing import Reusing
+from mmbpe.cache.build.special_counts import SpecialCounts
 from mmbpe.cache.cache_info import is_cache
 from mmbpe.cache.cache_layout import FORMAT, OWN_FILES, SOURCES, TOKEN_LENGTHS, KeyFolder
 from mmbpe.cache.locks import building, clear_up_after, folder_locked, shared_journal
@@ -56,8 +59,9 @@ class CacheBuilder:
     folder: KeyFolder
     input_names: list[str]
     tokenizer_name: str | None
+    tokenizer_notes: list[str]  # for whoever builds a cache, and not for each who finds it
     _damage_reported: set[str] = field(default_factory=set)
-    _reread: Json | None = None  # what reading found, in place of an older cache's own statistics
+    _reread: Json = field(default_factory=dict)  # in place of fields of an older cache's manifest
 
     def run(self) -> TokenCache:
         if self.encoding.chat:
@@ -102,9 +106,11 @@ class CacheBuilder:
             job.hash_likely_twins(everything=True)
             if (cache := self._found(self._path_by_content(job, may_read=True))) is not None:
                 return cache
+        remedy = "Choose another --cache-dir."
+        if self.encoding.chat and not self.encoding.is_settled:
+            remedy += " A cache of chats that mmbpe 0.2 built is found with --no-allow-special."
         raise Error(
-            f"{self.folder.root} has no cache of this input and cannot be written to. "
-            "Choose another --cache-dir."
+            f"{self.folder.root} has no cache of this input and cannot be written to. {remedy}"
         )
 
     def _find_or_build(self, scratch: Path) -> TokenCache:
@@ -124,7 +130,8 @@ class CacheBuilder:
                 has_past = has_older or any(journal.outputs())
                 self._keep_first_day(journal)
             assembly = Assembly(self._cache_settings, file, is_shard=is_shard)
-            policy = Reusing(journal, self.folder.segments, assembly, self._report_damage)
+            segments = self.folder.segments
+            policy = Reusing(journal, segments, assembly, self.encoding, self._report_damage)
             with self._started(journal, scratch, one_pass=not has_past) as job:
                 bytes_left = job.total_bytes
                 if has_past:
@@ -138,10 +145,13 @@ class CacheBuilder:
             assembly.finish(draft / SOURCES)
             self.corpus.report(assembly.statistics)
             self._note_chats(assembly.statistics)
+            self._report_special(assembly.special, assembly.statistics)
             if not assembly.statistics.documents and not is_shard:
                 raise self._no_document()
             cache = self._publish(assembly, draft, journal)
         self.encoding.model.warn_of_uncovered(assembly.dropped_bytes)
+        for note in self.tokenizer_notes if policy.new_bytes else ():
+            log.warning("%s", note)
         reused = assembly.statistics.bytes - policy.new_bytes
         log.info(
             "Encoded %s of text in %.1f s%s: %s.",
@@ -169,9 +179,13 @@ class CacheBuilder:
         if self.encoding.chat is None:
             note_chats([*read.columns, *self.reading.columns])
 
+    def _report_special(self, counts: SpecialCounts | None, read: ReadStatistics) -> None:
+        if counts is not None:
+            counts.report(read.documents, is_settled=self.encoding.is_settled)
+
     def _path_by_content(self, job: Job, *, may_read: bool = False) -> Path | None:
-        """Where the cache lies if it exists. None if a piece is new for certain."""
-        content, streamed = Content(self._cache_settings), ReadStatistics()
+        """Where the cache lies if it exists. None if it has to be built for certain."""
+        content, streamed = Content(self._cache_settings), rereading.Reread()
         for chunk in in_chunks(job.pieces):
             with job.journal.opened():
                 for piece in chunk:
@@ -179,14 +193,32 @@ class CacheBuilder:
                         return None
                     content.add(digest or piece.digest())
                     if self.corpus.has_stream:  # which does not pass again
-                        streamed.add(rereading.statistics_of([piece]))
+                        streamed.add(self._rereader.read([piece]))
                     piece.source.discard()
-        read = (lambda: streamed) if self.corpus.has_stream else (lambda: rereading.read_again(job))
-        return self.folder.cache_path(self._identity(content, read))
+        self._reread = {}
+        if is_cache(path := self.folder.cache_path(identity_undoubled(content.identity()))):
+            return path
+        # In chats, only the parser knows which fields count, so they are encoded again.
+        may_count = not self.encoding.is_settled and not self.encoding.chat
+
+        @once
+        def read() -> rereading.Reread:
+            if self.corpus.has_stream:
+                return streamed
+            return self._rereader.read_all(job, may_stop=may_count)
+
+        path = self.folder.cache_path(self._identity(content, lambda: read().statistics))
+        if (cache := self._opened(path)) is not None and manifest_of(cache).special_tokens is None:
+            if self.encoding.may_double and has_doubled(cache):
+                log.info("%s has doubled start or end tokens, and is not used.", path)
+                return None
+            if may_count:
+                self._reread["special_tokens"] = read().special.to_json()
+        return path
 
     def _identity(self, content: Content, read: Callable[[], ReadStatistics]) -> str:
         """That of the content, unless a cache of version 1 has it and holds other documents."""
-        identity, self._reread = content.identity(), None
+        identity = content.identity()
         if is_cache(self.folder.cache_path(beside := rereading.identity_beside(identity))):
             return beside
         cache = self._opened(self.folder.cache_path(identity))
@@ -194,7 +226,7 @@ class CacheBuilder:
             return identity
         if not rereading.agrees(manifest_of(cache), statistics := read()):
             return beside
-        self._reread = statistics.to_brief_json()
+        self._reread["statistics"] = statistics.to_brief_json()
         return identity
 
     def _no_document(self) -> Error:
@@ -219,9 +251,12 @@ class CacheBuilder:
         encoding = self.encoding
         lengths = self.tokenizer.token_byte_lengths.astype(LENGTH).tobytes()
         sources = draft / SOURCES
-        identity = self._identity(assembly.content, lambda: assembly.statistics)
-        if identity != (misread := assembly.content.identity()):
-            old = self.folder.cache_path(misread)
+        self._reread, plain = {}, assembly.content.identity()
+        special = None if assembly.special is None else assembly.special.to_json()
+        if assembly.is_undoubled:
+            identity = identity_undoubled(plain)
+        elif (identity := self._identity(assembly.content, lambda: assembly.statistics)) != plain:
+            old = self.folder.cache_path(plain)
             log.info("An earlier release misread these inputs for %s, which is not used.", old)
         manifest = Manifest(
             identity=identity,
@@ -234,6 +269,7 @@ class CacheBuilder:
             add_bos=encoding.add_bos,
             add_eos=encoding.add_eos,
             allow_special=encoding.allowed_json,
+            special_tokens=special,
             compressed=encoding.compress,
             chat=encoding.chat.to_json() if encoding.chat else None,
             inputs=self.input_names,
@@ -256,6 +292,8 @@ class CacheBuilder:
         path = self.folder.cache_path(manifest.identity)
         with folder_locked(self.folder.root):
             if (cache := self._opened(path)) is not None:
+                if manifest_of(cache).special_tokens is None:
+                    self._reread["special_tokens"] = special
                 return cache
             with journal.opened():
                 journal.write_note(path.name, True)
@@ -271,14 +309,19 @@ class CacheBuilder:
     def _found(self, path: Path | None) -> TokenCache | None:
         """The cache at `path`, with the warnings that building it gave."""
         cache = None if path is None else self._opened(path)
-        if cache is not None:
-            read = ReadStatistics.from_json(self._reread or manifest_of(cache).statistics)
-            if read.skipped:
-                warn(f"Skipped {counted(read.skipped, 'bad record')} when this cache was built.")
-            self.corpus.report(replace(read, skipped=0, bad_records=[], columns=[]))
-            self._note_chats(read)
-            self.encoding.model.warn_of_uncovered(manifest_of(cache).dropped_bytes)
-            log.info("Found the cache: %s.", _contents(cache))
+        if cache is None:
+            return None
+        manifest = replace(manifest_of(cache), **self._reread)
+        if (special := manifest.special_tokens) is None and not self.encoding.is_settled:
+            return None
+        read = ReadStatistics.from_json(manifest.statistics)
+        if read.skipped:
+            warn(f"Skipped {counted(read.skipped, 'bad record')} when this cache was built.")
+        self.corpus.report(replace(read, skipped=0, bad_records=[], columns=[]))
+        self._note_chats(read)
+        self._report_special(SpecialCounts(**special) if special else None, read)
+        self.encoding.model.warn_of_uncovered(manifest.dropped_bytes)
+        log.info("Found the cache: %s.", _contents(cache))
         return cache
 
     def _opened(self, path: Path) -> TokenCache | None:
@@ -320,6 +363,10 @@ class CacheBuilder:
     @cached_property
     def _cutter(self) -> Cutter:
         return cutter_of(self.encoding.model)
+
+    @cached_property
+    def _rereader(self) -> rereading.Rereader:
+        return rereading.Rereader(self.encoding.model, self._cutter)
 
     @cached_property
     def _survey(self) -> Survey:

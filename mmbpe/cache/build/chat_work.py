@@ -1,5 +1,6 @@
 """The work of `encode --chat`: one task's conversations, as ids and a loss mask in one segment."""
 
+import json
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress, groupby
@@ -14,7 +15,8 @@ from mmbpe.chat.encoder import UNCERTAIN, ChatEncoder
 from mmbpe.chat.limits import OverLimit
 from mmbpe.chat.renderer import Rendered, Renderer, left_out_warning
 from mmbpe.chat.settings import ChatSettings
-from mmbpe.corpus.batch import BATCH_BYTES, Batch, documents_of
+from mmbpe.chat.special_tokens import ESCAPE
+from mmbpe.corpus.batch import BATCH_BYTES, Batch, batch_of, documents_of
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.corpus.reading.claims import MemoryClaims
 from mmbpe.corpus.reading.columns import Unusable
@@ -37,6 +39,7 @@ class _Waiting(NamedTuple):
     owner: int
     record: int
     place: bytes
+    typed: str  # what the record says, if that may hold a special token
 
 
 @dataclass
@@ -78,7 +81,9 @@ class EncodeChats(EncodeDocuments):
                 bad = reading.place(*place_of(place), f"the chat template {excess}")
                 raise Error(f"{reading.describe(bad)}, which is the limit. Mend it.") from None
             else:
-                waiting.append(_Waiting(rendered, owner, record, place))
+                may_hold = self.encoding.allow_special or ESCAPE in rendered.text
+                typed = json.dumps(conversation[:2], ensure_ascii=False) if may_hold else ""
+                waiting.append(_Waiting(rendered, owner, record, place, typed))
                 size += len(rendered.text)
                 for what in rendered.left_out:
                     tally.found[owner].doubt(
@@ -111,6 +116,8 @@ class EncodeChats(EncodeDocuments):
                 tally.found[each.owner].bytes += size
             owners, records = np.array([(each.owner, each.record) for each in waiting]).T
             tally.dropped[owners[0]] += encoded.dropped
+            typed = batch_of([each.typed.encode(errors="replace") for each in waiting])
+            self._count_special(typed, owners, tally)
             gaps = tally.count(encoded.offsets, owners, records)
             writer.append(encoded.ids, encoded.offsets[1:], gaps, encoded.mask)
 

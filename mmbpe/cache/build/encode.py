@@ -33,9 +33,9 @@ def encode(
     cache_dir: StrPath | None = None,
     pattern: str | None = None,
     add_eos: bool = True,
-    add_bos: bool = False,
+    add_bos: bool | None = None,
     eos_token: str | None = None,
-    allow_special: bool | Collection[str] = False,
+    allow_special: bool | Collection[str] | None = None,
     compress: bool = False,
     chat: bool = False,
     chat_template: StrPath | None = None,
@@ -59,6 +59,10 @@ def encode(
     `inputs` are files, folders or globs, and `texts` is any iterable of strings. `tokenizer` is a
     `Tokenizer` or what `Tokenizer.load` takes. The keywords are the options of `mmbpe encode`.
 
+    A document gets a start token if the tokenizer's post-processor adds one, or as `add_bos` says.
+    Special tokens in the text stay text, and if most documents hold one, `allow_special` must say
+    what they are: True or a set of tokens for their ids, or False for text.
+
     With `chat`, each record is a conversation. It is rendered by the tokenizer's chat template, or
     by `chat_template`, and `cache.loss_mask(i)` tells which of its tokens are learned.
 
@@ -79,14 +83,15 @@ def encode(
     running = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     root = cache_folder(cache_dir)
     corpus = Corpus(inputs, texts, options, ignore=[root], storage_options=storage_options)
-    loaded = as_tokenizer(tokenizer, pattern, LoadingBudget(running))
+    notes: list[str] = []
+    loaded = as_tokenizer(tokenizer, pattern, LoadingBudget(running), tell=notes.append)
     settings = None
     if chat:
         settings = ChatSettings.of(model_of(loaded), chat_template, train_on, chat_options, column)
     encoding = Encoding.of(
         loaded,
         add_eos=add_eos and not chat,
-        add_bos=add_bos,
+        add_bos=False if chat else add_bos,
         eos_token=eos_token,
         allow_special=allow_special,
         compress=compress,
@@ -106,6 +111,7 @@ def encode(
         tokenizer_name=_recorded_name(tokenizer)
         if isinstance(tokenizer, str | os.PathLike)
         else None,
+        tokenizer_notes=notes,
     )
     with explained_os_errors(root):
         return builder.run()

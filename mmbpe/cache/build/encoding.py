@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mmbpe.chat.settings import ChatSettings
-from mmbpe.errors import Error, UsageError
+from mmbpe.errors import Error
 from mmbpe.runtime.integrity import json_checksum
-from mmbpe.tokenizer.encoder import end_token
+from mmbpe.tokenizer.encoder import end_token, start_token
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer, allowed_tokens, model_of
 
@@ -23,6 +23,7 @@ class Encoding:
     add_bos: bool
     add_eos: bool
     allow_special: bool | frozenset[str]
+    is_settled: bool  # whether `allow_special` was chosen. It changes no id, and no name
     compress: bool
     chat: ChatSettings | None
 
@@ -32,9 +33,9 @@ class Encoding:
         tokenizer: Tokenizer,
         *,
         add_eos: bool,
-        add_bos: bool,
+        add_bos: bool | None,
         eos_token: str | None,
-        allow_special: bool | Collection[str],
+        allow_special: bool | Collection[str] | None,
         compress: bool,
         chat: ChatSettings | None,
     ) -> "Encoding":
@@ -44,22 +45,34 @@ class Encoding:
             if add_eos or eos_token is not None:
                 raise
             eos_id = None
-        if add_bos and tokenizer.bos_id is None:
-            raise UsageError(
-                "The tokenizer names no start token. Leave out --add-bos, or set bos_token in its "
-                "tokenizer_config.json."
-            )
+        bos_id = start_token(model_of(tokenizer), add_bos)
+        allowed = False if allow_special is None else allow_special
         return cls(
             model=model_of(tokenizer),
             fingerprint=tokenizer.fingerprint,
-            bos_id=tokenizer.bos_id if add_bos else None,
+            bos_id=bos_id,
             eos_id=eos_id,
-            add_bos=bool(add_bos),
+            add_bos=bos_id is not None,
             add_eos=bool(add_eos),
-            allow_special=allowed_tokens(model_of(tokenizer), allow_special) or False,
+            allow_special=allowed_tokens(model_of(tokenizer), allowed) or False,
+            is_settled=allow_special is not None,
             compress=bool(compress),
             chat=chat,
         )
+
+    @property
+    def added_ids(self) -> tuple[int | None, int | None]:
+        """What goes before each document, and what after."""
+        return self.bos_id, self.eos_id if self.add_eos else None
+
+    @cached_property
+    def may_double(self) -> bool:
+        """Whether a document can begin or end with an added id before it is added."""
+        bos, eos = self.added_ids
+        allowed, special = self.allow_special, self.model.special_ids
+        barred = () if allowed is True else special.keys() - (allowed or frozenset())
+        never = {special[name] for name in barred} - {self.model.unknown_id}
+        return bool({bos, eos} - {None, *never}) or (bos == eos and bos is not None)
 
     @property
     def allowed_json(self) -> bool | list[str]:

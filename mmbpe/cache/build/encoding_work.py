@@ -3,13 +3,17 @@
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from mmbpe.cache.build.doubling import undoubled
 from mmbpe.cache.build.encoding import Encoding
+from mmbpe.cache.build.findings import Findings
+from mmbpe.cache.build.special_counts import EARLY_PIECE_TOKENS, SpecialCounter
 from mmbpe.cache.segment import SegmentWriter
 from mmbpe.corpus.batch import Batch, size_of, slice_of
 from mmbpe.corpus.planning.piece import Piece
@@ -58,6 +62,11 @@ class Tally:
         self.pieces = pieces
         self.tokens, self.documents, self.dropped = np.zeros((3, len(pieces)), np.int64)
         self.found: dict[int, ReadStatistics] = defaultdict(ReadStatistics)  # beyond the reader
+        self.findings: dict[int, Findings] = defaultdict(Findings)
+
+    def note(self, owner: int, findings: Findings) -> None:
+        """Of the piece's text that is to be counted next."""
+        self.findings[owner].add(findings, int(self.tokens[owner]), int(self.documents[owner]))
 
     def count(self, offsets: Int32s, owners: Int64s, records: Int64s) -> Int64s:
         """Add documents to their pieces. `records` are of those that end, whose gaps this gives."""
@@ -69,6 +78,8 @@ class Tally:
         return gaps
 
     def add(self, other: "Tally") -> None:
+        for owner, findings in other.findings.items():
+            self.note(owner, findings)
         self.tokens += other.tokens
         self.documents += other.documents
         self.dropped += other.dropped
@@ -92,13 +103,15 @@ class EncodeDocuments(Work):
             segment = writer.finish()
         tokens = bounds_of(tally.tokens, np.int64).tolist()
         documents = bounds_of(tally.documents, np.int64).tolist()
-        # A piece's result is its tokens and documents in the segment, and what was lost of it.
+        # A piece's result is its tokens and documents in the segment, and what was found in it.
+        findings = {owner: each.to_json() for owner, each in tally.findings.items()}
         columns = (
             tokens,
             tokens[1:],
             documents,
             documents[1:],
             tally.dropped.tolist(),
+            [findings.get(owner, {}) for owner in range(len(task.pieces))],
             self._statistics(task, tally),
         )
         results = list(zip(*columns, strict=False))
@@ -116,6 +129,7 @@ class EncodeDocuments(Work):
             for ids, ends, gaps, *mask in read_arrays(part, *dtypes):
                 writer.append(ids, ends, gaps - tally.documents[0], *mask)
             tally.add(its_tally)
+            self._stop_early(tally, 0)
         return tally
 
     def _write_part(self, task: TaskInput, file: OutputFile) -> Tally:
@@ -125,22 +139,42 @@ class EncodeDocuments(Work):
         tally = Tally(task.pieces)
         for batch, owners in task:
             self._encode(batch, owners, writer, tally)
+            self._stop_early(tally, int(owners[-1]))
         return tally
+
+    def _stop_early(self, tally: Tally, owner: int) -> None:
+        if not self.encoding.is_settled and tally.tokens[owner] >= EARLY_PIECE_TOKENS:
+            where = f" read so far from {tally.pieces[owner].source.name}"
+            tally.findings[owner].special.stop_if_most(int(tally.documents[owner]), where)
+
+    def _count_special(self, batch: Batch, owners: Int64s, tally: Tally) -> None:
+        for owner, counts in self._counter.count(batch, owners).items():
+            tally.note(owner, Findings(counts))
+
+    @cached_property
+    def _counter(self) -> SpecialCounter:
+        return SpecialCounter(self.encoding.model)
 
     def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, tally: Tally) -> None:
         encoding, encoder = self.encoding, self._current_encoder()
         dropped_before = encoder.dropped
+        bos, eos = encoding.added_ids
         ids, offsets = encoder.encode_for_storing(
-            batch,
-            allow_special=encoding.allow_special,
-            bos=encoding.bos_id,
-            eos=encoding.eos_id if encoding.add_eos else None,
+            batch, allow_special=encoding.allow_special, bos=bos, eos=eos
         )
         if encoder.dropped > dropped_before and owners[0] != owners[-1]:
             bounds = [0, *np.flatnonzero(np.diff(owners)) + 1, len(owners)]
             for first, stop in pairwise(bounds):  # to learn whose bytes those were
                 self._encode(slice_of(batch, first, stop), owners[first:stop], writer, tally)
             return
+        self._count_special(batch, owners, tally)
+        if encoding.may_double:
+            ids, offsets, shortened, edges = undoubled(ids, offsets, batch, bos, eos)
+            for owner in set(owners[shortened].tolist()):
+                tally.findings[owner].is_undoubled = True
+            for edge in edges:
+                first = int(owners.searchsorted(owner := int(owners[edge.document])))
+                tally.note(owner, Findings(edges=[edge.after(-int(offsets[first]), -first)]))
         ended = size_of(batch) - batch.unfinished
         tally.dropped[owners[0]] += encoder.dropped - dropped_before
         assert batch.records is not None

@@ -14,13 +14,13 @@ from mmbpe.runtime.integrity import Json
 
 class Memo(NamedTuple):
     cache: Path
-    read: Json | None = None  # the statistics of reading, where the cache's own are too old
+    read: Json  # fields of the manifest as reading again found them, where its own are too old
 
 
 def recall(key_folder: KeyFolder, stamps: str) -> Memo | None:
     try:
         name, _, read = (key_folder.memos / stamps).read_text(encoding="ascii").partition("\n")
-        memo = Memo(key_folder.root / name, json.loads(read or "null"))
+        memo = Memo(key_folder.root / name, json.loads(read or "{}"))
     except (OSError, ValueError):
         return None
     return memo if CACHE_NAME.fullmatch(name) else None

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmbpe.cache.build.assembly import Assembly
+from mmbpe.cache.build.encoding import Encoding
+from mmbpe.cache.build.findings import findings_in
 from mmbpe.cache.segment import Segment
 from mmbpe.corpus.planning.piece import Piece
 from mmbpe.jobs.journal import Entry, Journal
@@ -29,11 +31,12 @@ class Reusing(Policy):
         journal: Journal,
         folder: Path,
         assembly: Assembly,
+        encoding: Encoding,
         on_damage: Callable[[Damaged], None],
     ) -> None:
         """`folder` holds the segments. Every piece goes to `assembly`, reused or not."""
         self._journal, self._folder, self._on_damage = journal, folder, on_damage
-        self._assembly = assembly
+        self._assembly, self._encoding = assembly, encoding
         self.new_bytes = 0  # of text
         self._numbers: dict[int, int] = {}  # in the corpus, by the `id` of each piece under way
         self._is_sound: dict[str, bool] = {}  # by checksum
@@ -44,6 +47,8 @@ class Reusing(Policy):
     def not_done(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         numbers = count()
         for chunk in in_chunks(pieces):
+            if not self._encoding.is_settled:
+                self._assembly.so_far.stop_if_most()
             reused, new = [], []
             for piece, found, number in zip(chunk, self._look_up(chunk), numbers, strict=False):
                 if found:
@@ -83,7 +88,10 @@ class Reusing(Policy):
         return [None] * len(pieces)
 
     def _find(self, piece: Piece) -> Found | None:
+        needs_findings = self._encoding.may_double or not self._encoding.is_settled
         for entry in self._candidates(piece):
+            if needs_findings and findings_in(entry.result) is None:
+                continue
             output = self._journal.output(entry.task)
             if output and self._is_sound.get(output.checksum, True):
                 self._latest = entry

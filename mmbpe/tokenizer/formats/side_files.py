@@ -1,7 +1,7 @@
 """Reads the files that stand beside a tokenizer's vocabulary, as transformers 5 does."""
 
 import json
-import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,6 @@ _ROLES_NAME = "special_tokens_map.json"
 _ADDED_NAME = "added_tokens.json"
 _MODEL_NAME = "config.json"
 FILE_NAMES = (hf_config.FILE_NAME, _ROLES_NAME, _ADDED_NAME, hf_config.TEMPLATE_NAME, _MODEL_NAME)
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -148,7 +146,7 @@ class SideFiles:
             bare.insert(len(bare) - (bare[-1:] == [GPT2_SPLIT]), PREFIX_SPACE)
         return tuple(bare)
 
-    def note_other_rules(self, model: Model) -> None:
+    def note_other_rules(self, model: Model, tell: Callable[[str], None]) -> None:
         """A class of transformers 5 takes only the vocabulary from tokenizer.json."""
         if self._class.pattern and "auto_map" not in self.config:
             rebuilt = self.rules_of_merges(None)
@@ -160,9 +158,10 @@ class SideFiles:
         else:
             return
         if not rebuilt.splits_like(model.rules):
-            log.warning(
-                "The ids follow tokenizer.json. transformers 5's %s gives other ids for some text.",
-                self.class_name,
+            tell(
+                "The ids follow tokenizer.json, as in training with tokenizers or transformers 4. "
+                f"transformers 5's {self.class_name} gives other ids for some text; for those, "
+                "load a folder that its save_pretrained wrote."
             )
 
 

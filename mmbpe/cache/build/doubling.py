@@ -1,0 +1,86 @@
+"""Leaves out a start or an end token where the document's text has brought its own."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mmbpe.cache.export_chunks import chunks_of
+from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
+from mmbpe.corpus.batch import Batch
+from mmbpe.runtime.arrays import Int32s, Int64s, Integers
+from mmbpe.runtime.integrity import json_checksum
+
+
+class Edge(NamedTuple):
+    """A start or an end token at a cut in a long document.
+
+    The other side is encoded apart, so only the assembly can see whether it is doubled there.
+    """
+
+    token: int  # its position
+    document: int
+    id: int
+    is_added: bool
+
+    def after(self, tokens: int, documents: int) -> "Edge":
+        return self._replace(token=self.token + tokens, document=self.document + documents)
+
+    def doubles(self, before: "Edge") -> bool:
+        is_same = before.after(1, 0)[:3] == self[:3]
+        return is_same and (self.is_added or before.is_added)
+
+
+class Undoubled(NamedTuple):
+    ids: Integers
+    offsets: Int32s
+    shortened: Int64s  # the documents that lost a token
+    edges: list[Edge]
+
+
+def undoubled(
+    ids: Integers, offsets: Int32s, batch: Batch, bos: int | None, eos: int | None
+) -> Undoubled:
+    """`ids` are those of `batch`, with `bos` and `eos` at every true end of a document."""
+    sizes = np.diff(offsets)
+    has_bos, has_eos = np.full(len(sizes), bos is not None), np.full(len(sizes), eos is not None)
+    has_bos[0] &= not batch.continued
+    has_eos[-1] &= not batch.unfinished
+    has_text = sizes - has_bos - has_eos > 0
+    starts, ends = offsets[:-1][has_bos & has_text], offsets[1:][has_eos & (sizes > 1)]
+    spare = np.r_[starts[ids[starts + 1] == ids[starts]], ends[ids[ends - 2] == ids[ends - 1]] - 1]
+    shortened = offsets.searchsorted(np.asarray(spare, np.int32), "right") - 1
+    if len(spare):
+        ids = np.delete(ids, spare)
+        offsets = offsets - np.sort(spare).searchsorted(offsets).astype(np.int32)
+    cuts = [(0, 0)] * batch.continued + [(len(ids) - 1, len(sizes) - 1)] * batch.unfinished
+    edges = [
+        Edge(token, document, int(ids[token]), not has_text[document])
+        for token, document in dict.fromkeys(cuts)
+        if sizes[document] and int(ids[token]) in (bos, eos)
+    ]
+    return Undoubled(ids, offsets, shortened, edges)
+
+
+def identity_undoubled(identity: str) -> str:
+    """Of a cache in which a token was left out. mmbpe 0.2 gave the plain name to other ids."""
+    return json_checksum([identity, "undoubled"])
+
+
+def has_doubled(cache: TokenCache) -> bool:
+    """Whether a document begins with two start tokens or ends with two end tokens."""
+    manifest, total = manifest_of(cache), len(cache.tokens)
+    begun = 0  # where the next document to end began
+    for start, stop, ends, _ in chunks_of(cache):
+        bounds = np.r_[begun, start + ends]
+        begun, has_two = int(bounds[-1]), np.diff(bounds) > 1
+        firsts = np.r_[bounds[:-1][has_two], [begun] * (begun < stop)]  # that one goes on
+        low = max(start - 1, 0)
+        ids = runs_of(cache).ids(low, min(stop + 1, total))
+        pairs = low + np.flatnonzero(ids[:-1] == ids[1:])
+        for is_added, id_, places in (
+            (manifest.add_bos, manifest.bos_id, firsts),
+            (manifest.add_eos, manifest.eos_id, bounds[1:][has_two] - 2),
+        ):
+            if is_added and np.isin(pairs[ids[pairs - low] == id_], places).any():
+                return True
+    return False
