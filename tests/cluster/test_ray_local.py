@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -74,3 +75,13 @@ def test_nothing_outlives_a_killed_driver(tmp_path, environment):
         assert time.monotonic() < deadline
         time.sleep(0.2)
     assert not os.listdir(environment["HOME"])
+
+
+def test_the_keeper_kills_a_process_whose_parent_has_died(environment):
+    program = (
+        "import os; from mmbpe.runtime.ray.local import _kill_descendants\n"
+        "os.system('sleep 60 &'); _kill_descendants()"
+    )
+    keeper = [sys.executable, "-c", program]
+    subprocess.run(keeper, env=environment, start_new_session=True, check=True)
+    assert not processes_in(environment)

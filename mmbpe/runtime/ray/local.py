@@ -125,18 +125,31 @@ def _start(folder: Path) -> str:
 
 
 def _kill_descendants() -> None:
-    """They are stopped first, so that none starts another unseen."""
-    stopped: set[psutil.Process] = set()
-    while running := set(psutil.Process().children(recursive=True)) - stopped:
-        for process in running:
-            with suppress(psutil.Error):
-                process.suspend()
-        stopped |= running
-    for process in stopped:
-        with suppress(psutil.Error):
-            process.kill()
+    """Until none is left, since one may start another as it is killed.
+
+    To stop them all first would be simpler, but a kill that overtakes a stop makes strace fail.
+    """
+    found: set[psutil.Process] = set()
     deadline = time.monotonic() + _SECONDS_TO_DIE
-    for process in stopped:
-        with suppress(psutil.Error):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
+    while time.monotonic() < deadline:
+        found.update(psutil.Process().children(recursive=True), _in_our_session())
+        if not (found := set(filter(_is_alive, found))):
+            return
+        for process in found:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.01)
+
+
+def _in_our_session() -> Iterator[psutil.Process]:
+    """Those too whose parent has died. On Windows, Ray ties each child's life to its parent's."""
+    for pid in psutil.pids() if os.name == "posix" else ():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(pid) == os.getpid() != pid:
+                yield psutil.Process(pid)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
