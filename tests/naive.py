@@ -107,7 +107,10 @@ def train(
 
 
 def train_for_parity(languages, most_merges, *, targets=None, dev=(), global_merges=0, **options):
-    """Each merge is the best pair of the worst language that has one."""
+    """Each merge is the best pair of the worst language that has one.
+
+    The languages whose `dev` is None choose together, as often as their share of the bytes says.
+    """
     numbers = range(len(languages))
     sizes = [sum(len(word.encode()) * n for word, n in counts.items()) for counts in languages]
 
@@ -115,8 +118,17 @@ def train_for_parity(languages, most_merges, *, targets=None, dev=(), global_mer
         if merges < global_merges:
             return [numbers]
         if dev:
-            return [[n] for n in sorted(numbers, key=lambda n: -tokens[len(languages) + n])]
+            rest = [n for n in numbers if dev[n] is None]
+            worst_first = sorted(numbers, key=lambda n: -tokens[len(languages) + n])
+            fair = [[n] for n in worst_first if n not in rest]
+            before, after = (
+                (merges - global_merges + step) * sum(sizes[n] for n in rest) // sum(sizes)
+                for step in (0, 1)
+            )
+            return [rest, *fair] if after > before else [*fair, rest]
         rates = [sizes[n] / tokens[n] / (targets[n] if targets else 1) for n in numbers]
         return [[n] for n in sorted(numbers, key=rates.__getitem__)]
 
-    return train([*languages, *dev], most_merges, choosers=choosers, **options)[0]
+    return train(
+        [*languages, *(text or {} for text in dev)], most_merges, choosers=choosers, **options
+    )[0]

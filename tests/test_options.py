@@ -153,6 +153,7 @@ def test_an_option_with_one_value_is_refused_when_given_twice(here):
         ("ingest a.txt --output=", "A path is empty"),
         ("ingest a.txt -o new --template tok --pattern gpt2", "--pattern does not apply to tok"),
         ("eval a.txt -t tok -t ./tok --pattern gpt2", "--pattern does not apply to tok"),
+        ("train store -o new --vocab-size 260 --report r --cpu-profile ./r", "the same file"),
         ("info store --pattern gpt2", "store is a store"),
         ("export store --format tsv -o new --pattern gpt2", "store is a store"),
         ("cache prune --all --older-than 30d", "either it or them"),

@@ -70,8 +70,12 @@ def _refuse_repeats(command: click.Command, args: list[str], parent: click.Conte
 
 
 class _Notes(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.say_once = functools.cache(say)
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        self.say_once(record.getMessage())
 
 
 class Commands(click.Group):
@@ -99,13 +103,13 @@ class Commands(click.Group):
         return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
-        notes, say_once = _Notes(), functools.cache(say)
+        notes = _Notes()
         log.addHandler(notes)
         log.setLevel(logging.INFO)
         try:
             with warnings.catch_warnings(), _printable_usage_errors():
                 warnings.simplefilter("always", DataWarning)
-                warnings.showwarning = lambda message, *_: say_once(f"Warning: {message}")
+                warnings.showwarning = lambda message, *_: notes.say_once(f"Warning: {message}")
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly when the reader of a pipe has left

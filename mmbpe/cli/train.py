@@ -75,6 +75,11 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 @_number("--keep-merges", "With --extend, keep only the first N merges.")
 @_number("--add-tokens", "With --extend, N more tokens than it has, in place of --vocab-size.")
 @click.option(
+    "--change-splitting",
+    is_flag=True,
+    help="With --extend, split as the store does, though old text then gets other ids.",
+)
+@click.option(
     "--script",
     metavar="NAME",
     multiple=True,
@@ -93,9 +98,10 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 )
 @click.option(
     "--parity-dev",
-    metavar="FILE",
+    metavar="FILE|none",
     multiple=True,
-    help="A parallel text for each store, in order. --parity evens out their tokens instead.",
+    help="A parallel text for each store, in order. --parity evens out their tokens instead. "
+    "A store with none, such as code, gets its share of the merges.",
 )
 @_number("--global-merges", "With --parity, learn N merges of plain BPE first.", default=0)
 @options.tokenizer_pattern

@@ -1,9 +1,10 @@
 """The options of `train` that say how a model uses the tokenizer, and change no merge."""
 
 import re
+import shlex
 from dataclasses import replace
 
-from mmbpe.errors import UsageError, warn
+from mmbpe.errors import UsageError
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer import post_processor
 from mmbpe.tokenizer.conventions import DEFAULT_TEMPLATE
@@ -17,7 +18,7 @@ def with_chosen_conventions(model: Model, settings: Settings) -> Model:
     """The options take the place of what a template or a base gave."""
     chosen = model.conventions
     if settings.chat_template is not None:
-        _warn_of_missing_tokens(model, settings.chat_template)
+        _require_tokens(model, settings.chat_template)
         chosen = replace(chosen, chat_templates={DEFAULT_TEMPLATE: settings.chat_template})
     if settings.max_length is not None:
         length = {"model_max_length": settings.max_length}
@@ -45,13 +46,15 @@ def _role(model: Model, role: str) -> str:
     return name
 
 
-def _warn_of_missing_tokens(model: Model, template: str) -> None:
+def _require_tokens(model: Model, template: str) -> None:
     reserved = {token.content for token in model.rules.added_tokens}
     if missing := sorted(set(_LOOKS_SPECIAL.findall(template)) - reserved):
-        warn(
+        raise UsageError(
             f"The chat template writes {', '.join(missing)}, which would be cut into pieces like "
-            "any text. Reserve each with --special."
+            f"any text. Add {' '.join(f'--special {shlex.quote(name)}' for name in missing)}."
         )
     for role in ("bos", "eos"):
         if f"{role}_token" in template and f"{role}_token" not in model.roles:
-            warn(f"The chat template uses {role}_token, which is not set. Give --{role}-token.")
+            raise UsageError(
+                f"The chat template uses {role}_token, which is not set. Give --{role}-token."
+            )

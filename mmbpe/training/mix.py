@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from decimal import Context
 from fractions import Fraction
+from functools import cached_property
 from itertools import chain
 from operator import mul
 from typing import Any, NamedTuple, TypeAlias
@@ -57,8 +58,8 @@ class Mix:
         first = self.parts[0].store
         tokens = [part.store.rules.added_tokens for part in self.parts]
         self.rules = first.rules.with_tokens(token for some in tokens for token in some)
-        self.defaults: Json = first.settings["defaults"]
-        self.conventions = _conventions(self.parts)
+        templated = [part.store for part in self.parts if part.store.settings.get("conventions")]
+        self.defaults: Json = [*templated, first][0].settings["defaults"]
         self.parts = _within_64_bits(self.parts)
         self.scale = math.lcm(*(part.weight.denominator for part in self.parts))
         self.sources = [source for part in self.parts for source in self.sources_of(part)]
@@ -70,6 +71,18 @@ class Mix:
                 "The weighted counts add up to more than 64 bits hold. Use smaller weights, "
                 "that lie closer together."
             )
+
+    @cached_property
+    def conventions(self) -> Conventions:
+        """Those of the first store that was made with a template."""
+        given = [(name, store.settings.get("conventions")) for name, store, _ in self.parts]
+        templated = [(name, record) for name, record in given if record]
+        if any(record != templated[0][1] for _, record in templated):
+            warn(
+                "The stores were made with different templates. The roles, chat template and "
+                f"post-processor are those of {templated[0][0]}."
+            )
+        return Conventions.from_json(templated[0][1]) if templated else Conventions()
 
     @property
     def identity(self) -> str:
@@ -85,9 +98,9 @@ class Mix:
     def sources_of(self, part: Part) -> list[WeightedChunk]:
         return chunks_of(part.store, int(part.weight * self.scale))
 
-    def share_of(self, part: Part) -> float:
+    def share_of(self, part: Part) -> Fraction:
         """Of the weighted text."""
-        return float(part.weight * self.scale * part.text_bytes / self.text_bytes)
+        return part.weight * self.scale * part.text_bytes / self.text_bytes
 
     def describe(self) -> list[Json]:
         """For each store, what it takes to make it again."""
@@ -95,7 +108,7 @@ class Mix:
             {
                 "path": part.name,
                 "weight": float(part.weight),
-                "share": self.share_of(part),
+                "share": float(self.share_of(part)),
                 **part.store.totals,
                 "settings": part.store.settings,
                 "inputs": part.store.inputs,
@@ -147,18 +160,6 @@ def _within_64_bits(parts: list[Part]) -> list[Part]:
         if sum(map(mul, sizes, weights)) * scale <= MOST_TEXT_BYTES:
             return [part._replace(weight=w) for part, w in zip(parts, weights, strict=True)]
     return parts
-
-
-def _conventions(parts: list[Part]) -> Conventions:
-    """Those of the first store that was made with a template."""
-    given = [(name, store.settings.get("conventions")) for name, store, _ in parts]
-    templated = [(name, record) for name, record in given if record]
-    if any(record != templated[0][1] for _, record in templated):
-        warn(
-            "The stores were made with different templates. The roles, chat template and "
-            f"post-processor are those of {templated[0][0]}."
-        )
-    return Conventions.from_json(templated[0][1]) if templated else Conventions()
 
 
 def _check_shards(parts: list[Part]) -> None:

@@ -1,25 +1,33 @@
 """The options of `train`, and the part of them that decides its result."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Literal, TypeAlias, TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import MISSING, asdict, dataclass, fields, replace
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from mmbpe.errors import UsageError, require_at_least
 from mmbpe.kernels.pairs import MOST_IDS
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.run_options import strings
+from mmbpe.tokenizer.chat_templates import read_chat_template
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import TokenizerSource
 from mmbpe.training.bpe.limits import Limits, make_plain
-from mmbpe.training.languages import Parity
+from mmbpe.training.bpe.scripts import script_names
+from mmbpe.training.languages import NO_DEV, Parity
+from mmbpe.training.mix import Mix
 from mmbpe.training.unigram.seed import seed_limits, seed_size
 
 Algorithm: TypeAlias = Literal["bpe", "unigram"]
 
+_FOR_EXTEND = ("keep_merges", "add_tokens", "script", "change_splitting")
+_FOR_PARITY = ("parity_dev", "global_merges")
+_FOR_BPE = ("extend", *_FOR_EXTEND, "parity", *_FOR_PARITY)
+
 
 class TrainKeywords(TypedDict, total=False):
-    """All the keywords of `train`, for its overloads."""
+    """The keywords of `train`. One that is left out is None, False, 0 or empty."""
 
     algorithm: Algorithm | None
     unit: Unit | None
@@ -42,6 +50,7 @@ class TrainKeywords(TypedDict, total=False):
     extend: TokenizerSource | None
     keep_merges: int | None
     add_tokens: int | None
+    change_splitting: bool
     script: str | Sequence[str]
     balance: float | None
     parity: bool
@@ -85,6 +94,26 @@ class Settings:
     parity: Parity | None = None
     algorithm: Algorithm = "bpe"
 
+    @classmethod
+    def of(cls, options: Mapping[str, Any], **known: Any) -> "Settings":
+        """From the keywords of `train`, but for the fields that are `known`."""
+        limits: dict[str, Any] = {each.name: options.get(each.name) for each in fields(Limits)}
+        limits["forbid"] = strings(options.get("forbid", ()))
+        values: dict[str, Any] = {
+            each.name: options.get(each.name, None if each.default is MISSING else each.default)
+            for each in fields(cls)
+        }
+        template = values["chat_template"]
+        values |= {
+            "special": strings(options.get("special", ())),
+            "added_token": strings(options.get("added_token", ())),
+            "chat_template": None if template is None else read_chat_template(template),
+            "min_frequency": options.get("min_frequency", 0),
+            "limits": Limits(**limits),
+            "script": script_names(strings(values["script"])),
+        }
+        return cls(**values | known)
+
     def __post_init__(self) -> None:
         if not self.vocab_sizes:
             raise UsageError("--vocab-size needs at least one size.")
@@ -117,12 +146,19 @@ class Settings:
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return replace(self, **unset)
 
+    def check_weights(self, mix: Mix) -> None:
+        """With a parallel text for every store, only a few options go by the weighted counts."""
+        if not (self.parity and self.parity.dev) or NO_DEV in self.parity.dev:
+            return
+        needs_counts = self.parity.global_merges or self.min_frequency > 1 or self.alphabet_size
+        if len(set(mix.given_weights)) > 1 and not needs_counts:
+            raise UsageError(
+                "With --parity-dev, the parallel texts decide, and the weights would change "
+                "nothing. Leave them out, or leave --parity-dev out to make them target rates."
+            )
+
     def check_base(self, base: Model | None) -> None:
         """`base` is the tokenizer to extend."""
-        if base is None and self.keep_merges is not None:
-            raise UsageError("--keep-merges goes with --extend.")
-        if base is None and self.script:
-            raise UsageError("--script goes with --extend.")
         if base is not None and self.unit not in (None, base.unit):
             raise UsageError(f"The tokenizer to extend has the unit {base.unit}. Leave --unit out.")
         require_unit(base.unit if base else self.unit or "byte", self.alphabet_size)
@@ -142,27 +178,36 @@ class Settings:
         return self.min_word_count is not None or self.max_words is not None
 
 
-def check_algorithm(algorithm: str, **for_bpe_alone: object) -> None:
-    """Each keyword is an option of `train`, and true if it was given."""
-    if algorithm not in ("bpe", "unigram"):
+def check_combination(options: Mapping[str, Any]) -> None:
+    """Refuse the keywords of `train` that the others would leave without effect."""
+    if (algorithm := options.get("algorithm")) not in (None, "bpe", "unigram"):
         raise UsageError(f"--algorithm must be bpe or unigram, not {algorithm!r}.")
-    for name, given in for_bpe_alone.items():
-        if given and algorithm == "unigram":
-            raise UsageError(f"--{name.replace('_', '-')} goes with --algorithm bpe, not unigram.")
+    given_even_if_falsy = ("extend", "keep_merges", "add_tokens")
+    for names, needed, is_met in (
+        (_FOR_BPE, "--algorithm bpe, not unigram", algorithm != "unigram"),
+        (_FOR_EXTEND, "--extend", options.get("extend") is not None),
+        (_FOR_PARITY, "--parity", options.get("parity")),
+    ):
+        for name in () if is_met else names:
+            if options.get(name) is not None and (name in given_even_if_falsy or options[name]):
+                raise UsageError(f"--{name.replace('_', '-')} goes with {needed}.")
 
 
 def asked_sizes(
-    vocab_size: int | Sequence[int] | None, add_tokens: int | None, *, extends: bool
+    vocab_size: int | Sequence[int] | None, add_tokens: int | None, base_size: int = 0
 ) -> tuple[int, ...]:
-    """With --add-tokens, the size of the base has yet to be added."""
     if add_tokens is None:
         if vocab_size is None:
             raise UsageError("Give --vocab-size, or --add-tokens with --extend.")
         return tuple(vocab_size) if isinstance(vocab_size, Iterable) else (vocab_size,)
-    if vocab_size is not None or not extends:
+    if vocab_size is not None:
         raise UsageError("--add-tokens goes with --extend, in place of --vocab-size.")
     require_at_least(1, "--add-tokens", add_tokens)
-    return (add_tokens,)
+    if base_size + add_tokens > MOST_IDS:
+        raise UsageError(
+            f"--add-tokens {add_tokens} passes the limit of {MOST_IDS:,} tokens in all."
+        )
+    return (base_size + add_tokens,)
 
 
 def require_unit(unit: str, alphabet_size: int | None) -> None:

@@ -175,8 +175,10 @@ def test_a_new_tokenizer_gets_its_conventions_from_options(tmp_path):
     assert new.decode(learned) == "def f<|im_end|>"
 
     (tmp_path / "chat.jinja").write_text("{% for m in messages %}<|user|>{% endfor %}")
-    with pytest.warns(DataWarning, match=r"writes <\|user\|>"):
-        trained = mmbpe.train(store, vocab_size=260, chat_template=tmp_path / "chat.jinja")
+    options = {"vocab_size": 260, "chat_template": tmp_path / "chat.jinja"}
+    with pytest.raises(UsageError, match=r"Add --special '<\|user\|>'"):
+        mmbpe.train(store, **options)
+    trained = mmbpe.train(store, special="<|user|>", **options)
     assert trained.to_transformers().apply_chat_template(CHAT, tokenize=False) == "<|user|>" * 2
     with pytest.raises(UsageError, match="takes a file"):
         mmbpe.train(store, vocab_size=260, chat_template=TEMPLATE)

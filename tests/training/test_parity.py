@@ -2,6 +2,7 @@
 
 import json
 import random
+import textwrap
 
 import naive
 import pytest
@@ -20,6 +21,12 @@ LETTERS = ["etaoinshr", "etaжиклм", "中文字語ta"]
 
 def stores_of(texts, folder, name="store"):
     return [store_of(counts, folder / f"{name}{n}") for n, counts in enumerate(texts)]
+
+
+def about_as_long(counts):
+    """With the counts scaled, so that such texts pass for translations of each other."""
+    length = sum((len(word) + 2 * word.count("中")) * count for word, count in counts.items())
+    return {word: count * (200_000 // length) for word, count in counts.items()}
 
 
 def sentences(seed, letters, words):
@@ -58,8 +65,10 @@ def test_against_the_naive_twin(tmp_path, seed):
     limits["global_merges"] = rng.choice([0, 0, 4])
     stores, twin, options = stores_of(languages, tmp_path), {}, {}
     if seed % 2:
-        twin["dev"] = [random_counts(rng) for _ in languages]
+        twin["dev"] = [about_as_long(random_counts(rng)) for _ in languages]
         options["parity_dev"] = stores_of(twin["dev"], tmp_path, "dev")
+        for n in rng.sample(range(len(languages)), rng.randrange(len(languages))):
+            twin["dev"][n], options["parity_dev"][n] = None, "none"
     else:
         twin["targets"] = [rng.choice([1, 1, 1.5, 0.7]) for _ in languages]
         stores = list(zip(stores, twin["targets"], strict=True))
@@ -125,6 +134,7 @@ def test_tables_that_overflow_and_workers_change_nothing(stores, texts, monkeypa
 
 @pytest.mark.parametrize("stop_at", [40, 200])
 def test_a_stopped_run_goes_on(stores, dev, tmp_path, monkeypatch, caplog, stop_at):
+    dev = [*dev[:2], "none"] if stop_at == 200 else dev
     options = {"parity": True, "parity_dev": dev, "global_merges": 60, "work_dir": tmp_path}
     calm, note = mmbpe.train(stores, vocab_size=600, **options), Rounds._note_merges
 
@@ -138,7 +148,7 @@ def test_a_stopped_run_goes_on(stores, dev, tmp_path, monkeypatch, caplog, stop_
         mmbpe.train(stores, vocab_size=600, hot_pairs=20, **options)
     caplog.set_level("INFO", "mmbpe")
     text = dev[0].read_bytes()
-    dev[0].write_bytes(text[:500])
+    dev[0].write_bytes(text[:1500])
     mmbpe.train(stores, vocab_size=600, **options)
     assert "Resuming" not in caplog.text
     dev[0].write_bytes(text)
@@ -164,9 +174,10 @@ def test_the_command_evens_out_and_prints_what_encoding_gives(stores, texts, dev
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"global_merges": 3}, "go with --parity"),
+        ({"global_merges": 3}, "goes with --parity"),
         ({"parity": True, "parity_dev": "one.txt"}, "1 time for 3 stores"),
         ({"parity": True, "parity_dev": ["missing.txt"] * 3}, "missing.txt is neither"),
+        ({"parity": True, "parity_dev": ["none"] * 3}, "plain BPE"),
         ({"parity": True, "balance": 0.5}, "Choose one"),
         ({"parity": True, "max_words": 5}, "keeps apart"),
         ({"balance": 1.5}, "from 0"),
@@ -176,6 +187,47 @@ def test_the_command_evens_out_and_prints_what_encoding_gives(stores, texts, dev
 def test_refusals(stores, options, message):
     with pytest.raises(mmbpe.Error, match=message):
         mmbpe.train(stores, vocab_size=300, **options)
+
+
+@pytest.mark.parametrize(("characters", "line"), [(20_000, 20_000), (400, 400), (8000, 100)])
+def test_a_text_that_is_not_parallel_is_named(stores, texts, dev, characters, line):
+    dev[0].write_text("\n".join(textwrap.wrap(texts[0][:characters], line)))
+    with pytest.raises(mmbpe.Error, match=r"dev0\.txt \(.*\) cannot be a translation"):
+        mmbpe.train(stores, vocab_size=300, parity=True, parity_dev=dev)
+
+
+def test_weights_that_would_change_nothing_are_refused(stores, dev):
+    with pytest.raises(mmbpe.UsageError, match="weights would change nothing"):
+        mmbpe.train([(stores[0], 2), *stores[1:]], vocab_size=300, parity=True, parity_dev=dev)
+
+
+def test_a_store_with_no_parallel_text_gets_its_share_of_the_merges(stores, dev, tmp_path):
+    code = mmbpe.ingest(
+        texts=[sentences(9, "QWXYZ", 20_000)], output=tmp_path / "c", pattern="gpt2"
+    )
+    share = 2 * code.bytes / (2 * code.bytes + sum(mmbpe.Store.open(s).bytes for s in stores))
+    options = {"parity": True, "parity_dev": ["none", *dev]}
+    trained = mmbpe.train([(code, 2), *stores], vocab_size=FIRST_MERGE_ID + 400, **options)
+    assert sum(b"".join(pair).isupper() for pair in merges_of(trained)) == int(400 * share)
+
+
+def test_a_store_that_is_too_small_to_catch_up_stops_the_run(stores, dev, tmp_path):
+    rng, letters = random.Random(0), "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+    words = ["".join(rng.choices(letters, k=6)) for _ in range(600)]
+    tiny = mmbpe.ingest(texts=[" ".join(words[:300])], output=tmp_path / "tiny", pattern="gpt2")
+    dev[1].write_text(" ".join(words[300:]))
+    options = {
+        "vocab_size": 1200,
+        "parity": True,
+        "parity_dev": dev[:2],
+        "work_dir": tmp_path / "w",
+    }
+    with pytest.raises(mmbpe.Error, match=r"smallest is .*tiny\. Give --min-frequency 2"):
+        mmbpe.train([stores[0], tiny], **options)
+    assert not list((tmp_path / "w").iterdir())
+    kept, left = (mmbpe.train([stores[0], tiny], min_frequency=n, **options) for n in (1, 2))
+    text = dev[0].read_text()
+    assert len(left.encode(text)) < 0.6 * len(kept.encode(text))
 
 
 def test_an_empty_parallel_text_is_named(stores, dev):

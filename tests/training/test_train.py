@@ -162,12 +162,23 @@ def test_superbpe_learns_tokens_that_span_words(store, tmp_path):
     base = mmbpe.train(store, vocab_size=700)
     phrases = mmbpe.ingest(texts=real_texts(8), output=tmp_path / "two", pattern="superbpe-2")
     options = {"extend": base, "keep_merges": 300, "max_token_words": 4, "forbid": ": "}
-    with pytest.warns(mmbpe.DataWarning, match="splits as the store does"):
-        tokenizer = mmbpe.train(phrases, vocab_size=1500, **options)
+    tokenizer = mmbpe.train(phrases, vocab_size=1500, **options)
     assert merges_of(tokenizer)[:300] == merges_of(base)[:300]
     tokens = [left + right for left, right in merges_of(tokenizer)[300:]]
     assert max(sum(map(bool, token.split(b" "))) for token in tokens) == 4
     assert not any(b": " in token for token in tokens)
+
+
+def test_extending_changes_the_splitting_only_if_asked(tmp_path):
+    old = mmbpe.ingest(texts=["1234 1234"], output=tmp_path / "old", pattern="gpt2")
+    new = mmbpe.ingest(texts=["words"], output=tmp_path / "new")
+    options = {"extend": mmbpe.train(old, vocab_size=260), "add_tokens": 1}
+    with pytest.raises(mmbpe.UsageError, match=r"--template, or give --change-splitting"):
+        mmbpe.train(new, **options)
+    grown = mmbpe.train(new, change_splitting=True, **options)
+    assert (len(options["extend"].encode("1234")), len(grown.encode("1234")) > 1) == (1, True)
+    with pytest.raises(mmbpe.Error, match=r"--add-tokens 1 is too small.* at least 2,"):
+        mmbpe.train(old, special=["<a>", "<b>"], **options)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +189,9 @@ def test_superbpe_learns_tokens_that_span_words(store, tmp_path):
         ({"max_token_bytes": 1}, "--max-token-bytes"),
         ({"alphabet_size": 5}, "--unit unicode"),
         ({"keep_merges": 5}, "--extend"),
+        ({"keep_merges": 0}, "--extend"),
+        ({"change_splitting": True}, "--extend"),
+        ({"pattern": "deepseek-v3"}, "--pattern is only for"),
         ({"hot_pairs": 0}, "--hot-pairs"),
         ({"min_word_count": 10**9}, "--min-word-count"),
     ],
@@ -226,3 +240,10 @@ def test_equal_runs_take_turns(store, tmp_path):
 
     assert [*map(status_of, [forked(run) for _ in range(5)])] == [0] * 5
     assert [path.name for path in tmp_path.iterdir()] == ["tok"]
+
+
+def test_the_first_store_with_a_template_gives_the_defaults(tmp_path):
+    plain = mmbpe.ingest(texts=["abab"], output=tmp_path / "plain")
+    template = mmbpe.train(plain, vocab_size=260, unit="unicode")
+    made = mmbpe.ingest(texts=["cdcd"], output=tmp_path / "made", template=template)
+    assert "<0x41>" in mmbpe.train([plain, made], vocab_size=262).get_vocab()

@@ -41,6 +41,7 @@ def profiled(job: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     @functools.wraps(job)
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
         paths: list[Any] = [keywords.get("cpu_profile"), keywords.get("memory_profile")]
+        _require_own_files(keywords)
 
         def driver() -> Value:  # a Ctrl-C can make cProfile lose the outermost call: this one
             return job(*arguments, **keywords)
@@ -49,6 +50,15 @@ def profiled(job: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
             return driver()
 
     return run
+
+
+def _require_own_files(keywords: dict[str, Any]) -> None:
+    writers: dict[str, str] = {}
+    for name in ("cpu_profile", "memory_profile", "report"):
+        if (path := keywords.get(name)) is not None:
+            option = "--" + name.replace("_", "-")
+            if (first := writers.setdefault(os.path.realpath(user_path(path)), option)) != option:
+                raise UsageError(f"{first} and {option} name the same file. Give two.")
 
 
 def measuring(job: Callable[[Any], Any], *, on_cluster: bool) -> Callable[[Any], Any]:
@@ -105,8 +115,6 @@ def _profiling(cpu_path: StrPath | None, memory_path: StrPath | None) -> Iterato
     from mmbpe.runtime.profiling.cpu_profile import timing_calls, write_calls
     from mmbpe.runtime.profiling.memory_trace import tracing
 
-    if cpu_path and memory_path and os.path.realpath(cpu_path) == os.path.realpath(memory_path):
-        raise UsageError("--cpu-profile and --memory-profile name the same file. Give two.")
     if cpu_path and memory_path and sys.version_info >= (3, 12):
         warn(
             "This Python's profiler also follows the thread that samples memory, which distorts "

@@ -1,11 +1,10 @@
 """How the next merge is chosen: all that plain and parity-aware BPE differ in."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from mmbpe.kernels.learner import Learner
 from mmbpe.kernels.pair_heap import LAST_KEY
-from mmbpe.kernels.parity_learner import ParityLearner
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.training.bpe.ranking import Pairs
@@ -22,6 +21,15 @@ class Candidates(NamedTuple):
     keys: Int64s  # the pairs that may be hot, in the order in which they are needed
     best: CountedPair | None  # the next merge, if there is one
     overlap: float = 1  # how many rankings hold a pair, on average
+
+
+class Stepper(Protocol):
+    """What the rounds need of a `Learner`."""
+
+    last_count: int
+
+    def records(self) -> int: ...
+    def step(self) -> int: ...
 
 
 class Chooser(ABC):
@@ -49,7 +57,7 @@ class Chooser(ABC):
         """For each ranking, the best cold pair, which a merge has to beat."""
 
     @abstractmethod
-    def learner(self, fragments: Summed, floors: list[CountedPair]) -> Learner | ParityLearner: ...
+    def learner(self, fragments: Summed, floors: list[CountedPair]) -> Stepper: ...
 
     def end_round(self, *, has_learned: bool) -> None:  # noqa: B027
         """`has_learned` is False if the round fell back on the best candidate."""

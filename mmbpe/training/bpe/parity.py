@@ -1,5 +1,7 @@
 """Parity-aware BPE: the language that is served worst chooses. docs/parity.md has the proof."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -14,11 +16,32 @@ from mmbpe.training.languages import Languages
 _EVEN_SHARE = 0.25  # of the hot pairs. The rest follow what each language used in the last round.
 
 
+class TakingTurns:
+    """A `ParityLearner` that is told before each step whose turn it is."""
+
+    def __init__(self, learner: ParityLearner, set_turn: Callable[[], None]) -> None:
+        self._learner, self._set_turn = learner, set_turn
+        self.last_count = 0
+
+    def records(self) -> int:
+        return self._learner.records()
+
+    def step(self) -> int:
+        self._set_turn()
+        key = self._learner.step()
+        self.last_count = self._learner.last_count
+        return key
+
+
 class WorstLanguage(Chooser):
     hot_pairs_per_merge = 4
     needs_exact_counts = True  # their sums tell how well each language is served
 
-    def __init__(self, languages: Languages, vocabulary: Vocabulary, least_count: int) -> None:
+    def __init__(
+        self, languages: Languages, vocabulary: Vocabulary, least_count: int, first_id: int
+    ) -> None:
+        """`first_id` is that of the first token after the global merges."""
+        self._first_id = first_id
         self._texts = [*languages.training, *languages.parallel]
         sources = [replace(each, text=n) for n, text in enumerate(self._texts) for each in text]
         super().__init__(sources, vocabulary, least_count)
@@ -33,6 +56,7 @@ class WorstLanguage(Chooser):
 
     def candidates(self, rankings: list[Pairs], all_pairs: list[int]) -> Candidates:
         self._languages = [self._language(number, all_pairs) for number in range(len(rankings))]
+        self._set_turn()
         self.tokens = [language.tokens for language in self._languages]
         # A language with no pair to learn never gains one, so it needs no hot pairs.
         bests = [self._best_learnable(ranking) for ranking in rankings]
@@ -55,11 +79,12 @@ class WorstLanguage(Chooser):
             floors.append(self._floor_at(ranking, int(np.append(is_cold, True).argmax())))
         return floors
 
-    def learner(self, fragments: Summed, floors: list[CountedPair]) -> ParityLearner:
+    def learner(self, fragments: Summed, floors: list[CountedPair]) -> TakingTurns:
         for number, floor in zip(self._rankings, floors, strict=True):
             self._languages[number].floor_count, self._languages[number].floor_key = floor
         ends = fragments.symbol_ends, fragments.word_ends
-        return ParityLearner(*fragments.page, *ends, self.vocabulary, self._languages)
+        learner = ParityLearner(*fragments.page, *ends, self.vocabulary, self._languages)
+        return TakingTurns(learner, self._set_turn)
 
     def end_round(self, *, has_learned: bool) -> None:
         self.tokens = [language.tokens for language in self._languages] if has_learned else None
@@ -67,8 +92,15 @@ class WorstLanguage(Chooser):
         for number, ranking in self._rankings.items():
             self._used[number] += (ranking.counts >= self._languages[number].last_count).sum()
 
+    def _set_turn(self) -> None:
+        """Stores with no parallel text stand worst when their share is due, and else best."""
+        if self._given.rest:
+            merges, share = len(self.vocabulary) - self._first_id, self._given.share_of_rest
+            is_due = int((merges + 1) * share) > int(merges * share)
+            self._languages[-1].size = 0.0 if is_due else math.inf
+
     def _language(self, number: int, all_pairs: list[int]) -> Language:
-        measured_on = number + len(self._given.parallel)
+        measured_on = number + len(self._given.training) * (number < len(self._given.parallel))
         chunks = [source.chunk for source in self._texts[measured_on]]
         # A word has one token more than it has pairs.
         tokens = max(sum(chunk.words for chunk in chunks) + all_pairs[measured_on], 1)

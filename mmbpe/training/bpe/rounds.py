@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mmbpe.kernels.learner import BYTES_PER_RECORD, BYTES_PER_SYMBOL, Learner
+from mmbpe.kernels.learner import BYTES_PER_RECORD, BYTES_PER_SYMBOL
 from mmbpe.kernels.pair_heap import LAST_KEY
-from mmbpe.kernels.parity_learner import ParityLearner
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import Shares, within
@@ -18,7 +17,7 @@ from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.pool.processes import ProcessPool
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.checkpoint import Learned
-from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair
+from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair, Stepper
 from mmbpe.training.bpe.cutting import CutWords
 from mmbpe.training.bpe.fragment_table import Cutting
 from mmbpe.training.bpe.merging import Merging
@@ -79,7 +78,7 @@ class Rounds:
         else:
             first = self.model.vocab_size + self.languages.global_merges
             self._learn(plain, min(first, self.vocab_size))
-            fair = WorstLanguage(self.languages, self.vocabulary, self.least_count)
+            fair = WorstLanguage(self.languages, self.vocabulary, self.least_count, first)
             self._learn(fair, self.vocab_size)
             self.tokens = fair.tokens
 
@@ -253,9 +252,7 @@ class Rounds:
             self.learned.save_if_due(self.place.checkpoint)
         return False
 
-    def _some_merges(
-        self, learner: Learner | ParityLearner, most: int
-    ) -> tuple[list[int], list[int], bool]:
+    def _some_merges(self, learner: Stepper, most: int) -> tuple[list[int], list[int], bool]:
         """Their keys and counts, and whether no pair beats the floor. Memory may end them early."""
         keys: list[int] = []
         counts: list[int] = []

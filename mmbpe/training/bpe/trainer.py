@@ -21,8 +21,8 @@ from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.limits import Limits
 from mmbpe.training.bpe.merging import Speller
+from mmbpe.training.characters import character_counts, most_frequent
 from mmbpe.training.settings import require_unit
-from mmbpe.training.start import character_counts, most_frequent
 
 
 class Trainer:
