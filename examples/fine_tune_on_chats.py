@@ -31,7 +31,7 @@ def fine_tune(model: LlamaForCausalLM, cache: mmbpe.TokenCache, epochs: int) -> 
         arguments = TrainingArguments(
             output,
             per_device_train_batch_size=1,  # one batch of the loader
-            num_train_epochs=1,  # the loader has the epochs, and packs each anew
+            num_train_epochs=1,  # times the loader's epochs
             learning_rate=1e-2,
             logging_steps=5,
             save_strategy="no",

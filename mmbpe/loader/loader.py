@@ -1,7 +1,7 @@
 """Batches for a training loop, in an order that can be resumed and shared among ranks."""
 
+import copy
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,15 +10,15 @@ import numpy as np
 from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.errors import Error, UsageError, require_at_least, warn
 from mmbpe.keywords import keywords_checked
+from mmbpe.loader import distributed, trainer
+from mmbpe.loader.cursor import OrderCursor
 from mmbpe.loader.mixture import Entries, Mixture, check_shards
 from mmbpe.loader.plan import OrderPlan
-from mmbpe.loader.rows import DataSplit, Sample
-from mmbpe.loader.schedule import Schedule
-from mmbpe.runtime.arrays import Int64s, Integers
+from mmbpe.loader.rows import DataSplit
+from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import counted
 
-_SAMPLES_PLANNED_AT_ONCE = 8192
 _DEFAULT_VAL_FRACTION = 0.01
 
 
@@ -40,6 +40,7 @@ class Loader:
     attention: `(inputs, targets, position_ids, cu_seqlens)`.
 
     `packing="documents"` fills rows with whole documents. A target is -100 where there is no loss.
+    A row with no other target is left out, unless `require_targets=False`.
     The loader is endless unless `epochs` is given; then its last batch is filled up with padding.
     """
 
@@ -52,7 +53,7 @@ class Loader:
         block_size: int,
         seed: int = 0,
         rank: int = 0,
-        world_size: int = 1,
+        world_size: int | None = None,
         weights: Iterable[float] | None = None,
         split: str | None = None,
         val_fraction: float | None = None,
@@ -61,6 +62,7 @@ class Loader:
         allow_missing_shards: bool = False,
         packing: str | None = None,
         epochs: int | None = None,
+        require_targets: bool = True,
     ) -> None:
         require_at_least(1, "batch_size", batch_size)
         require_at_least(1, "block_size", block_size)
@@ -68,57 +70,80 @@ class Loader:
         require_at_least(1, "world_size", world_size)
         require_at_least(0, "rank", rank)
         require_at_least(1, "epochs", epochs)
+        # Every rank may well validate on all rows, but none means to train on the others'.
+        self._needs_ranks = world_size is None and split != "val"
+        world_size = int(world_size or 1)
         if rank >= world_size:
             raise UsageError(f"rank must be below world_size, {world_size}, not {rank}.")
         if packing not in (None, "documents"):
             raise UsageError(f'packing must be "documents" or None, not {packing!r}.')
-        self._batch_size, self._world_size = int(batch_size), int(world_size)
-        self._rank, self._global_batch = int(rank), int(batch_size) * int(world_size)
-        self._stride = self._global_batch  # a DataLoader's worker passes over the others' steps
-        self._boundaries, self._epochs = boundaries, epochs and int(epochs)
         part = _checked_split(split, val_fraction)
         mixture = Mixture(caches, weights)
-        self._plan = OrderPlan(
-            mixture, int(block_size), part, int(seed) if shuffle else None, packing
+        required = [bool(require_targets)] * len(mixture.caches)
+        plan = OrderPlan(
+            mixture, int(block_size), part, int(seed) if shuffle else None, packing, required
         )
         check_shards(mixture.caches, allow_missing_shards)
-        self._home: int | None = os.getpid()
-        self._go_to(self._plan.first_schedule, 0)
+        self._cursor = OrderCursor(
+            plan, int(batch_size), int(rank), world_size, epochs and int(epochs)
+        )
+        distributed.refuse_different_orders(self._cursor)
+        self._boundaries, self._made_in, self._checked_in = boundaries, os.getpid(), 0
+        self._pass_start: int | None = None  # the position at the latest `iter`
+        self._is_spent = False  # one loop has taken all batches
+        self._dataset_start: Any = None  # where a dataset was last read from; shared with workers
         if cut := self.cut_documents:
             warn(
                 f"{counted(cut, 'document')} did not fit in a row of {block_size:,} tokens and "
-                "will be cut into several. No token is lost. A larger block_size keeps more whole."
+                "will be cut into several. No target is lost. A larger block_size keeps more whole."
             )
 
     @property
     def blocks_per_epoch(self) -> int:
         """The rows of all caches. A step takes `batch_size * world_size` of them."""
-        return self._plan.rows_per_epoch
+        return self._cursor.plan.rows_per_epoch
 
     @property
     def cut_documents(self) -> int | None:
         """How many documents are longer than a packed row. None without `packing`."""
-        return self._plan.rows.cut_documents
+        return self._cursor.plan.rows.cut_documents
 
     def __len__(self) -> int:
         """The batches of the whole run for this rank, those already taken too."""
-        if self._end is None:
+        cursor = self._cursor
+        if cursor.end is None:
             raise TypeError("An endless Loader has no length. Give it epochs=.")
-        return self._first_step + self._steps_from(self._loaded_at)
+        return cursor.first_step + cursor.steps_from(cursor.loaded_at)
+
+    def __copy__(self) -> "Loader":
+        """The copy moves by itself."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _cursor=copy.copy(self._cursor), _dataset_start=None)
+        other._cursor.seek(self._cursor.position)
+        return other
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> "Loader":
+        if self._is_spent:
+            raise UsageError(
+                "An earlier loop took all of this Loader's batches, so this one would get none. "
+                "Load the state of its start, make a new Loader, or give it more epochs=."
+            )
+        self._pass_start = self._cursor.position
         return self
 
     def __next__(self) -> tuple[Integers, ...]:
-        if not self._planned:
-            self._plan_ahead()
-        batch = self._plan.rows.read(self._planned[-1], self._batch_size, self._boundaries)
-        self._planned.pop()
-        self._position += self._stride
-        return batch
+        cursor = self._cursor
+        if self._checked_in != os.getpid():
+            distributed.refuse_copies_in_workers(cursor.world_size, self._made_in)
+            trainer.check_ranks(cursor, trainer.current_consumer(), self._needs_ranks)
+            self._checked_in = os.getpid()
+        if cursor.is_at_end:
+            self._is_spent = self._pass_start == cursor.loaded_at < cursor.position
+            raise StopIteration
+        return cursor.read(self._boundaries)
 
     @keywords_checked
     def state_dict(self, *, step: int | None = None) -> Json:
@@ -129,12 +154,18 @@ class Loader:
         >>> loader.state_dict()["position"], loader.state_dict(step=100)["position"]
         (8, 800)
         """
-        position = self._position if step is None else self._position_of(step)
-        if position < self._schedule.phases[-1].start:
+        cursor = self._cursor
+        if step is None:
+            if self._dataset_start is not None and int(self._dataset_start) == cursor.position:
+                raise UsageError(
+                    "Batches were read through as_torch(), which does not move the Loader. Say "
+                    "how many this rank has trained on: loader.state_dict(step=steps_done)."
+                )
+            return cursor.state(cursor.position)
+        position = self._position_of(step, past_last=True)
+        if position < cursor.schedule.phases[-1].start:
             raise UsageError(f"Step {step} lies before the last change of the mix.")
-        if self._end is not None:  # padding takes no place in the order
-            position = min(position, max(self._end, self._loaded_at))
-        return self._plan.state(self._schedule, position)
+        return cursor.state(position)
 
     @keywords_checked
     def load_state_dict(self, state: Mapping[str, Any], *, new_mix: bool = False) -> None:
@@ -149,7 +180,10 @@ class Loader:
         >>> next(resumed)[0].tolist() == next(loader)[0].tolist()
         True
         """
-        self._go_to(*self._plan.resumed(state, new_mix, self._epochs))
+        self._cursor.load(state, new_mix)
+        self._pass_start, self._is_spent = None, False
+        if self._dataset_start is not None:
+            self._dataset_start.fill_(-1)
 
     def explain(self, step: int) -> list[list[tuple[TokenCache, int]]]:
         """For each of this rank's rows at a step, counted from 0, the documents in it.
@@ -159,17 +193,15 @@ class Loader:
         >>> len(rows), cache.source(document)
         (8, DocumentSource(name='data/web.jsonl', record=1))
         """
-        if self._end is not None and step >= len(self):
-            raise UsageError(f"There is no step {step} among {len(self):,}.")
-        position = self._position_of(step)
-        if position < self._schedule.phases[0].start:
+        cursor, position = self._cursor, self._position_of(step, past_last=False)
+        if position < cursor.schedule.phases[0].start:
             raise _other_mix(step)
-        (samples,) = self._samples(np.array([position]))
+        (samples,) = cursor.samples(np.array([position]))
         if any(cache < 0 for cache, _ in samples):
             raise _other_mix(step)
-        caches, rows = self._plan.mixture.caches, self._plan.rows
+        caches, rows = cursor.plan.mixture.caches, cursor.plan.rows
         found = [[(caches[sample[0]], k) for k in rows.documents(sample)] for sample in samples]
-        return found + [[] for _ in range(self._batch_size - len(samples))]
+        return found + [[] for _ in range(cursor.batch_size - len(samples))]
 
     def as_torch(self) -> Any:
         """An `IterableDataset` of the batches from here on, as dicts for a transformers model.
@@ -179,65 +211,23 @@ class Loader:
         >>> list(next(iter(batches)))
         ['input_ids', 'labels']
 
-        The order is the loader's own for any number of workers. The loader itself does not move.
+        The order is the loader's own for any number of workers. The loader itself does not move,
+        so `state_dict` then needs `step`. `set_epoch(n)` makes a pass follow the `n` before it.
         """
         try:
-            from mmbpe.loader.torch_dataset import EndlessBatches, FiniteBatches
+            from mmbpe.loader.torch_dataset import EndlessBatches, FiniteBatches, shared_number
         except ModuleNotFoundError as error:
             raise Error(f"as_torch needs PyTorch ({error}). Run `pip install torch`.") from error
-        return (EndlessBatches if self._end is None else FiniteBatches)(self)
+        if self._dataset_start is None:
+            self._dataset_start = shared_number(-1)
+        dataset = EndlessBatches if self._cursor.end is None else FiniteBatches
+        return dataset(self._cursor, self._boundaries, self._needs_ranks, self._dataset_start)
 
-    @property
-    def _first_step(self) -> int:
-        return -(-self._loaded_at // self._global_batch)
-
-    def _steps_from(self, position: int) -> int:
-        assert self._end is not None
-        return max(-((position - self._end) // self._global_batch), 0)
-
-    def _position_of(self, step: int) -> int:
+    def _position_of(self, step: int, past_last: bool) -> int:
         require_at_least(0, "step", step)
-        if step < self._first_step:
-            return int(step) * self._global_batch
-        return self._loaded_at + (int(step) - self._first_step) * self._global_batch
-
-    def _go_to(self, schedule: Schedule, position: int) -> None:
-        self._end = None if self._epochs is None else schedule.phases[-1].end(self._epochs)
-        self._schedule, self._position, self._loaded_at = schedule, position, position
-        numbers = {name: number for number, name in enumerate(self._plan.mixture.names)}
-        self._numbers = np.array([numbers.get(name, -1) for name, _ in schedule.caches])
-        self._planned: list[list[Sample]] = []  # the coming batches, the next one last
-
-    def _plan_ahead(self) -> None:
-        self._warn_if_in_each_worker()
-        steps = np.arange(max(_SAMPLES_PLANNED_AT_ONCE // self._batch_size, 1), dtype=np.int64)
-        positions = self._position + steps * self._stride
-        if self._end is not None and not len(positions := positions[positions < self._end]):
-            raise StopIteration
-        self._planned = self._samples(positions)[::-1]
-
-    def _samples(self, steps: Int64s) -> list[list[Sample]]:
-        """This rank's, for the steps that begin at these positions. The last may be short."""
-        size = self._batch_size
-        positions = np.add.outer(steps + self._rank * size, np.arange(size)).ravel()
-        if self._end is not None:
-            positions = positions[positions < self._end]
-        caches, rows = self._schedule.locate(positions)
-        caches = self._numbers[caches]
-        addresses = self._plan.rows.addresses(caches, rows)
-        samples = list(zip(caches.tolist(), addresses.tolist(), strict=True))
-        return [samples[first : first + size] for first in range(0, len(steps) * size, size)]
-
-    def _warn_if_in_each_worker(self) -> None:
-        data = sys.modules.get("torch.utils.data")
-        worker = data.get_worker_info() if data and self._home is not None else None
-        if worker and worker.num_workers > 1:
-            if self._home != os.getpid() or self._world_size % worker.num_workers:
-                warn(
-                    f"Each of the DataLoader's {worker.num_workers} workers reads a Loader of its "
-                    "own, and equal ones repeat every batch. Give the DataLoader loader.as_torch()."
-                )
-            self._home = None
+        if self._cursor.end is not None and step >= len(self) + past_last:
+            raise UsageError(f"There is no step {step} among {len(self):,}.")
+        return self._cursor.position_of(int(step))
 
 
 def _other_mix(step: int) -> Error:

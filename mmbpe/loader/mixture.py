@@ -30,7 +30,8 @@ class Mixture:
         _check_tokenizers(self.caches)
         if weights is None:
             groups, weights = [self.caches], [1]
-        self.weights = _checked_weights(list(weights), len(groups))
+        self.given_weights = list(weights)
+        self.weights = _checked_weights(self.given_weights, len(groups))
         numbers = iter(range(len(self.caches)))
         self.entries = [[next(numbers) for _ in group] for group in groups]
         self.names = _names_of(self.caches)

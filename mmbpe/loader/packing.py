@@ -14,7 +14,8 @@ from mmbpe.cache.read.token_cache import TokenCache, runs_of
 from mmbpe.errors import Error
 from mmbpe.kernels.packing import pack
 from mmbpe.loader.order import random_keys, shuffled
-from mmbpe.loader.rows import NO_LOSS, DataSplit, Rows, Sample
+from mmbpe.loader.rows import DataSplit, Rows, Sample
+from mmbpe.loader.targets import NO_LOSS, SkippedRows, have_targets
 from mmbpe.runtime.arrays import Int32s, Int64s, Integers, bounds_of, view
 from mmbpe.runtime.integrity import checksum
 
@@ -36,12 +37,14 @@ class PackedRows(Rows):
         block_size: int,
         split: DataSplit,
         seed: int | None,
+        require_targets: Sequence[bool],
     ) -> None:
         super().__init__(caches, block_size, split)
         self._packers = [
-            _Packer(cache, name, block_size, split, seed)
-            for cache, name in zip(caches, names, strict=True)
+            _Packer(cache, name, block_size, split, seed, required)
+            for cache, name, required in zip(caches, names, require_targets, strict=True)
         ]
+        self.skips = [packer.skips for packer in self._packers]
         self.sizes = [packer.rows for packer in self._packers]
         self.cut_documents = sum(packer.cut_documents for packer in self._packers)
 
@@ -68,7 +71,7 @@ class PackedRows(Rows):
     def documents(self, sample: Sample) -> list[int]:
         return [document for document, _ in self._packers[sample[0]].parts_of(sample[1])]
 
-    def too_short(self, number: int) -> Error:
+    def _too_short(self, number: int) -> Error:
         return Error(
             f"{self._caches[number].path} has no token for the {self._split.name} split. "
             "Leave it out, or change val_fraction."
@@ -81,6 +84,7 @@ class _Window(NamedTuple):
 
     long_slots: Int32s
     whole_bounds: Int64s  # by long slot
+    skipped: SkippedRows  # of the whole rows
     packed_slots: Int32s
     packed_bounds: Int32s  # by packed row
 
@@ -89,9 +93,16 @@ class _Packer:
     """The rows of one cache."""
 
     def __init__(
-        self, cache: TokenCache, name: str, block_size: int, split: DataSplit, seed: int | None
+        self,
+        cache: TokenCache,
+        name: str,
+        block_size: int,
+        split: DataSplit,
+        seed: int | None,
+        require_targets: bool,
     ) -> None:
         self._cache, self._block_size, self._seed = cache, block_size, seed
+        self._require_targets = require_targets
         self._key = int(checksum(name.encode()), 16)
         self._documents = split.documents(cache)
         count, tokens = len(self._documents), len(split.tokens(cache))
@@ -101,11 +112,13 @@ class _Packer:
         self._stripe = _STRIPE_DOCUMENTS if is_striped else max(-(-count // self._windows), 1)
         self._stripes = max(-(-count // (self._stripe * self._windows)), 1)  # in a window
 
-        self.cut_documents, sizes = 0, []
-        for lengths in self._all_lengths():
+        self.cut_documents, self.skips, sizes = 0, False, []
+        for starts, lengths in self._all_spans():
             self.cut_documents += int(np.count_nonzero(lengths > block_size))
-            whole, rests = np.divmod(lengths, block_size)
-            sizes.append(int(whole.sum()) + _rows_for(rests[rests > 0], block_size))
+            whole, skipped, rests = self._cut(starts, lengths)
+            rows = int(whole.sum()) - len(skipped)
+            self.skips |= bool(rows * block_size + rests.sum() < lengths.sum())
+            sizes.append(rows + _rows_for(rests[rests > 0], block_size))
         self._sizes, self.rows = np.array(sizes, np.int64), sum(sizes)
         # The latest of each, beside what it is for.
         self._epoch: tuple[int, Int64s, Int64s] | None = None
@@ -124,10 +137,11 @@ class _Packer:
         window = latest[1]
         if self._seed is not None:
             row = self._shuffled(row, epoch, number)
-        if (packed := row - int(window.whole_bounds[-1])) >= 0:
+        if (packed := row - int(window.whole_bounds[-1]) + len(window.skipped)) >= 0:
             first, stop = window.packed_bounds[packed : packed + 2]
             parts = [(slot, -1) for slot in window.packed_slots[first:stop].tolist()]
         else:
+            row = window.skipped.one_among_all(row)
             long = window.whole_bounds.searchsorted(row, "right") - 1
             parts = [(int(window.long_slots[long]), row - int(window.whole_bounds[long]))]
         stripe, first = self._stripe, self._documents.start + number * self._stripe
@@ -157,9 +171,9 @@ class _Packer:
         return int(latest[1][within])
 
     def _packed(self, epoch: int, number: int) -> _Window:
-        whole, rests = np.divmod(self._lengths(number, number + 1)[0], self._block_size)
+        whole, skipped, rests = self._cut(*self._spans(number, number + 1)[0])
         long_slots, slots = np.flatnonzero(whole), np.flatnonzero(rests)
-        rows = int(self._sizes[number] - whole.sum())
+        rows = int(self._sizes[number] - whole.sum()) + len(skipped)
         keys = (self._seed or 0, self._key, epoch, number)
         order, bounds = _packed_into(rows, rests[slots], self._block_size, keys)
         if self._seed is None:
@@ -168,26 +182,45 @@ class _Packer:
         return _Window(
             long_slots.astype(np.int32),
             whole_bounds,
+            skipped,
             slots[order].astype(np.int32),
             bounds.astype(np.int32),
         )
 
-    def _all_lengths(self) -> Iterator[Int64s]:
+    def _cut(self, starts: Int64s, lengths: Int64s) -> tuple[Int64s, SkippedRows, Int64s]:
+        """By slot, the whole rows; those of them with no target; and by slot, what is packed."""
+        runs, size, skipped = runs_of(self._cache), self._block_size, SkippedRows()
+        whole, rests = np.divmod(lengths, size)
+        if not self._require_targets:
+            return whole, skipped, rests
+        rests[rests == 1] = 0  # a part's first token is no target of that part
+        if runs.has_mask or size == 1:
+            ends, slots = starts + lengths, np.flatnonzero(rests)
+            rests[slots] *= have_targets(runs, ends[slots] - rests[slots] + 1, ends[slots])
+            firsts = (starts + 1 - (whole.cumsum() - whole) * size).repeat(whole)
+            firsts += np.arange(len(firsts)) * size
+            stops = np.minimum(firsts + size, ends.repeat(whole))
+            skipped = SkippedRows(np.flatnonzero(~have_targets(runs, firsts, stops)))
+        return whole, skipped, rests
+
+    def _all_spans(self) -> Iterator[Int64s]:
         at_once = max(_DOCUMENTS_COUNTED_AT_ONCE // (self._stripe * self._stripes), 1)
         for first in range(0, self._windows, at_once):
-            yield from self._lengths(first, min(first + at_once, self._windows))
+            yield from self._spans(first, min(first + at_once, self._windows))
 
-    def _lengths(self, first: int, stop: int) -> Int64s:
-        """By window from `first` up to `stop`, and by slot. A slot with no document has 0."""
+    def _spans(self, first: int, stop: int) -> Int64s:
+        """By window from `first` up to `stop`: its slots' starts, and their lengths. A slot with
+        no document has a length of 0."""
         runs, width = runs_of(self._cache), (stop - first) * self._stripe
-        lengths = np.zeros((self._stripes, width), np.int64)
-        for stripe, row in enumerate(lengths):
+        spans = np.zeros((2, self._stripes, width), np.int64)
+        for stripe, (starts, lengths) in enumerate(zip(*spans, strict=True)):
             start = (stripe * self._windows + first) * self._stripe
             if documents := self._documents[start : start + width]:
                 bounds = runs.document_bounds(documents.start, documents.stop)
-                row[: len(documents)] = bounds[1:] - bounds[:-1]
-        by_window = lengths.reshape(self._stripes, stop - first, self._stripe).swapaxes(0, 1)
-        return by_window.reshape(stop - first, -1)
+                starts[: len(documents)] = bounds[:-1]
+                lengths[: len(documents)] = bounds[1:] - bounds[:-1]
+        by_window = spans.reshape(2, self._stripes, stop - first, self._stripe)
+        return by_window.transpose(2, 0, 1, 3).reshape(stop - first, 2, -1)
 
 
 def _rows_for(lengths: Int64s, capacity: int) -> int:

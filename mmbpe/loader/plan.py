@@ -12,7 +12,9 @@ from mmbpe.loader.schedule import MixEntry, Schedule
 from mmbpe.runtime.integrity import Json
 
 # Version 1 is an order that the settings alone decide, and version 2 has packing or a new mix.
-_NEWEST_VERSION = 2
+# Version 3 leaves out rows with no target. It marks the name of each cache that has such rows.
+_NEWEST_VERSION = 3
+_TARGETS_ONLY = "/targets"
 _LAST_POSITION = 1 << 62
 
 
@@ -24,21 +26,27 @@ class OrderPlan:
         split: DataSplit,
         seed: int | None,
         packing: str | None,
+        require_targets: Sequence[bool],
     ) -> None:
         self.mixture, self.is_packed = mixture, packing is not None
+        self._options, self._require_targets = (block_size, split, seed, packing), require_targets
         caches = mixture.caches
         self.rows: Rows = (
-            PackedRows(caches, mixture.names, block_size, split, seed)
+            PackedRows(caches, mixture.names, block_size, split, seed, require_targets)
             if packing
-            else BlockRows(caches, block_size, split)
+            else BlockRows(caches, block_size, split, require_targets)
         )
+        self.names = [
+            name + _TARGETS_ONLY * skips
+            for name, skips in zip(mixture.names, self.rows.skips, strict=True)
+        ]
         for entry, weight in zip(mixture.entries, mixture.weights, strict=True):
             is_idle = all(manifest_of(caches[k]).shard and not len(caches[k]) for k in entry)
             if weight and not is_idle and not any(self.rows.sizes[cache] for cache in entry):
-                raise self.rows.too_short(entry[0])
+                raise self.rows.no_rows(entry[0])
         self._mix = self._mix_of(mixture.entries, mixture.weights)
         if not self._mix:
-            raise self.rows.too_short(0)
+            raise self.rows.no_rows(0)
         self.rows_per_epoch = sum(rows for entry in self._mix for _, rows in entry.caches)
         self._empty = Schedule(None if packing else seed)  # packed rows come shuffled
         self.first_schedule = self._empty.with_mix(self._mix, 0, separate=self.is_packed)
@@ -57,8 +65,9 @@ class OrderPlan:
 
     def state(self, schedule: Schedule, position: int) -> Json:
         is_plain = not self.is_packed and schedule == self.first_schedule
+        skips = any(name.endswith(_TARGETS_ONLY) for name, _ in schedule.caches)
         return {
-            "version": 1 if is_plain else 2,
+            "version": 3 if skips else 1 if is_plain else 2,
             "position": position,
             "caches": self._mix_settings["caches"],
             "weights": list(self.mixture.weights),
@@ -68,17 +77,56 @@ class OrderPlan:
 
     def resumed(
         self, state: Mapping[str, Any], new_mix: bool, epochs: int | None
-    ) -> tuple[Schedule, int]:
-        if not isinstance(state, Mapping) or not {"version", "position"} <= state.keys():
-            raise _not_a_state()
-        if state["version"] not in range(1, _NEWEST_VERSION + 1):
+    ) -> tuple["OrderPlan", Schedule, int]:
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > _NEWEST_VERSION:
             raise Error(
-                f"The state has version {state['version']}, and this mmbpe reads up to version "
+                f"The state has version {version}, and this mmbpe reads up to version "
                 f"{_NEWEST_VERSION}. Upgrade mmbpe."
             )
-        _require_same(state, self._settings, "start without the state")
-        if not new_mix:
-            _require_same(state, self._mix_settings, "pass new_mix=True")
+        if version not in range(1, _NEWEST_VERSION + 1) or "position" not in state:
+            raise _not_a_state()
+        self._check_settings(state, new_mix)
+        plan = self._with_rows_of(state)
+        return plan, *plan._place_of(state, epochs)
+
+    def _check_settings(self, state: Mapping[str, Any], new_mix: bool) -> None:
+        for name, value in self._settings.items():
+            if state.get(name) != value:
+                difference = f"{name}: {state.get(name)!r} there, {value!r} here"
+                raise _differs(difference, "start without the state")
+        if new_mix:
+            return
+        if state.get("caches") != self._mix_settings["caches"]:
+            raise _differs("caches, or in their order or grouping", "pass new_mix=True")
+        weights = state.get("weights", ())
+        if weights != self.mixture.weights:
+            try:
+                there = ", ".join(f"{weight / sum(weights):.6g}" for weight in weights)
+            except (TypeError, ZeroDivisionError):
+                raise _not_a_state() from None
+            here = ", ".join(map(str, self.mixture.given_weights))
+            raise _differs(
+                f"weights: shares of [{there}] there, [{here}] here", "pass new_mix=True"
+            )
+
+    def _with_rows_of(self, state: Mapping[str, Any]) -> "OrderPlan":
+        """A cache that the state has begun keeps its rows, be they with or without a target."""
+        try:
+            saved = {name for name, _ in state["mix"]["caches"]} if "mix" in state else None
+        except (LookupError, TypeError, ValueError):
+            raise _not_a_state() from None
+        required = list(self._require_targets)
+        for cache, name in enumerate(self.mixture.names):
+            if saved is None or name in saved:
+                required[cache] &= not self.rows.skips[cache]
+            elif name + _TARGETS_ONLY in saved:
+                required[cache] = True
+        if required == list(self._require_targets):
+            return self
+        return OrderPlan(self.mixture, *self._options, required)
+
+    def _place_of(self, state: Mapping[str, Any], epochs: int | None) -> tuple[Schedule, int]:
         is_same_mix = all(state.get(name) == value for name, value in self._mix_settings.items())
         try:
             if "mix" in state:
@@ -101,7 +149,7 @@ class OrderPlan:
 
     def _mix_of(self, entries: Sequence[Sequence[int]], weights: Sequence[int]) -> list[MixEntry]:
         """Only the entries and caches that give rows."""
-        names, sizes = self.mixture.names, self.rows.sizes
+        names, sizes = self.names, self.rows.sizes
         mix = [
             MixEntry(weight, [(names[cache], sizes[cache]) for cache in entry if sizes[cache]])
             for entry, weight in zip(entries, weights, strict=True)
@@ -128,13 +176,11 @@ class OrderPlan:
             yield [[cache] for cache in range(count)]
 
 
-def _require_same(state: Mapping[str, Any], settings: Mapping[str, Any], remedy: str) -> None:
-    for name, value in settings.items():
-        if state.get(name) != value:
-            raise Error(
-                f"The state comes from a Loader that differs in {name}: {state.get(name)!r} "
-                f"there, {value!r} here. Make the Loader as it was, or {remedy}."
-            )
+def _differs(difference: str, remedy: str) -> Error:
+    return Error(
+        f"The state comes from a Loader that differs in {difference}. "
+        f"Make the Loader as it was, or {remedy}."
+    )
 
 
 def _not_a_state() -> UsageError:

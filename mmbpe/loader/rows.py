@@ -9,10 +9,9 @@ import numpy as np
 
 from mmbpe.cache.read.token_cache import TokenCache, runs_of
 from mmbpe.errors import Error
+from mmbpe.loader.targets import NO_LOSS, SkippedRows, blocks_without_target
 from mmbpe.runtime.arrays import Int64s, Integers
 from mmbpe.runtime.sizes import counted
-
-NO_LOSS = -100  # the target that PyTorch's cross entropy ignores
 
 # A cache's number, and the address of a row in it.
 Sample: TypeAlias = tuple[int, int]
@@ -40,6 +39,7 @@ class DataSplit(NamedTuple):
 
 class Rows(ABC):
     sizes: list[int]  # by cache: its rows in an epoch
+    skips: list[bool]  # by cache: whether anything is left out for having no target
     cut_documents: int | None = None
 
     def __init__(self, caches: Sequence[TokenCache], block_size: int, split: DataSplit) -> None:
@@ -59,7 +59,15 @@ class Rows(ABC):
     def documents(self, sample: Sample) -> list[int]:
         """Those that have a token in the row, in its order."""
 
-    def too_short(self, number: int) -> Error:
+    def no_rows(self, number: int) -> Error:
+        if not self.skips[number]:
+            return self._too_short(number)
+        return Error(
+            f"{self._caches[number].path} has no row with a target in the {self._split.name} "
+            "split, so there is nothing to learn. Leave it out."
+        )
+
+    def _too_short(self, number: int) -> Error:
         cache, split = self._caches[number], self._split
         part = f"The {split.name} split of " if split.val_fraction else ""
         return Error(
@@ -86,15 +94,30 @@ class Rows(ABC):
 
 
 class BlockRows(Rows):
-    def __init__(self, caches: Sequence[TokenCache], block_size: int, split: DataSplit) -> None:
+    def __init__(
+        self,
+        caches: Sequence[TokenCache],
+        block_size: int,
+        split: DataSplit,
+        require_targets: Sequence[bool],
+    ) -> None:
         super().__init__(caches, block_size, split)
         ranges = [split.tokens(cache) for cache in caches]
-        self.sizes = [blocks_in(len(tokens), block_size) for tokens in ranges]
         self._first_tokens = np.array([tokens.start for tokens in ranges], np.int64)
+        self.sizes, self._skipped = [], []
+        for runs, tokens, required in zip(self._runs, ranges, require_targets, strict=True):
+            count, skipped = blocks_in(len(tokens), block_size), SkippedRows()
+            if required:
+                skipped = blocks_without_target(runs, tokens.start, count, block_size)
+            self._skipped.append(skipped)
+            self.sizes.append(count - len(skipped))
+        self.skips = list(map(bool, self._skipped))
 
     def addresses(self, caches: Int64s, rows: Int64s) -> Int64s:
         """Each block's first token."""
         blocks = rows % np.maximum(self.sizes, 1)[caches]
+        for cache in np.flatnonzero(self.skips).tolist():
+            blocks[caches == cache] = self._skipped[cache].among_all(blocks[caches == cache])
         return self._first_tokens[caches] + blocks * self._block_size
 
     def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 import warnings
@@ -122,6 +123,25 @@ def test_a_foreign_state_is_refused(caches):
     for broken in [{**state, "version": 2}, {**state, "position": -1}, {}]:
         with pytest.raises(mmbpe.Error):
             Loader(**usual).load_state_dict(broken)
+
+
+def test_a_refused_state_is_explained_in_the_users_terms(caches):
+    old, new = (Loader(caches, weights=w, batch_size=2, block_size=8) for w in ([0.8, 0.2], [3, 7]))
+    with pytest.raises(mmbpe.Error, match=r"\[0.8, 0.2\] there, \[3, 7\] here"):
+        new.load_state_dict(old.state_dict())
+    with pytest.raises(mmbpe.Error, match=r"has version 4.*Upgrade"):
+        new.load_state_dict({"version": 4})
+
+
+def test_a_second_loop_over_a_spent_loader_is_refused(caches):
+    loader = Loader(caches, batch_size=50, block_size=8, epochs=1)
+    start, copied, first = loader.state_dict(), copy.copy(loader), rows(loader, None)
+    with pytest.raises(mmbpe.UsageError, match="would get none"):
+        list(loader)
+    with pytest.raises(mmbpe.UsageError, match="no step"):
+        loader.state_dict(step=len(loader) + 1)
+    loader.load_state_dict(start)
+    assert rows(loader, 2) + rows(loader, None) + rows(loader, 2) == first == rows(copied, None)
 
 
 def test_weights_set_the_shares(encode, oracle):

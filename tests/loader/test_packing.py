@@ -50,7 +50,8 @@ def test_an_epoch_holds_each_document_once(
     for ids in taken:
         targets = [*np.where(learned(ids), ids.astype(int), -100)[1:], -100]
         for at in range(0, len(ids), block_size):
-            expected[tuple(ids[at : at + block_size]), tuple(targets[at : at + block_size])] += 2
+            if max(part := targets[at : at + block_size]) >= 0:
+                expected[tuple(ids[at : at + block_size]), tuple(part)] += 2
     with pytest.warns(mmbpe.DataWarning, match="will be cut"):
         loader = packed(cache, block_size=block_size, epochs=2, boundaries=True, **options)
     assert loader.cut_documents == sum(len(ids) > block_size for ids in taken)
@@ -100,9 +101,16 @@ def test_the_packed_order_is_pinned(encode, tmp_path):
     cache = encode(
         texts=texts, tokenizer=tmp_path / "bytes.tiktoken", pattern="gpt2", add_eos=False
     )
-    loader = packed(cache, batch_size=1, block_size=32, seed=7)
+    loader = packed(cache, batch_size=1, block_size=32, seed=7, require_targets=False)
     assert loader.blocks_per_epoch == 7747
     assert numbers(loader, [0, 5000, 10**9]) == [[781, 13848], [17843, 5607], [8062, 12156]]
+    loader = packed(cache, batch_size=1, block_size=32, seed=7)  # no document of one token
+    assert loader.blocks_per_epoch == 7611
+    assert numbers(loader, [0, 5000, 10**9]) == [
+        [14811, 11778],
+        [13496, 9576, 18618],
+        [11805, 13703],
+    ]
 
 
 def test_ranks_resume_a_mixture_and_explain_it(encode, small_windows):

@@ -1,15 +1,12 @@
 """All that needs torch, transformers or datasets to read a cache, since they are slow to import."""
 
-import random
 import runpy
-import warnings
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
-import tokenizers
 import torch
 from cache.caches import documents, ids_of
 from torch.utils.data import DataLoader, IterableDataset
@@ -21,23 +18,6 @@ from mmbpe.cache.token_files import export_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/fine_tune_on_chats.py")
-
-
-@pytest.fixture
-def chats(encode, oracle, tmp_path):
-    chatty = tokenizers.Tokenizer.from_str(oracle.to_str())
-    chatty.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    chatty.save(str(tmp_path / "tokenizer.json"))
-    rng, rows = random.Random(0), []
-    for _ in range(120):
-        turns = []
-        for word in rng.choices(["red", "green", "blue"], k=rng.randint(1, 3)):
-            turns.append({"role": "user", "content": f"Say {word}, {rng.randrange(999)}."})
-            turns.append({"role": "assistant", "content": f"It is {word}."})
-        rows.append({"messages": turns})
-    return encode(
-        texts=rows, tokenizer=tmp_path / "tokenizer.json", chat=True, chat_template="chatml"
-    )
 
 
 def loader_of(cache, **options):
@@ -70,16 +50,78 @@ def test_workers_keep_the_order_and_resume(chats, workers, packing):
         assert np.array_equal(batch["position_ids"], positions)
 
 
-def test_a_loader_in_each_worker_draws_a_warning(encode):
+def test_joined_batches_keep_the_order_and_each_pass_takes_it_up(chats):
+    expected = [x.tolist() for inputs, _ in loader_of(chats, epochs=2) for x in inputs]
+    loader = loader_of(chats, batch_size=1)
+    dataset, found = loader.as_torch(), []
+    batches = DataLoader(dataset, batch_size=4, num_workers=3, persistent_workers=True)
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        taken = inputs_of(batches)
+        assert len(taken) == len(batches)
+        found += [row for batch in taken for row in batch]
+    assert found == expected
+
+    stopped, resumed = (StatefulDataLoader(dataset, batch_size=None) for _ in range(2))
+    first = inputs_of(islice(stopped, 3))
+    resumed.load_state_dict(stopped.state_dict())
+    assert [row for (row,) in first + inputs_of(resumed)] == expected[len(loader) :]
+    next(loader)
+    with pytest.raises(mmbpe.UsageError, match="would repeat"):
+        dataset.set_epoch(2)
+
+
+def test_the_workers_of_the_last_release_go_on_in_turns(chats):
+    loader = loader_of(chats)
+    stopped, resumed = (
+        StatefulDataLoader(loader.as_torch(), batch_size=None, num_workers=2) for _ in range(2)
+    )
+    state = stopped.state_dict()
+    for worker, saved in enumerate(state["_snapshot"]["_worker_snapshots"].values()):
+        old = {"loader": loader.state_dict(step=4 + worker), "stride": 4}
+        saved["fetcher_state"]["dataset_iter_state"] = old
+    resumed.load_state_dict(state)
+    assert inputs_of(resumed) == [inputs.tolist() for inputs, _ in loader][4:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_needs_its_step_once_a_dataset_was_read(chats, workers):
+    loader = loader_of(chats)
+    dataset, start = loader.as_torch(), loader.state_dict()
+    batches = inputs_of(DataLoader(dataset, batch_size=None, num_workers=workers))
+    with pytest.raises(mmbpe.UsageError, match="step="):
+        loader.state_dict()
+    loader.load_state_dict(loader.state_dict(step=3))
+    assert inputs_of(dataset) == batches[3:]
+    loader.load_state_dict(start)
+    assert loader.state_dict() == start
+
+
+def test_a_loader_in_each_worker_is_refused(encode):
     class Wrapper(IterableDataset):
         def __iter__(self):
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                next(loader)
-            yield str([warning.message for warning in caught])
+            yield next(loader)
 
     loader = loader_of(encode(texts=documents(1)))
-    assert "as_torch" in next(iter(DataLoader(Wrapper(), batch_size=None, num_workers=2)))
-    assert list(DataLoader(Wrapper(), batch_size=None, num_workers=1)) == ["[]"]
+    with pytest.raises(mmbpe.UsageError, match="as_torch"):
+        next(iter(DataLoader(Wrapper(), batch_size=None, num_workers=2)))
+    assert len(list(DataLoader(Wrapper(), batch_size=None, num_workers=1))) == 1
+
+
+@pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
+@pytest.mark.parametrize("packing", [None, "documents"])
+def test_a_row_whose_only_target_is_its_last_keeps_it(chats, packing):
+    loader = loader_of(chats, batch_size=1, block_size=9, packing=packing, boundaries=True)
+    moved = 0
+    for batch, (inputs, targets, *_) in zip(loader.as_torch(), loader, strict=True):
+        ids, labels, positions = (tensor[0].tolist() for tensor in batch.values())
+        assert max(labels[1:]) >= 0 and positions[0] == 0
+        assert all(after in (0, before + 1) for before, after in pairwise(positions))
+        if (targets[0, :-1] == -100).all():
+            moved += 1
+            assert ids == [*inputs[0, 1:], targets[0, -1]] and labels == targets[0].tolist()
+    assert moved
+    assert all(item["labels"][1:].max() >= 0 for item in mmbpe.BlockDataset(chats, 9, as_dict=True))
 
 
 def test_the_example_learns_and_a_packed_row_has_the_loss_of_its_conversations(chats):
