@@ -62,7 +62,7 @@ def command(
     if html is not None:
         require_writable_file(user_path(html))
     names = [*sources] if baseline is None or baseline in sources else [baseline, *sources]
-    candidates = candidates_of(names, pattern)
+    candidates = candidates_of(names, pattern, run)
     each = (Corpus(name, None, read_options, storage_options=storage_options) for name in inputs)
     corpora = [(corpus.inputs[0], corpus) for corpus in each]
     evaluation = evaluate(corpora, candidates, run, names.index(baseline or names[0]))

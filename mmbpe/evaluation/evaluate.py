@@ -25,20 +25,21 @@ from mmbpe.runtime.progress import BYTES, show_progress
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.loading import UnusedPattern
+from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.tokenizer import as_tokenizer, model_of
 
 _BYTES_WORTH_A_WORKER = 2 * MIB  # for each tokenizer
 
 
-def candidates_of(names: Sequence[str], pattern: str | None) -> list[Candidate]:
+def candidates_of(names: Sequence[str], pattern: str | None, run: RunOptions) -> list[Candidate]:
     """`pattern` is for those whose files hold none. It is refused if it applies to none."""
     candidates, refusals = [], []
     for name in names:
         try:
-            tokenizer = as_tokenizer(name, pattern, for_ids=False)
+            tokenizer = as_tokenizer(name, pattern, LoadingBudget(run), for_ids=False)
         except UnusedPattern as refusal:
             refusals.append(refusal)
-            tokenizer = as_tokenizer(name, for_ids=False)
+            tokenizer = as_tokenizer(name, None, LoadingBudget(run), for_ids=False)
         candidates.append(Candidate(name, tokenizer))
     if len(refusals) == len(names):
         raise refusals[0]

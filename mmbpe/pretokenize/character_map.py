@@ -1,16 +1,20 @@
 """The `CharacterMap` normalizer: checks its table, and hands it to the kernel."""
 
 from base64 import b64decode
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
 
 from mmbpe.kernels import character_map as kernel
+from mmbpe.pretokenize.limits import MOST_REGEXES, require_within
 from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges
 from mmbpe.pretokenize.rules import CharacterMap
 from mmbpe.pretokenize.unicode import CODE_POINTS
 from mmbpe.runtime.arrays import Int64s
 
+_LARGEST_TABLE = 2_000_000
+_LONGEST_REPLACED = 128
 _CLUSTER_PARTS: dict[ClassName, int] = {
     "extend": kernel.EXTENDS,
     "prepend": kernel.PREPENDS,
@@ -34,19 +38,32 @@ def mapper(normalizer: CharacterMap) -> kernel.CharacterMapper:
 def later_bytes(normalizer: CharacterMap) -> frozenset[int]:
     """The bytes that begin a character other than the first, in some text that is replaced."""
     trie, _ = _parts(b64decode(normalizer.table))
-    children = _children(trie)
-    found: set[int] = set()
-    seen = np.zeros(len(trie), np.bool_)  # equal endings share their nodes
-    level, is_first = np.zeros(1, np.int64), True
-    while len(level):
-        bases = np.unique(children[level])
-        nodes = np.minimum(bases[:, None] ^ np.arange(1, 256), len(trie) - 1)
-        nodes = nodes[trie[nodes] & 0x800000FF == np.arange(1, 256)]
-        if not is_first:
-            found.update((trie[nodes] & 0xFF).tolist())
-        level, is_first = nodes[~seen[nodes]], False
-        seen[level] = True
+    later = list(_levels(trie))[1:]
+    found = {byte for nodes in later for byte in np.unique(trie[nodes] & 0xFF).tolist()}
     return frozenset(found.difference(range(0x80, 0xC0)))
+
+
+def _levels(trie: Int64s) -> Iterator[Int64s]:
+    """The nodes that one byte leads to, those that two bytes do, and so on."""
+    children = _children(trie)
+    labelled = np.flatnonzero((trie & 0x80000000 == 0) & (trie & 0xFF > 0))
+    bases, nodes = labelled ^ trie[labelled] & 0xFF, np.zeros(1, np.int64)
+    while len(nodes := labelled[np.isin(bases, children[nodes])]):
+        yield nodes
+
+
+@lru_cache(maxsize=MOST_REGEXES)
+def map_growth(normalizer: CharacterMap) -> int:
+    """The most bytes that it makes of one."""
+    trie, texts = _parts(b64decode(normalizer.table))
+    growth = 1
+    children, ends = _children(trie), np.flatnonzero(np.frombuffer(texts, np.uint8) == 0)
+    for size, nodes in enumerate(_levels(trie), 1):  # with no end, if the trie has a cycle
+        require_within(_LONGEST_REPLACED, size, "The character map replaces a text of {} bytes")
+        places = trie[children[nodes[trie[nodes] & 0x100 > 0]]] & 0x7FFFFFFF
+        longest = int((ends[ends.searchsorted(places)] - places).max(initial=0))
+        growth = max(growth, -(-longest // size))
+    return growth
 
 
 def _children(trie: Int64s) -> Int64s:
@@ -55,6 +72,7 @@ def _children(trie: Int64s) -> Int64s:
 
 
 def _parts(table: bytes) -> tuple[Int64s, bytes]:
+    require_within(_LARGEST_TABLE, len(table), "The character map has {} bytes")
     size = int.from_bytes(table[:4], "little")
     texts = table[4 + size :]
     if size and not size % 4 and texts.endswith(b"\0"):

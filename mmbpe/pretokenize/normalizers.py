@@ -6,7 +6,7 @@ The stretches are `data[bounds[i]:bounds[i + 1]]`. What needs no change is retur
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Literal, TypeAlias
 
@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 
 from mmbpe.kernels.normal_forms import DoubtFinder
 from mmbpe.kernels.whitespace import mark_spaces
-from mmbpe.pretokenize.character_map import mapper
+from mmbpe.pretokenize.character_map import map_growth, mapper
+from mmbpe.pretokenize.limits import MOST_STAGES, admit_growth
 from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges, lowercase_forms
+from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import (
     COLLAPSE_SPACES,
     TRIM_END,
@@ -55,14 +57,31 @@ def normalize(
     normalizers: Iterable[Normalizer], data: bytes, bounds: Int32s, *, continued: bool = False
 ) -> Stretches:
     """With `continued`, the first stretch goes on from a cut in a long document."""
+    before = len(data) + len(bounds)
     for normalizer in normalizers:
+        admit_growth(before, len(data), growth_of(normalizer))
         if continued and acts_on_the_start(normalizer):
             size = bounds[1]
             rest, later = _apply(normalizer, data[size:], bounds[1:] - size)
             data, bounds = data[:size] + rest, np.r_[bounds[:1], later + size]
         else:
             data, bounds = _apply(normalizer, data, bounds)
+    admit_growth(before, len(data))
     return data, bounds
+
+
+@lru_cache(maxsize=MOST_STAGES)
+def growth_of(normalizer: Normalizer) -> int:
+    """The most bytes that it makes of one, as far as that is its file's choice."""
+    match normalizer:
+        case Prepend(text):
+            return 1 + len(text.encode())
+        case Replace(old, new, is_regex) if len(new.encode()) > 1:
+            shortest = compiled(old).shortest_match if is_regex else len(old.encode())
+            return -(-len(new.encode()) // shortest)
+        case CharacterMap():
+            return map_growth(normalizer)
+    return 1
 
 
 def normalize_texts(normalizers: Iterable[Normalizer], texts: Iterable[str]) -> list[bytes]:

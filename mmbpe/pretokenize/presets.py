@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from mmbpe.errors import UsageError
+from mmbpe.pretokenize.limits import MOST_REGEXES, require_within
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -67,6 +68,7 @@ def stages_of(name_or_regex: str | Sequence[str]) -> tuple[str, ...]:
         and all(isinstance(pattern, str) and pattern for pattern in patterns)
     ):
         raise UsageError(f"--pattern takes a preset's name or a regex, not {name_or_regex!r}.")
+    require_within(MOST_REGEXES, len(patterns), "There are {} patterns")
     return tuple(
         stage for pattern in patterns for stage in PRESETS.get(pattern) or [_portable(pattern)]
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from mmbpe.errors import UsageError
+from mmbpe.pretokenize.limits import LONGEST_SOUGHT_TOKEN, require_within
 from mmbpe.pretokenize.presets import PRESETS, stages_of
 from mmbpe.runtime.integrity import Json
 
@@ -26,6 +27,8 @@ class AddedToken:
     def __post_init__(self) -> None:
         if not isinstance(self.content, str) or not self.content:
             raise UsageError(f"A special or added token must be some text, not {self.content!r}.")
+        size = len(self.content.encode(errors="replace"))
+        require_within(LONGEST_SOUGHT_TOKEN, size, "A special or added token has {} bytes")
         if any("\ud800" <= character <= "\udfff" for character in self.content):
             raise UsageError(f"The token {self.content!r} is not valid Unicode. Choose another.")
 

@@ -148,12 +148,12 @@ class _TokenReach:
     """Where an added token, the whitespace it strips or the neighbours it checks could lie."""
 
     def __init__(self, tokens: Iterable[tuple[AddedToken, str]]) -> None:
-        self._halves: dict[str, list[tuple[str, str]]] = {}  # by the two characters at the break
+        self._breaks: dict[str, list[tuple[str, int]]] = {}  # by the two characters at the break
         self._looking_left: list[tuple[AddedToken, str]] = []
         self._looking_right: list[tuple[AddedToken, str]] = []
         for token, text in tokens:
             for at in range(1, len(text)):
-                self._halves.setdefault(text[at - 1 : at + 1], []).append((text[:at], text[at:]))
+                self._breaks.setdefault(text[at - 1 : at + 1], []).append((text, at))
             if token.lstrip or token.single_word:
                 self._looking_left.append((token, text))
             if token.rstrip or token.single_word:
@@ -168,8 +168,8 @@ class _TokenReach:
         def may_begin_right(text: str) -> bool:
             return right.startswith(text[: len(right)])
 
-        for head, tail in self._halves.get(left[-1] + right[0], ()):
-            if may_end_left(head) and may_begin_right(tail):
+        for text, at in self._breaks.get(left[-1] + right[0], ()):
+            if may_end_left(text[:at]) and may_begin_right(text[at:]):
                 return True
         space_left, space_right = _is_space(left[-1]), _is_space(right[0])
         for token, text in self._looking_left:

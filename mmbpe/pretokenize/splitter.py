@@ -9,6 +9,7 @@ from mmbpe.errors import warn
 from mmbpe.kernels.scan import Scanner
 from mmbpe.kernels.whitespace import split_at_whitespace
 from mmbpe.pretokenize.byte_names import split_by_names
+from mmbpe.pretokenize.limits import admit_growth
 from mmbpe.pretokenize.normalizers import (
     Stretches,
     add_prefix,
@@ -18,11 +19,20 @@ from mmbpe.pretokenize.normalizers import (
     token_spellings,
 )
 from mmbpe.pretokenize.regex.pattern import compiled
-from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitAtWhitespace, SplitByteNames, SplitRules
-from mmbpe.pretokenize.token_finder import AddedTokenSearch, TextRuns
+from mmbpe.pretokenize.rules import (
+    MarkSpaces,
+    Replace,
+    Split,
+    SplitAtWhitespace,
+    SplitByteNames,
+    SplitRules,
+)
+from mmbpe.pretokenize.token_finder import AddedTokenSearch, TextRuns, trie_memory
 from mmbpe.runtime.arrays import Int32s, view
+from mmbpe.runtime.sizes import MIB
 
 _MOST_SEARCHES_KEPT = 16
+_ORDINARY_REGEX_BYTES = 16 * MIB  # which every job has room for
 # The steps of T5 and XLM-R, which one pass carries out.
 _MARKED_WORDS = (SplitAtWhitespace(), MarkSpaces("▁", "always"), Split("(?:▁)[^▁]*|[^▁]+"))
 
@@ -78,6 +88,7 @@ class Splitter:
         With `continued`, the first goes on from a cut in a long document.
         """
         texts = self.unsplit(data, offsets, allow_special, continued=continued)
+        before = len(data) + len(texts.bounds)
         data, bounds = texts.data, texts.bounds
         run_bounds = np.arange(len(bounds), dtype=np.int32)  # among the pieces
         if not any(isinstance(step, Split) for step in self.rules.steps):
@@ -90,6 +101,7 @@ class Splitter:
                 goes_on = continued and run_bounds[1] > 0
                 openings = run_bounds, np.r_[0, texts.document_ends]
                 data, bounds = _mark_spaces(step, data, bounds, *openings, goes_on)
+                admit_growth(before, len(data))
                 continue
             if isinstance(step, Split):
                 bounds, places = compiled(step.pattern).split(data, bounds)
@@ -138,6 +150,18 @@ class Splitter:
             AddedTokenSearch(tokens, normalized, allowed),
         )
         return searches
+
+
+def regexes_of(rules: SplitRules) -> list[str]:
+    replaced = (part for part in rules.normalizers if isinstance(part, Replace) and part.is_regex)
+    splits = (step for step in rules.steps if isinstance(step, Split | SplitByteNames))
+    return [*(part.old for part in replaced), *(step.pattern for step in splits)]
+
+
+def rules_memory(rules: SplitRules) -> int:
+    """What a process takes to split and cut text by these rules."""
+    regexes = sum(2 * MIB + 300 * compiled(regex).parts for regex in regexes_of(rules))
+    return max(regexes - _ORDINARY_REGEX_BYTES, 0) + sum(map(trie_memory, token_spellings(rules)))
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -66,6 +66,18 @@ class AddedTokenSearch:
             for token in self._tokens
         )
         return kernel.TokenFinder(self._spellings, flags, _classes() if any(flags) else b"")
+
+
+def trie_nodes(spellings: list[bytes]) -> int:
+    """Their bytes, where a beginning that several share counts once."""
+    neighbours = pairwise([b"", *sorted(spellings)])
+    return sum(len(later) - len(_common_start([first, later])) for first, later in neighbours)
+
+
+def trie_memory(spellings: list[bytes]) -> int:
+    """While it is built, as a list and as an array, with what `seams` holds for each byte."""
+    columns = len(set().union(*spellings)) + 2
+    return (14 * columns + 32) * trie_nodes(spellings) + 100 * sum(map(len, spellings))
 
 
 def _clues_to(ordered: list[bytes]) -> list[bytes]:

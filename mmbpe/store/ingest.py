@@ -9,7 +9,7 @@ from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, UsageError
 from mmbpe.jobs.run import Job, start_job
 from mmbpe.keywords import keywords_checked
-from mmbpe.pretokenize.splitter import Splitter
+from mmbpe.pretokenize.splitter import Splitter, rules_memory
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.profiling.profiles import profiled
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 Inputs: TypeAlias = StrPath | Iterable[StrPath] | None
 
-_OWN_NEEDS = Needs(driver=16 * MIB, tables=24 * MIB)
 _BYTES_WORTH_A_WORKER = 3 * MIB
 
 
@@ -82,10 +81,10 @@ def ingest(
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     options = ReadOptions(**reading, group_by=group_by)
     stored = None if overwrite else stored_settings(folder / GROUPS if group_by else folder)
-    rules, settings = rules_and_settings(pattern, template, special, added_token, stored)
+    rules, settings = rules_and_settings(pattern, template, special, added_token, stored, run)
     splitter = Splitter(rules)
     corpus = Corpus(inputs, texts, options, ignore=[folder], storage_options=storage_options)
-    survey = corpus.survey(run, _OWN_NEEDS)
+    survey = corpus.survey(run, _needs(rules_memory(rules)))
     settings["reading"] = options.to_json()
     kind, counting = (GroupWriter, CountGroups) if group_by else (StoreWriter, CountWords)
     replacing_for = corpus.stamps.of_versions if overwrite else None
@@ -116,6 +115,10 @@ def ingest(
                 value: Store.open(folder / name) for value, name in writer.folder_names().items()
             }
     return Store.open(folder)
+
+
+def _needs(rules: int) -> Needs:
+    return Needs(driver=16 * MIB + rules, tables=24 * MIB + rules, copied=rules)
 
 
 def _count(

@@ -8,7 +8,7 @@ from mmbpe.errors import Error, UsageError
 from mmbpe.pretokenize.rules import SENTENCEPIECE_START, SplitRules
 from mmbpe.pretokenize.wording import contrasted
 from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.run_options import strings
+from mmbpe.runtime.run_options import RunOptions, strings
 from mmbpe.store.contents import read_manifest
 from mmbpe.tokenizer.token_names import BYTE_NAMES, FALLBACK_NAMES
 
@@ -34,6 +34,7 @@ def rules_and_settings(
     special: str | Sequence[str] | None,
     added: str | Sequence[str],
     stored: Json | None,
+    run: RunOptions,
 ) -> tuple[SplitRules, Json]:
     """How the store splits, and its settings but for reading. `stored` are those it has so far.
 
@@ -51,7 +52,7 @@ def rules_and_settings(
         from mmbpe.store.template import from_template
 
         new_special = None if special is None else strings(special)
-        rules, settings = from_template(template, pattern, new_special, strings(added), stored)
+        rules, settings = from_template(template, pattern, new_special, strings(added), stored, run)
     if stored is None:
         _refuse_names_of_bytes(rules, settings["defaults"].get("unit", "byte"))
     return rules, {"rules": rules.to_json(), **settings}

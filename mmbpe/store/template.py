@@ -6,7 +6,9 @@ from dataclasses import replace
 from mmbpe.errors import warn
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
 from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.run_options import RunOptions
 from mmbpe.tokenizer.conventions import Conventions
+from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.post_processor import named_ids
 from mmbpe.tokenizer.segmenters import Unigram
@@ -20,9 +22,10 @@ def from_template(
     special: Sequence[str] | None,
     added: Sequence[str],
     stored: Json | None,
+    run: RunOptions,
 ) -> tuple[SplitRules, Json]:
     """The rules, with the `defaults` and `conventions`. `special` replace the template's own."""
-    model = model_of(as_tokenizer(template, pattern, for_ids=False))
+    model = model_of(as_tokenizer(template, pattern, LoadingBudget(run), for_ids=False))
     tokens = [token for token in model.rules.added_tokens if special is None or not token.special]
     tokens += [AddedToken(content, special=True) for content in special or ()]
     tokens += [AddedToken(content, special=False) for content in added]

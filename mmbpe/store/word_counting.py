@@ -12,7 +12,7 @@ from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.jobs.work import OutputFile, TaskInput, Work
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.pretokenize.rules import SplitRules
-from mmbpe.pretokenize.splitter import Splitter
+from mmbpe.pretokenize.splitter import Splitter, rules_memory
 from mmbpe.runtime.arrays import Int32s, Int64s
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import Sink
@@ -63,7 +63,7 @@ class CountWords(Work):
 
     def count(self, task: TaskInput, file: OutputFile) -> Json:
         """Returns the facts of the counts."""
-        table = WordCounts(min(table_memory(), _MOST_TABLE_BYTES))
+        table = WordCounts(min(table_memory() - self._rules_memory, _MOST_TABLE_BYTES))
         word_bytes = 0
         for batch, owners in task:
             word_bytes += self.add(batch, task.pieces[owners[0]].source.name, table, file)
@@ -88,6 +88,10 @@ class CountWords(Work):
         self.cutter.check_words(name, data, bounds)
         add_or_spill(table, spill, data, bounds, counts)
         return len(data) if counts is None else WordList(data, bounds, counts).text_bytes
+
+    @cached_property
+    def _rules_memory(self) -> int:
+        return rules_memory(self.splitter.rules)
 
     @cached_property
     def _token_splitter(self) -> Splitter:

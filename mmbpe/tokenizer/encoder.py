@@ -9,7 +9,7 @@ from mmbpe.errors import Error, UsageError
 from mmbpe.kernels.best_path import BestPath
 from mmbpe.kernels.encode import Encoder
 from mmbpe.pretokenize.rules import Transform
-from mmbpe.pretokenize.splitter import Splitter, Words
+from mmbpe.pretokenize.splitter import Splitter, Words, rules_memory
 from mmbpe.runtime.arrays import Int32s, Integers, bounds_of, id_dtype, view
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.model import Model
@@ -133,7 +133,6 @@ def _kernel_for(model: Model, cache_bytes: int) -> Encoder:
 
 def encoder_memory(model: Model) -> int:
     """What a `BatchEncoder` and its model take, besides `cache_bytes` and the batch."""
-    trie_nodes = sum(len(token.content.encode()) for token in model.rules.added_tokens)
     characters = int(model.name_lengths.sum())
     if isinstance(bpe := model.segmenter, Bpe):
         own = vocabulary_memory(model.vocab_size, characters, len(bpe.merges))
@@ -141,7 +140,7 @@ def encoder_memory(model: Model) -> int:
     else:
         own = vocabulary_memory(model.vocab_size, characters, 0)
         tables = 120 * model.vocab_size + 24 * characters
-    return 4 * MIB + own + tables + 256 * trie_nodes
+    return 4 * MIB + own + tables + rules_memory(model.rules)
 
 
 def vocabulary_memory(tokens: int, characters: int, merges: int) -> int:

@@ -22,8 +22,8 @@ from mmbpe.tokenizer.formats.folder import (
 from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, as_folder, is_loaded_object
 from mmbpe.tokenizer.formats.named_vocabulary import Malformed, reading
 from mmbpe.tokenizer.formats.sentencepiece_reader import is_model_file, model_from_sentencepiece
-from mmbpe.tokenizer.formats.side_files import SideFiles, read_side_files
-from mmbpe.tokenizer.loading_budget import LoadingBudget
+from mmbpe.tokenizer.formats.side_files import SideFiles, read_side_files, side_paths
+from mmbpe.tokenizer.loading_budget import LoadingBudget, check_limits
 from mmbpe.tokenizer.model import Model
 
 _MAIN_FILES = (hf_json.FILE_NAME, gpt2_files.MERGES_NAME, tekken.FILE_NAME)
@@ -59,14 +59,19 @@ def _load(
     if path.is_dir():
         path = _main_file(folder, record)
     if budget is not None:
-        budget.check(path)
+        budget.check(path, [*side_paths(folder), *_gpt2_pair(path)])
     if path.suffix.lower() == tiktoken_file.SUFFIX:
-        return _from_ranks(path, path.read_bytes(), pattern), {}
+        model = _from_ranks(path, path.read_bytes(), pattern)
+        with reading(path):
+            check_limits(model)
+        return model, {}
     is_ours = record is not None and path.name in record["files"]
     side = read_side_files(folder, is_ours=is_ours)
     with _collector_paused():
         model, files = _read(path, pattern, side)
     refuse_unused(pattern, model, path)
+    with reading(path):
+        check_limits(model)
     if tell and path.name == hf_json.FILE_NAME:
         side.note_other_rules(model, tell)
     if record is None or not is_ours:
@@ -181,6 +186,14 @@ def _from_ranks(path: Path, data: bytes, pattern: str | None) -> Model:
     rules = SplitRules.from_pattern(pattern)
     with reading(path):
         return tiktoken_file.model_from_ranks(ranks, rules, len(ranks))
+
+
+def _gpt2_pair(path: Path) -> list[Path]:
+    """The other file that is read, if `path` is one of GPT-2's two."""
+    if path.suffix.lower() in (".txt", ".bpe"):
+        return [_partner(path, "merges", "vocab", ".json")]
+    is_vocab = "vocab" in path.stem or path.stem == "encoder"
+    return [_partner(path, "vocab", "merges", ".txt")] if is_vocab else []
 
 
 def _partner(path: Path, own: str, other: str, suffix: str) -> Path:

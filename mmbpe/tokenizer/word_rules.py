@@ -20,7 +20,10 @@ def rules_for_training(model: Model) -> SplitRules:
     So it is with Llama 2: SentencePiece cut words while training, and needs no cut to encode.
     """
     rules, probe = model.rules, b"ab cd"
-    if len(Splitter(rules).split(probe, np.array([0, len(probe)], np.int32)).bounds) > 2:
+    # A search for all the added tokens may take more memory than the job has yet been granted.
+    short = (token for token in rules.added_tokens if len(token.content) <= len(probe))
+    splitter = Splitter(rules.with_tokens(short))
+    if len(splitter.split(probe, np.array([0, len(probe)], np.int32)).bounds) > 2:
         return rules
     mark = marking.mark if (marking := space_mark(rules)) else " "
     texts = (token.decode(errors="replace") for token in model.spellings())

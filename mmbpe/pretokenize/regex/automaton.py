@@ -18,7 +18,6 @@ DEAD = 0
 
 _MOST_STATES = 4_000
 _MOST_REFINEMENTS = 32
-_MOST_WORK = 1_000_000  # NFA states visited while building: a fraction of a second
 
 
 class Automaton(NamedTuple):
@@ -77,7 +76,6 @@ def determinized(tree: Node, classes: Classes) -> Automaton:
         raise TooComplex("is too large for an automaton") from None
     as_before = _stand_ins(nfa.tested_before, classes)
     as_after = _stand_ins(nfa.tested_after, classes)
-    work = 0
     states: list[tuple[tuple[int, ...], int]] = [((), 0)]
     numbers = {states[DEAD]: DEAD}
 
@@ -95,12 +93,12 @@ def determinized(tree: Node, classes: Classes) -> Automaton:
         moves = []
         for column, after in enumerate(as_after):
             takers = reached[after][0]
-            onward = [onward[0] for onward, takes, _ in takers if takes and column in takes]
+            onward = [taker.onward[0] for taker in takers if taker.takes and column in taker.takes]
             moves.append(number_of(tuple(dict.fromkeys(onward)), column))
-            work += len(takers) + 1
+            nfa.spend(len(takers) + 1)
         automaton.moves.append(moves)
         automaton.accepts.append([reached[after][1] for after in as_after])
-        if len(states) > _MOST_STATES or work > _MOST_WORK:
+        if len(states) > _MOST_STATES:
             raise TooComplex("is too large for an automaton")
     return automaton
 

@@ -36,19 +36,21 @@ class Backtracker:
         self._new_starts = np.empty(len(order), np.int32)
         self._new_starts[order] = bounds_of(self._run_lengths[order], np.int32)[:-1]
         self._rounds = count()
+        self._spelled = {each: self._spell_set(each) for each in classes.members}
         self._regex = regex.compile(self._spell(tree), regex.V0)
+
+    def _spell_set(self, characters: unicode.CharacterSet) -> str:
+        runs = np.isin(self._classes.run_classes, list(self._classes.members[characters]))
+        starts = self._new_starts[runs]
+        ends = starts + self._run_lengths[runs]
+        recoded = unicode.union(*zip(starts.tolist(), ends.tolist(), strict=True))
+        members = [rf"\U{low:08x}-\U{high - 1:08x}" for low, high in unicode.ranges(recoded)]
+        return f"[{''.join(members)}]" if members else "(?!)"
 
     def _spell(self, node: syntax.Node) -> str:
         match node:
             case syntax.OneOf(characters):
-                runs = np.isin(self._classes.run_classes, list(self._classes.members[characters]))
-                starts = self._new_starts[runs]
-                ends = starts + self._run_lengths[runs]
-                recoded = unicode.union(*zip(starts.tolist(), ends.tolist(), strict=True))
-                members = [
-                    rf"\U{low:08x}-\U{high - 1:08x}" for low, high in unicode.ranges(recoded)
-                ]
-                return f"[{''.join(members)}]" if members else "(?!)"
+                return self._spelled[characters]
             case syntax.Chain(parts):
                 return "".join(map(self._spell, parts))
             case syntax.Choice(parts):

@@ -123,6 +123,7 @@ def read_brackets(cursor: Cursor) -> tuple[CharacterSet, bool]:
         if operator == "--":
             other = complement(other)
         characters = unicode.intersection(characters, other)
+        cursor.count(1, characters)
         if operator == "--" and cursor.peek() == "]":
             cursor.respell(start + 1 + negated, spell_set(characters)[1:-1])
     return characters, negated
@@ -137,6 +138,7 @@ def _read_members(cursor: Cursor, opening: int, *, first: bool) -> CharacterSet:
         if not cursor.peek():
             cursor.fail(r"this [ is never closed; write \[ for the character", opening)
         if (inner := _read_inner_class(cursor)) is not None:
+            cursor.count(0, inner)
             members.append(inner)
             continue
         low = high = _read_member_character(cursor)
@@ -147,6 +149,7 @@ def _read_members(cursor: Cursor, opening: int, *, first: bool) -> CharacterSet:
         if high < low:
             cursor.fail("this range runs backwards", start)
         members.append((low, high + 1))
+        cursor.count(0, members[-1])
     return unicode.union(*members)
 
 

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.pretokenize.limits import MOST_REGEX_PARTS, require_within
 from mmbpe.pretokenize.regex.syntax import Node, OneOf, walk
 from mmbpe.pretokenize.unicode import CODE_POINTS, CharacterSet
 
 MOST_CLASSES = 256  # the kernels keep a class in a byte
+_CELLS_IN_A_PART = 100
 
 
 class Classes:
@@ -19,6 +21,8 @@ class Classes:
         is_edge = {0, CODE_POINTS}.union(*edges)
         # Run r is the code points from run_bounds[r] up to run_bounds[r + 1].
         self.run_bounds = np.array(sorted(is_edge), np.int32)
+        cells = len(self.run_bounds) * len(edges)
+        require_within(MOST_REGEX_PARTS, cells // _CELLS_IN_A_PART, "A regex has {} parts")
         inside = np.zeros((len(self.run_bounds) - 1, len(edges) + 1), np.uint8)
         for column, own_edges in enumerate(edges.values()):
             inside[:, column] = np.searchsorted(own_edges, self.run_bounds[:-1], "right") % 2
@@ -27,8 +31,10 @@ class Classes:
         rows = inside.view(f"V{inside.shape[1]}").ravel().tolist()
         self.run_classes = np.array([numbers.setdefault(row, len(numbers)) for row in rows])
         self.count = len(numbers)
+        by_class = np.frombuffer(b"".join(numbers), np.uint8).reshape(self.count, -1)
+        require_within(MOST_REGEX_PARTS, int(by_class.sum()), "A regex has {} parts")
         self.members = {
-            characters: frozenset(number for row, number in numbers.items() if row[column])
+            characters: frozenset(np.flatnonzero(by_class[:, column]).tolist())
             for column, characters in enumerate(edges)
         }
 

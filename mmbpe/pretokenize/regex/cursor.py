@@ -1,13 +1,16 @@
 """A place in the text of a regex, and the edits that make that text portable."""
 
 import re
+from bisect import bisect_right
 from typing import NoReturn
 
 from mmbpe.errors import Error
+from mmbpe.pretokenize.limits import LONGEST_REGEX, MOST_REGEX_PARTS, require_within
 from mmbpe.pretokenize.unicode import CharacterSet, intersection, ranges
 
 _NO_SURROGATES = (0, 0xD800, 0xE000, 0x110000)
 _SHOWN_CHARACTERS = 60
+_PARTS_OF_AN_ITEM = 8
 
 
 class BadPattern(Error):
@@ -16,10 +19,12 @@ class BadPattern(Error):
 
 class Cursor:
     def __init__(self, source: str, *, oniguruma: bool) -> None:
+        require_within(LONGEST_REGEX, len(source), "A regex has {} characters")
         self.source = source
         self.oniguruma = oniguruma  # the dialect of tokenizer.json; otherwise tiktoken's
         self.at = 0
-        self._edits: list[tuple[int, int, str]] = []
+        self._edits: list[tuple[int, int, str]] = []  # in the order of their places
+        self._parts = 0
 
     def peek(self) -> str:
         return self.source[self.at : self.at + 1]
@@ -41,7 +46,7 @@ class Cursor:
 
     def respell(self, start: int, spelling: str) -> None:
         """In the portable text, put `spelling` for all that was read since `start`."""
-        self._edits = [edit for edit in self._edits if edit[0] < start or edit[1] == start]
+        del self._edits[self._first_edit(start) :]
         self._edits.append((start, self.at, spelling))
 
     def insert(self, text: str) -> None:
@@ -51,11 +56,19 @@ class Cursor:
         """The portable spelling of all that was read since `start`."""
         pieces: list[str] = []
         done = start
-        for low, high, spelling in self._edits:
-            if low >= start and high > start:
-                pieces += (self.source[done:low], spelling)
-                done = high
+        for low, high, spelling in self._edits[self._first_edit(start) :]:
+            pieces += (self.source[done:low], spelling)
+            done = high
         return "".join(pieces) + self.source[done : self.at]
+
+    def _first_edit(self, start: int) -> int:
+        """Of those that were made since `start`. What was inserted there came before."""
+        return bisect_right(self._edits, (start, start), key=lambda edit: edit[:2])
+
+    def count(self, items: int, *sets: CharacterSet) -> None:
+        """Work on a set takes time by its ranges, which its spelling does not show."""
+        self._parts += _PARTS_OF_AN_ITEM * items + sum(map(len, sets)) // 2
+        require_within(MOST_REGEX_PARTS, self._parts, "A regex has at least {} parts")
 
     def fail(self, problem: str, at: int) -> NoReturn:
         first = max(0, at - _SHOWN_CHARACTERS // 2)

@@ -20,6 +20,8 @@ from mmbpe.pretokenize.regex.syntax import (
 )
 
 _MOST_STATES = 5_000
+_MOST_WORK = 2_000_000  # states and conditions visited: under a second
+_WORK_OF_A_NODE = 10
 
 # Whether a lookaround holds between a character of one class and a character of another.
 _Condition: TypeAlias = Callable[[int, int], bool]
@@ -35,6 +37,7 @@ class NfaState(NamedTuple):
     onward: list[int]
     takes: frozenset[int] | None = None
     condition: _Condition | None = None
+    work: int = 1  # of a visit
 
 
 _MATCHED = 0
@@ -47,7 +50,13 @@ class Nfa:
         # The sets of classes that a lookaround tests the character before, or the one after, for.
         self.tested_before: set[frozenset[int]] = set()
         self.tested_after: set[frozenset[int]] = set()
+        self._work = 0
         self.entry = self._add(tree, _MATCHED)
+
+    def spend(self, work: int) -> None:
+        self._work += work
+        if self._work > _MOST_WORK:
+            raise TooComplex("is too large for an automaton")
 
     def _new(self, state: NfaState) -> int:
         if len(self.states) > _MOST_STATES:
@@ -57,6 +66,7 @@ class Nfa:
 
     def _add(self, node: Node, then: int) -> int:
         """Add states that match `node` and go on to `then`, and return the first."""
+        self.spend(_WORK_OF_A_NODE)
         match node:
             case OneOf(characters):
                 return self._new(NfaState([then], takes=self.classes.members[characters]))
@@ -73,7 +83,8 @@ class Nfa:
             case Atomic(body):
                 return self._add(body if then == _MATCHED else _without_choices(body), then)
             case Look():
-                return self._new(NfaState([then], condition=self._condition(node, behind=False)))
+                condition = self._condition(node, behind=False)
+                return self._new(NfaState([then], None, condition, sum(1 for _ in walk(node))))
         raise TooComplex("has a backreference")
 
     def _add_repeat(self, node: Repeat, then: int) -> int:
@@ -99,16 +110,17 @@ class Nfa:
 
         def copy(number: int) -> int:
             if number not in copies:
-                onward, takes, condition = self.states[number]
-                if takes is not None:
+                state = self.states[number]
+                if state.takes is not None:
                     return number
-                copies[number] = self._new(NfaState(list(map(copy, onward)), None, condition))
+                copies[number] = self._new(state._replace(onward=list(map(copy, state.onward))))
             return copies[number]
 
         return copy(first)
 
     def _condition(self, node: Node, *, behind: bool) -> _Condition:
         """Whether `node` matches, ending here if `behind` and else starting here."""
+        self.spend(_WORK_OF_A_NODE)
         match node:
             case OneOf(characters):
                 members = self.classes.members[characters]
@@ -144,6 +156,7 @@ class Nfa:
             if number not in seen:
                 seen.add(number)
                 state = self.states[number]
+                self.spend(state.work)
                 if state.takes is not None:
                     takers.append(state)
                 elif state.condition is None or state.condition(before, after):

@@ -9,6 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from mmbpe.pretokenize import unicode
+from mmbpe.pretokenize.limits import MOST_REGEX_PARTS, require_within
 from mmbpe.pretokenize.regex import caseless
 from mmbpe.pretokenize.regex.class_parser import read_brackets, read_character, read_class_escape
 from mmbpe.pretokenize.regex.cursor import Cursor, spell_set
@@ -24,7 +25,9 @@ from mmbpe.pretokenize.regex.syntax import (
     Repeat,
     chain,
     choice,
+    parts_of,
     required_rounds,
+    walk,
 )
 
 _MOST_REPEATS = 100_000  # Oniguruma's limit
@@ -49,6 +52,7 @@ def parse(source: str, *, oniguruma: bool) -> Parsed:
     """Raises BadPattern, which says what is wrong and where."""
     parser = _Parser(source, oniguruma=oniguruma)
     tree = parser.read_all()
+    require_within(MOST_REGEX_PARTS, parts_of(tree), "A regex has {} parts")
     if parser.needs_cases_spelled:
         parser = _Parser(source, oniguruma=oniguruma, spell_cases=True)
         parser.read_all()
@@ -91,6 +95,7 @@ class _Parser(Cursor):
     def _alternatives(self) -> Node:
         options = [self._sequence()]
         while self.take("|"):
+            self.count(1)
             options.append(self._sequence())
         return choice(*options)
 
@@ -99,6 +104,7 @@ class _Parser(Cursor):
         opening = self.at
         while self._skip_comments() not in ("", "|", ")"):
             start = self.at
+            self.count(1)
             if found := self.take_match(r"\(\?([a-zA-Z]*)(?:-([a-zA-Z]*))?\)"):
                 self._set_flags(found[1], found[2] or "", start, "")
                 # Past the head of the regex, Oniguruma lets the flags open a group of their own.
@@ -109,7 +115,10 @@ class _Parser(Cursor):
                     parts.append(self._nested(start))
                     self.insert(")")
             else:
-                parts.append(self._quantified(self._atom(), start))
+                atom = self._atom()
+                new = () if self.source[start] == "(" else walk(atom)  # a group's are counted
+                self.count(0, *(node.characters for node in new if isinstance(node, OneOf)))
+                parts.append(self._quantified(atom, start))
         return chain(*parts)
 
     def _skip_comments(self) -> str:
@@ -134,7 +143,7 @@ class _Parser(Cursor):
         self.respell(start, f"(?{kept}:" if scope else f"(?{kept})" if kept else "")
 
     def _quantified(self, node: Node, start: int) -> Node:
-        stacked = False
+        stacked = 0
         while self._skip_comments():
             body, at = self.portable(start), self.at
             found = self.take_match(_QUANTIFIER)
@@ -170,7 +179,8 @@ class _Parser(Cursor):
                 # At the end of the regex nothing could make it give anything back.
                 node, spelling = Atomic(node), f"(?>{spelling})"
             self.respell(start, spelling)
-            stacked = True
+            if (stacked := stacked + 1) > _MOST_NESTING:
+                self.fail(f"more than {_MOST_NESTING} quantifiers follow one another", at)
         return node
 
     def _repeatable(self, node: Node, spelling: str, at: int) -> str:
@@ -282,6 +292,7 @@ class _Parser(Cursor):
         text = character
         while letter := self.take_match(rf"[^\W\d](?!{_QUANTIFIER})"):
             text += letter[0]
+            self.count(1)
         node = caseless.simply_folded(text)
         if (fully_folded := caseless.fully_folded(text)) != node:
             self.needs_cases_spelled = True

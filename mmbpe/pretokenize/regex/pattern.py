@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from mmbpe.kernels.scan import RetryScanner, Scanner
+from mmbpe.pretokenize.limits import MOST_REGEXES
 from mmbpe.pretokenize.regex.automaton import Automaton, build_automaton, determinized
 from mmbpe.pretokenize.regex.classes import Classes
 from mmbpe.pretokenize.regex.cursor import BadPattern
@@ -13,11 +14,11 @@ from mmbpe.pretokenize.regex.one_pass import build_one_pass
 from mmbpe.pretokenize.regex.one_pass_tables import one_pass_scanner
 from mmbpe.pretokenize.regex.parser import parse
 from mmbpe.pretokenize.regex.reach import reach_behind, reading_ahead
-from mmbpe.pretokenize.regex.syntax import widths
+from mmbpe.pretokenize.regex.syntax import parts_of, widths
 from mmbpe.runtime.arrays import Int32s, view
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=2 * MOST_REGEXES + 8)
 def compiled(source: str) -> "Pattern":
     """The pattern of a regex in tokenizer.json's dialect. A bad one raises mmbpe.Error."""
     return Pattern(source)
@@ -30,8 +31,10 @@ class Pattern:
         self.source = source
         # The spelling that means the same in tokenizers 0.23, tokenizers 1.0 and tiktoken.
         tree, self.portable = parse(source, oniguruma=True)
+        self.shortest_match = widths(tree)[0]
         self.is_one_character = widths(tree) == (1, 1)  # every match is
         self.can_be_empty = widths(tree)[0] == 0
+        self.parts = parts_of(tree)
         self.reach_behind = reach_behind(tree)
         self.classes = Classes.for_tree(tree)
         self._tree = tree

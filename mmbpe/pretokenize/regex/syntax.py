@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from mmbpe.pretokenize.unicode import CharacterSet
 
+_PARTS_OF_A_TEST = 100
+
 
 @dataclass(frozen=True)
 class OneOf:
@@ -81,6 +83,20 @@ def required_rounds(node: Node) -> int:
     if isinstance(node, Chain | Choice):
         return max(map(required_rounds, node.parts), default=1)
     return required_rounds(node.body) * (max(node.least, 1) if isinstance(node, Repeat) else 1)
+
+
+def parts_of(node: Node) -> int:
+    """The size of the tree with its required rounds written out, as the `regex` package does."""
+    match node:
+        case OneOf() | Backreference():
+            return 1
+        case Chain(parts) | Choice(parts):
+            return 1 + sum(map(parts_of, parts))
+        case Repeat(body, least, most):
+            # Such a round comes with a test of whether it took anything.
+            test = _PARTS_OF_A_TEST if least > 1 and not widths(body)[0] else 0
+            return 1 + (parts_of(body) + test) * max(least + (most != least), 1)
+    return 1 + parts_of(node.body)
 
 
 def widths(node: Node) -> tuple[int, float]:

@@ -56,7 +56,8 @@ def read_gpt2_files(
         bpe = Bpe(joined_merges([merge_rows(parts, ids)]))
     unmade = ids.keys() - merged - set(FALLBACK_NAMES)
     special = sorted(filter(_LOOKS_SPECIAL.fullmatch, unmade), key=ids.__getitem__)
-    tokens = added.values() if is_told else [AddedToken(content, True) for content in special]
+    with reading(vocab_path or merges_path):
+        tokens = added.values() if is_told else [AddedToken(content, True) for content in special]
     return Model(unit, rules.with_tokens(tokens), names, bpe, byte_fallback=unit == "unicode")
 
 
@@ -77,8 +78,10 @@ def merges_to_text(model: Model) -> Iterator[bytes] | None:
 def _implied_ids(merged: list[str], added: dict[int, AddedToken]) -> dict[str, int]:
     """GPT-2's numbering: the bytes, the merges, the end token. Listed tokens keep their ids."""
     names = list(dict.fromkeys([*BYTE_NAMES_IN_GPT2_ORDER, *merged]))
+    made = set(names)
     for id_, token in sorted(added.items()) or [(len(names), AddedToken(_END_OF_TEXT, True))]:
-        if token.content not in names:
+        if token.content not in made:
+            made.add(token.content)
             names.insert(id_, token.content)
     return {name: id_ for id_, name in enumerate(names)}
 

@@ -31,6 +31,8 @@ from mmbpe.tokenizer.formats.named_vocabulary import (
     merge_parts,
     merge_rows,
     names_by_id,
+    reading,
+    size_of_json,
 )
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.post_processor import with_current_ids
@@ -90,6 +92,7 @@ def model_from_json(document: Json, conventions: Conventions, path: Path) -> Mod
     """`document` is from `read_document`. Call it within `vocabulary.reading(path)`."""
     part = document["model"]
     _refuse_what_changes_ids(document, path)
+    size_of_json([document.get("normalizer"), document.get("pre_tokenizer")])
     unit, rules = read_rules(document)
     pieces = part["vocab"] if isinstance(part["vocab"], hf_unigram.Pieces) else None
     ids: dict[str, int] = pieces.ids() if pieces else part["vocab"]
@@ -153,8 +156,9 @@ def with_tokens(model: Model, tokens: Iterable[tuple[int | None, AddedToken]], p
     if not entries:
         return model
     ids = dict(model.ids)
-    own |= {token.content: token for token in _add_tokens(entries, ids, path)}
-    return replace(model, rules=model.rules.with_tokens(own.values()), names=names_by_id(ids))
+    with reading(path):
+        own |= {token.content: token for token in _add_tokens(entries, ids, path)}
+        return replace(model, rules=model.rules.with_tokens(own.values()), names=names_by_id(ids))
 
 
 def added_token_from_json(entry: Json) -> AddedToken:

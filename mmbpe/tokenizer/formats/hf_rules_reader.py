@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from mmbpe.errors import Error
 from mmbpe.pretokenize.character_map import mapper
+from mmbpe.pretokenize.limits import MOST_REGEX_PARTS, MOST_REGEXES, MOST_STAGES, require_within
 from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges
 from mmbpe.pretokenize.presets import PRESETS
+from mmbpe.pretokenize.regex.cursor import BadPattern
 from mmbpe.pretokenize.regex.pattern import Pattern, compiled
 from mmbpe.pretokenize.rules import (
     CharacterMap,
@@ -30,18 +31,18 @@ PREFIX_SPACE = MarkSpaces(" ", "always")
 
 _PLAIN_CLASS = re.compile(r"\[(\^?)((?:\\.|[^\\\[\]&])+)\]", re.DOTALL)
 _ONE_ITEM = re.compile(r"\\[pP]\{\w+\}|\\u[0-9A-Fa-f]{4}|\\.|[^.]", re.DOTALL)
+_COMPILING = {"ByteLevel", "Digits", "Metaspace", "Precompiled", "Punctuation", "Split"}
 _KEEP_THE_START = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripRight"}
 
 
 def read_rules(document: Json) -> tuple[Unit, SplitRules]:
-    normalizers = [
-        normalizer
-        for part in _flattened(document.get("normalizer"), "normalizers")
-        for normalizer in _normalizers(part)
-    ]
+    normalizing = list(_flattened(document.get("normalizer"), "normalizers"))
+    splitting = list(_flattened(document.get("pre_tokenizer"), "pretokenizers"))
+    _check_sizes([*normalizing, *splitting])
+    normalizers = [normalizer for part in normalizing for normalizer in _normalizers(part)]
     unit: Unit = "unicode"
     steps: list[Step] = []
-    for part in _flattened(document.get("pre_tokenizer"), "pretokenizers"):
+    for part in splitting:
         if unit == "byte":  # it sees the bytes' names, not the text
             splits = [step for step in _steps(part) if isinstance(step, Split)]
             if part["type"] not in ("Digits", "Punctuation", "Split"):
@@ -71,6 +72,18 @@ def _flattened(part: Json | None, members: str) -> Iterator[Json]:
         return
     for member in part[members]:
         yield from _flattened(member, members)
+
+
+def _check_sizes(parts: list[Json]) -> None:
+    """Before the work of compiling them all."""
+    require_within(MOST_STAGES, len(parts), "It has {} normalizers and pre-tokenizers")
+    compiling = [p for p in parts if p["type"] in _COMPILING or "Regex" in p.get("pattern", ())]
+    require_within(MOST_REGEXES, len(compiling), "It has {} stages with a pattern")
+    size = 0
+    for part in compiling:
+        if regex := part.get("pattern", {}).get("Regex"):
+            size += _compiled(_text(regex)).parts
+            require_within(MOST_REGEX_PARTS, size, "Its regexes have at least {} parts")
 
 
 def _normalizers(part: Json) -> list[Normalizer]:
@@ -174,7 +187,7 @@ def _any_other(one: str) -> str:
 def _compiled(regex: str) -> Pattern:
     try:
         return compiled(regex)
-    except Error as problem:
+    except BadPattern as problem:
         raise Unsupported(f"a regex that is refused ({str(problem).splitlines()[0]})") from None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 _WINDOW = 1 << 17  # characters
+_MEMBERS_TAKEN_SINGLY = 1000
 _SPACE = re.compile(r"[ \t\n\r]*")
 # The last comma that seems to follow a member: of a vocabulary, of a list of lists or objects,
 # of strings.
@@ -81,8 +82,11 @@ class JsonStream:
         opening = self._take("{[")
         closing = "}" if opening == "{" else "]"
         goes_on = not self._closes(closing)
+        singly = 0  # a window that fails is parsed in vain, so the next try waits
         while goes_on:
-            if members := self._members_in_window(opening, closing):
+            members = None if singly else self._members_in_window(opening, closing)
+            singly = 0 if members else (singly - 1) % _MEMBERS_TAKEN_SINGLY
+            if members:
                 yield members
             elif opening == "[":
                 yield [self.value()]

@@ -11,10 +11,14 @@ from typing import Any
 import numpy as np
 
 from mmbpe.errors import Error
+from mmbpe.pretokenize.limits import require_within
 from mmbpe.runtime.arrays import Int32s
+from mmbpe.runtime.budget import PastLimit
 from mmbpe.runtime.files import explained_os_errors
 
 _MOST_UNUSED_IDS = 1 << 20
+_DEEPEST_NESTING = 32
+_TOO_DEEP = f"Its JSON nests more than {_DEEPEST_NESTING} deep, which is the limit."
 
 
 class Malformed(Exception):
@@ -38,6 +42,8 @@ def reading(path: Path) -> Iterator[None]:
             f"{path} uses {what}, which mmbpe does not support.\n"
             "Ignoring it would change the ids: take it out of the file, or use another tokenizer."
         ) from None
+    except PastLimit as limit:
+        raise PastLimit(f"{path} is past a limit on tokenizers. {limit}") from None
     except Malformed as how:
         raise Error(f"{damaged}: {how}. {remedy}") from None
     except json.JSONDecodeError as error:
@@ -48,8 +54,21 @@ def reading(path: Path) -> Iterator[None]:
         raise Error(f"{damaged}: it is not valid UTF-8. {remedy}") from None
     except KeyError as key:
         raise Error(f"{damaged}: it lacks the field {key}. {remedy}") from None
-    except (TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
+    except RecursionError:
+        raise PastLimit(f"{path} is past a limit on tokenizers. {_TOO_DEEP}") from None
+    except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
         raise Error(f"{damaged}: {str(error).rstrip('.')}. {remedy}") from error
+
+
+def size_of_json(value: Any) -> int:
+    """How many values it holds. Refuses nesting that is too deep to copy or to save."""
+    size, level = 0, [value]
+    for _ in range(_DEEPEST_NESTING):
+        size += len(level)
+        holders = (v.values() if type(v) is dict else v for v in level if type(v) in (dict, list))
+        if not (level := list(chain.from_iterable(holders))):
+            return size
+    raise PastLimit(_TOO_DEEP)
 
 
 def is_in_order(ids: dict[str, int]) -> bool:
@@ -63,8 +82,9 @@ def names_by_id(ids: dict[str, int]) -> tuple[str | None, ...]:
         raise Malformed("its vocabulary does not map tokens to whole numbers")
     if is_in_order(ids):
         return tuple(ids)
-    if min(numbers) < 0 or max(numbers) > len(ids) + _MOST_UNUSED_IDS:
-        raise Malformed(f"its {len(ids):,} tokens have ids from {min(numbers)} to {max(numbers)}")
+    if min(numbers) < 0:
+        raise Malformed(f"a token has the id {min(numbers)}")
+    require_within(_MOST_UNUSED_IDS, max(numbers) - len(ids), "It leaves over {} ids unused")
     names: list[str | None] = [None] * (max(numbers) + 1)
     for name, id_ in ids.items():
         if names[id_] is not None:

@@ -139,15 +139,15 @@ def _unigram(names: list[str], scores: list[float], kinds: list[int]) -> Unigram
 def _bpe(names: list[str], scores: list[float], kinds: list[int]) -> Bpe:
     ids = {names[id_]: id_ for id_, kind in enumerate(kinds) if kind in (Kind.NORMAL, Kind.UNUSED)}
     ranks = {name: -scores[id_] for name, id_ in ids.items()}
+    known = set(names)
     merges: list[tuple[float, str, str]] = []
     for name, rank in ranks.items():
-        parts: list[str] = last_parts(name, ranks)
-        if len(parts) == 2:
+        if parts := last_parts(name, ranks):
             if kinds[ids[name]] == Kind.UNUSED:
                 raise Unsupported(f"a BPE piece that is marked as unused ({name!r})")
             if parts[0] in ids and parts[1] in ids:
                 merges.append((rank, parts[0], parts[1]))
-            elif not set(parts).difference(ids).issubset(names):  # a symbol joins nothing
+            elif not known.issuperset(parts):  # a symbol joins nothing
                 raise Unsupported(f"a BPE piece with a character that is no piece ({name!r})")
     # Of equal scores the leftmost pair goes first. In a run of one character, that is the pair
     # of two tokens that have both grown, or else the one whose left token has.

@@ -169,6 +169,6 @@ def _bpe_scores(bpe: Bpe, names: list[str], kinds: list[Kind]) -> list[float]:
     for name in normal:
         ranks.setdefault(name, len(ranks))
     for name in normal:
-        if len(parts := last_parts(name, ranks)) == 2 and tuple(parts) not in pairs:
+        if (parts := last_parts(name, ranks)) and parts not in pairs:
             raise OtherIds(f"SentencePiece would make the token {name!r} in another way")
     return [-float(ranks.get(name, 0)) for name in names]

@@ -165,6 +165,10 @@ class SideFiles:
             )
 
 
+def side_paths(folder: Path) -> list[Path]:
+    return [*(folder / name for name in FILE_NAMES), *hf_config.template_paths(folder).values()]
+
+
 def read_side_files(folder: Path, *, is_ours: bool = False) -> SideFiles:
     """What mmbpe saved says everything itself, whatever class it names."""
     path = folder / hf_config.FILE_NAME

@@ -79,7 +79,7 @@ def _merges_of(ranks: dict[bytes, int]) -> tuple[Int32s, list[int]]:
         if len(token) < 2:
             continue
         parts = last_parts(token, ranks)
-        if len(parts) == 2 and parts[0] in ranks and parts[1] in ranks:
+        if parts and parts[0] in ranks and parts[1] in ranks:
             merges.extend((ranks[parts[0]], ranks[parts[1]], ranks[token]))
         else:
             unreachable.append(ranks[token])
