@@ -2,11 +2,12 @@
 
 from typing import Final, final
 
-from librt.strings import BytesWriter
+from librt.strings import BytesWriter, read_u64_le
 from librt.vecs import append, vec
-from mypy_extensions import i32, i64
+from mypy_extensions import i32, i64, u64
 
 from mmbpe.kernels.buffers import Array
+from mmbpe.kernels.lanes import ONES, TOPS, first_lane
 
 # A token's flags.
 LSTRIP: Final = 1
@@ -51,6 +52,11 @@ class TokenFinder:
         self.columns = vec[i32](columns)
         self.nodes = vec[i32](nodes)
         self.first_nodes = vec[i32]([nodes[column] for column in columns])
+        # Most tokenizers' tokens begin with `<` or `[`, and two bytes are sought eight at a time.
+        firsts = sorted({spelling[0] for spelling in spellings if spelling})
+        self.leaps = 0 < len(firsts) <= 2
+        self.lowest: i64 = firsts[0] if firsts else 0
+        self.highest: i64 = firsts[-1] if firsts else 0
 
     def cut(
         self, data: bytes, bounds_array: Array, tokens_array: Array, wanted: bytes
@@ -64,6 +70,7 @@ class TokenFinder:
         bounds = vec[i32](bounds_array)
         tokens = vec[i32](tokens_array)
         columns, nodes, first_nodes, width = self.columns, self.nodes, self.first_nodes, self.width
+        leaps, lows, highs = self.leaps, ONES * u64(self.lowest), ONES * u64(self.highest)
         text = BytesWriter()
         new_bounds = vec[i32]([0])
         new_tokens = vec[i32]()
@@ -74,6 +81,14 @@ class TokenFinder:
             taken = run_start  # the text before this is written out, or went with a token
             position = run_start
             while position < run_end:
+                while leaps and position + 8 < run_end:
+                    word = read_u64_le(data, position)
+                    low, high = word ^ lows, word ^ highs
+                    marks = ((low - ONES) & ~low | (high - ONES) & ~high) & TOPS
+                    if marks != 0:
+                        position += first_lane(marks)
+                        break
+                    position += 8
                 start = position
                 position += 1
                 node = i64(first_nodes[data[start]])

@@ -22,7 +22,6 @@ EARLY_PIECE_TOKENS = 64_000_000
 
 _FEW_DOCUMENTS = 10
 _MOST_NAMED = 5
-_PREFIX_BYTES = 8
 
 log = logging.getLogger(__name__)
 
@@ -104,21 +103,11 @@ class SpecialCounter:
     def __init__(self, model: Model) -> None:
         tokens = [token for token in model.rules.added_tokens if token.special]
         self._names = [token.content for token in tokens]
-        spellings = [name.encode() for name in self._names]
-        self._search = AddedTokenSearch(tokens, spellings, True)
-        self._first_bytes = {spelling[0] for spelling in spellings}
-        prefixes = {spelling[:_PREFIX_BYTES] for spelling in spellings}
-        self._prefixes = {  # as numbers, by the mask of their bytes
-            np.uint64(256**size - 1): np.array(
-                sorted(int.from_bytes(each, "little") for each in prefixes if len(each) == size),
-                np.uint64,
-            )
-            for size in set(map(len, prefixes))
-        }
+        self._search = AddedTokenSearch(tokens, [name.encode() for name in self._names], True)
 
     def count(self, batch: Batch, owners: Int64s) -> dict[int, SpecialCounts]:
         """By owner, of which each document has one, in rising order."""
-        if not self._may_find(batch.data):
+        if not self._search.may_find(batch.data):
             return {}
         each = np.arange(size_of(batch) + 1, dtype=np.int32)
         runs = self._search.cut(
@@ -134,17 +123,3 @@ class SpecialCounter:
             own = numbers[start:stop].tolist()
             counts[int(whose[start])] = SpecialCounts(named, len(set(own)), own[0], own[-1])
         return counts
-
-    def _may_find(self, data: bytes) -> bool:
-        """The search's own first look is often only for `<`, which is in all code and markup."""
-        if not self._search.may_find(data):
-            return False
-        codes = np.frombuffer(data + bytes(_PREFIX_BYTES), np.uint8)
-        words = np.ndarray(len(data), "<u8", codes, strides=(1,))  # one from each byte on
-        for first in filter(data.__contains__, self._first_bytes):
-            starts = words[np.flatnonzero(codes[: len(data)] == first)]
-            for mask, prefixes in self._prefixes.items():
-                seen = starts & mask
-                if (prefixes.take(prefixes.searchsorted(seen), mode="clip") == seen).any():
-                    return True
-        return False
