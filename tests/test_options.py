@@ -175,7 +175,7 @@ def test_evals_pattern_is_for_the_tokenizers_that_hold_none(here, tmp_path):
 
 def test_a_warning_is_shown_once(here, tmp_path):
     (edited := tmp_path / "tokenizer.json").write_bytes(Path("tok/tokenizer.json").read_bytes())
-    (tmp_path / "meta.json").write_bytes(Path("tok/meta.json").read_bytes())
-    edited.write_text(edited.read_text("utf-8").replace("<|endoftext|>", "<|end|>"), "utf-8")
+    text = edited.read_text("utf-8").replace('"truncation": null', '"truncation": {"stride": 0}')
+    edited.write_text(text, "utf-8")
     result = run("eval", "a.txt", "-t", str(tmp_path), "-t", str(edited))
-    assert result.stderr.count("has changed since it was saved") == 1
+    assert result.stderr.count("sets truncation") == 1

@@ -28,10 +28,19 @@ _FORMATS = {
 @click.option(
     "--drop-mask", is_flag=True, help="Export a cache of chats to a format that has no loss mask."
 )
+@click.option(
+    "--inexact", is_flag=True, help="Export a tokenizer even if some texts then get other ids."
+)
 @options.tokenizer_pattern
 @options.quiet
 def command(
-    source: str, format: str, output: str, drop_mask: bool, pattern: str | None, progress: bool
+    source: str,
+    format: str,
+    output: str,
+    drop_mask: bool,
+    inexact: bool,
+    pattern: str | None,
+    progress: bool,
 ) -> None:
     """Write a tokenizer, a store's word counts or a token cache in another tool's format."""
     from mmbpe.cache.read.token_cache import TokenCache
@@ -43,6 +52,8 @@ def command(
 
     if drop_mask and format not in _FORMATS["cache"]:
         raise UsageError("Only a token cache has a loss mask. Leave out --drop-mask.")
+    if inexact and format not in _FORMATS["tokenizer"]:
+        raise UsageError("Only a tokenizer's export can be inexact. Leave out --inexact.")
     if output == "-":
         raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
     if format in ("json", "tsv", "tiktoken", "sentencepiece") and names_a_folder(output):
@@ -60,6 +71,7 @@ def command(
         elif format in _FORMATS["cache"]:
             written = export_cache(TokenCache.open(local), format, output, drop_mask=drop_mask)
         else:
-            export_tokenizer(as_tokenizer(source, pattern, for_ids=False), format, output)
+            tokenizer = as_tokenizer(source, pattern, for_ids=False)
+            export_tokenizer(tokenizer, format, output, inexact=inexact)
     names = ", ".join(map(str, written if len(written) <= 3 else [written[0], "...", written[-1]]))
     log.info("Exported the %s as %s to %s.", kind, format, names)

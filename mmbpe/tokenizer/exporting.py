@@ -26,7 +26,9 @@ _REFERS_TO_A_GROUP = re.compile(r"\\[1-9k]|\(\?P?<\w")  # then it cannot be writ
 log = logging.getLogger(__name__)
 
 
-def export_tokenizer(tokenizer: Tokenizer, format: str, path: StrPath) -> None:
+def export_tokenizer(
+    tokenizer: Tokenizer, format: str, path: StrPath, *, inexact: bool = False
+) -> None:
     """`hf` writes a folder, or one file if `path` ends in .json; `gpt2` a folder; else a file."""
     model, path = tokenizer._model, user_path(path)
     if format == "hf" and path.suffix.lower() == ".json":
@@ -34,19 +36,22 @@ def export_tokenizer(tokenizer: Tokenizer, format: str, path: StrPath) -> None:
     elif format == "hf":
         tokenizer.save(path)
     elif format == "gpt2":
-        _export_gpt2(tokenizer, path)
+        _export_gpt2(tokenizer, path, inexact)
     elif format == "tiktoken":
-        _export_tiktoken(model, path)
+        _export_tiktoken(model, path, inexact)
     elif format == "sentencepiece":
         try:
-            _write_file(path, [model_to_sentencepiece(model)])
+            data, odd = model_to_sentencepiece(model)
         except OtherIds as reason:
             raise _cannot_hold(format, str(reason)) from None
+        if odd:
+            _differs(f"SentencePiece's ids can differ for text with {'; or '.join(odd)}.", inexact)
+        _write_file(path, [data])
     else:
         raise UsageError(f"A tokenizer exports as {', '.join(FORMATS)}, not as {format}.")
 
 
-def _export_gpt2(tokenizer: Tokenizer, folder: Path) -> None:
+def _export_gpt2(tokenizer: Tokenizer, folder: Path, inexact: bool) -> None:
     model = tokenizer._model
     bpe = model.bpe("The gpt2 format")
     merges = gpt2_files.merges_to_text(model)
@@ -62,15 +67,16 @@ def _export_gpt2(tokenizer: Tokenizer, folder: Path) -> None:
         gpt2_files.VOCAB_NAME: gpt2_files.vocab_to_json(model),
         **hf_config.config_files(model, "GPT2Tokenizer"),
     }
-    write_folder(model, folder, files, tokenizer._meta)
     if model.rules.steps != (GPT2_SPLIT,):
-        warn(
+        _differs(
             "The gpt2 format holds no pattern, and tools that read it assume GPT-2's. For the "
-            f"same ids they must split by {model.rules.describe()}; mmbpe takes it as --pattern."
+            f"same ids they must split by {model.rules.describe()}.",
+            inexact,
         )
+    write_folder(model, folder, files, tokenizer._meta)
 
 
-def _export_tiktoken(model: Model, path: Path) -> None:
+def _export_tiktoken(model: Model, path: Path, inexact: bool) -> None:
     model.bpe("The tiktoken format")
     _require_bytes_and_patterns("tiktoken", model)
     match model.rules.steps:
@@ -84,21 +90,21 @@ def _export_tiktoken(model: Model, path: Path) -> None:
         data = tiktoken_file.model_to_tiktoken(model)
     except OtherIds as reason:
         raise _cannot_hold("tiktoken", str(reason)) from None
+    tokens, whole = model.rules.added_tokens, _matching_gaps_too(pattern)
+    if whole is None:
+        _differs("tiktoken drops the text between this pattern's matches.", inexact)
+    if odd := [t for t in tokens if not t.special or t.lstrip or t.rstrip or t.single_word]:
+        _differs(
+            "tiktoken knows neither tokens that are always kept whole nor lstrip, rstrip and "
+            f"single_word, so its ids can differ for text that holds {odd[0].content!r}.",
+            inexact,
+        )
     _write_file(path, [data])
 
-    tokens = model.rules.added_tokens
     shown = {token.content: model.ids[token.content] for token in tokens[:_TOKENS_SHOWN]}
     more = f" and {len(tokens) - len(shown):,} more" if len(tokens) > len(shown) else ""
-    whole = _matching_gaps_too(pattern)
     log.info("The file holds no pattern and no special tokens. Give these to tiktoken.Encoding:")
     log.info("  pat_str: %s\n  special_tokens: %s%s", whole or pattern, shown, more)
-    if whole is None:
-        warn("tiktoken drops the text between this pattern's matches, so its ids can differ.")
-    if odd := [t for t in tokens if not t.special or t.lstrip or t.rstrip or t.single_word]:
-        warn(
-            "tiktoken knows neither tokens that are always kept whole nor lstrip, rstrip and "
-            f"single_word, so its ids can differ for text that holds {odd[0].content!r}."
-        )
 
 
 def _matching_gaps_too(pattern: str) -> str | None:
@@ -121,6 +127,13 @@ def _require_bytes_and_patterns(format: str, model: Model) -> None:
         )
     if model.unknown is not None and model.byte_coverage < 256:
         raise _cannot_hold(format, "it has an unk_token")
+
+
+def _differs(how: str, inexact: bool) -> None:
+    """The format holds the vocabulary, but its readers give other ids for some texts."""
+    if not inexact:
+        raise Error(f"{how} Use --format hf, or pass --inexact to export it all the same.")
+    warn(how)
 
 
 def _cannot_hold(format: str, reason: str) -> Error:

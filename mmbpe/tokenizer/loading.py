@@ -4,9 +4,11 @@ import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
+from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.rules import Split, SplitRules
 from mmbpe.pretokenize.wording import in_words
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
@@ -19,6 +21,7 @@ from mmbpe.tokenizer.formats.folder import (
     meta_of,
     read_record,
 )
+from mmbpe.tokenizer.formats.hf_classes import RENUMBERING
 from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, as_folder, is_loaded_object
 from mmbpe.tokenizer.formats.named_vocabulary import Malformed, reading
 from mmbpe.tokenizer.formats.sentencepiece_reader import is_model_file, model_from_sentencepiece
@@ -44,8 +47,9 @@ def load_model(
         with as_folder(source) as folder:
             return _load(folder, pattern, budget, tell)
     path = locate(source)
+    is_named = isinstance(source, str | os.PathLike) and os.path.isfile(user_path(source))
     with explained_os_errors(path):
-        return _load(path, pattern, budget, tell)
+        return _load(path, pattern, budget, tell, is_named=is_named)
 
 
 def _load(
@@ -53,7 +57,10 @@ def _load(
     pattern: str | None,
     budget: LoadingBudget | None,
     tell: Callable[[str], None] | None,
+    *,
+    is_named: bool = False,
 ) -> tuple[Model, Json]:
+    """`is_named` says that the user chose this very file, and not a folder or a model."""
     folder = path if path.is_dir() else path.parent
     record = read_record(folder)
     if path.is_dir():
@@ -67,6 +74,12 @@ def _load(
         return model, {}
     is_ours = record is not None and path.name in record["files"]
     side = read_side_files(folder, is_ours=is_ours)
+    if is_model_file(path) and side.class_name in RENUMBERING and not is_named:
+        raise Error(
+            f"The model numbers its tokens as {side.class_name} does, not as {path.name}. For its "
+            "ids, load a folder that `AutoTokenizer.from_pretrained(...).save_pretrained` wrote "
+            f"with a tokenizer.json. For those of `sentencepiece`, name the file: {path}"
+        )
     with _collector_paused():
         model, files = _read(path, pattern, side)
     refuse_unused(pattern, model, path)
@@ -76,7 +89,7 @@ def _load(
         side.note_other_rules(model, tell)
     if record is None or not is_ours:
         return model, {}
-    return model, meta_of(record) if _is_as_saved(model, files, record) else {}
+    return _as_saved(model, files, record, pattern)
 
 
 def locate(source: object) -> Path:
@@ -215,30 +228,29 @@ def _splits(rules: SplitRules) -> list[Split]:
     return [step for step in rules.steps if isinstance(step, Split)]
 
 
-def _is_as_saved(model: Model, files: list[Path], record: Json) -> bool:
-    """Whether `model` gives the ids of the tokenizer that was saved. If not, says why not.
-
-    A changed file that is still valid may be damaged, or edited on purpose. Nothing tells the two
-    apart, so it loads with a warning. But a merges.txt that is cut short is always valid.
-    """
+def _as_saved(
+    model: Model, files: list[Path], record: Json, pattern: str | None
+) -> tuple[Model, Json]:
+    """The tokenizer that was saved, which `model` is unless a file changed or holds no rules."""
     same_ids = model.fingerprint == record["fingerprint"]
     if same_ids and model.role_ids() == record.get("role_ids"):
-        return True
+        return model, meta_of(record)
     for path in (path for path in files if path.name in record["files"]):
         try:
             check_listed_file(path.parent, record, path.name)
-        except Error as damage:
-            size = record["files"][path.name]["size"]
-            if path.name == gpt2_files.MERGES_NAME and path.stat().st_size < size:
-                raise Error(f"{damage}\nIf you shortened it, delete {META_NAME}.") from None
-            warn(
-                f"{path} has changed since it was saved, and with it the tokenizer's ids. If that "
-                f"is your edit, delete {META_NAME} beside it; if not, the file is damaged."
-            )
-            return False
-    if not same_ids and files[0].name != hf_json.FILE_NAME:
-        warn(
-            f"{files[0]} was saved with other splitting rules than {in_words(model.rules)}, so it "
-            "gives other ids. Give the right --pattern, or load a tokenizer.json."
-        )
-    return False
+        except Error:  # nothing tells damage from an edit
+            raise Error(
+                f"{path} is damaged or was edited: it gives other ids or roles than when it was "
+                f"saved. If that is your edit, delete {META_NAME} beside it; if not, restore it."
+            ) from None
+    if same_ids or files[0].name == hf_json.FILE_NAME:
+        return model, {}
+    other = f"{files[0]} was saved with other splitting rules than {in_words(model.rules)}"
+    if pattern is not None:
+        warn(f"{other}, so it gives other ids.")
+        return model, {}
+    for preset in PRESETS:
+        rules = SplitRules.from_pattern(preset).with_tokens(model.rules.added_tokens)
+        if (saved := replace(model, rules=rules)).fingerprint == record["fingerprint"]:
+            return saved, meta_of(record)
+    raise Error(f"{other}, and holds none. Give its --pattern, or load a tokenizer.json.")

@@ -184,7 +184,7 @@ def test_what_mmbpe_wrote_is_no_corpus(encode, tokenizer, tmp_path, caplog):
     (work / "a.txt").write_text("some text")
     mmbpe.ingest(work, work / "store", workers=1)
     tokenizer.save(work / "tok")
-    export_tokenizer(tokenizer, "gpt2", work / "gpt2")
+    export_tokenizer(tokenizer, "gpt2", work / "gpt2", inexact=True)
     (work / "tok" / "notes.txt").write_text("notes")
     encode(work, cache_dir=work / "caches")
 

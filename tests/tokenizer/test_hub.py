@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import huggingface_hub
 import pytest
 
-from mmbpe import DataWarning, Error, Tokenizer
+from mmbpe import Error, Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::mmbpe.DataWarning")
 
@@ -75,10 +75,11 @@ def test_a_missing_revision_is_named(hub):
         Tokenizer.load("some/model@v2")
 
 
-def test_an_outage_of_a_side_file_draws_a_warning_until_it_ends(hub):
+def test_an_outage_of_a_side_file_stops_loading_until_it_ends(hub):
     hub.files["main"]["tokenizer_config.json"] = 503
-    with pytest.warns(DataWarning, match="did not serve tokenizer_config.json"):
+    with pytest.raises(Error, match=r"did not serve tokenizer_config.json") as refusal:
         Tokenizer.load("some/model")
+    assert Tokenizer.load(str(refusal.value).split("load ")[1].split("\n")[0]).vocab_size == 900
     hub.files["main"]["tokenizer_config.json"] = json.dumps({"eos_token": "<end>"})
     tokenizer = Tokenizer.load("some/model")
     assert tokenizer.id_to_token(tokenizer.eos_id) == "<end>"

@@ -184,23 +184,25 @@ def test_a_missing_tokenizer_json_is_not_made_up_for(saved):
         Tokenizer.load(saved)
 
 
-def test_a_reformatted_file_loads_and_an_edited_one_warns(saved):
+def test_a_reformatted_file_loads_and_an_edited_one_is_refused(saved):
     path = saved / "tokenizer.json"
     oracle = tokenizers.Tokenizer.from_file(str(path))
     oracle.save(str(path), pretty=False)
     assert Tokenizer.load(saved)._meta == made()._meta
     oracle.add_tokens(["<mine>"])
     oracle.save(str(path))
-    with pytest.warns(DataWarning, match="tokenizer.json has changed since it was saved"):
-        edited = Tokenizer.load(saved)
+    with pytest.raises(Error, match=r"tokenizer.json is damaged or was edited.*delete meta.json"):
+        Tokenizer.load(saved)
+    (saved / "meta.json").unlink()
+    edited = Tokenizer.load(saved)
     assert (edited.encode("<mine>"), edited._meta) == ([made().vocab_size], {})
 
 
-def test_a_changed_end_token_warns(saved):
+def test_a_changed_end_token_is_refused(saved):
     path = saved / "tokenizer_config.json"
     path.write_text(json.dumps({**json.loads(path.read_text()), "eos_token": "<pad>"}))
-    with pytest.warns(DataWarning, match="tokenizer_config.json has changed"):
-        assert Tokenizer.load(saved).eos_id == 1
+    with pytest.raises(Error, match=r"tokenizer_config.json is damaged or was edited"):
+        Tokenizer.load(saved)
 
 
 def test_any_changed_byte_of_the_record_is_noticed(saved):
@@ -217,13 +219,20 @@ def test_a_newer_format_is_refused(saved):
         Tokenizer.load(saved)
 
 
-def test_the_gpt2_export_needs_its_pattern(tmp_path):
-    tokenizer = made(RULES["cl100k"])
-    with pytest.warns(DataWarning, match="must split by cl100k"):
-        export_tokenizer(tokenizer, "gpt2", tmp_path)
-    assert Tokenizer.load(tmp_path, pattern="cl100k").fingerprint == tokenizer.fingerprint
-    with pytest.warns(DataWarning, match="other splitting rules than gpt2"):
-        Tokenizer.load(tmp_path)
+@pytest.mark.parametrize("pattern", ["cl100k", "[a-z]+"])
+def test_the_gpt2_export_never_loses_its_pattern_in_silence(pattern, tmp_path):
+    tokenizer, out = made(SplitRules.from_pattern(pattern, SPECIAL)), tmp_path / "out"
+    with pytest.raises(Error, match=r"holds no pattern.*--inexact"):
+        export_tokenizer(tokenizer, "gpt2", out)
+    assert not out.exists()
+    with pytest.warns(DataWarning, match="must split by"):
+        export_tokenizer(tokenizer, "gpt2", out, inexact=True)
+    assert Tokenizer.load(out, pattern=pattern).fingerprint == tokenizer.fingerprint
+    if pattern == "cl100k":
+        assert Tokenizer.load(out).fingerprint == tokenizer.fingerprint
+    else:
+        with pytest.raises(Error, match=r"other splitting rules than gpt2.*--pattern"):
+            Tokenizer.load(out)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "cl100k", "o200k"])
@@ -276,6 +285,7 @@ def test_tiktoken_export_warns_of_gaps_and_added_tokens(tmp_path):
             made(SplitRules.from_pattern("[a-z]*", SPECIAL, ["<think>"])),
             "tiktoken",
             tmp_path / "out",
+            inexact=True,
         )
     assert ["between" in str(caught[0].message), "<think>" in str(caught[1].message)] == [True] * 2
 

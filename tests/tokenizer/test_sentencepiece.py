@@ -106,6 +106,15 @@ def test_ids_when_loaded_saved_exported_and_cut(model_type, name, hard_texts, tm
     assert check_cuts(tokenizer, random.Random(1)) > 100
 
 
+def test_a_model_that_renumbers_the_pieces_is_refused_unless_the_file_is_named(tmp_path):
+    path = trained(tmp_path / "sentencepiece.bpe.model", **SETTINGS["llama"])
+    (tmp_path / "config.json").write_text('{"model_type": "xlm-roberta"}')
+    with pytest.raises(Error, match=r"XLMRobertaTokenizer.*name the file"):
+        Tokenizer.load(tmp_path)
+    with pytest.warns(mmbpe.DataWarning, match="those of `sentencepiece`"):
+        check(Tokenizer.load(path), path, ["the cat"])
+
+
 def test_t5s_own_file(hard_texts):
     path = hf_hub_download(T5, "spiece.model")
     check(Tokenizer.load(path), path, hard_texts)
@@ -156,8 +165,10 @@ def test_what_is_retrained_without_a_splitting_step_is_exported(name, hard_texts
     template = trained(tmp_path / "a.model", model_type="bpe", **settings)
     store = mmbpe.ingest(texts=hard_texts[:8], output=tmp_path / "s", template=template, workers=1)
     tokenizer = mmbpe.train(store, vocab_size=800, workers=1)
-    with pytest.warns(mmbpe.DataWarning, match="several spaces before a word"):
+    with pytest.raises(Error, match=r"several spaces before a word.*--inexact"):
         export_tokenizer(tokenizer, "sentencepiece", tmp_path / "b.model")
+    with pytest.warns(mmbpe.DataWarning, match="several spaces before a word"):
+        export_tokenizer(tokenizer, "sentencepiece", tmp_path / "b.model", inexact=True)
     spaced_once = [re.sub("[ ▁]+", " ", text).lstrip(" ") for text in hard_texts]
     check(tokenizer, tmp_path / "b.model", spaced_once)
 

@@ -90,6 +90,15 @@ CLASSES = {
     "XLNetTokenizer": TokenizerClass(_FAIRSEQ | _roles(sep="<sep>", cls="<cls>"), _LEFT),
 }
 
+# These give the pieces of a SentencePiece file other ids than it states.
+RENUMBERING = frozenset(
+    f"{name}Tokenizer"
+    for name in (
+        *("Camembert", "M2M100", "Marian", "MBart", "MBart50", "MLuke", "Nllb", "Pegasus"),
+        *("PLBart", "SeamlessM4T", "Speech2Text", "XGLM", "XLMRoberta"),
+    )
+)
+
 # The class of a model whose files name none, by the `model_type` of its config.json.
 _MODEL_TYPES = {
     "GPT2": "gpt2 gpt_neo gptj opt phi starcoder2 codegen dbrx",

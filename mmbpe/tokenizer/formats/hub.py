@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from mmbpe.errors import Error, warn
+from mmbpe.errors import Error
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, side_files, tiktoken_file
 
 _MODEL_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@\w[\w./-]*)?", re.ASCII)
@@ -102,11 +102,12 @@ class _Repository:
                 for wanted in self._named_templates():
                     self._fetch_into(snapshot, wanted)
         except Exception as error:
-            warn(
+            raise Error(
                 f"The Hugging Face Hub did not serve {wanted} of {self.name}, nor say that there "
-                "is none. The end token, other roles and the chat template may be wrong or "
-                f"missing: try again when the Hub answers.\n({_reason(error)})"
-            )
+                "is none. It may set the end token, added tokens or the chat template, so try "
+                f"again when the Hub answers. To go by the files at hand, load {snapshot}\n"
+                f"({_reason(error)})"
+            ) from error
 
     def _fetch_into(self, snapshot: Path, file_name: str) -> None:
         if self.fetch(file_name) not in (None, snapshot / file_name):

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.errors import warn
 from mmbpe.pretokenize.rules import (
     COLLAPSE_SPACES,
     CharacterMap,
@@ -29,8 +28,8 @@ from mmbpe.tokenizer.word_rules import cut_between_words
 _MARK = "▁"
 
 
-def model_to_sentencepiece(model: Model) -> bytes:
-    """Raises `OtherIds` for what the format cannot express, and warns of rarer differences."""
+def model_to_sentencepiece(model: Model) -> tuple[bytes, list[str]]:
+    """The file, and what a text must hold to get other ids from it. May raise `OtherIds`."""
     if model.unit != "unicode":
         raise OtherIds("its unit is byte, and SentencePiece's is the character")
     if None in model.names:
@@ -60,14 +59,13 @@ def model_to_sentencepiece(model: Model) -> bytes:
         trainer[number] = names.index(roles[role]) if role in roles else -1
         if role in roles:
             trainer[schema.ROLE_PIECES[role]] = roles[role].encode()
-    if differences:
-        warn(f"SentencePiece's ids can differ for text with {'; or '.join(differences)}.")
     pieces = (
         message_of({schema.TEXT: name.encode(), schema.SCORE: score, schema.KIND: kind})
         for name, score, kind in zip(names, scores, kinds, strict=True)
     )
     specs = {schema.TRAINER: message_of(trainer), schema.NORMALIZER: message_of(normalizer)}
-    return b"".join(message_of({schema.PIECES: piece}) for piece in pieces) + message_of({**specs})
+    data = b"".join(message_of({schema.PIECES: piece}) for piece in pieces) + message_of({**specs})
+    return data, differences
 
 
 def _kinds(model: Model, names: list[str]) -> list[Kind]:
