@@ -74,11 +74,8 @@ class EndlessBatches(IterableDataset[dict[str, torch.Tensor]]):
         accelerate calls this on every process before each pass, so all of them stop at a fault.
         """
         require_at_least(0, "epoch", epoch)
-        cursor, consumer, owner = (
-            self._cursor,
-            trainer.current_consumer(),
-            trainer.current_trainer(),
-        )
+        cursor = self._cursor
+        consumer, owner = trainer.current_consumer(), trainer.current_trainer()
         trainer.check_ranks(cursor, consumer, self._needs_ranks)
         if consumer.is_evaluating:
             trainer.check_evaluation(cursor, owner)
@@ -90,10 +87,10 @@ class EndlessBatches(IterableDataset[dict[str, torch.Tensor]]):
             self._check_coming_evaluations(owner, consumer)
         if self._first_epoch is None:
             self._first_epoch = epoch
-        if cursor.position and cursor.end is not None and epoch != self._first_epoch:
+        if (cursor.position or cursor.end is None) and epoch != self._first_epoch:
             raise UsageError(
-                "This Loader began in mid-run, so a second pass would repeat the first. Give the "
-                "epochs to the Loader, and make one pass: for the Trainer, num_train_epochs=1."
+                "This Loader is endless or began in mid-run, so a second pass would repeat the "
+                "first. Give all epochs to the Loader and make one pass (num_train_epochs=1)."
             )
         self._epoch.fill_(epoch)
 

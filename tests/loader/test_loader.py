@@ -108,6 +108,17 @@ def test_resuming_on_another_world_size_continues_the_order(caches, weights):
     assert [row for _ in range(19) for rank in ranks for row in rows(rank, 1)] == unbroken[6600:]
 
 
+@pytest.mark.parametrize("batch_size", [2, 8])
+def test_steps_count_on_through_a_change_of_batch_size(caches, batch_size):
+    old, new = (Loader(caches, batch_size=size, block_size=8) for size in (4, batch_size))
+    new.load_state_dict(old.state_dict(step=10))
+    ahead = new.state_dict(step=13)
+    rows(new, 3)
+    assert ahead == new.state_dict() and ahead["position"] == 10 * 4 + 3 * batch_size
+    with pytest.raises(mmbpe.UsageError, match="before a change of batch_size"):
+        new.explain(9)
+
+
 def test_a_far_position_is_restored_without_replay(caches):
     loader = Loader(caches, batch_size=2, block_size=8, weights=[1, 2])
     loader.load_state_dict({**loader.state_dict(), "position": 10**17})
@@ -220,6 +231,7 @@ def test_splits_share_no_document(encode, oracle):
 
 @pytest.mark.parametrize("add_eos", [False, True])
 @pytest.mark.parametrize("block_size", [1, 37])
+@pytest.mark.filterwarnings("ignore:There are special tokens")
 def test_boundaries_follow_the_documents(
     encode, oracle, tmp_path, small_tasks, monkeypatch, add_eos, block_size
 ):
