@@ -8,9 +8,8 @@ import numpy as np
 
 from mmbpe.kernels import character_map as kernel
 from mmbpe.pretokenize.limits import MOST_REGEXES, require_within
-from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges
 from mmbpe.pretokenize.rules import CharacterMap
-from mmbpe.pretokenize.unicode import CODE_POINTS
+from mmbpe.pretokenize.unicode import CODE_POINTS, ClassName, class_ranges
 from mmbpe.runtime.arrays import Int64s
 
 _LARGEST_TABLE = 2_000_000

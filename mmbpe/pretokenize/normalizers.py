@@ -17,7 +17,6 @@ from mmbpe.kernels.normal_forms import DoubtFinder
 from mmbpe.kernels.whitespace import mark_spaces
 from mmbpe.pretokenize.character_map import map_growth, mapper
 from mmbpe.pretokenize.limits import MOST_STAGES, admit_growth
-from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges, lowercase_forms
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import (
     COLLAPSE_SPACES,
@@ -31,7 +30,7 @@ from mmbpe.pretokenize.rules import (
     Transform,
     acts_on_the_start,
 )
-from mmbpe.pretokenize.unicode import CODE_POINTS
+from mmbpe.pretokenize.unicode import CODE_POINTS, ClassName, class_ranges, lowercase_forms
 from mmbpe.runtime.arrays import Int32s, bounds_of, view
 
 Stretches: TypeAlias = tuple[bytes, Int32s]
@@ -148,9 +147,7 @@ def _apply(normalizer: Normalizer, data: bytes, bounds: Int32s) -> Stretches:
             data, new_bounds = mapper(normalizer).rewrite(data, bounds.astype(np.int32))
             return data, view(new_bounds, np.int32)
         case Replace(old, new):
-            from mmbpe.pretokenize.regex_replace import replacer
-
-            return _each(replacer(old).for_batch(new), data, bounds)
+            return _each(compiled(old).backtracker.replacing(new), data, bounds)
         case Transform("StripLeft"):
             return _each(lambda text: text.lstrip(_whitespace()), data, bounds)
         case Transform("StripRight"):

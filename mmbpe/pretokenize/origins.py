@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmbpe.pretokenize.normalizers import normalize_texts
+from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import Normalizer, Prepend, Replace, Transform
 from mmbpe.runtime.arrays import Int64s
 
@@ -68,9 +69,8 @@ def _apply(normalizer: Normalizer, traced: Traced) -> Traced:
             ends = list(accumulate(len(gap) + len(text) for gap in old.split(text)))[:-1]
             return traced.replaced(new, ((end - len(text), end) for end in ends), len(replacement))
         case Replace(pattern, replacement):
-            from mmbpe.pretokenize.regex_replace import replacer
-
-            return traced.replaced(new, replacer(pattern).spans(old), len(replacement))
+            spans = compiled(pattern).backtracker.match_spans(old)
+            return traced.replaced(new, spans, len(replacement))
         case Transform("StripLeft"):
             return traced.part(len(old) - len(new), len(old))
         case Transform("StripRight"):

@@ -102,6 +102,11 @@ class MarkSpaces:
 Normalizer: TypeAlias = Transform | Prepend | Replace | CharacterMap
 Step: TypeAlias = Split | SplitByteNames | SplitAtWhitespace | MarkSpaces
 
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = sorted(set(range(256)).difference(_PRINTABLE))
+# By byte, the printable character by which ByteLevel names it.
+BYTE_NAMES = "".join(chr(256 + _OTHERS.index(b) if b in _OTHERS else b) for b in range(256))
+
 # Together, SentencePiece's `remove_extra_whitespaces`.
 TRIM_START = Replace(r"\A +", "", is_regex=True)
 TRIM_END = Replace(r"[ ▁]+\z", "", is_regex=True)

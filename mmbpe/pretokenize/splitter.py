@@ -1,5 +1,6 @@
 """Turns a batch of documents into words, by a tokenizer's or a store's rules."""
 
+import codecs
 from functools import cache
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ import numpy as np
 from mmbpe.errors import warn
 from mmbpe.kernels.scan import Scanner
 from mmbpe.kernels.whitespace import split_at_whitespace
-from mmbpe.pretokenize.byte_names import split_by_names
 from mmbpe.pretokenize.limits import admit_growth
 from mmbpe.pretokenize.normalizers import (
     Stretches,
@@ -18,8 +18,9 @@ from mmbpe.pretokenize.normalizers import (
     replace_text,
     token_spellings,
 )
-from mmbpe.pretokenize.regex.pattern import compiled
+from mmbpe.pretokenize.regex.pattern import Pattern, compiled
 from mmbpe.pretokenize.rules import (
+    BYTE_NAMES,
     MarkSpaces,
     Replace,
     Split,
@@ -28,11 +29,12 @@ from mmbpe.pretokenize.rules import (
     SplitRules,
 )
 from mmbpe.pretokenize.token_finder import AddedTokenSearch, TextRuns, trie_memory
-from mmbpe.runtime.arrays import Int32s, view
+from mmbpe.runtime.arrays import Int32s, bounds_of, view
 from mmbpe.runtime.sizes import MIB
 
 _MOST_SEARCHES_KEPT = 16
 _ORDINARY_REGEX_BYTES = 16 * MIB  # which every job has room for
+_NAME_SIZES = bytes(len(name.encode()) for name in BYTE_NAMES)
 # The steps of T5 and XLM-R, which one pass carries out.
 _MARKED_WORDS = (SplitAtWhitespace(), MarkSpaces("▁", "always"), Split("(?:▁)[^▁]*|[^▁]+"))
 
@@ -106,7 +108,7 @@ class Splitter:
             if isinstance(step, Split):
                 bounds, places = compiled(step.pattern).split(data, bounds)
             elif isinstance(step, SplitByteNames):
-                bounds, places = split_by_names(compiled(step.pattern), data, bounds)
+                bounds, places = _split_by_names(compiled(step.pattern), data, bounds)
             else:
                 data, *vecs = split_at_whitespace(data, bounds, _is_space(), is_fused)
                 bounds, places = (view(items, np.int32) for items in vecs)
@@ -194,3 +196,13 @@ def _mark_spaces(
     if goes_on:  # the first piece with any text began before a cut
         chosen[np.argmax(bounds[1:] > 0)] &= bounds[run_bounds[1]] == 0
     return add_prefix(data, bounds, mark, chosen)
+
+
+def _split_by_names(pattern: Pattern, data: bytes, bounds: Int32s) -> tuple[Int32s, Int32s]:
+    """As `pattern.split`, on the bytes' names. A word may end inside a character."""
+    names = codecs.charmap_decode(data, "strict", BYTE_NAMES)[0].encode()
+    starts = bounds_of(np.frombuffer(data.translate(_NAME_SIZES), np.uint8), np.int32)
+    name_bounds, places = pattern.split(names, starts[bounds])
+    bytes_before = np.empty(len(names) + 1, np.int32)
+    bytes_before[starts] = np.arange(len(starts), dtype=np.int32)
+    return bytes_before[name_bounds], places

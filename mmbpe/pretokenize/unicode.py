@@ -1,4 +1,4 @@
-"""Sets of code points, and the frozen Unicode table that every pattern's classes come from.
+"""Sets of code points, and the frozen Unicode tables of the patterns and of the normalizers.
 
 A set is its sorted edges: (97, 100, 120, 121) is a, b, c and x.
 """
@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+from mmbpe.runtime.integrity import Json
 
 UNICODE_VERSION = "16.0"
 CODE_POINTS = 0x110000
@@ -17,6 +19,24 @@ CODE_POINTS = 0x110000
 CharacterSet: TypeAlias = tuple[int, ...]
 
 EVERYTHING: CharacterSet = (0, CODE_POINTS)
+
+# Hugging Face's normalizers, and its steps that take no regex, each rest on another version of
+# Unicode. So they have a table of their own, which `tools/freeze-normalizer-table` probes.
+TABLE_VERSION = 1
+
+# "normalized" is what NFC and its kin know of: the characters of Unicode 9.
+# The last three are parts of a grapheme cluster.
+ClassName: TypeAlias = Literal[
+    "normalized",
+    "accent",
+    "whitespace",
+    "digit",
+    "punctuation",
+    "word",
+    "extend",
+    "prepend",
+    "control",
+]
 
 
 def ranges(characters: CharacterSet) -> Iterator[tuple[int, int]]:
@@ -94,3 +114,20 @@ def long_folds() -> dict[str, str]:
     """The characters that fold to several, such as "ß" to "ss"."""
     folds: dict[str, str] = _table()["long_folds"]
     return folds
+
+
+@cache
+def _normalizer_table() -> Json:
+    table: Json = json.loads(Path(__file__).with_name("normalizer-table.json").read_bytes())
+    return table
+
+
+def class_ranges(name: ClassName) -> list[tuple[int, int]]:
+    """The first and last code point of each run of the class, ascending."""
+    flat = _normalizer_table()["classes"][name]
+    return list(zip(flat[::2], flat[1::2], strict=True))
+
+
+def lowercase_forms() -> dict[str, str]:
+    forms: dict[str, str] = _normalizer_table()["lowercase"]
+    return forms

@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import takewhile
 from operator import eq
 
-from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.rules import (
     COLLAPSE_SPACES,
@@ -19,6 +18,7 @@ from mmbpe.pretokenize.rules import (
     SplitRules,
     Step,
 )
+from mmbpe.pretokenize.unicode import ClassName, class_ranges
 
 _NORMALIZERS: dict[Normalizer | Step, str] = {
     TRIM_START: "drop spaces at the start",

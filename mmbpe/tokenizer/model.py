@@ -11,8 +11,9 @@ import numpy as np
 from mmbpe.errors import UsageError, warn
 from mmbpe.kernels.alphabet import Alphabet
 from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.pretokenize.unicode import TABLE_VERSION, UNICODE_VERSION
 from mmbpe.runtime.arrays import Int32s
-from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.integrity import Hasher, Json, checksum, json_checksum
 from mmbpe.runtime.pickling import PickledWithoutCaches
 from mmbpe.runtime.sizes import counted
 from mmbpe.tokenizer.conventions import Conventions
@@ -136,9 +137,7 @@ class Model(PickledWithoutCaches):
 
     @cached_property
     def fingerprint(self) -> str:
-        from mmbpe.tokenizer.fingerprint import fingerprint_of
-
-        return fingerprint_of(self)
+        return _fingerprint_of(self)
 
     @cached_property
     def name_lengths(self) -> Int32s:
@@ -268,3 +267,40 @@ def short_slices(lengths: Int32s) -> Iterator[slice]:
         stop = int(np.searchsorted(ends, ends[start] + _CHARACTERS_IN_A_SLICE))
         yield slice(start, stop)
         start = stop
+
+
+def _fingerprint_of(model: Model) -> str:
+    """A hash of all that decides a tokenizer's ids, and of nothing else."""
+    names = Hasher()
+    lengths = model.name_lengths
+    for part in short_slices(lengths):
+        names.update("".join(filter(None, model.names[part])).encode())
+    can_be_unknown = model.unknown is not None and -1 in model.byte_ids
+    return json_checksum(
+        {
+            "unit": model.unit,
+            "tables": [UNICODE_VERSION, TABLE_VERSION],
+            "rules": _canonical(model.rules).to_json(),
+            "names": names.hexdigest(),
+            "name_lengths": checksum(lengths.astype("<u4").tobytes()),
+            "byte_ids": model.byte_ids,
+            "unknown": [model.unknown_id, model.fuse_unknown] if can_be_unknown else None,
+            **_segmenter_fields(model.segmenter),
+        }
+    )
+
+
+def _segmenter_fields(segmenter: Segmenter) -> Json:
+    if isinstance(segmenter, Bpe):
+        merges = checksum(segmenter.merges.astype("<i4").tobytes())
+        return {"merges": merges, "ignore_merges": segmenter.ignore_merges}
+    scores = checksum(segmenter.scores.astype("<f8").tobytes())
+    return {"scores": scores, "single_precision": segmenter.single_precision}
+
+
+def _canonical(rules: SplitRules) -> SplitRules:
+    """`rules` less the differences that change no id."""
+    tokens = sorted(rules.added_tokens, key=lambda token: token.content)
+    if not rules.normalizers and all(token.normalized for token in tokens):
+        tokens = [replace(token, normalized=False) for token in tokens]
+    return rules.with_tokens(tokens)

@@ -7,7 +7,7 @@ writes text as it is, and a byte on its own as `<0x41>`.
 import codecs
 from typing import Literal, TypeAlias
 
-from mmbpe.pretokenize.byte_names import BYTE_NAMES as BYTE_NAMES
+from mmbpe.pretokenize.rules import BYTE_NAMES as BYTE_NAMES
 
 Unit: TypeAlias = Literal["byte", "unicode"]
 

@@ -10,9 +10,8 @@ import tokenizers
 from patterns.regexes import our_words, their_words
 
 import mmbpe
-from mmbpe.pretokenize.regex import allowance, backtracking
+from mmbpe.pretokenize.regex import backtracking
 from mmbpe.pretokenize.regex.pattern import compiled
-from mmbpe.pretokenize.regex_replace import replacer
 
 ENDLESS = "(a|aa)+(?=bc)"
 REFUSAL = r"\(\?=bc\).* backtracks too much on the text from 'a+"
@@ -20,8 +19,8 @@ REFUSAL = r"\(\?=bc\).* backtracks too much on the text from 'a+"
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(allowance, "_GRACE", 0.05)
-    monkeypatch.setattr(allowance, "_SECONDS_BETWEEN_CHECKS", 0.005)
+    monkeypatch.setattr(backtracking, "_GRACE", 0.05)
+    monkeypatch.setattr(backtracking, "_SECONDS_BETWEEN_CHECKS", 0.005)
     monkeypatch.setattr(backtracking, "_SECONDS_A_TURN", 0.01)
 
 
@@ -66,11 +65,11 @@ def test_being_stopped_at_any_point_changes_nothing(monkeypatch, pattern):
             yield from itertools.islice(self._real.finditer(*arguments), rng.randrange(3))
             raise TimeoutError
 
-    engine = compiled(pattern)._backtracker
+    engine = compiled(pattern).backtracker
     monkeypatch.setattr(engine, "_regex", Stopping(engine._regex))
     hours = itertools.count(step=3600)
     clocks = SimpleNamespace(monotonic=hours.__next__, thread_time=time.thread_time)
-    monkeypatch.setattr(allowance, "time", clocks)
+    monkeypatch.setattr(backtracking, "time", clocks)
     parts = ["ab", "c", " ", "xyz", "éé", "-" * 255, "-" * 600]
     texts = ["".join(rng.choices(parts, k=12)) + "xy" for _ in range(30)]
     assert our_words(pattern, texts) == their_words(pattern, texts)
@@ -78,17 +77,17 @@ def test_being_stopped_at_any_point_changes_nothing(monkeypatch, pattern):
 
 def test_a_long_gap_or_match_is_no_stall(impatient):
     text = "ab " * 700_000
-    assert replacer(r"(\w)\1(?=\W)").for_batch("!")(text + "cc.") == text + "!."
-    assert replacer(r"(?:\w+ )++").for_batch("!")(text + "cc.") == "!cc."
+    assert compiled(r"(\w)\1(?=\W)").backtracker.replacing("!")(text + "cc.") == text + "!."
+    assert compiled(r"(?:\w+ )++").backtracker.replacing("!")(text + "cc.") == "!cc."
 
 
 def test_a_slow_machine_gets_more_time(monkeypatch):
     def is_refused(slowness):
         seconds = itertools.count()
         clocks = SimpleNamespace(monotonic=itertools.count().__next__, thread_time=seconds.__next__)
-        monkeypatch.setattr(allowance, "time", clocks)
-        monkeypatch.setattr(allowance, "_slowness", lambda: slowness)
-        work = allowance.WorkAllowance()
+        monkeypatch.setattr(backtracking, "time", clocks)
+        monkeypatch.setattr(backtracking, "_slowness", lambda: slowness)
+        work = backtracking.WorkAllowance()
         return any(work.is_spent(0) for _ in range(10))
 
     assert is_refused(1) and not is_refused(20)

@@ -7,7 +7,7 @@ import naive
 import pytest
 
 from mmbpe import Tokenizer
-from mmbpe.pretokenize.byte_names import BYTE_NAMES
+from mmbpe.pretokenize.rules import BYTE_NAMES
 
 # They share lead bytes and continuation bytes, so that a merge across two is often in the way.
 CHARACTERS = "ab дежЄ中丸串东乸😀"

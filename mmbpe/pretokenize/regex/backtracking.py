@@ -4,8 +4,9 @@ That package follows another version of Unicode, so it is given no class by name
 class one range at a time, so the text is first recoded to make each of our classes one range.
 """
 
-from collections.abc import Iterator
-from functools import cached_property
+import time
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
 from itertools import count, pairwise
 
 import numpy as np
@@ -13,7 +14,6 @@ import regex
 
 from mmbpe.pretokenize import unicode
 from mmbpe.pretokenize.regex import syntax
-from mmbpe.pretokenize.regex.allowance import WorkAllowance
 from mmbpe.pretokenize.regex.classes import Classes
 from mmbpe.pretokenize.regex.cursor import BadPattern
 from mmbpe.runtime.arrays import Int32s, bounds_of
@@ -22,6 +22,48 @@ from mmbpe.runtime.arrays import Int32s, bounds_of
 _SECONDS_A_TURN = 0.25
 _WINDOW = 256
 _SHOWN = 60
+
+# In seconds of this thread's CPU time, which leaves out sleep, suspension and others' work.
+_GRACE = 2.0
+_PER_CHARACTER_PASSED = 30e-6  # a hundred times what an ordinary regex takes
+_PER_CHARACTER_AND_NODE = 0.1e-6
+_PER_CHARACTER_AHEAD = 2e-6  # one attempt may read all the rest, and be started over
+_SECONDS_BETWEEN_CHECKS = 0.1
+_YARDSTICK_ADDITIONS, _YARDSTICK_SECONDS = 10**6, 0.025
+
+
+class WorkAllowance:
+    """How much work a regex may do, which is in proportion to the text that it passes.
+
+    For one batch, in one thread. Quick text saves up nothing, so a stall shows at once.
+    """
+
+    def __init__(self) -> None:
+        self._debt = self._earned = 0.0
+        self._cpu_time: float | None = None
+        self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+
+    def earn(self, characters: int, nodes: int) -> None:
+        """A regex with so many nodes in its tree has passed so many characters."""
+        self._earned += characters * (_PER_CHARACTER_PASSED + nodes * _PER_CHARACTER_AND_NODE)
+
+    def is_spent(self, characters_ahead: int) -> bool:
+        if time.monotonic() < self._next_check:  # the CPU's clock costs a system call
+            return False
+        before, self._cpu_time = self._cpu_time, time.thread_time()
+        if before is not None:
+            self._debt = max(0, self._debt + (self._cpu_time - before) / _slowness() - self._earned)
+        self._earned = 0
+        self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        return self._debt > _GRACE + characters_ahead * _PER_CHARACTER_AHEAD
+
+
+@cache
+def _slowness() -> float:
+    """How many times slower this machine is than one that the limits were chosen for."""
+    started = time.thread_time()
+    sum(range(_YARDSTICK_ADDITIONS))
+    return max(1, (time.thread_time() - started) / _YARDSTICK_SECONDS)
 
 
 class Backtracker:
@@ -153,9 +195,21 @@ class Backtracker:
         if done < len(text):
             yield len(text)
 
-    def match_spans(self, text: str, allowance: WorkAllowance) -> Iterator[tuple[int, int]]:
+    def match_spans(self, text: str) -> Iterator[tuple[int, int]]:
         """Where each match starts and ends, in characters. `split` does not tell them from gaps."""
-        return self._matches(self._recode(text.encode())[0], allowance)
+        return self._matches(self._recode(text.encode())[0], WorkAllowance())
+
+    def replacing(self, new: str) -> Callable[[str], str]:
+        """Replaces each match in a text by `new`. The texts share one allowance of work."""
+        allowance = WorkAllowance()
+
+        def replace(text: str) -> str:
+            spans = self._matches(self._recode(text.encode())[0], allowance)
+            edges = [0, *(edge for span in spans for edge in span)]
+            gaps = zip(edges[::2], [*edges[1::2], len(text)], strict=True)
+            return new.join(text[start:end] for start, end in gaps)
+
+        return replace
 
     def split(self, data: bytes, bounds: Int32s) -> tuple[Int32s, Int32s]:
         text, positions = self._recode(data)

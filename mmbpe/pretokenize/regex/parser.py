@@ -11,9 +11,13 @@ from typing import NamedTuple
 from mmbpe.pretokenize import unicode
 from mmbpe.pretokenize.limits import MOST_REGEX_PARTS, require_within
 from mmbpe.pretokenize.regex import caseless
-from mmbpe.pretokenize.regex.class_parser import read_brackets, read_character, read_class_escape
+from mmbpe.pretokenize.regex.class_parser import (
+    WORD,
+    read_brackets,
+    read_character,
+    read_class_escape,
+)
 from mmbpe.pretokenize.regex.cursor import Cursor, spell_set
-from mmbpe.pretokenize.regex.short_forms import ANYTHING, short_forms
 from mmbpe.pretokenize.regex.syntax import (
     Atomic,
     Backreference,
@@ -33,6 +37,32 @@ from mmbpe.pretokenize.regex.syntax import (
 _MOST_REPEATS = 100_000  # Oniguruma's limit
 _MOST_NESTING = 50
 _QUANTIFIER = r"[?*+]|\{(?:([0-9]+)(,?)([0-9]*)|,([0-9]+))\}"
+
+# The anchors and escapes that engines read differently, each in syntax that all read alike.
+ANYTHING = r"[\s\S]"
+_W = f"[{WORD}]"
+
+_SHORT_FORMS = {
+    r"\b": f"(?:(?<={_W})(?!{_W})|(?<!{_W})(?={_W}))",
+    r"\B": f"(?:(?<={_W})(?={_W})|(?<!{_W})(?!{_W}))",
+    r"\R": r"(?:\r\n|\r(?!\n)|[\n\v\f\x{85}\x{2028}\x{2029}])",
+    r"\N": r"[^\n]",
+    r"\O": ANYTHING,
+}
+_LINE_END = r"(?![^\n])"
+_ONIGURUMA_FORMS = _SHORT_FORMS | {
+    "^": rf"(?:\A|(?<=\n)(?={ANYTHING}))",
+    "$": _LINE_END,
+    r"\Z": r"(?=\n?\z)",
+}
+_TIKTOKEN_FORMS = _SHORT_FORMS | {
+    "^": r"\A",
+    "$": r"\z",
+    r"\Z": r"(?=\n*\z)",
+    r"\<": f"(?<!{_W})(?={_W})",
+    r"\>": f"(?<={_W})(?!{_W})",
+}
+_MULTILINE_FORMS = _TIKTOKEN_FORMS | {"^": r"(?<![^\n])", "$": _LINE_END}
 
 
 class Parsed(NamedTuple):
@@ -197,7 +227,7 @@ class _Parser(Cursor):
 
     def _atom(self) -> Node:
         start = self.at
-        forms = short_forms(oniguruma=self.oniguruma, multiline=self.flags.multiline)
+        forms = _short_forms(oniguruma=self.oniguruma, multiline=self.flags.multiline)
         for short, form in forms.items():
             if self.take(short):
                 self.respell(start, form)
@@ -300,3 +330,9 @@ class _Parser(Cursor):
         if self.spell_cases:
             self.respell(start, caseless.spell(node))
         return node
+
+
+def _short_forms(*, oniguruma: bool, multiline: bool) -> dict[str, str]:
+    if oniguruma:
+        return _ONIGURUMA_FORMS
+    return _MULTILINE_FORMS if multiline else _TIKTOKEN_FORMS

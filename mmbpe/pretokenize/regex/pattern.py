@@ -1,6 +1,7 @@
 """A compiled regex, which splits text as tokenizers' Split(Regex(...), "isolated") does."""
 
 from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from mmbpe.pretokenize.regex.parser import parse
 from mmbpe.pretokenize.regex.reach import reach_behind, reading_ahead
 from mmbpe.pretokenize.regex.syntax import parts_of, widths
 from mmbpe.runtime.arrays import Int32s, view
+
+if TYPE_CHECKING:
+    from mmbpe.pretokenize.regex.backtracking import Backtracker
 
 
 @lru_cache(maxsize=2 * MOST_REGEXES + 8)
@@ -44,13 +48,8 @@ class Pattern:
         try:
             self.automaton = build_automaton(tree, self.classes)
         except TooComplex as reason:
-            from mmbpe.pretokenize.regex.backtracking import Backtracker
-
             self.slow_reason = str(reason)
-            try:
-                self._backtracker = Backtracker(source, tree, self.classes)
-            except RecursionError:
-                raise BadPattern(f"The regex {source[:60]!r} is too large to compile.") from None
+            _ = self.backtracker  # it may be refused too
         else:
             if machine := build_one_pass(self.automaton):
                 self.scanner = one_pass_scanner(machine, self.classes)
@@ -69,7 +68,7 @@ class Pattern:
         Returns the bounds of the words, none empty, and the index among them of each given bound.
         """
         if self.scanner is None:
-            return self._backtracker.split(data, bounds)
+            return self.backtracker.split(data, bounds)
         words, indices = self.scanner.split(data, np.ascontiguousarray(bounds, np.int32))
         return view(words, np.int32), view(indices, np.int32)
 
@@ -79,6 +78,16 @@ class Pattern:
             return self._follower.settled(data)
         most_characters = widths(reading_ahead(self._tree))[1]
         return int(max(0, len(data) - 4 * (most_characters + 1)))
+
+    @cached_property
+    def backtracker(self) -> "Backtracker":
+        """For a regex with no scanner, and to tell matches from gaps, which no scanner does."""
+        from mmbpe.pretokenize.regex.backtracking import Backtracker
+
+        try:
+            return Backtracker(self.source, self._tree, self.classes)
+        except RecursionError:
+            raise BadPattern(f"The regex {self.source[:60]!r} is too large to compile.") from None
 
     @cached_property
     def _follower(self) -> RetryScanner | None:

@@ -9,14 +9,16 @@ from pathlib import Path
 
 from mmbpe.errors import Error
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
-from mmbpe.tokenizer.formats.long_lists import merge_pairs, vocabulary_members, without_first_comma
 from mmbpe.tokenizer.formats.named_vocabulary import (
     Malformed,
     joined_merges,
+    merge_pairs,
     merge_parts,
     merge_rows,
     names_by_id,
     reading,
+    vocabulary_members,
+    without_first_comma,
 )
 from mmbpe.tokenizer.model import Model, short_slices
 from mmbpe.tokenizer.segmenters import Bpe

@@ -22,17 +22,19 @@ from mmbpe.tokenizer.formats.hf_rules_writer import (
     pre_tokenizer_json,
 )
 from mmbpe.tokenizer.formats.json_stream import JsonStream, json_stream
-from mmbpe.tokenizer.formats.long_lists import merge_pairs, vocabulary_members, without_first_comma
 from mmbpe.tokenizer.formats.named_vocabulary import (
     Malformed,
     Unsupported,
     is_in_order,
     joined_merges,
+    merge_pairs,
     merge_parts,
     merge_rows,
     names_by_id,
     reading,
     size_of_json,
+    vocabulary_members,
+    without_first_comma,
 )
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.post_processor import with_current_ids

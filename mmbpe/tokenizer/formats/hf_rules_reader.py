@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from mmbpe.pretokenize.character_map import mapper
 from mmbpe.pretokenize.limits import MOST_REGEX_PARTS, MOST_REGEXES, MOST_STAGES, require_within
-from mmbpe.pretokenize.normalizer_table import ClassName, class_ranges
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.regex.cursor import BadPattern
 from mmbpe.pretokenize.regex.pattern import Pattern, compiled
@@ -22,6 +21,7 @@ from mmbpe.pretokenize.rules import (
     Step,
     Transform,
 )
+from mmbpe.pretokenize.unicode import ClassName, class_ranges
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.formats.named_vocabulary import Malformed, Unsupported
 from mmbpe.tokenizer.token_names import Unit
@@ -109,10 +109,8 @@ def _normalizers(part: Json) -> list[Normalizer]:
 
 def _replace(pattern: Json, new: str) -> Replace:
     if "Regex" in pattern:
-        from mmbpe.pretokenize.regex_replace import replacer
-
         old = _compiled(_text(pattern["Regex"])).portable
-        if not replacer(old).can_match_nothing:
+        if not compiled(old).can_be_empty:
             return Replace(old, new, is_regex=True)
     elif old := _text(pattern["String"]):
         return Replace(old, new)

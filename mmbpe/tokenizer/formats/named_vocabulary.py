@@ -1,4 +1,4 @@
-"""Builds a `Model` from the vocabulary and merges that a file names by strings."""
+"""The vocabulary and merges that a file names by strings: read, and written a slice at a time."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from mmbpe.errors import Error
+from mmbpe.kernels.name_lists import json_members, name_pairs
 from mmbpe.pretokenize.limits import require_within
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.budget import PastLimit
 from mmbpe.runtime.files import explained_os_errors
+from mmbpe.tokenizer.model import Model, short_slices
 
 _MOST_UNUSED_IDS = 1 << 20
 _DEEPEST_NESTING = 32
@@ -132,3 +134,23 @@ def joined_merges(rows: Iterable[Int32s]) -> Int32s:
         return merges
     _, from_end = np.unique(pairs[::-1], return_index=True)
     return merges[np.sort(len(merges) - 1 - from_end)]
+
+
+def vocabulary_members(model: Model, before: bytes, colon: bytes) -> Iterator[bytes]:
+    """As `json_members` lays them out."""
+    for part in short_slices(model.name_lengths):
+        yield json_members(model.names, part.start, part.stop, before, colon)
+
+
+def merge_pairs(
+    model: Model, layout: tuple[bytes, bytes, bytes], *, quoted: bool
+) -> Iterator[bytes]:
+    """As `name_pairs` lays them out."""
+    merges = model.bpe().merges
+    for part in short_slices(model.name_lengths[merges[:, 2]]):
+        yield name_pairs(model.names, merges[part].ravel(), layout, quoted)
+
+
+def without_first_comma(texts: Iterator[bytes]) -> Iterator[bytes]:
+    for number, text in enumerate(filter(None, texts)):
+        yield text if number else text.removeprefix(b",")
