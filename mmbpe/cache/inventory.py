@@ -29,12 +29,19 @@ class InventoryEntry:
     path: Path
     encoding_key: str | None  # None if it could be any
     last_used: float
-    files: dict[Path, int]  # with their sizes, in an order that is safe to delete in
+    files: dict[Path, int]  # with their sizes; the manifest comes last, as it lists the rest
     manifest: Manifest | None = None
 
     @property
     def size(self) -> int:
         return sum(self.files.values())
+
+    @property
+    def is_half_deleted(self) -> bool:
+        if self.manifest is None:
+            return not self.files
+        own = len(OWN_FILES) - (not self.manifest.sources)
+        return len(self.files) < own + len(self.manifest.segments)
 
 
 def key_folders_in(root: Path) -> list[KeyFolder]:
@@ -69,20 +76,24 @@ def total_size(entries: list[InventoryEntry]) -> int:
 
 
 def _is_own_cache(path: Path) -> bool:
-    return not path.is_symlink() and is_cache(path) and not is_portable(path)
+    """A stopped prune may have left nothing but its folder."""
+    is_emptied = bool(CACHE_NAME.fullmatch(path.name)) and path.is_dir() and not any(path.glob("*"))
+    return not path.is_symlink() and (is_cache(path) or is_emptied) and not is_portable(path)
 
 
 def _cache_entry(path: Path) -> InventoryEntry:
-    own = [path / name for name in OWN_FILES]
+    own = [path / name for name in reversed(OWN_FILES)]
     try:
         manifest = Manifest.read(path)
     except Error as error:
         name = CACHE_NAME.fullmatch(path.name)
-        kind = DAMAGED if name and isinstance(error, Damaged) else UNREADABLE
+        kind = (
+            DAMAGED if name and (isinstance(error, Damaged) or not is_cache(path)) else UNREADABLE
+        )
         return InventoryEntry(kind, path, name[1] if name else None, _newest(own), _sizes(own))
     folder = manifest.segment_folder(path)
-    files = _sizes([*own, *(segment.path_in(folder) for segment in manifest.segments)])
-    return InventoryEntry(CACHE, path, manifest.encoding_key, _newest(own[:1]), files, manifest)
+    files = _sizes([*(segment.path_in(folder) for segment in manifest.segments), *own])
+    return InventoryEntry(CACHE, path, manifest.encoding_key, _newest(own[-1:]), files, manifest)
 
 
 def _sizes(paths: list[Path]) -> dict[Path, int]:

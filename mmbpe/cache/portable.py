@@ -5,7 +5,7 @@ The ids are written anew, since a shared segment may also hold documents of othe
 
 import shutil
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -14,16 +14,18 @@ from mmbpe.cache.cache_info import is_cache, is_portable
 from mmbpe.cache.cache_layout import (
     CHECKSUM,
     MANIFEST,
+    OWN_FILES,
     OWN_SEGMENTS,
     SEGMENT_SUFFIX,
     SOURCES,
     TOKEN_LENGTHS,
 )
 from mmbpe.cache.export_chunks import chunks_of
+from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.shard_start import records_before_shard
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
-from mmbpe.cache.segment import Run, SegmentWriter
-from mmbpe.errors import UsageError
+from mmbpe.cache.segment import Run, Segment, SegmentWriter
+from mmbpe.errors import Error, UsageError
 from mmbpe.jobs.work import OutputFile
 from mmbpe.runtime.files import (
     delete,
@@ -36,14 +38,16 @@ from mmbpe.runtime.files import (
 )
 
 _SEGMENT_TOKENS = 1 << 28
+_WRITTEN = ".mmbpe-segments"  # during an export, each segment that it or an earlier one wrote
 
 
 def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
     """The manifest comes last, so a folder that opens is whole. It replaces an earlier export."""
     if folder.resolve() == cache.path:
         raise UsageError(f"{folder} is the cache itself. Choose another folder.")
-    if (folder / MANIFEST).exists() and not (is_cache(folder) and is_portable(folder)):
-        raise UsageError(f"{folder} has a {MANIFEST} that is no export's. Choose another folder.")
+    for name in OWN_FILES:
+        if (folder / name).exists() and not (is_cache(folder) and is_portable(folder)):
+            raise UsageError(f"{folder} has a {name} that is no export's. Choose another folder.")
     manifest, segments = manifest_of(cache), folder / OWN_SEGMENTS
     sources = manifest.sources
     is_inside_file = sources and "shard_start" in sources
@@ -52,7 +56,9 @@ def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
     make_folder(segments)
     copied = [folder / TOKEN_LENGTHS] + [folder / SOURCES] * bool(sources)
     with drafting(folder / MANIFEST) as drafts, scratch_folder(folder / ".mmbpe-export") as scratch:
-        runs = list(_write_segments(cache, segments, scratch))
+        with suppress(Error):  # there may be no earlier export
+            _note(folder, Manifest.read(folder).segments)
+        runs = list(_write_segments(cache, folder, scratch))
         sync_folder(segments)
         for path in copied:
             with (cache.path / path.name).open("rb") as original, drafts.open(path) as file:
@@ -65,11 +71,21 @@ def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
             drafts.remove_old(folder / MANIFEST, folder / SOURCES)
         drafts.publish(*copied)
         drafts.publish(folder / MANIFEST)
-        kept = {run.segment.checksum for run in runs}
-        for path in segments.glob(f"*{SEGMENT_SUFFIX}"):
-            if CHECKSUM.fullmatch(path.stem) and path.stem not in kept:
-                delete(path)
+        _delete_unused(folder, runs)
     return [folder]
+
+
+def _note(folder: Path, segments: list[Segment]) -> None:
+    with (folder / _WRITTEN).open("a", encoding="ascii") as file:
+        file.writelines(f"{segment.checksum}\n" for segment in segments)
+
+
+def _delete_unused(folder: Path, runs: list[Run]) -> None:
+    if (folder / _WRITTEN).exists():
+        written = CHECKSUM.findall((folder / _WRITTEN).read_text("ascii", "replace"))
+        for checksum in {*written} - {run.segment.checksum for run in runs}:
+            delete(folder / OWN_SEGMENTS / f"{checksum}{SEGMENT_SUFFIX}")
+        delete(folder / _WRITTEN)
 
 
 def _write_segments(cache: TokenCache, folder: Path, scratch: Path) -> Iterator[Run]:
@@ -86,5 +102,6 @@ def _write_segments(cache: TokenCache, folder: Path, scratch: Path) -> Iterator[
                 )
             segment = writer.finish()
         sync_file(draft)
-        move(draft, segment.path_in(folder))
+        _note(folder, [segment])
+        move(draft, segment.path_in(folder / OWN_SEGMENTS))
         yield Run(segment, 0, segment.tokens, 0, segment.documents)

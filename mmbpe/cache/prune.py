@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +20,7 @@ from mmbpe.cache.inventory import (
 from mmbpe.cache.locks import folder_locked, index_files, keys_being_built
 from mmbpe.cache.read.segment_reader import close_segments
 from mmbpe.errors import Error
-from mmbpe.runtime.files import delete, explained_os_errors
+from mmbpe.runtime.files import delete, explained_os_errors, remove_if_empty
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +62,8 @@ def prune(
             return is_old or entry.path.name in names
 
         for entry in sorted(entries, key=lambda entry: not is_selected(entry)):
-            if not is_selected(entry) and (max_size is None or left <= max_size):
+            fits = max_size is None or (left <= max_size and not entry.is_half_deleted)
+            if fits and not is_selected(entry):
                 break
             if entry.encoding_key in busy:
                 log.info("Kept %s: a running build may use its segments.", entry.path)
@@ -75,10 +75,14 @@ def prune(
                 left -= sum(entry.files[path] for path in unshared)
                 removed.append(entry)
                 if not dry_run:
-                    _delete(unshared, entry.path)
-        for key_folder in key_folders_in(root):
-            if not dry_run and key_folder.name not in busy:
-                _tidy(key_folder)
+                    for path in unshared:
+                        delete(path)
+        if not dry_run:
+            for key_folder in key_folders_in(root):
+                if key_folder.name not in busy:
+                    _tidy(key_folder)
+            for entry in removed:  # last, so that a stopped prune still knows each name
+                remove_if_empty(entry.path)
     return Freed(removed, before - left, left)
 
 
@@ -87,16 +91,10 @@ def _check_names(names: Collection[str], entries: list[InventoryEntry], root: Pa
         raise Error(f"There is no cache {name} in {root}. See `mmbpe cache list`.")
 
 
-def _delete(files: list[Path], folder: Path) -> None:
-    for path in files:
-        delete(path)
-    with suppress(OSError):  # it holds something else too
-        folder.rmdir()
-
-
 def _tidy(key_folder: KeyFolder) -> None:
     forget_pruned(key_folder)
     if not any(key_folder.segments.glob("*")):
-        _delete(index_files(key_folder), key_folder.index)
-        for folder in (key_folder.segments, key_folder.memos, key_folder.folder):
-            _delete([], folder)
+        for path in index_files(key_folder):
+            delete(path)
+        for folder in (key_folder.index, key_folder.segments, key_folder.memos, key_folder.folder):
+            remove_if_empty(folder)

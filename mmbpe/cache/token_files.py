@@ -1,5 +1,6 @@
 """Writes a cache as the token files of other training frameworks, a chunk at a time."""
 
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -32,7 +33,12 @@ _LLMC_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by bytes a tok
 
 
 def export_cache(
-    cache: TokenCache | StrPath, format: str, path: StrPath, *, drop_mask: bool = False
+    cache: TokenCache | StrPath,
+    format: str,
+    path: StrPath,
+    *,
+    drop_mask: bool = False,
+    overwrite: bool = False,
 ) -> list[Path]:
     """Check the cache, write it in `format` at `path`, and return the files written."""
     if format not in CACHE_FORMATS:
@@ -56,6 +62,8 @@ def export_cache(
         raise damage
     with explained_os_errors(target):
         make_folder(target.parent)
+        if format == "llmc":  # whose files differ in number from one export to the next
+            return _llmc(cache, target, overwrite)
         return CACHE_FORMATS[format](cache, target)
 
 
@@ -106,7 +114,7 @@ def _nanogpt(cache: TokenCache, path: Path) -> list[Path]:
     return [path]
 
 
-def _llmc(cache: TokenCache, path: Path) -> list[Path]:
+def _llmc(cache: TokenCache, path: Path, overwrite: bool = False) -> list[Path]:
     total = sum(map(len, _delimited(cache, in_front=True)))  # for the headers
     pending: Integers = np.empty(0, cache.dtype)
     chunks = _delimited(cache, in_front=True)
@@ -117,10 +125,14 @@ def _llmc(cache: TokenCache, path: Path) -> list[Path]:
 
     shards = -(-total // _LLMC_SHARD_TOKENS)
     paths = [path] if shards <= 1 else [*map(numbered, range(shards))]
-    if (stale := numbered(shards if shards > 1 else 0)).exists():
+    # No record says whose a shard is, and llm.c would train on all that it finds.
+    shard_name = re.compile(rf"{re.escape(prefix)}_\d{{6}}\.bin")
+    earlier = {each for each in path.parent.glob("*.bin") if shard_name.fullmatch(each.name)}
+    stale = sorted(each for each in {path, *earlier} - {*paths} if each.is_file())
+    if stale and not overwrite:
         raise Error(
-            f"{stale} is from an earlier export, and would be read as a part of this one. "
-            "Delete it and any later shards, or choose another name."
+            f"{stale[0]} is from an earlier export, and would be read as a part of this one. "
+            "Choose another name, or pass --overwrite to delete that export."
         )
     magic_and_version = _LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize]
     with drafting(paths[0]) as drafts:
@@ -133,8 +145,8 @@ def _llmc(cache: TokenCache, path: Path) -> list[Path]:
                     taken, pending = pending[:left], pending[left:]
                     _write(file, [taken], cache.dtype.str)
                     left -= len(taken)
-        if shards > 1:
-            drafts.remove_old(*paths)
+        if shards > 1 or stale:
+            drafts.remove_old(*sorted([*paths, *stale]))
             drafts.publish(*paths[1:])
         drafts.publish(paths[0])  # so a set that has its first shard is whole
     return paths

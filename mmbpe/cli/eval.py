@@ -51,9 +51,14 @@ def command(
     from mmbpe.corpus.corpus import Corpus
     from mmbpe.corpus.read_options import ReadOptions
     from mmbpe.evaluation.evaluate import candidates_of, evaluate
-    from mmbpe.evaluation.page import page
+    from mmbpe.evaluation.page import PAGE_BEGINNING, page
     from mmbpe.evaluation.score_tables import ScoreTables
-    from mmbpe.runtime.files import atomic_write, require_writable_file, user_path
+    from mmbpe.runtime.files import (
+        atomic_write,
+        require_replaceable,
+        require_writable_file,
+        user_path,
+    )
     from mmbpe.runtime.run_options import RunOptions
 
     storage_options = reading.pop("storage_options")
@@ -61,6 +66,7 @@ def command(
     run = RunOptions(memory=memory, workers=workers, progress=progress)
     if html is not None:
         require_writable_file(user_path(html))
+        require_replaceable(user_path(html), "--html", PAGE_BEGINNING)
     names = [*sources] if baseline is None or baseline in sources else [baseline, *sources]
     candidates = candidates_of(names, pattern, run)
     each = (Corpus(name, None, read_options, storage_options=storage_options) for name in inputs)

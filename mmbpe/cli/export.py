@@ -32,6 +32,7 @@ _FORMATS = {
     "--inexact", is_flag=True, help="Export a tokenizer even if some texts then get other ids."
 )
 @options.tokenizer_pattern
+@options.overwrite
 @options.quiet
 def command(
     source: str,
@@ -40,6 +41,7 @@ def command(
     drop_mask: bool,
     inexact: bool,
     pattern: str | None,
+    overwrite: bool,
     progress: bool,
 ) -> None:
     """Write a tokenizer, a store's word counts or a token cache in another tool's format."""
@@ -69,9 +71,11 @@ def command(
         if format in _FORMATS["store"]:
             export_store(Contents.of(local), format, written[0])
         elif format in _FORMATS["cache"]:
-            written = export_cache(TokenCache.open(local), format, output, drop_mask=drop_mask)
+            written = export_cache(
+                TokenCache.open(local), format, output, drop_mask=drop_mask, overwrite=overwrite
+            )
         else:
             tokenizer = as_tokenizer(source, pattern, for_ids=False)
-            export_tokenizer(tokenizer, format, output, inexact=inexact)
+            export_tokenizer(tokenizer, format, output, inexact=inexact, overwrite=overwrite)
     names = ", ".join(map(str, written if len(written) <= 3 else [written[0], "...", written[-1]]))
     log.info("Exported the %s as %s to %s.", kind, format, names)

@@ -141,6 +141,9 @@ reading = together(
     shared("--shard", metavar="I/N", help="Take only share I of N of the work, counting from 0."),
 )
 
+overwrite = click.option(
+    "--overwrite", is_flag=True, help="Replace files in the way that mmbpe has no record of."
+)
 tokenizer_pattern = shared(
     "--pattern",
     metavar="NAME|REGEX",

@@ -13,6 +13,7 @@ from mmbpe.cli import options
 @click.option("--output", "-o", metavar="DIR", required=True, help="The new tokenizer's folder.")
 @click.option("--vocab-size", type=int, metavar="N", required=True, help="Tokens in all.")
 @options.tokenizer_pattern
+@options.overwrite
 @options.shared("--work-dir", metavar="DIR", help="For the checkpoint. [default: beside DIR]")
 @options.running
 def command(tokenizer: str, stores: tuple[str, ...], output: str, **keywords: Any) -> None:

@@ -110,6 +110,7 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 @options.shared(
     "--work-dir", metavar="DIR", help="For scratch files and the checkpoint. [default: beside DIR]"
 )
+@options.overwrite
 @options.running
 def command(
     stores: tuple[str, ...], output: str, vocab_size: list[int] | None, **keywords: Any

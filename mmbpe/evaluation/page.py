@@ -1,5 +1,6 @@
 """The page of `mmbpe eval --html`: one file, with no script and nothing to fetch."""
 
+import re
 import warnings
 from bisect import bisect
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,9 @@ _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     '<meta http-equiv="Content-Security-Policy" '
     "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+PAGE_BEGINNING = re.escape(
+    f'<!DOCTYPE html>\n<html lang="en"><head>{_HEAD}<title>{_TITLE}'.encode()
 )
 _MOST_CURVES = 6  # charts, besides that of all inputs
 _MOST_ROWS_UNFOLDED = 24

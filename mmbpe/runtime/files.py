@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -98,6 +98,22 @@ def require_writable_file(path: Path) -> None:
             raise Error(f"{path}: there is no folder {target.parent}. Make it first.")
     if target is not None:
         require_writable_folder(target.parent)
+
+
+def require_replaceable(path: Path, option: str, beginning: bytes) -> None:
+    """Refuse a file whose `beginning`, a regex, is not that of what `option` writes.
+
+    Such an option is easily taken for a flag, and then gets the first input as its file.
+    """
+    with explained_os_errors(path):
+        if not path.is_file() or _replaced_file(path) is None:
+            return
+        with path.open("rb") as file:
+            start = file.read(1000)
+    if start and not re.match(beginning, start):
+        raise Error(
+            f"{option} would replace {path}, which it did not write. Give it another file's name."
+        )
 
 
 def _replaced_file(path: Path) -> Path | None:
@@ -248,6 +264,19 @@ def move(source: Path, target: Path) -> Path:
 def delete(path: Path) -> None:
     """As `path.unlink(missing_ok=True)`, with patience on Windows."""
     _patiently(lambda: path.unlink(missing_ok=True))
+
+
+def delete_named(folder: Path, names: re.Pattern[str], keep: Container[str] = ()) -> None:
+    """Delete the files with such `names` as mmbpe gives, and `folder` if that empties it."""
+    for path in sorted(folder.glob("*")):
+        if names.fullmatch(path.name) and path.name not in keep:
+            delete(path)
+    remove_if_empty(folder)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _patiently(change: Callable[[], _Result]) -> _Result:

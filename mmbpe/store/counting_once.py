@@ -207,7 +207,6 @@ class CountingOnce(Policy):
             [(entry, entry.moved_to(source)) for entry in self._journal.entries(location)]
             for location, source in self._moves.items()
         )
-        self._writer.has_changed = True
         self._moves = {}
 
     def _note_stream_part(self, piece: Piece, held: _Held | None) -> None:

@@ -110,10 +110,8 @@ def ingest(
                 _count(corpus, options, job, work, policy, writer)
                 writer.seal(job.pool, scratch, show_progress=progress)
             writer.finish(survey.identity if options.shard else None, inputs_now)
-        if isinstance(writer, GroupWriter):
-            return {
-                value: Store.open(folder / name) for value, name in writer.folder_names().items()
-            }
+    if isinstance(writer, GroupWriter):
+        return {value: Store.open(folder / name) for value, name in writer.folder_names().items()}
     return Store.open(folder)
 
 

@@ -6,7 +6,6 @@ old store is touched: until its manifest is replaced, it is migrated afresh each
 """
 
 import json
-import shutil
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -25,6 +24,7 @@ from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime.files import delete, move
 from mmbpe.runtime.integrity import Damaged, Json
 from mmbpe.runtime.sizes import MIB
+from mmbpe.store.removal import remove_spills
 from mmbpe.store.store_layout import CHUNKS, DATABASE, SEALED, SPILLS, STORE, spill_path
 from mmbpe.store.word_spills import add_or_spill, spill_words, unpack_words
 from mmbpe.store.writer import write_unfinished
@@ -41,7 +41,7 @@ def migrate(folder: Path, manifest: Json, scratch: Path) -> Json:
     journal = Journal(folder, STORE)
     for old in journal.files:
         delete(old)
-    shutil.rmtree(folder / SPILLS, ignore_errors=True)
+    remove_spills(folder)
     if manifest["complete"]:
         STORE.check_file(path, manifest["database"]["size"], manifest["database"]["checksum"])
     elif path.exists():
@@ -55,8 +55,7 @@ def migrate(folder: Path, manifest: Json, scratch: Path) -> Json:
             generation = _Ledger(folder, database).copy_to(journal, scratch)
     if manifest["complete"]:
         return manifest
-    delete(path)
-    return write_unfinished(folder, manifest["settings"], generation)
+    return write_unfinished(folder, manifest["settings"], generation)  # sealing replaces the ledger
 
 
 class _Ledger:

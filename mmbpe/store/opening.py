@@ -10,7 +10,16 @@ from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.locks import locked_scratch
 from mmbpe.store.contents import is_store
 from mmbpe.store.overwriting import finish_overwriting, overwriting
-from mmbpe.store.store_layout import GROUPS, LOCK, MANIFEST, REPLACEMENT, SCRATCH, WHOLE_REPLACEMENT
+from mmbpe.store.removal import remove_old_scratch
+from mmbpe.store.store_layout import (
+    GROUPS,
+    LOCK,
+    MANIFEST,
+    OLD_SCRATCH,
+    REPLACEMENT,
+    SCRATCH,
+    WHOLE_REPLACEMENT,
+)
 from mmbpe.store.writer import StoreWriter, writing
 
 
@@ -30,6 +39,7 @@ def opened_for_writing(
             _refuse_foreign(output, is_grouped=is_grouped)
             rival = f"another ingest into {output}"
             with locked_scratch(folder / SCRATCH, folder / LOCK, rival) as scratch:
+                remove_old_scratch(folder)
                 finish_overwriting(folder)
                 with (
                     overwriting(folder, settings, scratch, kind, replacing_for)
@@ -52,9 +62,9 @@ def _refuse_foreign(folder: Path, *, is_grouped: bool) -> None:
 
     if not folder.exists() or is_own():
         return
-    beginnings = {LOCK, REPLACEMENT, WHOLE_REPLACEMENT, f".{MANIFEST}{PARTIAL_SUFFIX}"}
+    beginnings = {LOCK, SCRATCH, REPLACEMENT, WHOLE_REPLACEMENT, f".{MANIFEST}{PARTIAL_SUFFIX}"}
     if (folder / LOCK).exists():
-        beginnings.add(SCRATCH)
+        beginnings.add(OLD_SCRATCH)
     is_new = folder.is_dir() and all(path.name in beginnings for path in folder.iterdir())
     if is_new or is_own():  # again, since another ingest may be creating it
         return

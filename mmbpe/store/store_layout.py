@@ -15,9 +15,11 @@ DATABASE = "words.lmdb"
 CHUNKS = "chunks"
 SPILLS = "spills"
 LOCK = "lock"
-SCRATCH = "scratch"
+SCRATCH = ".mmbpe-scratch"
+OLD_SCRATCH = "scratch"  # up to release 0.2, and a name that a user might choose too
 REPLACEMENT, WHOLE_REPLACEMENT = ".mmbpe-replacement", ".mmbpe-whole-replacement"
 GROUPS = ".mmbpe-groups"  # beside the stores of --group-by, their one journal
+NEW_GROUPS = "stores"  # in a replacement of that, the new stores
 SEALED = "sealed"  # the journal's note of the chunks, and of what they stand for
 
 MOST_FILES_LISTED = 1000  # in a manifest; the journal has them all

@@ -1,6 +1,5 @@
 """The one writer of a store. It keeps the manifest true wherever it is stopped."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -12,11 +11,12 @@ from mmbpe.corpus.statistics import ReadStatistics
 from mmbpe.errors import Error, warn
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.journal import Journal, Output
-from mmbpe.runtime.files import delete, make_folder, move
+from mmbpe.runtime.files import make_folder, move
 from mmbpe.runtime.integrity import Damaged, Json
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.chunks import Chunk
 from mmbpe.store.contents import is_store, read_manifest
+from mmbpe.store.removal import remove_chunks, remove_spills, remove_store
 from mmbpe.store.sealing import seal
 from mmbpe.store.store_layout import (
     CHUNKS,
@@ -52,7 +52,7 @@ class StoreWriter:
         self._sealed: Json = journal.note(SEALED) or {"generation": 0, "chunks": [], "read": {}}
         if self.generation < manifest.get("generation", 0):
             raise STORE.damaged(journal.path, f"it is older than {MANIFEST}")
-        self.has_changed = False
+        self._listed = manifest.get("inputs")
         self.spills = {
             output.task: output
             for output in journal.outputs()
@@ -118,8 +118,9 @@ class StoreWriter:
 
     def finish(self, shard_of: str | None, inputs: str | None) -> None:
         """`shard_of` identifies a sharded corpus, and `inputs` the versions of this run's."""
-        if self.has_changed or not self._is_complete:
-            self._describe(shard_of)
+        listing = self._listing()
+        if not self._is_complete or listing != self._listed:  # an input may have moved
+            self._describe(shard_of, listing)
         if inputs:
             self.journal.write_note(_LATEST_INPUTS, inputs)
 
@@ -129,15 +130,12 @@ class StoreWriter:
             self._is_complete and self.journal.note(_LATEST_INPUTS) == inputs and self._is_indexed()
         )
 
-    def _describe(self, shard_of: str | None) -> None:
+    def _describe(self, shard_of: str | None, listing: Json) -> None:
         for folder, sealed in self._sealed_stores():
-            names = {chunk["name"] for chunk in sealed["chunks"]}
-            for path in (folder / CHUNKS).iterdir():
-                if path.name not in names:
-                    delete(path)
-        shutil.rmtree(self.folder / SPILLS, ignore_errors=True)
+            remove_chunks(folder, keep=sealed["chunks"])
+        remove_spills(self.folder)
         common = {"complete": True, "settings": self._settings, "shard_of": shard_of}
-        self._write_manifests(common | {"generation": self.generation, "inputs": self._listing()})
+        self._write_manifests(common | {"generation": self.generation, "inputs": listing})
         self._is_complete = True
 
     def _write_manifests(self, common: Json) -> None:
@@ -232,11 +230,3 @@ def writing(
         if is_empty:
             remove_store(folder)
         raise
-
-
-def remove_store(folder: Path) -> None:
-    """Delete a store's files but for its lock and scratch folder. The manifest goes last."""
-    for name in (CHUNKS, SPILLS):
-        shutil.rmtree(folder / name, ignore_errors=True)
-    for path in (folder / DATABASE, *Journal(folder, STORE).files, folder / MANIFEST):
-        delete(path)

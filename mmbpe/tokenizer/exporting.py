@@ -27,16 +27,21 @@ log = logging.getLogger(__name__)
 
 
 def export_tokenizer(
-    tokenizer: Tokenizer, format: str, path: StrPath, *, inexact: bool = False
+    tokenizer: Tokenizer,
+    format: str,
+    path: StrPath,
+    *,
+    inexact: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """`hf` writes a folder, or one file if `path` ends in .json; `gpt2` a folder; else a file."""
     model, path = tokenizer._model, user_path(path)
     if format == "hf" and path.suffix.lower() == ".json":
         _write_file(path, hf_json.model_to_json(model))
     elif format == "hf":
-        tokenizer.save(path)
+        tokenizer.save(path, overwrite=overwrite)
     elif format == "gpt2":
-        _export_gpt2(tokenizer, path, inexact)
+        _export_gpt2(tokenizer, path, inexact, overwrite)
     elif format == "tiktoken":
         _export_tiktoken(model, path, inexact)
     elif format == "sentencepiece":
@@ -51,7 +56,7 @@ def export_tokenizer(
         raise UsageError(f"A tokenizer exports as {', '.join(FORMATS)}, not as {format}.")
 
 
-def _export_gpt2(tokenizer: Tokenizer, folder: Path, inexact: bool) -> None:
+def _export_gpt2(tokenizer: Tokenizer, folder: Path, inexact: bool, overwrite: bool) -> None:
     model = tokenizer._model
     bpe = model.bpe("The gpt2 format")
     merges = gpt2_files.merges_to_text(model)
@@ -73,7 +78,7 @@ def _export_gpt2(tokenizer: Tokenizer, folder: Path, inexact: bool) -> None:
             f"same ids they must split by {model.rules.describe()}.",
             inexact,
         )
-    write_folder(model, folder, files, tokenizer._meta)
+    write_folder(model, folder, files, tokenizer._meta, overwrite=overwrite)
 
 
 def _export_tiktoken(model: Model, path: Path, inexact: bool) -> None:

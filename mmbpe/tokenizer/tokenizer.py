@@ -99,16 +99,17 @@ class Tokenizer:
         loaded = as_tokenizer(source, pattern)
         return cls(loaded._model, meta=loaded._meta)
 
-    def save(self, folder: StrPath) -> None:
+    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
         """Write tokenizer.json and its side files, as `transformers.AutoTokenizer` loads them.
 
-        A tokenizer that is already in `folder` is replaced, chat templates too. Other files stay.
+        A tokenizer that mmbpe saved in `folder` is replaced. Another tool's, or a chat template
+        that was added since, is replaced only with `overwrite`. Other files stay.
 
         >>> gpt2.save("copy")
         >>> mmbpe.Tokenizer.load("copy").fingerprint == gpt2.fingerprint
         True
         """
-        save_folder(self._model, user_path(folder), self._meta)
+        save_folder(self._model, user_path(folder), self._meta, overwrite=overwrite)
 
     @property
     def vocab_size(self) -> int:

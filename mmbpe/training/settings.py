@@ -58,6 +58,7 @@ class TrainKeywords(TypedDict, total=False):
     global_merges: int
     pattern: str | None
     hot_pairs: int | None
+    overwrite: bool
     report: StrPath | None
     work_dir: StrPath | None
     memory: int | str | None

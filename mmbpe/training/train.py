@@ -124,8 +124,9 @@ def train(
     folder = None if output is None else user_path(output).absolute()
     if folder is not None:
         require_writable_folder(folder)
+    overwrite = options.get("overwrite", False)
     for destination in _destinations(folder, settings.vocab_sizes):
-        check_can_save(destination)
+        check_can_save(destination, overwrite=overwrite)
     report, work_dir = options.get("report"), options.get("work_dir")
     report_path = None if report is None else user_path(report)
     if report_path is not None:
@@ -137,7 +138,7 @@ def train(
         training = _Training(
             settings, mix, base, add_tokens, hot_pairs, run, Report(gauge, mix.scale), dev
         )
-        tokenizers = training.run(user_path(work_dir), folder, report_path)
+        tokenizers = training.run(user_path(work_dir), folder, report_path, overwrite)
     return tokenizers if isinstance(vocab_size, Iterable) else tokenizers[0]
 
 
@@ -153,7 +154,9 @@ class _Training:
     dev: list[Path | None]
     languages: Languages | None = None
 
-    def run(self, work_dir: Path, output: Path | None, report: Path | None) -> list[Tokenizer]:
+    def run(
+        self, work_dir: Path, output: Path | None, report: Path | None, overwrite: bool
+    ) -> list[Tokenizer]:
         sizes = self.settings.vocab_sizes
         first_size = self.base.vocab_size if self.base else 0
         disk_bytes = workspace.disk_needs(self.mix, first_size, prunes=self.settings.prunes)
@@ -173,7 +176,7 @@ class _Training:
                 for tokenizer, folder in zip(
                     tokenizers, _destinations(output, sizes), strict=False
                 ):
-                    tokenizer.save(folder)
+                    tokenizer.save(folder, overwrite=overwrite)
             if report is not None:
                 self.report.write(report, outcome.figures(max(sizes)))
         outcome.report(len(self.report.rounds))

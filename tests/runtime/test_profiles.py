@@ -83,7 +83,7 @@ def test_a_failed_job_is_profiled(tmp_path, paths):
 def test_an_interrupted_job_is_profiled(tmp_path, paths):
     command = [*MMBPE, "ingest", "-", "-o", tmp_path / "store", *flags(paths)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        while not (tmp_path / "store/scratch").exists():
+        while not (tmp_path / "store/.mmbpe-scratch").exists():
             assert process.poll() is None
             time.sleep(0.02)
         assert "Driver" in paths["memory_profile"].read_text()  # it is written as the job goes

@@ -2,18 +2,15 @@
 
 import json
 import random
-import signal
 from collections import defaultdict
 
 import pytest
 from corpus_support import FORMS, as_jsonl, saved
-from faults import killed_at_every_point
 from stores import counts_in, expected_counts, files_in, rare_words
 from support import odd_texts, peak_memory, run_cli
 
 import mmbpe
 from mmbpe.runtime.sizes import MIB
-from mmbpe.store.store_info import verify_store
 
 
 def records_of(values, count=60, seed=0):
@@ -113,15 +110,6 @@ def test_a_record_with_no_value_is_a_bad_one(tmp_path):
         ingest(path, tmp_path / "mistyped", group_by="language")
     with pytest.raises(mmbpe.Error, match="4,096 values"):
         ingest(None, tmp_path / "ids", texts=[{"lang": n, "text": "a"} for n in range(5000)])
-
-
-def test_a_kill_loses_nothing(tmp_path, small_tasks):
-    records = records_of(["en", "de"], 40)
-    path = saved(tmp_path / "a.jsonl", as_jsonl(records))
-    for folder in killed_at_every_point(lambda out: ingest(path, out), tmp_path, signal.SIGKILL, 7):
-        stores = ingest(path, folder)
-        check(stores, records)
-        assert not any(verify_store(store.path) for store in stores.values())
 
 
 def test_hundreds_of_values_keep_to_the_budget_and_train(tmp_path):

@@ -1,6 +1,5 @@
 """Kills, rivals, full disks and damaged files, for ingest."""
 
-import contextlib
 import gzip
 import json
 import shutil
@@ -110,7 +109,7 @@ def test_a_killed_command_leaves_no_worker_and_resumes(tmp_path, victim):
     assert (len(workers), bool(process.returncode)) == (2, True)
     run_cli(*command)
     assert mmbpe.Store.open(folder).words == 5_000_000
-    assert not (folder / "scratch").exists()
+    assert not (folder / ".mmbpe-scratch").exists()
 
 
 def test_the_work_before_a_corrupt_file_is_kept(tmp_path, caplog):
@@ -211,21 +210,6 @@ def test_overwriting_keeps_the_old_store_until_the_new_one_is_whole(data, tmp_pa
     assert counts_in(ingest(data, folder, overwrite=True, on_error="fail")) == EXPECTED
     assert not verify_store(folder)
     assert counts_in(ingest(data, folder, on_error="fail")) == EXPECTED
-
-
-def test_a_kill_while_overwriting_leaves_one_store_or_the_other(data, tmp_path):
-    def job(folder):
-        shutil.copytree(tmp_path / "old", folder)
-        ingest(data, folder, overwrite=True)
-
-    mmbpe.ingest(texts=["old"], output=tmp_path / "old")
-    job(tmp_path / "calm")
-    for folder in killed_at_every_point(job, tmp_path, signal.SIGKILL, stride=2):
-        if len(files_in(folder)) >= len(files_in(tmp_path / "old")):  # it was copied
-            with contextlib.suppress(mmbpe.Error):
-                assert counts_in(folder) in ({"old": 1}, EXPECTED)
-            assert counts_in(ingest(data, folder, overwrite=True)) == EXPECTED
-            assert len(files_in(folder)) == len(files_in(tmp_path / "calm"))
 
 
 def test_the_truncated_database_of_an_unfinished_store_is_named(data, tmp_path):

@@ -192,7 +192,7 @@ def test_templates_in_files_are_kept_and_replaced(templates, small, tmp_path):
     Tokenizer.load(tmp_path / "theirs").save(tmp_path / "ours")
     assert AutoTokenizer.from_pretrained(tmp_path / "ours").chat_template == templates
     for folder in (tmp_path / "ours", tmp_path / "theirs"):
-        small.save(folder)
+        small.save(folder, overwrite=folder.name == "theirs")
         assert AutoTokenizer.from_pretrained(folder).chat_template is None
 
 

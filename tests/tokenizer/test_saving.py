@@ -318,7 +318,7 @@ def test_the_printed_pattern_keeps_the_gaps(small, texts, tmp_path, monkeypatch,
 def test_saving_leaves_what_a_link_leads_to(small, tmp_path):
     (tmp_path / "blob").write_text("shared")
     (tmp_path / "tokenizer.json").symlink_to("blob")
-    small.save(tmp_path)
+    small.save(tmp_path, overwrite=True)
     assert (tmp_path / "blob").read_text() == "shared"
     assert Tokenizer.load(tmp_path).fingerprint == small.fingerprint
 

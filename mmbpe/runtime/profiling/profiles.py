@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, ParamSpec, TypeVar
 
 from mmbpe.errors import UsageError, warn
-from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
+from mmbpe.runtime.files import StrPath, explained_os_errors, require_replaceable, user_path
 
 if TYPE_CHECKING:
     from mmbpe.runtime.profiling.cpu_profile import Calls
@@ -24,6 +24,13 @@ class _Measured(NamedTuple):
     outcome: Any
     calls: "Calls"
     history: "History | None"
+
+
+_BEGINNINGS = {  # of the files that these keywords write
+    "cpu_profile": rb"[{\xfb][)\xa9]\x03",  # a marshalled dict whose keys have three parts
+    "memory_profile": rb'\[\n\{"ph": ',
+    "report": rb'\{\n "(merges|candidates)": \d',
+}
 
 
 @dataclass
@@ -54,11 +61,12 @@ def profiled(job: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
 
 def _require_own_files(keywords: dict[str, Any]) -> None:
     writers: dict[str, str] = {}
-    for name in ("cpu_profile", "memory_profile", "report"):
+    for name, beginning in _BEGINNINGS.items():
         if (path := keywords.get(name)) is not None:
             option = "--" + name.replace("_", "-")
             if (first := writers.setdefault(os.path.realpath(user_path(path)), option)) != option:
                 raise UsageError(f"{first} and {option} name the same file. Give two.")
+            require_replaceable(user_path(path), option, beginning)
 
 
 def measuring(job: Callable[[Any], Any], *, on_cluster: bool) -> Callable[[Any], Any]:

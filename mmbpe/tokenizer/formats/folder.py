@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from mmbpe.errors import Error, warn
@@ -21,7 +22,7 @@ _OWN_FIELDS = ("fingerprint", "vocab_size", "role_ids", "files", "mmbpe_version"
 _UNFINISHED = {"unfinished": True}
 
 
-def save_folder(model: Model, folder: Path, meta: Json) -> None:
+def save_folder(model: Model, folder: Path, meta: Json, *, overwrite: bool) -> None:
     files: dict[str, Iterable[bytes]] = {
         hf_json.FILE_NAME: hf_json.model_to_json(model),
         **hf_config.config_files(model),
@@ -30,7 +31,7 @@ def save_folder(model: Model, folder: Path, meta: Json) -> None:
         files[gpt2_files.VOCAB_NAME] = gpt2_files.vocab_to_json(model)
         if (merges := gpt2_files.merges_to_text(model)) is not None:
             files[gpt2_files.MERGES_NAME] = merges
-    write_folder(model, folder, files, meta)
+    write_folder(model, folder, files, meta, overwrite=overwrite)
     if is_bpe and gpt2_files.MERGES_NAME not in files:
         warn(
             f"{folder} has no merges.txt, because that format cannot hold tokens with a space or "
@@ -38,17 +39,20 @@ def save_folder(model: Model, folder: Path, meta: Json) -> None:
         )
 
 
-def write_folder(model: Model, folder: Path, files: dict[str, Iterable[bytes]], meta: Json) -> None:
+def write_folder(
+    model: Model, folder: Path, files: dict[str, Iterable[bytes]], meta: Json, *, overwrite: bool
+) -> None:
     """Replace the tokenizer in `folder` by `files`, of which the first appears last.
 
     The old one stays whole until the new files are on the disk. From then until the end, the
     record says that the folder is unfinished, and old files never stand beside new ones.
     """
-    check_can_save(folder)
+    check_can_save(folder, overwrite=True)  # the files are looked at while no rival swaps them
     record_path = folder / META_NAME
     make_folder(folder)
     # A link may lead to a file that other tokenizers share, as in the Hub's cache.
     with drafting(record_path, follow=False) as drafts:
+        check_can_save(folder, overwrite=overwrite)
         listing = {name: _draft(drafts, folder / name, parts) for name, parts in files.items()}
         own = (model.fingerprint, model.vocab_size, model.role_ids(), listing, VERSION)
         record = FORMAT.dumps({**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
@@ -93,8 +97,8 @@ def _holds(folder: Path, files: Json) -> bool:
     )
 
 
-def check_can_save(folder: Path) -> None:
-    """Refuse a place where saving would destroy something that is not a tokenizer."""
+def check_can_save(folder: Path, *, overwrite: bool) -> None:
+    """Refuse a place where saving would destroy what is no tokenizer's, or was not saved by us."""
     with explained_os_errors(folder):
         is_file, has_record = folder.exists() and not folder.is_dir(), (folder / META_NAME).exists()
     if is_file:
@@ -106,6 +110,22 @@ def check_can_save(folder: Path) -> None:
             f"{folder / META_NAME} does not belong to a tokenizer, and saving would replace it. "
             "Move it away, or choose another folder."
         )
+    if not overwrite and (names := _unlisted_files(folder)):
+        raise Error(
+            f"{folder} holds {', '.join(names)}, which mmbpe did not write and saving would "
+            "replace or delete. Choose another folder, or pass --overwrite."
+        )
+
+
+def _unlisted_files(folder: Path) -> list[str]:
+    with explained_os_errors(folder):
+        paths = [path for path in _tokenizer_paths(folder) if os.path.lexists(path)]
+        # A record that is unfinished or damaged stands for all that a save may write.
+        listed = [*FILE_NAMES, hf_config.TEMPLATE_NAME] * (folder / META_NAME).exists()
+    with suppress(Error):
+        listed = FORMAT.read(folder / META_NAME).get("files", listed)
+    names = (path.relative_to(folder).as_posix() for path in paths)
+    return [name for name in names if name not in listed]
 
 
 def read_record(folder: Path) -> Json | None:

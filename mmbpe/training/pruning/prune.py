@@ -45,6 +45,7 @@ def prune(
     *,
     vocab_size: int,
     pattern: str | None = None,
+    overwrite: bool = False,
     work_dir: StrPath | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
@@ -70,7 +71,7 @@ def prune(
     folder = None if output is None else user_path(output).absolute()
     if folder is not None:
         require_writable_folder(folder)
-        check_can_save(folder)
+        check_can_save(folder, overwrite=overwrite)
     if work_dir is None:
         work_dir = folder.parent if folder else user_cache_folder()
     name = json_checksum(
@@ -92,7 +93,7 @@ def prune(
         }
         result = Tokenizer(small, meta=meta)
         if folder is not None:
-            result.save(folder)
+            result.save(folder, overwrite=overwrite)
     log.info(
         "Kept %s of %s. The stores used %s of them, and now take %s in place of %s (%+.2f%%).",
         f"{vocab_size:,}",
