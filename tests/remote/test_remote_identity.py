@@ -64,7 +64,7 @@ def test_a_query_counts_in_other_file_systems_too(web, gcs):
     assert read([f"zip://a.txt::{web.address}/get?id={n}" for n in "12"]) == ["id=1", "id=2"]
     gcs.put("a.txt", b"text")
     links = [f"{gcs.address}/a.txt?generation={number}" for number in "12"]
-    assert len(locations_of(*links, **gcs.options, version_aware=True)) == 2
+    assert len(locations_of(*links, **gcs.options)) == 2
 
 
 def test_a_link_that_a_store_may_hold_without_its_query_is_not_counted_again(web, tmp_path):

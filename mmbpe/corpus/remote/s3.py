@@ -89,7 +89,7 @@ class S3Client(Client):
         except _BROKEN:
             # aiohttp reports a broken connection before it hands over what had come by then.
             with suppress(AttributeError):
-                yield body._raw_stream.content._read_nowait(-1)
+                yield getattr(body, "_raw_stream", body).content._read_nowait(-1)
             raise
         finally:
             loop.call_soon_threadsafe(body.close)
