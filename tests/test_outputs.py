@@ -43,7 +43,7 @@ def export(made, monkeypatch):
         if format in token_files.CACHE_FORMATS:
             token_files.export_cache(cache, format, folder / "out")
         elif format in ("json", "tsv"):
-            export_store(Contents.of(store.path), format, folder / "out")
+            export_store(Contents.of(store.path), format, folder / "out", inexact=True)
         else:
             export_tokenizer(tokenizer, format, folder / "out")
 

@@ -29,7 +29,7 @@ _FORMATS = {
     "--drop-mask", is_flag=True, help="Export a cache of chats to a format that has no loss mask."
 )
 @click.option(
-    "--inexact", is_flag=True, help="Export a tokenizer even if some texts then get other ids."
+    "--inexact", is_flag=True, help="Export even if some ids then differ, or TSV leaves words out."
 )
 @options.tokenizer_pattern
 @options.overwrite
@@ -54,8 +54,8 @@ def command(
 
     if drop_mask and format not in _FORMATS["cache"]:
         raise UsageError("Only a token cache has a loss mask. Leave out --drop-mask.")
-    if inexact and format not in _FORMATS["tokenizer"]:
-        raise UsageError("Only a tokenizer's export can be inexact. Leave out --inexact.")
+    if inexact and format not in (*_FORMATS["tokenizer"], "tsv"):
+        raise UsageError(f"The {format} export is always exact. Leave out --inexact.")
     if output == "-":
         raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
     if format in ("json", "tsv", "tiktoken", "sentencepiece") and names_a_folder(output):
@@ -69,7 +69,7 @@ def command(
                 f"{source} is a {kind}, whose formats are {', '.join(_FORMATS[kind])}."
             )
         if format in _FORMATS["store"]:
-            export_store(Contents.of(local), format, written[0])
+            export_store(Contents.of(local), format, written[0], inexact=inexact)
         elif format in _FORMATS["cache"]:
             written = export_cache(
                 TokenCache.open(local), format, output, drop_mask=drop_mask, overwrite=overwrite

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from mmbpe.errors import warn
+from mmbpe.errors import Error, warn
 from mmbpe.runtime.files import atomic_write, make_folder
 from mmbpe.runtime.sizes import counted
 from mmbpe.store.contents import Contents
@@ -12,9 +12,12 @@ from mmbpe.store.contents import Contents
 _BREAKS_A_LINE = re.compile(rb"[\t\n\r\0]")
 
 
-def export_store(store: Contents, format: str, path: Path) -> None:
+def export_store(store: Contents, format: str, path: Path, *, inexact: bool = False) -> None:
     make_folder(path.parent)
-    {"json": _export_json, "tsv": _export_tsv}[format](store, path)
+    if format == "tsv":
+        _export_tsv(store, path, inexact)
+    else:
+        _export_json(store, path)
 
 
 def _export_json(store: Contents, path: Path) -> None:
@@ -27,13 +30,18 @@ def _export_json(store: Contents, path: Path) -> None:
         file.write(b"\n}\n")
 
 
-def _export_tsv(store: Contents, path: Path) -> None:
-    """SentencePiece's TSV has no escapes, so a word that would break a line is left out."""
+def _export_tsv(store: Contents, path: Path, inexact: bool) -> None:
+    """SentencePiece's TSV has no escapes, so it cannot hold a word that would break a line."""
     distinct = occurrences = 0
     with atomic_write(path) as file:
         for page in store.pages():
             for word, count in zip(page.words(), page.counts.tolist(), strict=True):
                 if _BREAKS_A_LINE.search(word):
+                    if not inexact:
+                        raise Error(
+                            f"{store.folder} has words with a tab, a line end or a NUL, which TSV "
+                            "cannot hold. --format json keeps them, and --inexact leaves them out."
+                        )
                     distinct, occurrences = distinct + 1, occurrences + count
                 else:
                     file.write(b"%b\t%d\n" % (word, count))

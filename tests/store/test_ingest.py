@@ -154,7 +154,9 @@ def test_sentencepiece_trains_from_the_tsv_export(ingest, tmp_path):
     import sentencepiece
 
     store, path = ingest(texts=real_texts(10)), tmp_path / "counts.tsv"
-    assert "TSV cannot hold" in run_cli("export", store.path, "--format", "tsv", "-o", path).stderr
+    export = ["export", store.path, "--format", "tsv", "-o", path]
+    assert "--inexact" in run_cli(*export, status=1).stderr and not path.exists()
+    assert "Left out" in run_cli(*export, "--inexact").stderr
     held = {word: n for word, n in counts_in(store).items() if not {*word} & {*"\t\n\r\0"}}
     assert counts_in(ingest(path, "again", format="counts")) == held
     sentencepiece.SentencePieceTrainer.train(
