@@ -98,7 +98,7 @@ def test_a_killed_command_leaves_no_worker_and_resumes(tmp_path, victim):
     path.write_bytes(rare_words(100_000) * 50)
     command = ["ingest", path, "-o", folder, "--pattern", "gpt2", "--workers", "2"]
     process = psutil.Popen([*MMBPE, *command], stderr=subprocess.PIPE, text=True)
-    while not any(folder.glob("scratch/*")) and process.poll() is None:
+    while not any(folder.glob(".mmbpe-scratch/*")) and process.poll() is None:
         time.sleep(0.001)
     workers = process.children()
     target = workers[0] if victim == "worker" else process
