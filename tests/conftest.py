@@ -18,5 +18,5 @@ def own_settings(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def small_tasks(monkeypatch):
     """Pieces of about 2 KB, and a task for each, so that a small corpus has many."""
-    monkeypatch.setattr("mmbpe.corpus.reading.reading.PIECE_BYTES", 2048)
-    monkeypatch.setattr("mmbpe.jobs.grouping.MOST_PIECES", 1)
+    monkeypatch.setattr("mmbpe.corpus.formats.format.PIECE_BYTES", 2048)
+    monkeypatch.setattr("mmbpe.corpus.plan.MOST_PIECES", 1)

@@ -6,19 +6,25 @@ import gzip
 import io
 import json
 import lzma
+import tarfile
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
-from mmbpe.corpus.batch import documents_of
-from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.formats import text
-from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.reading import compression, reading, sizing
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus import batch as batching
+from mmbpe.corpus import cutting
+from mmbpe.corpus.account import Account
+from mmbpe.corpus.audit import Audit
+from mmbpe.corpus.corpus import Corpus, refuse_idle_options
+from mmbpe.corpus.formats import format, text
+from mmbpe.corpus.formats.registry import FORMATS
+from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.piece import PieceReader
+from mmbpe.corpus.sources import decoding
 
 COMPRESSORS = {
     ".gz": gzip.compress,
@@ -40,34 +46,44 @@ class BeforeSpaces:
 
 def shrink(monkeypatch, block=64, piece=300):
     """Make small files meet every edge that large ones do."""
-    monkeypatch.setattr(compression, "BLOCK_BYTES", block)
-    monkeypatch.setattr(reading, "PIECE_BYTES", piece)
+    for name in FORMATS:  # one that was first imported now would keep the small size
+        format.format_named(name)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
+    monkeypatch.setattr(format, "PIECE_BYTES", piece)
     monkeypatch.setattr(text, "_WINDOW", 32)
     monkeypatch.setattr(text, "BATCH_BYTES", 64)
-    monkeypatch.setattr(sizing, "BATCH_BYTES", 64)
+    monkeypatch.setattr(cutting, "BATCH_BYTES", 64)
+    monkeypatch.setattr(batching, "BATCH_BYTES", 64)
 
 
 def pieces(inputs=None, texts=None, **options):
     return list(Corpus(inputs, texts, ReadOptions(**options)).pieces(BeforeSpaces(), Path()))
 
 
-def batches(inputs=None, texts=None, *, statistics=None, cutter=BeforeSpaces, **options):
-    statistics = ReadStatistics() if statistics is None else statistics
-    corpus = Corpus(inputs, texts, ReadOptions(**options))
-    corpus.survey()
+def batches(inputs=None, texts=None, *, account=None, cutter=BeforeSpaces, **options):
+    return batches_in(Corpus(inputs, texts, ReadOptions(**options)), cutter, account)
+
+
+def batches_in(corpus, cutter, account=None):
+    """As a job reads them. `account` gets the job's."""
+    refuse_idle_options([corpus])
+    survey, audit = corpus.survey(), Audit(corpus.options.on_error)
     with tempfile.TemporaryDirectory() as scratch:
         for piece in corpus.pieces(cutter(), Path(scratch)):
-            yield from piece.read(cutter(), statistics)
+            yield from (read := PieceReader([piece], cutter()))
+            audit.enter(piece, *read.accounts)
             piece.source.discard()
         assert not list(Path(scratch).iterdir())
-    corpus.report(statistics)
+    whole = corpus.account_with(audit.close(survey.bytes), audit.files)
+    whole.report()
+    (account or Account()).add(whole)
 
 
 def documents_in(batches):
     documents = []
     is_open = False
     for batch in batches:
-        parts = [part.decode() for part in documents_of(batch)]
+        parts = [part.decode() for part in batch.documents()]
         assert batch.continued == is_open
         if batch.continued:
             assert parts[0][:1] in (" ", ""), "a document was cut where the cutter did not say"
@@ -114,6 +130,24 @@ def as_arrow(records, new=pa.ipc.new_stream, **settings):
     table, out = as_table(records), io.BytesIO()
     with new(out, table.schema, options=pa.ipc.IpcWriteOptions(**settings)) as writer:
         writer.write_table(table, 7)
+    return out.getvalue()
+
+
+def as_tar(files, **settings):
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w", **settings) as archive:
+        for name, data in files.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(data)
+            archive.addfile(header, io.BytesIO(data))
+    return out.getvalue()
+
+
+def as_zip(files, method=zipfile.ZIP_DEFLATED):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", method) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
     return out.getvalue()
 
 

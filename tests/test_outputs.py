@@ -146,13 +146,13 @@ def test_a_finished_export_is_on_the_disk(format, export, unsynced, tmp_path):
 def test_each_checkpoint_and_what_training_saves_is_on_the_disk(
     made, unsynced, monkeypatch, tmp_path
 ):
-    write, checkpoints = mmbpe.runtime.integrity.Format.write, []
+    write, checkpoints = mmbpe.runtime.integrity.StoredFormat.write, []
 
     def writing(format, path, fields):
         write(format, path, fields)
         checkpoints.append(set(unsynced))
 
-    monkeypatch.setattr(mmbpe.runtime.integrity.Format, "write", writing)
+    monkeypatch.setattr(mmbpe.runtime.integrity.StoredFormat, "write", writing)
     places = {"output": "new/tok", "work_dir": "other/work", "report": "report.json"}
     places = {option: tmp_path / path for option, path in places.items()}
     mmbpe.train(made[0][0], vocab_size=300, workers=1, **places)

@@ -121,19 +121,14 @@ def test_a_cache_of_misread_files_opens_but_is_not_handed_out(first, name, texts
         mmbpe.encode(root.parent / "corpus/pointer", tokenizer, cache_dir=root)
 
 
-def test_whoever_finds_a_cache_hears_what_it_leaves_out(first, tmp_path):
+def test_the_column_that_it_chose_finds_a_cache_that_leaves_much_out(first):
     root = first / "misread/caches"
-    old, found = set(root.glob("*-*")), []
-    for folder in (root, root, tmp_path / "fresh", tmp_path / "fresh"):
-        with pytest.warns(mmbpe.DataWarning, match="leaves out about 67%"):
-            cache = mmbpe.encode(
-                root.parent / "corpus/pairs.csv", first / "tokenizer", cache_dir=folder
-            )
-        found.append(cache.path)
-    assert found[0] == found[1] and found[0] in old
-    assert found[2].name == found[0].name
+    old, call = set(root.glob("*-*")), (root.parent / "corpus/pairs.csv", first / "tokenizer")
+    for _ in range(2):
+        assert mmbpe.encode(*call, cache_dir=root, column="prompt").path in old
+    assert mmbpe.encode(*call, cache_dir=root).path not in old
 
 
 def test_a_store_refuses_an_option_that_it_was_made_without(first):
-    with pytest.raises(mmbpe.Error, match="its --records is None, not 'data'"):
+    with pytest.raises(mmbpe.Error, match="its --records is left out, not 'data'"):
         mmbpe.ingest(texts=TEXTS, output=first / "store", pattern="gpt2", records="data")

@@ -100,6 +100,23 @@ def test_a_plain_cache_opens_and_is_found(second):
     assert (found.path, files_in(cache.path)) == (cache.path, before)
 
 
+def test_the_options_for_the_old_results_find_the_old_caches(second):
+    def encode(name, **options):
+        path, root = second / "inputs" / name, second / "caches"
+        return mmbpe.encode(path, second / "bpe", cache_dir=root, add_bos=False, **options)
+
+    for _ in range(2):
+        assert encode("splits", split="all").path.name == FACTS["caches"]["splits"]
+        assert encode("alpaca.jsonl", column="output").path.name == FACTS["caches"]["alpaca"]
+        assert len(encode("splits")) == 20
+        assert len(encode("alpaca.jsonl").tokens) > len(cache_in(second, "alpaca").tokens)
+    loader = mmbpe.Loader(
+        [cache_in(second, "plain"), encode("alpaca.jsonl")], **LOADERS["mix"]["options"]
+    )
+    with pytest.raises(mmbpe.Error, match="caches"):
+        loader.load_state_dict(LOADERS["mix"]["state"])
+
+
 def test_a_chat_cache_and_its_export_open(second):
     tokenizer = mmbpe.Tokenizer.load(second / "bpe")
     chats = released_inputs.rows_in(second / "inputs/chats.jsonl")
@@ -125,11 +142,9 @@ def test_a_loader_goes_on_in_its_order(second, name):
 def test_a_cache_keeps_its_name(frozen, inputs, tmp_path, monkeypatch):
     call = {"add_bos": False} | frozen["call"]
     if piece_bytes := call.pop("piece_bytes", None):
-        monkeypatch.setattr("mmbpe.corpus.reading.reading.PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr("mmbpe.corpus.formats.format.PIECE_BYTES", piece_bytes)
     cache = released_inputs.encode(call, inputs, FROZEN / "bpe", tmp_path, monkeypatch)
     ids = xxhash.xxh3_64_hexdigest(cache.tokens[:].tobytes())
-    assert (cache.path.name, len(cache), ids) == (
-        frozen["name"],
-        frozen["documents"],
-        frozen["ids"],
-    )
+    assert (len(cache), ids) == (frozen["documents"], frozen["ids"])
+    # A stream of chats has to be encoded again in any case, to know that its cache is right.
+    assert cache.path.name == frozen["name"] or call.keys() >= {"chat", "texts"}

@@ -2,7 +2,7 @@
 
     KEY-CONTENT/           a cache: manifest.json, token_lengths.bin and sources.bin
     shared/KEY/segments/   the ids, in files named by their checksums
-    shared/KEY/index/      the journal of what is encoded already; only builds use it
+    shared/KEY/journal/    the record of what is encoded already; only builds use it
     shared/KEY/memos/      which cache each set of unchanged files gave
     shared/builds/         the lock and the scratch folder of each running build
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmbpe.runtime.files import StrPath, user_cache_folder, user_path
-from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.integrity import StoredFormat
 
 MANIFEST = "manifest.json"
 TOKEN_LENGTHS = "token_lengths.bin"
@@ -30,8 +30,8 @@ CACHE_NAME = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{24}}")
 CHECKSUM = re.compile(r"[0-9a-f]{32}")
 
 
-FORMAT = Format(
-    "mmbpe token cache", 2, "Delete it, if it is there, and run the same `mmbpe encode` again."
+FORMAT = StoredFormat(
+    "mmbpe token cache", 3, "Delete it, if it is there, and run the same `mmbpe encode` again."
 )
 
 
@@ -56,7 +56,7 @@ class KeyFolder:
 
     @property
     def index(self) -> Path:
-        return self.folder / "index"
+        return self.folder / "journal"
 
     @property
     def memos(self) -> Path:

@@ -33,9 +33,10 @@ def shared_journal(key_folder: KeyFolder) -> Journal:
 
 
 def index_files(key_folder: KeyFolder) -> list[Path]:
-    """The journal's, and the index that format version 1 had in its place."""
-    index = key_folder.index
-    return [*Journal(index, FORMAT).files, index / "pieces.mdb", index / "lock"]
+    """The journal's, and those of the earlier format versions, whose pieces are not reused."""
+    folders = (key_folder.index, key_folder.folder / "index")
+    names = [*(path.name for path in Journal(folders[0], FORMAT).files), "pieces.mdb", "lock"]
+    return [folder / name for folder in folders for name in names]
 
 
 def keys_being_built(root: Path) -> set[str]:

@@ -18,6 +18,7 @@ from mmbpe.cache.cache_layout import (
     KeyFolder,
 )
 from mmbpe.cache.segment import Run, Segment
+from mmbpe.corpus.account import Account
 from mmbpe.errors import Error
 from mmbpe.runtime.arrays import id_dtype
 from mmbpe.runtime.integrity import Damaged, Json
@@ -49,6 +50,15 @@ class Manifest:
     sources: Json | None  # the size and checksum of sources.bin, which version 1 has not
     runs: list[Run]
     portable: bool = False  # its segments lie in its own folder
+
+    @property
+    def is_older(self) -> bool:
+        """Whether a release before 0.3.0 encoded it."""
+        return self.special_tokens is None
+
+    @property
+    def account(self) -> Account:
+        return Account.from_json(self.statistics)
 
     @property
     def dtype(self) -> np.dtype[Any]:

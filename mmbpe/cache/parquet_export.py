@@ -15,7 +15,7 @@ _GROUP_TOKENS = 1 << 21
 
 
 def write_parquet(cache: TokenCache, path: Path) -> list[Path]:
-    from mmbpe.corpus.formats.lean_pyarrow import pa  # isort: skip
+    from mmbpe.corpus.formats.arrow_values import pa  # isort: skip
     from pyarrow import parquet
 
     runs = runs_of(cache)

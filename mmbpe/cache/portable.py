@@ -26,7 +26,6 @@ from mmbpe.cache.read.shard_start import records_before_shard
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
 from mmbpe.cache.segment import Run, Segment, SegmentWriter
 from mmbpe.errors import Error, UsageError
-from mmbpe.jobs.work import OutputFile
 from mmbpe.runtime.files import (
     delete,
     drafting,
@@ -36,6 +35,7 @@ from mmbpe.runtime.files import (
     sync_file,
     sync_folder,
 )
+from mmbpe.runtime.integrity import OutputFile
 
 _SEGMENT_TOKENS = 1 << 28
 _WRITTEN = ".mmbpe-segments"  # during an export, each segment that it or an earlier one wrote

@@ -96,5 +96,10 @@ def _tidy(key_folder: KeyFolder) -> None:
     if not any(key_folder.segments.glob("*")):
         for path in index_files(key_folder):
             delete(path)
-        for folder in (key_folder.index, key_folder.segments, key_folder.memos, key_folder.folder):
+        for folder in (
+            *{path.parent for path in index_files(key_folder)},
+            key_folder.segments,
+            key_folder.memos,
+            key_folder.folder,
+        ):
             remove_if_empty(folder)

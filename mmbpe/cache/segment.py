@@ -7,8 +7,9 @@ docs/caches.md describes each.
 
 import struct
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +17,13 @@ from numpy.typing import NDArray
 from mmbpe.cache.cache_layout import FORMAT, SEGMENT_SUFFIX
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.files import release_pages
+from mmbpe.runtime.integrity import OutputFile
 from mmbpe.runtime.sizes import MIB
-
-if TYPE_CHECKING:
-    from mmbpe.jobs.work import OutputFile
 
 BLOCK_TOKENS = 1 << 14
 OFFSET = np.dtype("<i8")
 _ZSTD_LEVEL = 1
+_ITEMS_AT_ONCE = 1 << 18
 _BYTES_BETWEEN_RELEASES = 2 * MIB
 
 
@@ -84,7 +84,7 @@ class SegmentWriter:
     """Streams a segment into `file`. Its tables wait in `scratch`."""
 
     def __init__(
-        self, file: "OutputFile", scratch: Path, dtype: np.dtype[Any], compress: bool
+        self, file: OutputFile, scratch: Path, dtype: np.dtype[Any], compress: bool
     ) -> None:
         self.tokens = self.documents = 0
         self._file, self._dtype = file, dtype
@@ -110,7 +110,7 @@ class SegmentWriter:
         """Add ids, and the positions among them at which documents end.
 
         For each of those documents, `gaps` has how many records of its piece were left out before
-        it. A `mask` says which ids are learned; it comes with every call or with none.
+        it. A `mask` says which ids are learned; it comes with all ids or with none.
         """
         self._gaps.write(gaps.astype(OFFSET).data)
         self._has_gaps |= bool(gaps.any())
@@ -130,6 +130,26 @@ class SegmentWriter:
             whole = len(pending) - len(pending) % (BLOCK_TOKENS * self._dtype.itemsize)
             self._write_frames(pending[:whole])
             self._open_block = bytes(pending[whole:])
+
+    def append_segment(self, file: BinaryIO, segment: Segment, gap: int) -> None:
+        """All of one that is not compressed, with `gap` added to its gaps."""
+
+        def blocks(at: int, count: int, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
+            for first in range(0, count, _ITEMS_AT_ONCE):
+                file.seek(at + first * dtype.itemsize)
+                yield np.frombuffer(
+                    file.read(min(count - first, _ITEMS_AT_ONCE) * dtype.itemsize), dtype
+                )
+
+        none = np.zeros(0, OFFSET)
+        gaps = blocks(segment.gaps_at, segment.documents * segment.has_gaps, OFFSET)
+        for ends in blocks(segment.ends_at, segment.documents, OFFSET):
+            self.append(none, ends, next(gaps, ends * 0) + gap)
+        for number, ids in enumerate(blocks(0, segment.tokens, self._dtype)):
+            file.seek(segment.mask_at + number * _ITEMS_AT_ONCE // 8)
+            bits = np.frombuffer(file.read(-(-len(ids) // 8) * segment.has_mask), np.uint8)
+            mask = np.unpackbits(bits, bitorder="little")[: len(ids)].view(bool)
+            self.append(ids, none, none, mask if segment.has_mask else None)
 
     def finish(self) -> Segment:
         self._write_frames(memoryview(self._open_block))

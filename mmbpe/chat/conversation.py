@@ -6,7 +6,8 @@ import re
 from typing import Any, NamedTuple
 
 from mmbpe.chat.settings import GIVEN_BY_MMBPE
-from mmbpe.corpus.reading.columns import Unusable, plain_name
+from mmbpe.corpus.account import Unusable
+from mmbpe.corpus.columns import plain_name
 from mmbpe.runtime.integrity import Json
 
 ASSISTANT = "assistant"

@@ -16,7 +16,7 @@ from jinja2.visitor import NodeTransformer
 
 from mmbpe.chat.conversation import ASSISTANT
 from mmbpe.chat.limits import RenderLimits
-from mmbpe.corpus.reading.columns import Unusable
+from mmbpe.corpus.account import Unusable
 
 _EDGE = "\ud800"
 _LOOP, _LOOP_END, _GENERATION, _GENERATION_END = "()[]"

@@ -10,12 +10,10 @@ from mmbpe.chat.encoder import UNCERTAIN, ChatEncoder
 from mmbpe.chat.limits import OverLimit
 from mmbpe.chat.renderer import Renderer, left_out_warning
 from mmbpe.chat.settings import ChatSettings
-from mmbpe.corpus.batch import documents_of
+from mmbpe.corpus.account import Unusable
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.reading.columns import Unusable
-from mmbpe.corpus.reading.whole_records import PLACE_BYTES
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.piece import PieceReader
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder
@@ -54,8 +52,8 @@ def _first_record(text: str) -> str:
     if os.path.exists(text):
         corpus = Corpus(text, None, ReadOptions(column=FIELDS, whole_records=True))
         for piece in corpus.pieces(None, None):
-            for batch in piece.read(None, ReadStatistics()):
-                return next(documents_of(batch))[PLACE_BYTES:].decode()
+            for batch in PieceReader([piece], None):
+                return next(batch.documents()).decode()
     text = text.lstrip("\ufeff \t\r\n")
     if not text.startswith(("{", "[")):
         raise UsageError(

@@ -12,7 +12,7 @@ from mmbpe.chat.settings import ChatSettings
 from mmbpe.chat.special_tokens import ESCAPE, TypedTokens, pattern_of
 from mmbpe.chat.template import TOOL_CALLS, TOOLS, ChatTemplate, in_parts
 from mmbpe.chat.turns import TurnFinder
-from mmbpe.corpus.reading.columns import Unusable
+from mmbpe.corpus.account import Unusable
 from mmbpe.errors import Error, warn
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.encoder import AllowSpecial

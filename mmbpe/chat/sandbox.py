@@ -14,7 +14,7 @@ from jinja2.utils import Namespace
 
 from mmbpe.chat import marks
 from mmbpe.chat.limits import GROWING, OverLimit, RenderLimits
-from mmbpe.corpus.reading.columns import Unusable
+from mmbpe.corpus.account import Unusable
 from mmbpe.errors import Error
 from mmbpe.runtime.integrity import Json
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from mmbpe.corpus.reading.columns import Unusable
+from mmbpe.corpus.account import Unusable
 from mmbpe.runtime.integrity import Json
 
 # Noncharacters. Put inside a token, they hide it; the splitter takes them out after its search.

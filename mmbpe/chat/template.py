@@ -9,7 +9,7 @@ from mmbpe.chat import marks
 from mmbpe.chat.conversation import ASSISTANT
 from mmbpe.chat.marks import Marked
 from mmbpe.chat.sandbox import Sandbox
-from mmbpe.corpus.reading.columns import Unusable
+from mmbpe.corpus.account import Unusable
 from mmbpe.runtime.integrity import Json
 
 SAID, HEARD = "Zq7said", "Zq7heard"  # in a trial, by the assistant and by anyone else

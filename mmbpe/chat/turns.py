@@ -12,7 +12,7 @@ from contextlib import suppress
 from mmbpe.chat.conversation import ASSISTANT
 from mmbpe.chat.marks import Bounds, Marked, Turn
 from mmbpe.chat.template import ANSWER, HEARD, QUESTION, SAID, ChatTemplate
-from mmbpe.corpus.reading.columns import Unusable
+from mmbpe.corpus.account import Unusable
 from mmbpe.errors import Error
 from mmbpe.runtime.integrity import Json
 

@@ -49,7 +49,7 @@ def command(
 ) -> None:
     """Compare how well tokenizers compress each INPUT: a file, a folder, a glob or `-`."""
     from mmbpe.corpus.corpus import Corpus
-    from mmbpe.corpus.read_options import ReadOptions
+    from mmbpe.corpus.options import ReadOptions
     from mmbpe.evaluation.evaluate import candidates_of, evaluate
     from mmbpe.evaluation.page import PAGE_BEGINNING, page
     from mmbpe.evaluation.score_tables import ScoreTables

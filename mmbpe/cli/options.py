@@ -4,12 +4,13 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import Field, fields
 from typing import Any, TypeAlias
 
 import click
 
 from mmbpe.cli.console import log
-from mmbpe.corpus.read_options import DEFAULT_SEPARATOR, FORMATS, QUOTINGS
+from mmbpe.corpus.options import ReadOptions
 from mmbpe.errors import UsageError
 
 Command: TypeAlias = Callable[..., Any]
@@ -77,7 +78,7 @@ def refuse_repeated_keys(option: click.Parameter, pairs: Iterable[str]) -> None:
 
 
 def _storage_options(_context: click.Context, option: click.Parameter, pairs: list[str]) -> Any:
-    from mmbpe.corpus.remote.addresses import parse_storage_options
+    from mmbpe.corpus.sources.remote.addresses import parse_storage_options
 
     refuse_repeated_keys(option, pairs)
     return parse_storage_options(pairs)
@@ -93,57 +94,23 @@ storage = shared(
     help="A setting for remote inputs, such as anon=true or endpoint_url=URL. Repeatable.",
 )
 
+
+def _reading_option(about: Field[Any]) -> Decorator:
+    settings = {**about.metadata, "default": about.default, "is_flag": about.default is False}
+    if choices := settings.pop("choices", None):
+        settings["type"] = click.Choice(choices)
+    elif settings.get("multiple"):
+        settings["type"] = WHOLE_TEXT
+    return shared("--" + about.name.replace("_", "-"), **settings)
+
+
 # These arrive as the keywords of `ReadOptions`.
-reading = together(
-    shared(
-        "--format",
-        type=click.Choice(FORMATS),
-        help="The format of the inputs. [default: by extension, or else by content]",
-    ),
-    shared(
-        "--column",
-        metavar="PATH",
-        multiple=True,
-        type=WHOLE_TEXT,
-        help="The field that holds the text, such as messages[].content. Repeat to join several.",
-    ),
-    shared("--records", metavar="PATH", help="A list whose items are the records, such as data."),
-    shared("--delimiter", metavar="CHAR", help="What separates the cells of a CSV or TSV."),
-    shared("--no-header", is_flag=True, help="The first row is data. Columns count from 1."),
-    shared(
-        "--quoting",
-        type=click.Choice(QUOTINGS),
-        help="Whether quotes enclose cells (csv) or are text (none).",
-    ),
-    shared(
-        "--separator",
-        metavar="TEXT",
-        default=DEFAULT_SEPARATOR,
-        show_default=True,
-        help="What separates the documents of a text file.",
-    ),
-    shared("--lines", is_flag=True, help="Make each line of a text file a document."),
-    shared(
-        "--encoding", metavar="NAME", help="The encoding of files without a BOM. [default: utf-8]"
-    ),
-    shared(
-        "--on-error",
-        type=click.Choice(["skip", "fail"]),
-        default="skip",
-        show_default=True,
-        help="What to do with a malformed, null or missing record.",
-    ),
-    shared("--max-bytes", metavar="SIZE", help="Take only this much text, from the start."),
-    shared("--max-docs", type=int, metavar="N", help="Take only the first N documents."),
-    shared("--max-doc-chars", type=int, metavar="N", help="Cut each document to N characters."),
-    shared("--sample", type=float, metavar="FRACTION", help="Take this share of the documents."),
-    shared("--seed", type=int, default=0, metavar="N", help="Chooses the sample. [default: 0]"),
-    shared("--shard", metavar="I/N", help="Take only share I of N of the work, counting from 0."),
-)
+reading = together(*(_reading_option(each) for each in fields(ReadOptions) if each.metadata))
 
 overwrite = click.option(
     "--overwrite", is_flag=True, help="Replace files in the way that mmbpe has no record of."
 )
+
 tokenizer_pattern = shared(
     "--pattern",
     metavar="NAME|REGEX",

@@ -12,9 +12,10 @@ from mmbpe.errors import Error, printable, warn
 from mmbpe.runtime.sizes import counted, format_size
 
 if TYPE_CHECKING:
-    from mmbpe.corpus.preview import Preview
+    from mmbpe.corpus.peek import Preview
 
 _CHARACTERS_IN_LINE = 86
+_FOLDERS_SHOWN = 10
 
 
 @click.command("peek")
@@ -27,14 +28,13 @@ def command(inputs: Sequence[str], as_json: bool, storage_options: Any, **readin
 
     It lists them all, and reads the start of one file of each kind.
     """
-    from mmbpe.corpus.corpus import Corpus
-    from mmbpe.corpus.preview import preview
-    from mmbpe.corpus.read_options import ReadOptions
+    from mmbpe.corpus.corpus import Corpus, refuse_idle_options
+    from mmbpe.corpus.options import ReadOptions
+    from mmbpe.corpus.peek import preview
 
-    read_options = ReadOptions(**reading)
-    seen = preview(
-        Corpus(inputs, None, read_options, storage_options=storage_options), read_options
-    )
+    corpus = Corpus(inputs, None, ReadOptions(**reading), storage_options=storage_options)
+    refuse_idle_options([corpus])
+    seen = preview(corpus)
     if as_json:
         click.echo(json.dumps(asdict(seen), indent=2))
     else:
@@ -48,7 +48,12 @@ def command(inputs: Sequence[str], as_json: bool, storage_options: Any, **readin
 
 
 def _lines(seen: "Preview") -> Iterator[str]:
+    from mmbpe.corpus.account import Account
+
     yield f"{counted(seen.files, 'file')}, {format_size(seen.bytes)}"
+    for folder in seen.folders[:_FOLDERS_SHOWN]:
+        splits = f", with the splits {', '.join(folder['splits'])}" * bool(folder["splits"])
+        yield f"{folder['name']}: {folder['kind']}{splits}"
     for group in seen.groups:
         others = f" and {group.files - 1:,} more" * (group.files > 1)
         yield f"\n{group.example}{others} ({format_size(group.bytes)})"
@@ -62,6 +67,6 @@ def _lines(seen: "Preview") -> Iterator[str]:
     if unseen := seen.files - sum(group.files for group in seen.groups):
         yield f"\nNot looked at: {counted(unseen, 'file')} of other kinds"
     if seen.passed_over:
-        more = ", ..." * (seen.passed_over > len(seen.passed_over_names))
-        names = ", ".join(seen.passed_over_names)
-        yield f"\nPassed over {counted(seen.passed_over, 'file')}: {names}{more}"
+        passed = Account(passed_over=seen.passed_over, passed_over_names=seen.passed_over_names)
+        passed.file_reasons.update(seen.passed_over_reasons)
+        yield f"\n{passed.files_passed_over()}"

@@ -1,51 +1,97 @@
-"""Documents as they travel from a reader to the kernels: one buffer, with offsets."""
+"""Documents as they travel from a reader to the kernels: one buffer, with offsets and columns."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.kernels.plain_text import is_utf8
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
 from mmbpe.runtime.sizes import KIB
 
 BATCH_BYTES = 512 * KIB
 BATCH_DOCUMENTS = 1 << 16
 
+# Our own columns. The name of one of the user's is its path after a dot, as in `.meta.language`.
+RECORD = "record"  # the document's number among the records of its piece
+PIECE = "piece"  # its piece's number in the task
+COUNT = "count"  # for word counts, where each "document" is one word
+GROUP = "group"  # its value for --group-by
+PLACE = "place"  # of a whole record, which a job may yet find bad: "line 12"
+
+Columns: TypeAlias = Mapping[str, NDArray[Any]]
+
+_NONE: Columns = {}
+_REPLACEMENT = "\ufffd".encode()
+
 
 class Batch(NamedTuple):
-    data: bytes  # valid UTF-8, the documents end to end
+    data: bytes  # the documents end to end
     offsets: Int32s  # document i is data[offsets[i]:offsets[i + 1]]
     continued: bool = False  # the first document began in an earlier batch or piece
     unfinished: bool = False  # the last document goes on in a later batch or piece
-    counts: Int64s | None = None  # for word counts: each "document" is one word
-    records: Int64s | None = None  # each document's number among the records of its piece
-    groups: NDArray[np.object_] | None = None  # for --group-by: each document's value
+    columns: Columns = _NONE  # each with a value for each document
 
+    @property
+    def size(self) -> int:
+        """How many documents, or parts of documents, it holds."""
+        return len(self.offsets) - 1
 
-_FIRST_LABEL = Batch._fields.index("counts")  # from here on, each field has an item a document
+    def documents(self) -> Iterator[bytes]:
+        return (self.data[start:end] for start, end in pairwise(self.offsets.tolist()))
 
+    def with_documents(self, documents: Sequence[bytes]) -> "Batch":
+        """With other text for each of its documents."""
+        return batch_of(documents, self.continued, self.unfinished, self.columns)
 
-class CutFinder(Protocol):
-    """Finds where a document can be cut in two without changing its words."""
+    def with_column(self, name: str, values: NDArray[Any]) -> "Batch":
+        return Batch(*self[:4], {**self.columns, name: values})
 
-    def cut_within(self, window: bytes) -> int | None:
-        """A safe position in any stretch of a document, whatever lies outside it."""
+    def slice(self, first: int, stop: int) -> "Batch":
+        offsets = self.offsets[first : stop + 1]
+        return Batch(
+            self.data[offsets[0] : offsets[-1]],
+            offsets - offsets[0],
+            self.continued and first == 0,
+            self.unfinished and stop == self.size,
+            rows_of(self.columns, slice(first, stop)),
+        )
 
-    def last_cut(self, text: bytes) -> int | None:
-        """A late safe position above 0, in text that begins at a document's start or a cut."""
+    def where(self, chosen: NDArray[np.bool_]) -> "Batch":
+        starts, ends = self.offsets[:-1][chosen], self.offsets[1:][chosen]
+        return Batch(
+            b"".join(map(self.data.__getitem__, map(slice, starts.tolist(), ends.tolist()))),
+            bounds_of(ends - starts, np.int32),
+            self.continued and bool(chosen[0]),
+            self.unfinished and bool(chosen[-1]),
+            rows_of(self.columns, chosen),
+        )
 
 
 def batch_of(
-    documents: Sequence[bytes], *, continued: bool = False, unfinished: bool = False
+    documents: Sequence[bytes],
+    continued: bool = False,
+    unfinished: bool = False,
+    columns: Columns = _NONE,
 ) -> Batch:
     offsets = np.array([0, *accumulate(map(len, documents))], np.int32)
-    return Batch(b"".join(documents), offsets, continued, unfinished)
+    return Batch(b"".join(documents), offsets, continued, unfinished, columns)
 
 
-def batch_spans(offsets: Int64s, first: int, end: int) -> Iterator[tuple[int, int]]:
-    """Documents `first` up to `end`, in ranges that fit a batch. One too large for it is alone."""
+def column_of(values: Sequence[object]) -> NDArray[np.object_]:
+    """Unlike `np.array`, this takes a list among the values as one value."""
+    return np.fromiter(values, object, len(values))
+
+
+def rows_of(columns: Columns, which: slice | NDArray[np.bool_]) -> Columns:
+    return {name: values[which] for name, values in columns.items()}
+
+
+def batch_spans(offsets: Int64s) -> Iterator[tuple[int, int]]:
+    """Ranges of documents that fit a batch. One too large for it is alone."""
+    first, end = 0, len(offsets) - 1
     while first < end:
         stop = int(np.searchsorted(offsets, offsets[first] + BATCH_BYTES, "right")) - 1
         stop = min(max(stop, first + 1), end)
@@ -53,81 +99,99 @@ def batch_spans(offsets: Int64s, first: int, end: int) -> Iterator[tuple[int, in
         first = stop
 
 
-def size_of(batch: Batch) -> int:
-    """How many documents, or parts of documents, a batch holds."""
-    return len(batch.offsets) - 1
+def divided(batch: Batch) -> Iterable[Batch]:
+    """Small batches. A long or partial document comes alone, in parts cut at any character."""
+    is_whole = not batch.continued and not batch.unfinished
+    if is_whole and len(batch.data) <= 1.5 * BATCH_BYTES and batch.size <= BATCH_DOCUMENTS:
+        return (batch,) if batch.size else ()
+    return _divided(batch)
 
 
-def documents_of(batch: Batch) -> Iterator[bytes]:
-    return (batch.data[start:end] for start, end in pairwise(batch.offsets.tolist()))
+def _divided(batch: Batch) -> Iterator[Batch]:
+    first, count = 0, batch.size
+    while first < count:
+        start, end = batch.offsets[first : first + 2].tolist()
+        stop = int(np.searchsorted(batch.offsets, np.int32(start + BATCH_BYTES), "right")) - 1
+        stop = min(stop, first + BATCH_DOCUMENTS, count - batch.unfinished)
+        continued = batch.continued and first == 0
+        if COUNT in batch.columns:  # a word is never cut
+            stop = max(stop, first + 1)
+        if stop > first and not continued:
+            yield batch.slice(first, stop)
+        else:
+            stop = first + 1
+            text, columns = memoryview(batch.data)[start:end], batch.columns
+            unfinished = batch.unfinished and stop == count
+            yield from parts_of(text, continued, unfinished, rows_of(columns, slice(first, stop)))
+        first = stop
 
 
-def with_documents(batch: Batch, documents: Sequence[bytes]) -> Batch:
-    """`batch` with other text for each of its documents."""
-    data, offsets, *_ = batch_of(documents)
-    return batch._replace(data=data, offsets=offsets)
+def parts_of(
+    text: memoryview, continued: bool, unfinished: bool, columns: Columns
+) -> Iterator[Batch]:
+    """One document, or a part of one, in small parts that are cut at any character."""
+    while len(text) > BATCH_BYTES:
+        cut = character_start(text, BATCH_BYTES)
+        yield batch_of([bytes(text[:cut])], continued, True, columns)
+        text, continued = text[cut:], True
+    yield batch_of([bytes(text)], continued, unfinished, columns)
 
 
-def labels_of(batch: Batch, which: slice | NDArray[np.bool_] = slice(None)) -> list[Any]:
-    """The `counts`, `records` and `groups` of some documents."""
-    labels: Any = batch[_FIRST_LABEL:]
-    return [None if each is None else each[which] for each in labels]
-
-
-def slice_of(batch: Batch, first: int, stop: int) -> Batch:
-    """The documents from `first` up to `stop`."""
-    offsets = batch.offsets[first : stop + 1]
-    return Batch(
-        batch.data[offsets[0] : offsets[-1]],
-        offsets - offsets[0],
-        batch.continued and first == 0,
-        batch.unfinished and stop == size_of(batch),
-        *labels_of(batch, slice(first, stop)),
-    )
-
-
-def chosen_from(batch: Batch, chosen: NDArray[np.bool_]) -> Batch:
-    """The documents for which `chosen` is true."""
-    starts, ends = batch.offsets[:-1][chosen], batch.offsets[1:][chosen]
-    return Batch(
-        b"".join(map(batch.data.__getitem__, map(slice, starts.tolist(), ends.tolist()))),
-        bounds_of(ends - starts, np.int32),
-        batch.continued and bool(chosen[0]),
-        batch.unfinished and bool(chosen[-1]),
-        *labels_of(batch, chosen),
-    )
+def character_start(data: bytes | memoryview, position: int) -> int:
+    """The last position up to `position` where a cut divides no character."""
+    for start in range(position, max(position - 4, -1), -1):
+        if start == len(data) or data[start] & 0xC0 != 0x80:
+            return start
+    return position
 
 
 def joined(batches: Sequence[Batch]) -> Batch:
-    """Consecutive batches as one. No document may run from one of them into the next."""
+    """Consecutive batches of whole documents as one."""
     if len(batches) == 1:
         return batches[0]
-    columns: Any = zip(*(batch[_FIRST_LABEL:] for batch in batches), strict=True)
-    labels: list[Any] = [None if each[0] is None else np.concatenate(each) for each in columns]
-    return Batch(
-        b"".join(batch.data for batch in batches),
-        bounds_of(
-            np.concatenate([each.offsets[1:] - each.offsets[:-1] for each in batches]), np.int32
-        ),
-        batches[0].continued,
-        batches[-1].unfinished,
-        *labels,
-    )
+    lengths = np.concatenate([each.offsets[1:] - each.offsets[:-1] for each in batches])
+    columns = {
+        name: np.concatenate([each.columns[name] for each in batches])
+        for name in batches[0].columns
+    }
+    data = b"".join(batch.data for batch in batches)
+    return Batch(data, bounds_of(lengths, np.int32), columns=columns)
 
 
-def in_groups(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
-    """Consecutive batches that are worth joining. One that holds part of a document is alone."""
+def rebatch(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Joins small batches. One that holds part of a document stays alone."""
     waiting: list[Batch] = []
     size = count = 0
     for batch in batches:
         is_partial = batch.continued or batch.unfinished
-        size, count = size + len(batch.data), count + size_of(batch)
+        size, count = size + len(batch.data), count + batch.size
         if waiting and (is_partial or size > BATCH_BYTES or count > BATCH_DOCUMENTS):
-            yield waiting
-            waiting, size, count = [], len(batch.data), size_of(batch)
+            yield joined(waiting)
+            waiting, size, count = [], len(batch.data), batch.size
         waiting.append(batch)
         if is_partial or size > BATCH_BYTES // 2 or len(waiting) > 1000:
-            yield waiting
+            yield joined(waiting)
             waiting, size, count = [], 0, 0
     if waiting:
-        yield waiting
+        yield joined(waiting)
+
+
+def repaired(batch: Batch) -> tuple[Batch, int]:
+    """`batch` with U+FFFD for each sequence that is not UTF-8, and how many there were."""
+    data = batch.data
+    if data.isascii():
+        return batch, 0
+    if is_utf8(data):
+        # Two documents that are each invalid can make a character where they meet.
+        starts = np.frombuffer(data, np.uint8)[batch.offsets[batch.offsets < len(data)]]
+        if not np.any(starts & 0xC0 == 0x80):
+            return batch, 0
+    replaced = 0
+    documents = []
+    for document in batch.documents():
+        if not is_utf8(document):
+            replaced -= document.count(_REPLACEMENT)
+            document = document.decode(errors="replace").encode()
+            replaced += document.count(_REPLACEMENT)
+        documents.append(document)
+    return batch.with_documents(documents), replaced

@@ -2,39 +2,38 @@
 
 import marshal
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmbpe.corpus.batch import CutFinder
-from mmbpe.corpus.listing.walk import is_stream, list_sources
-from mmbpe.corpus.planning import planner
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.planning.planner import Allowance, AnyCharacter, pieces_of
-from mmbpe.corpus.planning.streams import TEXTS, Spooler
-from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.reading import reading as layout
-from mmbpe.corpus.reading.claims import ARROW_BYTES, ARROW_PRIVATE_BYTES, ORDINARY_BYTES
-from mmbpe.corpus.reading.recipe import recipe_for
-from mmbpe.corpus.remote.addresses import protocol_of, shown
-from mmbpe.corpus.source import Source
-from mmbpe.corpus.statistics import ReadStatistics, counted_from_start
-from mmbpe.errors import UsageError, warn
+from mmbpe.corpus import plan
+from mmbpe.corpus.account import Account, counted_from_start
+from mmbpe.corpus.cutting import AnyCharacter, CutFinder
+from mmbpe.corpus.formats import format as contract
+from mmbpe.corpus.formats.registry import FORMATS
+from mmbpe.corpus.listing import Listing, is_stream
+from mmbpe.corpus.memory import ARROW_PRIVATE_BYTES, ORDINARY_BYTES
+from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.piece import Piece
+from mmbpe.corpus.plan import Allowance, pieces_of
+from mmbpe.corpus.recipe import Recipe, asked_for, recipe_for
+from mmbpe.corpus.sources.remote.addresses import protocol_of, shown
+from mmbpe.corpus.sources.source import Source, in_turn
+from mmbpe.corpus.spool import Spooler
+from mmbpe.errors import UsageError
 from mmbpe.runtime.budget import Needs, alone_in_budget
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Hasher, json_checksum
-from mmbpe.runtime.replay import Replay
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
 _LISTING_BYTES = 8 * MIB
 _ARROW_MODULES = ("mmbpe.corpus.formats.parquet", "pyarrow.parquet")  # ours picks the allocator
 _FILES_SAMPLED = 32  # and then each whose number is a power of two, since every shard reads them
-_FILES_PLANNED_AHEAD = 3
+_FILES_PLANNED_AT_ONCE = 4
 _DEFAULT_RUN = RunOptions()
 _NO_NEEDS = Needs(driver=0, tables=0)
 
@@ -62,28 +61,37 @@ class Corpus:
         ignore: Sequence[Path] = (),
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """`ignore` names the job's own output folders, which may lie among the inputs."""
-        names = _names_of(inputs)
-        self.inputs = [*map(shown, names)]
-        if texts is not None and (
-            isinstance(texts, str | bytes | Mapping) or not _is_iterable(texts)
-        ):
+        """`ignore` names the job's own outputs, which may lie among the inputs."""
+        self._names = _names_of(inputs)
+        self.inputs = [*map(shown, self._names)]
+        is_iterable = hasattr(texts, "__iter__") or hasattr(texts, "__getitem__")
+        if texts is not None and (isinstance(texts, str | bytes | Mapping) or not is_iterable):
             raise UsageError(
                 f"texts= takes an iterable of strings or rows, not one {type(texts).__name__}. "
                 "Put a single text in a list, and pass one split of a dataset."
             )
         if not self.inputs and texts is None:
             raise UsageError("There is no input. Name a file, a folder or a glob, or pass texts=.")
-        if options.format == "counts" and (options.max_doc_chars or options.max_bytes):
-            raise UsageError("--max-bytes and --max-doc-chars would cut the words of word counts.")
-        self._texts, self._options = texts, options
-        self.passed_over = ReadStatistics()
+        if options.format and not FORMATS[options.format].has_documents:
+            if options.max_doc_chars or options.max_bytes:
+                raise UsageError("--max-bytes and --max-doc-chars would cut the words of counts.")
+            if texts is not None:
+                raise UsageError("texts= takes documents. For word counts, use a file or Trainer.")
+        self._texts, self.options = texts, options
+        self._ignore, self._storage_options = ignore, storage_options
         self.has_pipe = any(map(is_stream, self.inputs))
-        self._has_address = any(map(protocol_of, names))
-        listing = list_sources(names, ignore, self.passed_over, storage_options)
-        # Every input in order, streams too. They are listed once, and nothing is read.
-        self.sources = Replay(self._stamped(chain(listing, [TEXTS] * (texts is not None))))
-        self._stamps: Stamps | None = None
+        self._has_address = any(map(protocol_of, self._names))
+
+    def under(self, options: ReadOptions) -> "Corpus":
+        """The same files, read in another way."""
+        other = Corpus(self._names, None, options)
+        other.sources = self.sources
+        return other
+
+    @cached_property
+    def sources(self) -> Listing:
+        """Every input in order, but for `texts`. They are listed once."""
+        return Listing(self._names, self.options, self._ignore, self._storage_options)
 
     @cached_property
     def has_stream(self) -> bool:
@@ -92,30 +100,28 @@ class Corpus:
             return True
         return self._has_address and any(source.is_stream for source in self.sources)
 
-    @property
+    @cached_property
     def stamps(self) -> Stamps:
-        if self._stamps is None:
-            deque(self.sources, maxlen=0)
-        assert self._stamps is not None
-        return self._stamps
-
-    def _stamped(self, sources: Iterable[Source]) -> Iterator[Source]:
         versions, sizes = Hasher(), Hasher()
-        for source in sources:
-            versions.update(marshal.dumps((source.location, source.version, source.is_named), 2))
+        for source in self.sources:
+            about = (source.location, source.version, source.is_named, source.is_document)
+            versions.update(marshal.dumps(about[: 3 + source.is_document], 2))
             sizes.update(b"%d " % source.size)
-            yield source
-        self._stamps = Stamps(versions.hexdigest(), sizes.hexdigest())
+        return Stamps(versions.hexdigest(), sizes.hexdigest())
+
+    @cached_property
+    def formats(self) -> set[str]:
+        named = {recipe_for(source, self.options).parsing.format for source in self.sources}
+        return named | ({"texts"} if self._texts is not None else set())
 
     def survey(self, run: RunOptions = _DEFAULT_RUN, own_needs: Needs = _NO_NEEDS) -> Survey:
         """Refuses a budget that is too small. With a limit, this reads as far as that reaches."""
-        options = self._options
+        options = self.options
         names = Hasher(json_checksum({**options.to_json(), "shard": None}).encode())
         files = size = clients = 0
         driver_reads = self.has_stream or self._is_limited
-        planning_memory = _LISTING_BYTES + ORDINARY_BYTES * driver_reads
-        needs_arrow = plans_with_arrow = False
-        formats: set[str] = set()
+        library = max((FORMATS[name].memory for name in self.formats), default=0)
+        plans_with_library = bool(library and driver_reads)
         for source in self.sources:
             files, size = files + 1, size + source.size
             clients = max(clients, source.memory) if self._has_address else 0
@@ -124,25 +130,18 @@ class Corpus:
                 names.update(b"%b\0%d\0" % (name, source.size))
                 if files <= _FILES_SAMPLED or files.bit_count() == 1:
                     names.update(source.sample())
-            format = (
-                "texts"
-                if source.is_stream and source == TEXTS
-                else recipe_for(source, options).format
-            )
-            formats.add(format)
-            if format in ("parquet", "arrow"):
-                needs_arrow = True
-                plans_with_arrow |= driver_reads or source.size > layout.PIECE_BYTES
-        self._warn_of_idle_options(formats)
-        planning_memory += ARROW_PRIVATE_BYTES * plans_with_arrow
+            if library and source.size > contract.PIECE_BYTES:
+                plans_with_library |= FORMATS[self._recipe(source).parsing.format].memory > 0
+        planning = _LISTING_BYTES + ORDINARY_BYTES * driver_reads
         needs = replace(
             own_needs,
-            driver=own_needs.driver + planning_memory + clients,
+            driver=own_needs.driver + planning + ARROW_PRIVATE_BYTES * plans_with_library + clients,
             copied=own_needs.copied + clients,
-            reserve=ORDINARY_BYTES + ARROW_BYTES * needs_arrow + clients,
-            imports=_ARROW_MODULES * plans_with_arrow,
-            reason="for reading Parquet or Arrow" if needs_arrow else "",
+            reserve=ORDINARY_BYTES + library + clients,
+            imports=_ARROW_MODULES * plans_with_library,
+            reason="for reading Parquet or Arrow" if library else "",
         )
+        files += self._texts is not None
         with alone_in_budget(run, needs):
             if self.has_stream:
                 return Survey(files=files, bytes=None, needs=needs, identity=names.hexdigest())
@@ -154,52 +153,44 @@ class Corpus:
 
         With no `scratch`, they are left out.
         """
-        options = self._options
-        if options.sample or options.max_doc_chars:
-            cutter = None
+        cutter = self._if_cuts_are_harmless(cutter)
         if self.has_stream and scratch is not None:
             return self._pieces_with_streams(cutter, scratch)
         return self._pieces_of_files(cutter)
 
-    def report(self, statistics: ReadStatistics) -> None:
-        """Log the columns chosen and the files passed over, and warn of what was lost."""
-        whole = ReadStatistics()
-        whole.add(self.passed_over)
-        whole.add(statistics)
+    def account_with(self, read: Account, files_begun: int | None = None) -> Account:
+        """`read`, with the files that were passed over. The pieces came from `files_begun`."""
+        whole = Account()
+        whole.add(read)
+        whole.add(self.sources.account)
+        if files_begun is not None and (self._is_limited or self.options.shard):
+            unread = sum(1 for _ in self._files()) - files_begun
+            reason = "of other shards" if self.options.shard else "past the limit"
+            whole.add({"passed_over": unread, "file_reasons": {reason: unread} if unread else {}})
         inside = {record.location for record in whole.bad_records if record.start}
         for source in self.sources if inside else ():
             if source.location in inside:
-                own = [bad for bad in whole.bad_records if bad.location == source.location]
-                others = {*whole.bad_records} - {*own}
-                whole.bad_records = sorted([*others, *counted_from_start(own, source)])
-        whole.report()
+                whole.bad_records = sorted(counted_from_start(whole.bad_records, source))
+        return whole
 
-    def _warn_of_idle_options(self, formats: set[str]) -> None:
-        if not formats or formats & {"texts", "tar"}:  # which may hold anything
-            return
-        inputs = self.inputs[0] if len(self.inputs) == 1 else "these inputs"
-        read_as = f"on {inputs}, read as {' and '.join(sorted(formats))}"
-        if self._options.columns and formats <= {"text", "counts"}:
-            warn(f"--column has no effect {read_as}. If there are columns, give --format.")
-        if self._options.records and formats <= {"text", "csv", "counts"}:
-            warn(f"--records has no effect {read_as}. If it is JSON, give --format.")
-        if self._options.describes_csv and "csv" not in formats:
-            warn(f"The options for CSV have no effect {read_as}. If it is CSV, give --format.")
-        if self._options.lines and "text" not in formats:
-            warn(f"--lines has no effect {read_as}. It applies to --format text only.")
+    def _recipe(self, source: Source) -> Recipe:
+        return recipe_for(source, self.options)
+
+    def _if_cuts_are_harmless(self, cutter: CutFinder | None) -> CutFinder | None:
+        """A step that goes by a document's text must see its start."""
+        return cutter if all(step.columns for step in asked_for(self.options).steps) else None
 
     @property
     def _is_limited(self) -> bool:
-        return bool(self._options.max_docs or self._options.max_bytes)
+        return bool(self.options.max_docs or self.options.max_bytes)
 
     @cached_property
     def _end(self) -> tuple[int, Piece] | None:
         """Where a limit is reached: how many files come before, and the last piece."""
-        options = self._options
-        allowance = Allowance(options.max_docs, options.byte_limit)
-        cutter = None if options.sample or options.max_doc_chars else AnyCharacter()
+        allowance = Allowance(self.options.max_docs, self.options.byte_limit)
+        cutter = self._if_cuts_are_harmless(AnyCharacter())
         for index, source in enumerate(self._files() if self._is_limited else ()):
-            for piece in pieces_of(source, options, cutter):
+            for piece in pieces_of(source, self._recipe(source), cutter):
                 piece = allowance.spend(piece)
                 if allowance.is_spent:
                     return index, piece
@@ -220,31 +211,35 @@ class Corpus:
         return sum(last.end if last else source.size for source, last in self._files_taken())
 
     def _share_of(self, total: int) -> tuple[int, int]:
-        index, shares = self._options.share or (0, 1)
+        index, shares = self.options.share or (0, 1)
         return -(-total * index // shares), -(-total * (index + 1) // shares)
 
-    def _pieces_of_files(self, cutter: CutFinder | None) -> Iterator[Piece]:
-        share = self._options.share
+    def _files_in_share(self) -> Iterator[tuple[Source, Piece | None, tuple[int, int] | None]]:
+        """With a shard, each has the share's bounds, counted from the file's start."""
+        share = self.options.share
         low, high = self._share_of(self._total_bytes() if share else 0)
-        coming = (
-            islice(self._files(), _FILES_PLANNED_AHEAD, None) if self._has_address else iter(())
-        )
         for source, last in self._files_taken():
             size = last.end if last else source.size
-            if (later := next(coming, None)) and (share is None or low <= 0 < high):
-                planner.fetch_for_planning(later, self._options)
-            pieces = pieces_of(source, self._options, cutter)
-            if last is not None:
-                pieces = planner.up_to(last, pieces)
             if share is None or (size == 0 and share[0] == 0):
-                yield from planner.numbered(pieces)
+                yield source, last, None
             elif max(low, 0) < min(high, size):
-                yield from planner.numbered(planner.within(pieces, low, high))
+                yield source, last, (low, high)
             low, high = low - size, high - size
+
+    def _pieces_of_files(self, cutter: CutFinder | None) -> Iterator[Piece]:
+        for source, last, bounds in in_turn(
+            self._files_in_share(),
+            lambda file: file[0],
+            lambda file: plan.planning_reads(file[0], self._recipe(file[0])),
+            _FILES_PLANNED_AT_ONCE,
+        ):
+            pieces = pieces_of(source, self._recipe(source), cutter)
+            pieces = pieces if last is None else plan.up_to(last, pieces)
+            yield from plan.indexed(plan.within(pieces, *bounds) if bounds else pieces)
 
     def _pieces_with_streams(self, cutter: CutFinder | None, scratch: Path) -> Iterator[Piece]:
         """With no total to divide, the shards take turns: at a file, or at a part of a stream."""
-        options = self._options
+        options = self.options
         index, shares = options.share or (0, 1)
         allowance = Allowance(options.max_docs, options.byte_limit)
         spooler = Spooler(scratch, options, cutter)
@@ -253,26 +248,39 @@ class Corpus:
             while not allowance.is_spent and (piece := next(pieces, None)):
                 yield allowance.spend(piece) if self._is_limited else piece
 
-        turn = -1
-        for source in self.sources:
-            if not source.is_stream:
-                pieces = planner.numbered(allowed(pieces_of(source, options, cutter)))
-            elif source == TEXTS and self._texts is not None:
-                pieces = allowed(spooler.texts(self._texts))
-            else:
-                pieces = allowed(spooler.pipe(source))
-            for piece in pieces:
-                turn += piece.index == 0 and not piece.recipe.continued
-                if turn % shares == index:
-                    yield piece
+        def all_pieces() -> Iterator[Piece]:
+            for source in self.sources:
+                if allowance.is_spent:
+                    return
+                if source.is_stream:
+                    yield from allowed(spooler.pipe(source))
                 else:
-                    piece.source.discard()
-            if allowance.is_spent:
-                return
+                    yield from plan.indexed(
+                        allowed(pieces_of(source, self._recipe(source), cutter))
+                    )
+            if self._texts is not None:
+                yield from allowed(spooler.texts(self._texts))
+
+        turn = -1
+        for piece in all_pieces():
+            turn += piece.index == 0 and not piece.recipe.position.continued
+            if turn % shares == index:
+                yield piece
+            else:
+                piece.source.discard()
 
 
-def _is_iterable(value: object) -> bool:
-    return hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+def refuse_idle_options(corpora: Sequence[Corpus]) -> None:
+    """An option must apply to some input of a job."""
+    options, formats = corpora[0].options, {name for each in corpora for name in each.formats}
+    options.refuse_idle(formats)
+    for split in (
+        () if any("split" in FORMATS[name].options for name in formats) else options.splits
+    ):
+        if split != "all" and all(corpus.sources.lacks_split(split) for corpus in corpora):
+            raise UsageError(
+                f"No input has a split {split}. `mmbpe peek` shows a dataset's splits."
+            )
 
 
 def _names_of(inputs: StrPath | Iterable[StrPath] | None) -> list[str]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mmbpe.corpus.corpus import Corpus, Survey
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.audit import Audit
+from mmbpe.corpus.corpus import Corpus, Survey, refuse_idle_options
+from mmbpe.corpus.plan import group_pieces
 from mmbpe.errors import Error, warn
 from mmbpe.evaluation.measure import (
     SAMPLES,
@@ -18,7 +19,6 @@ from mmbpe.evaluation.measure import (
 )
 from mmbpe.evaluation.reach import unreachable_ids
 from mmbpe.evaluation.scores import ALL_INPUTS, Candidate, Evaluation, Score, TextSize, TokenUse
-from mmbpe.jobs.grouping import group_pieces
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.pool.start import start_workers
 from mmbpe.runtime.progress import BYTES, show_progress
@@ -56,6 +56,8 @@ def evaluate(
     tokenizers = [candidate.tokenizer for candidate in candidates]
     counts = sum(8 * tokenizer.vocab_size for tokenizer in tokenizers) * (len(corpora) + 2)
     own = Needs(driver=standing_memory(tokenizers) + counts, tables=least_table_memory(tokenizers))
+    refuse_idle_options([corpus for _, corpus in corpora])
+    audits = [Audit(corpus.options.on_error) for _, corpus in corpora]
     surveys = [corpus.survey(run, own) for _, corpus in corpora]
     sizes = [survey.bytes for survey in surveys]
     size = None if None in sizes else sum(filter(None, sizes))
@@ -78,14 +80,16 @@ def evaluate(
             if measures.samples:
                 found = task.number, measures.samples
                 first_samples[task.input] = min(first_samples.get(task.input, found), found)
-            for piece in task.pieces:
+            for piece, account in zip(task.pieces, measures.accounts, strict=True):
+                audits[task.input].enter(piece, account)
                 piece.source.discard()
 
     total = _nothing(candidates)
-    for (_, corpus), measures in zip(corpora, sums, strict=True):
-        if measures.statistics.columns == total.statistics.columns:  # which has been said
-            measures.statistics.columns = []
-        corpus.report(measures.statistics)
+    said: list[str] = []
+    for (_, corpus), measures, audit, survey in zip(corpora, sums, audits, surveys, strict=True):
+        read = corpus.account_with(audit.close(survey.bytes))
+        replace(read, columns=[] if read.columns == said else read.columns).report()
+        said = read.columns
         _add(total, measures)
     if not total.text.bytes:
         raise Error("The inputs hold no text. Check the paths and the reading options.")
@@ -125,11 +129,10 @@ def _tasks(
 
 def _nothing(candidates: Sequence[Candidate]) -> Measures:
     uses = [TokenUse.none(candidate.tokenizer.vocab_size) for candidate in candidates]
-    return Measures(TextSize(), [], ReadStatistics(), uses)
+    return Measures(TextSize(), [], [], uses)
 
 
 def _add(total: Measures, more: Measures) -> None:
     total.text.add(more.text)
-    total.statistics.add(more.statistics)
     for use, other in zip(total.uses, more.uses, strict=True):
         use.add(other)

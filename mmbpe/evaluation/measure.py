@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmbpe.corpus.batch import Batch, documents_of, size_of
-from mmbpe.corpus.planning.piece import Piece, fetched_ahead
-from mmbpe.corpus.planning.planner import AnyCharacter
-from mmbpe.corpus.reading.sizing import evened
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.batch import COUNT, Batch
+from mmbpe.corpus.cutting import AnyCharacter, safely_cut
+from mmbpe.corpus.memory import MemoryClaims
+from mmbpe.corpus.piece import Piece, PieceReader
 from mmbpe.evaluation.scores import TextSize, TokenUse
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.normalizers import class_mask, code_points
 from mmbpe.runtime import budget
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
+from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
 from mmbpe.tokenizer.token_bounds import cutter_of
@@ -39,7 +39,7 @@ class EvalTask(NamedTuple):
 class Measures(NamedTuple):
     text: TextSize
     samples: list[str]
-    statistics: ReadStatistics
+    accounts: list[Json]  # by piece
     uses: list[TokenUse]  # by tokenizer
 
 
@@ -65,19 +65,18 @@ class Measure:
         if not self._meters or cache_bytes < self._meters[0].cache_bytes:
             self._meters.clear()  # the old ones go before the new ones come
             self._meters += [_TokenMeter(tokenizer, cache_bytes) for tokenizer in self.tokenizers]
-        text, statistics = _TextMeter(), ReadStatistics()
+        text, read = _TextMeter(), PieceReader(task.pieces, AnyCharacter())
         uses = [TokenUse.none(tokenizer.vocab_size) for tokenizer in self.tokenizers]
-        for piece in fetched_ahead(task.pieces):
-            batches = map(text.add, piece.read(AnyCharacter(), statistics))
-            for number, batch in _cut_for_each([m.cutter for m in self._meters], batches, piece):
-                self._meters[number].add(batch, uses[number])
-        return Measures(text.size, text.samples, statistics, uses)
+        cutters, name = [meter.cutter for meter in self._meters], task.pieces[0].source.name
+        for number, batch in _cut_for_each(cutters, map(text.add, read), name):
+            self._meters[number].add(batch, uses[number])
+        return Measures(text.size, text.samples, read.accounts, uses)
 
 
 def _cut_for_each(
-    cutters: list[Cutter], batches: Iterator[Batch], piece: Piece
+    cutters: list[Cutter], batches: Iterator[Batch], name: str
 ) -> Iterator[tuple[int, Batch]]:
-    """A piece is read once, though where a long document may be cut differs by the rules."""
+    """The text is read once, though where a long document may be cut differs by the rules."""
     queues: list[deque[Batch]] = [deque() for _ in cutters]
 
     def drawn(own: deque[Batch]) -> Iterator[Batch]:
@@ -87,7 +86,8 @@ def _cut_for_each(
             yield own.popleft()
 
     live = {
-        k: evened(drawn(queues[k]), cutter, piece.reading()) for k, cutter in enumerate(cutters)
+        k: safely_cut(drawn(queues[k]), cutter, name, MemoryClaims())
+        for k, cutter in enumerate(cutters)
     }
     while live:
         furthest_behind = max(live, key=lambda number: len(queues[number]))
@@ -99,7 +99,7 @@ def _cut_for_each(
 
 def _weights(batch: Batch) -> Int64s:
     """How often each document counts: once, unless it is a word with a count."""
-    return np.ones(size_of(batch), np.int64) if batch.counts is None else batch.counts
+    return batch.columns.get(COUNT, np.ones(batch.size, np.int64))
 
 
 class _TextMeter:
@@ -125,7 +125,7 @@ class _TextMeter:
         self.size.bytes += int(np.diff(batch.offsets) @ weights)
         self.size.characters += int(np.diff(offsets) @ weights)
         self.size.words += int(self._words(in_word, offsets, batch.continued) @ weights)
-        for index, document in enumerate(documents_of(batch)):
+        for index, document in enumerate(batch.documents()):
             if len(self.samples) == SAMPLES:
                 break
             if document.strip() and (index or not batch.continued):
@@ -166,7 +166,7 @@ class _TokenMeter:
 
     def _changed_documents(self, batch: Batch, ids: Int32s, offsets: Int32s) -> list[bool]:
         numbers, decode = ids.tolist(), self._decoder.decode
-        spans = zip(pairwise(offsets.tolist()), documents_of(batch), strict=True)
+        spans = zip(pairwise(offsets.tolist()), batch.documents(), strict=True)
         return [
             document != decode(numbers[start:end], is_start=index > 0 or not batch.continued)
             for index, ((start, end), document) in enumerate(spans)

@@ -18,7 +18,7 @@ from lmdb import Transaction
 from mmbpe.jobs.database import Database, Row
 from mmbpe.jobs.salvage import salvage
 from mmbpe.runtime.files import delete, explained_os_errors, move, sync_folder
-from mmbpe.runtime.integrity import Format, file_checksum
+from mmbpe.runtime.integrity import StoredFormat, file_checksum
 
 _SUM = b"#"
 _CHECKSUM_BYTES = 8
@@ -81,7 +81,7 @@ def write_seal(path: Path) -> None:
         seal_of(path).write_text(file_checksum(path), encoding="ascii")
 
 
-def make_sound(path: Path, kind: Format) -> None:
+def make_sound(path: Path, kind: StoredFormat) -> None:
     """Leave at `path` a file that is safe to open and holds all its rows, or raise `Damaged`."""
     copy = copy_of(path)
     with explained_os_errors(path):
@@ -96,7 +96,7 @@ def make_sound(path: Path, kind: Format) -> None:
         sync_folder(path.parent)
 
 
-def verify_rows(path: Path, kind: Format) -> None:
+def verify_rows(path: Path, kind: StoredFormat) -> None:
     """Raise `Damaged` if the file is not as a job left it. Nothing beside it is written."""
     with explained_os_errors(path):
         if not path.is_file():
@@ -108,7 +108,7 @@ def verify_rows(path: Path, kind: Format) -> None:
             raise kind.damaged(path, f"its checksum is not that in {seal_of(path).name}")
 
 
-def _copy_checked(path: Path, copy: Path, kind: Format) -> None:
+def _copy_checked(path: Path, copy: Path, kind: StoredFormat) -> None:
     salvage(path, copy, kind)
     with CheckedRows(copy, kind) as rows:
         if rows.adds_up():

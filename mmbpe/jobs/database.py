@@ -16,7 +16,7 @@ import psutil
 from mmbpe.errors import Error
 from mmbpe.jobs.lmdb_files import close_written, is_disk_full, used_bytes
 from mmbpe.runtime.files import disk_full, explained_os_errors
-from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.integrity import StoredFormat
 from mmbpe.runtime.pool.forks import not_inherited
 from mmbpe.runtime.sizes import MIB
 
@@ -63,7 +63,7 @@ class _Growth:
 class Database:
     """An ordered map from short byte strings to byte strings, in the one file `path`."""
 
-    def __init__(self, path: Path, kind: Format, *, writable: bool = False) -> None:
+    def __init__(self, path: Path, kind: StoredFormat, *, writable: bool = False) -> None:
         """A writable database is created if need be. `kind` words the error for a damaged one."""
         self.path, self._kind = path, kind
         self._growth = _Growth()

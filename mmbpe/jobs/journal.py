@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_digest
 
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.reading.recipe import Recipe, recipe_json
-from mmbpe.corpus.source import Source
+from mmbpe.corpus.piece import Piece
+from mmbpe.corpus.recipe import Recipe, recipe_json
+from mmbpe.corpus.sources.source import Source
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.checked_rows import CheckedRows, copy_of, make_sound, packed, seal_of, write_seal
 from mmbpe.jobs.database import Change, Row
 from mmbpe.runtime.files import delete
-from mmbpe.runtime.integrity import Damaged, Format, Json, checksum
+from mmbpe.runtime.integrity import Damaged, Json, StoredFormat, checksum
 
 _PIECE, _CONTENT, _HASHED, _TASK, _NOTE, _UNINDEXED = b"p", b"c", b"h", b"t", b"n", b"u"
 _LOCATION_BYTES = 300  # of a key, so that a folder's rows lie together; a hash stands for the rest
@@ -74,7 +74,7 @@ def rows_of(entries: list[Entry]) -> list[Change]:
     """What to commit for some entries.
 
     Rows by content lie scattered and cost more than all else. So only the need for them is noted,
-    for a job that looks for twins, which many journals never meet.
+    for a job that looks for duplicates, which many journals never meet.
     """
     rows = [packed(entry.key, entry) for entry in entries]
     unindexed = packed(_UNINDEXED + os.urandom(8), [key.decode("latin-1") for key, _ in rows])
@@ -96,7 +96,7 @@ class Journal:
     def __init__(
         self,
         folder: Path,
-        kind: Format,
+        kind: StoredFormat,
         lock: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         """With a `lock`, several jobs may share it."""
@@ -215,12 +215,12 @@ class Journal:
         return digest if version == list(piece.source.version) else None
 
     def has_seen_the_like_of(self, piece: Piece) -> bool:
-        """Whether a piece of this size and recipe was done. If not, hashing it can find no twin."""
+        """Whether a piece of this size and recipe was done. If not, it has no duplicate."""
         self._index_contents()
         shape = _content_key(piece.end - piece.start, recipe_checksum(piece.recipe))
         return any(self._rows.items(shape))
 
-    def twins(
+    def duplicates(
         self, piece: Piece, digest: str, *, inode: int | None = None, after: bytes | None = None
     ) -> Iterator[tuple[bytes, Entry]]:
         """The entries with this digest, each with a key to go on `after`."""

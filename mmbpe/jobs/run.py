@@ -10,16 +10,18 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from mmbpe.corpus.batch import CutFinder
+from mmbpe.corpus.audit import Audit
 from mmbpe.corpus.corpus import Corpus, Survey
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.jobs.grouping import BYTES_TO_OPEN, group_pieces
+from mmbpe.corpus.cutting import CutFinder
+from mmbpe.corpus.piece import Piece
+from mmbpe.corpus.plan import BYTES_TO_OPEN, group_pieces
 from mmbpe.jobs.journal import Journal
 from mmbpe.jobs.relay import is_worth_relaying, relayed
-from mmbpe.jobs.work import Done, Work, hash_pieces
+from mmbpe.jobs.work import Done, Work
 from mmbpe.runtime import progress
-from mmbpe.runtime.integrity import Hasher
+from mmbpe.runtime.integrity import Hasher, Json
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.pool.start import start_workers
 from mmbpe.runtime.replay import Replay
@@ -29,6 +31,7 @@ from mmbpe.runtime.run_options import RunOptions
 class Policy(ABC):
     """What a job makes of the journal."""
 
+    audit: Audit
     label: str  # of its progress
     wave_share = 0.5  # see `group_pieces`
     least_workers_planned = 1
@@ -41,10 +44,10 @@ class Policy(ABC):
     def accept(self, pieces: list[Piece], done: Done) -> None:
         """Move a task's file to where it belongs. This comes before its commit."""
 
-
-def skip(piece: Piece) -> None:
-    progress.advance(piece.size)
-    piece.source.discard()
+    def skip(self, piece: Piece, account: Json | None) -> None:
+        self.audit.enter(piece, account)
+        progress.advance(piece.size)
+        piece.source.discard()
 
 
 def in_chunks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -61,7 +64,7 @@ class Job:
     total_bytes: int | None
     shows_progress: bool
 
-    def hash_likely_twins(self, *, everything: bool = False) -> None:
+    def hash_likely_duplicates(self, *, everything: bool = False) -> None:
         """Find the digests of the pieces that may be done under another name or version.
 
         Any other piece is new for certain, and is hashed as its worker reads it.
@@ -81,11 +84,11 @@ class Job:
                 yield from wanted
 
         with self.progress("Hashing"):
-            for pieces, digests in self.pool.map(hash_pieces, in_chunks(unknown())):
+            for pieces, digests in self.pool.map(_hash_pieces, in_chunks(unknown())):
                 with journal.opened():
                     journal.record_digests(zip(pieces, digests, strict=True))
 
-    def run(self, work: Work, policy: Policy, bytes_left: int | None) -> None:
+    def run(self, work: Work[Any], policy: Policy, bytes_left: int | None) -> None:
         workers = max(self.pool.shares.workers, policy.least_workers_planned)
         accepted: list[Done] = []
 
@@ -98,6 +101,8 @@ class Job:
         with self.progress(policy.label):
             try:
                 for pieces, done in self._done(work, policy, workers, bytes_left):
+                    for piece, account in zip(pieces, done.accounts, strict=False):
+                        policy.audit.enter(piece, account)
                     policy.accept(pieces, done)
                     accepted.append(done)
                     if done.failure:
@@ -119,7 +124,7 @@ class Job:
         return self.total_bytes is not None
 
     def _done(
-        self, work: Work, policy: Policy, workers: int, bytes_left: int | None
+        self, work: Work[Any], policy: Policy, workers: int, bytes_left: int | None
     ) -> Iterator[tuple[list[Piece], Done]]:
         pool = self.pool
         large: list[Piece] = []
@@ -177,7 +182,13 @@ def _with_streams_named(pieces: Iterable[Piece]) -> Iterator[Piece]:
     so_far = Hasher()
     for piece in pieces:
         if piece.source.is_stream:
-            so_far.update((digest := piece.digest()).encode())
+            so_far.update(piece.digest().encode())
             source = replace(piece.source, location=f"stream {so_far.hexdigest()}")
-            piece = replace(piece, source=source, stream_digest=digest)
+            piece = replace(piece, source=source)
         yield piece
+
+
+def _hash_pieces(pieces: list[Piece]) -> list[str]:
+    digests = [piece.digest() for piece in pieces]
+    progress.advance(sum(piece.size for piece in pieces))
+    return digests

@@ -12,13 +12,13 @@ from pathlib import Path
 from mmbpe.errors import Error
 from mmbpe.jobs.database import Database
 from mmbpe.runtime.files import delete
-from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.integrity import StoredFormat
 from mmbpe.runtime.pool.processes import python_command
 
 _CANNOT_WRITE = 3
 
 
-def salvage(path: Path, copy: Path, kind: Format) -> None:
+def salvage(path: Path, copy: Path, kind: StoredFormat) -> None:
     path.open("rb").close()  # a file that may not be read is not damaged
     delete(copy)
     done = subprocess.run(
@@ -37,7 +37,7 @@ def salvage(path: Path, copy: Path, kind: Format) -> None:
 def copy_rows() -> None:
     """The process's main. Whatever reading does to it, other than succeed, means damage."""
     path, copy = (Path(os.fsdecode(name)) for name in sys.stdin.buffer.read().split(b"\0"))
-    kind = Format("database", 0, "")
+    kind = StoredFormat("database", 0, "")
     try:
         with Database(copy, kind, writable=True) as new, Database(path, kind) as old:
             new.write([row] for row in old.items(b""))

@@ -8,8 +8,8 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of
+from mmbpe.corpus.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.errors import Error, UsageError
-from mmbpe.jobs.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.loader.order import integer_weights
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import json_checksum

@@ -12,6 +12,7 @@ from mmbpe.runtime.sizes import MIB, counted, format_size, parse_size, size_opti
 
 # What a process takes before any work: Python, numpy, the kernels and the allocator's slack.
 PROCESS_BYTES = 40 * MIB
+SO_FAR = "That is for the input so far: a longer record or word further on would need more."
 _SHARE_OF_AVAILABLE = 0.75
 
 
@@ -56,25 +57,6 @@ class PastLimit(Error):
     """Input that no budget would do for."""
 
 
-@dataclass
-class Unmet:
-    """What a task needed and did not get, while a refused job looks for its whole need."""
-
-    size: int = 0
-    reason: str = ""
-    unread: bool = False  # some input could not even be looked at, so it may need more
-
-    def add(self, size: int, reason: str, *, unread: bool = False) -> None:
-        self.size, self.reason = max((self.size, self.reason), (size, reason))
-        self.unread |= unread
-
-
-UNREAD_NOTE = (
-    " That is for what could be read within this budget: a long record or word in the rest would "
-    "need more."
-)
-
-_unmet: ContextVar[Unmet | None] = ContextVar("unmet", default=None)
 _shares: ContextVar[Shares | None] = ContextVar("shares", default=None)
 
 
@@ -86,24 +68,6 @@ def within(shares: Shares) -> Iterator[None]:
         yield
     finally:
         _shares.reset(token)
-
-
-@contextmanager
-def measuring() -> Iterator[Unmet]:
-    """Inside the block, readers pass over what they cannot hold, and note its need.
-
-    So if the `Unmet` has a size afterwards, the block's result is incomplete and must be dropped.
-    """
-    token = _unmet.set(unmet := Unmet())
-    try:
-        yield unmet
-    finally:
-        _unmet.reset(token)
-
-
-def unmet_needs() -> Unmet | None:
-    """The notes of the `measuring` block around the caller, if there is one."""
-    return _unmet.get()
 
 
 def claim(size: int, reason: str) -> None:
@@ -126,22 +90,17 @@ def table_memory() -> int:
 @contextmanager
 def alone_in_budget(options: RunOptions, needs: Needs) -> Iterator[None]:
     """For work in the driver before any worker starts: `claim` may take all that `needs` leaves."""
-    reserve = largest_reserve(options, needs)
+    reserve = budget_of(options) - PROCESS_BYTES - (needs.total - needs.reserve)
+    if reserve < needs.reserve:
+        raise too_small(options, needs)
     try:
-        if reserve < needs.reserve:
-            raise Shortfall(needs.reserve, needs.reason)
         with within(Shares(1, needs.driver, needs.tables, reserve)):
             yield
     except Shortfall as shortfall:
-        raise Error(f"{too_small(options, raised_by(shortfall, needs))}{UNREAD_NOTE}") from None
+        raise Error(f"{too_small(options, raised_by(shortfall, needs))} {SO_FAR}") from None
 
 
-def largest_reserve(options: RunOptions, needs: Needs) -> int:
-    """That of a lone worker with the least tables."""
-    return budget_of(options) - PROCESS_BYTES - (needs.total - needs.reserve)
-
-
-def raised_by(shortfall: Shortfall | Unmet, needs: Needs) -> Needs:
+def raised_by(shortfall: Shortfall, needs: Needs) -> Needs:
     if shortfall.size < needs.reserve:
         return needs
     return replace(needs, reserve=shortfall.size, reason=shortfall.reason)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import xxhash
 
@@ -51,7 +51,7 @@ class Damaged(Error):
 
 
 @dataclass(frozen=True)
-class Format:
+class StoredFormat:
     """A kind of thing that mmbpe stores, and the JSON record that describes one."""
 
     name: str
@@ -122,3 +122,18 @@ def faults_of(checks: Iterable[Callable[[], object]]) -> list[Error]:
         except Error as fault:
             faults.append(fault)
     return faults
+
+
+class OutputFile:
+    """Takes the checksum of what is written, on the way."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.size = file, 0
+        self._hasher = Hasher()
+
+    def write(self, data: Any) -> None:
+        self._hasher.update(data)
+        self.size += self.file.write(data)
+
+    def checksum(self) -> str:
+        return self._hasher.hexdigest()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from mmbpe.corpus.account import Account
 from mmbpe.errors import Error
 from mmbpe.jobs import JOURNAL
 from mmbpe.pretokenize.rules import SplitRules
@@ -20,7 +21,7 @@ class Contents:
     rules: SplitRules
     settings: Json
     shard_of: str | None
-    read: Json  # the `ReadStatistics` of all its inputs
+    read: Account  # of all its inputs, with the files that the latest ingest passed over
     inputs: Json
     database: Json | None  # the size and checksum of the word index, which version 1 has not
     ledger: Json | None  # those of what it has in that place
@@ -45,12 +46,13 @@ class Contents:
                 f"{folder} is not finished: an ingest is still running or was stopped. "
                 "Wait for it, or run `mmbpe ingest` again, with any bad file mended or left out."
             )
+        (read := Account.from_json(manifest["read"])).add(manifest.get("unread", {}))
         return cls(
             folder=folder.absolute(),
             rules=SplitRules.from_json(manifest["settings"]["rules"]),
             settings=manifest["settings"],
             shard_of=manifest["shard_of"],
-            read=manifest["read"],
+            read=read,
             inputs=manifest["inputs"] | {"files": manifest["inputs"]["files"][:most_files]},
             database=manifest.get("index"),
             ledger=manifest.get("database"),
@@ -61,11 +63,11 @@ class Contents:
     @property
     def totals(self) -> dict[str, int]:
         return {
-            "documents": self.read["documents"],
-            "bytes": self.read["bytes"],
+            "documents": self.read.documents,
+            "bytes": self.read.bytes,
             "words": sum(chunk.words for chunk in self.chunks),
             "distinct_words": sum(chunk.distinct_words for chunk in self.chunks),
-            "skipped": self.read["skipped"],
+            "skipped": self.read.skipped,
         }
 
     def pages(self) -> Iterator[WordList]:

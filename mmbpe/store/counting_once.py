@@ -5,18 +5,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.source import Source
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.audit import Audit
+from mmbpe.corpus.piece import Piece
+from mmbpe.corpus.sources.source import Source
 from mmbpe.errors import Error, warn
 from mmbpe.jobs.journal import Entry, recipe_checksum
-from mmbpe.jobs.run import Policy, skip
+from mmbpe.jobs.run import Policy
 from mmbpe.jobs.work import Done
+from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import counted
 from mmbpe.store.writer import StoreWriter
 
 _MOVES_AT_A_TIME = 1024
-_TWINS_WORTH_A_BOOKMARK = 8
+_COPIES_WORTH_A_BOOKMARK = 8
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +39,13 @@ class CountingOnce(Policy):
     label = "Counting"
     wave_share = 0.8  # each task spills all of its distinct words, so few are the least work
 
-    def __init__(self, writer: StoreWriter) -> None:
-        self._writer, self._journal = writer, writer.journal
+    def __init__(self, writer: StoreWriter, audit: Audit) -> None:
+        self._writer, self._journal, self.audit = writer, writer.journal, audit
+        self._begun: dict[str, list[Json]] = {}  # by location, what a stopped ingest read of it
+        for facts in (output.facts for output in writer.spills.values()):
+            self._begun.setdefault(facts["part_of"], []).append(facts["read"])
         self.has_past = any(self._journal.outputs())
         self.holds_all = False  # of the files, as far as `check_files` has seen
-        self.statistics = ReadStatistics()  # of what this run counts
         self._moves: dict[str, Source] = {}  # by the location that the journal still has
         self._bookmarks: dict[str, tuple[bytes, Entry | None]] = {}
         self._stream_parts_given: set[str] = set()
@@ -96,13 +99,14 @@ class CountingOnce(Policy):
                 else:
                     held = held and self._if_the_same(held, piece)
                 if held and piece.index in held.marks:
-                    skip(piece)
+                    for read in self._begun.pop(location, ()):
+                        self.audit.recall(piece.source, read)
+                    self.skip(piece, None)
                 else:
                     yield piece
 
     def accept(self, pieces: list[Piece], done: Done) -> None:
         self._writer.accept(done.output, done.path)
-        self.statistics.add_brief_json(done.output.facts["read"])
 
     def forget_abandoned(self) -> None:
         """Take out what a stopped ingest began of inputs that were not given again."""
@@ -120,8 +124,8 @@ class CountingOnce(Policy):
             warn(f"Left out what a stopped ingest had read of {name}, which was not given again.")
 
     def report(self) -> None:
-        if self._writer.generation and self.statistics.bytes:
-            added = counted(self.statistics.documents, "document")
+        if self._writer.generation and self.audit.total.bytes:
+            added = counted(self.audit.total.documents, "document")
             log.info("Added %s to what the store held.", added)
         report_held(self._files_held)
         if parts := self._stream_parts_held:
@@ -185,15 +189,17 @@ class CountingOnce(Policy):
             return None
         # Equal files are many, so the search goes on where the last one ended.
         after, original = self._bookmarks.get(digest, (None, None))
-        same_inode = self._journal.twins(first, digest, inode=source.inode) if source.inode else ()
-        candidates = ((None, twin) for _, twin in same_inode)
-        others = self._journal.twins(first, digest, after=after)
-        for number, (key, twin) in enumerate(chain(candidates, others)):
-            is_alike = twin.position == 0 and twin.source_size == source.size
-            if is_alike and twin.location not in self._moves and source.replaces(twin.location):
-                return self._held(twin.location)
-            original = original or (twin if is_alike else None)
-            if key and (after or number >= _TWINS_WORTH_A_BOOKMARK):
+        same_inode = (
+            self._journal.duplicates(first, digest, inode=source.inode) if source.inode else ()
+        )
+        candidates = ((None, other) for _, other in same_inode)
+        others = self._journal.duplicates(first, digest, after=after)
+        for number, (key, other) in enumerate(chain(candidates, others)):
+            is_alike = other.position == 0 and other.source_size == source.size
+            if is_alike and other.location not in self._moves and source.replaces(other.location):
+                return self._held(other.location)
+            original = original or (other if is_alike else None)
+            if key and (after or number >= _COPIES_WORTH_A_BOOKMARK):
                 self._bookmarks[digest] = key, original
         if original is not None:
             self._copies += 1

@@ -4,19 +4,19 @@ import shutil
 import tempfile
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, BinaryIO
 
 import numpy as np
 
-from mmbpe.corpus.batch import BATCH_BYTES, Batch, batch_of, batch_spans, documents_of
+from mmbpe.corpus.batch import BATCH_BYTES, GROUP, PIECE, Batch, batch_of, batch_spans
+from mmbpe.corpus.piece import Piece
 from mmbpe.errors import Error
-from mmbpe.jobs.work import OutputFile, TaskInput
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime.arrays import bounds_of
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.integrity import Json, OutputFile
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.word_counting import CountWords
 from mmbpe.store.word_spills import spill_words
@@ -48,14 +48,14 @@ def refuse_too_many_groups(groups: int, name: str) -> None:
 class CountGroups(CountWords):
     """One table serves all values in turn. Texts wait until their value has the most of them."""
 
-    def count(self, task: TaskInput, file: OutputFile) -> Json:
+    def run(self, batches: Iterable[Batch], pieces: Sequence[Piece], out: OutputFile) -> Json:
         room = min(table_memory() // 2, _MOST_WAITING_BYTES)
         table = WordCounts(room)
         groups: dict[str, _Group] = defaultdict(_Group)
         waiting = 0
         with tempfile.TemporaryFile(dir=self.scratch) as runs:
-            for batch, owners in task:
-                name = task.pieces[owners[0]].source.name
+            for batch in batches:
+                name = pieces[batch.columns[PIECE][0]].source.name
                 waiting += _share_out(batch, groups)
                 refuse_too_many_groups(len(groups), name)
                 # A word that may be past the limit is counted while its file is known.
@@ -64,14 +64,14 @@ class CountGroups(CountWords):
                     waiting -= fullest.waiting_bytes
                     self._count_waiting(fullest, table, runs, name)
             for group in groups.values():
-                self._count_waiting(group, table, runs, task.pieces[-1].source.name)
-            return _write_sections(groups, runs, file)
+                self._count_waiting(group, table, runs, pieces[-1].source.name)
+            return _write_sections(groups, runs, out)
 
-    def join(self, task: TaskInput, file: OutputFile) -> Json:
+    def join(self, parts: Iterable[tuple[BinaryIO, Json]], piece: Piece, out: OutputFile) -> Json:
         """The section of a value is its sections of all the parts, end to end."""
         groups: dict[str, _Group] = defaultdict(_Group)
         with tempfile.TemporaryFile(dir=self.scratch) as runs:
-            for spill, counted in task.parts(self.count):
+            for spill, counted in parts:
                 before = runs.tell()
                 shutil.copyfileobj(spill, runs, MIB)
                 for value, (start, end, word_bytes, documents, size) in counted["groups"].items():
@@ -80,12 +80,12 @@ class CountGroups(CountWords):
                     group.word_bytes += word_bytes
                     group.documents += documents
                     group.bytes += size
-                refuse_too_many_groups(len(groups), task.pieces[0].source.name)
-            return _write_sections(groups, runs, file)
+                refuse_too_many_groups(len(groups), piece.source.name)
+            return _write_sections(groups, runs, out)
 
     def _count_waiting(self, group: _Group, table: WordCounts, runs: IO[bytes], name: str) -> None:
         start, texts = runs.seek(0, 2), group.waiting
-        for first, stop in batch_spans(bounds_of([*map(len, texts)], np.int64), 0, len(texts)):
+        for first, stop in batch_spans(bounds_of([*map(len, texts)], np.int64)):
             group.word_bytes += self.add(batch_of(texts[first:stop]), name, table, runs)
         spill_words(table, runs)
         group.runs.extend((start, runs.tell()))
@@ -94,15 +94,15 @@ class CountGroups(CountWords):
 
 def _share_out(batch: Batch, groups: dict[str, _Group]) -> int:
     """Returns the memory that this adds."""
-    assert batch.groups is not None
-    for value, text in zip(batch.groups.tolist(), documents_of(batch), strict=True):
+    values = batch.columns[GROUP]
+    for value, text in zip(values.tolist(), batch.documents(), strict=True):
         group = groups[value]
         group.waiting.append(text)
         group.waiting_bytes += len(text) + _BYTES_PER_DOCUMENT
         group.documents += 1
         group.bytes += len(text)
-    groups[batch.groups[0]].documents -= batch.continued
-    return len(batch.data) + _BYTES_PER_DOCUMENT * len(batch.groups)
+    groups[values[0]].documents -= batch.continued
+    return len(batch.data) + _BYTES_PER_DOCUMENT * batch.size
 
 
 def _write_sections(groups: dict[str, _Group], runs: IO[bytes], file: OutputFile) -> Json:
@@ -113,7 +113,9 @@ def _write_sections(groups: dict[str, _Group], runs: IO[bytes], file: OutputFile
         for block in _blocks(runs, group.runs):
             file.write(block)
         sections[value] = [start, file.size, group.word_bytes, group.documents, group.bytes]
-    return {"word_bytes": sum(group.word_bytes for group in groups.values()), "groups": sections}
+    word_bytes = sum(group.word_bytes for group in groups.values())
+    documents = sum(group.documents for group in groups.values())
+    return {"word_bytes": word_bytes, "documents": documents, "groups": sections}
 
 
 def _blocks(file: IO[bytes], bounds: Sequence[int]) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.account import Account
 from mmbpe.errors import Error
 from mmbpe.jobs.journal import Journal, Output
 from mmbpe.runtime import progress
@@ -115,14 +115,14 @@ class GroupWriter(StoreWriter):
 
     def _seal_group(self, value: str, old: Json, pool: Pool, scratch: Path) -> Json:
         folder, older = self._root / old["folder"], [Chunk(**chunk) for chunk in old["chunks"]]
-        spills, read = [], ReadStatistics.from_json(old["read"])
+        spills, read = [], Account.from_json(old["read"])
         word_bytes = sum(chunk.word_bytes for chunk in older)
         for output in self.spills.values():
             if section := output.facts["groups"].get(value):
                 start, end, more_word_bytes, documents, size = section
                 spills.append(WordSpill(spill_path(self.folder, output), start, end))
                 word_bytes += more_word_bytes
-                read.add(ReadStatistics(documents=documents, bytes=size))
+                read.add(Account(records=documents, documents=documents, bytes=size))
         if not spills and self._has_index(folder, old):
             return old
         make_folder(folder)

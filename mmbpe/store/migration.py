@@ -15,14 +15,13 @@ from typing import Any
 import xxhash
 import zstandard
 
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.account import Account
 from mmbpe.jobs.database import Change, Database
 from mmbpe.jobs.journal import Entry, Journal, Output, rows_of
 from mmbpe.jobs.salvage import salvage
-from mmbpe.jobs.work import OutputFile
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime.files import delete, move
-from mmbpe.runtime.integrity import Damaged, Json
+from mmbpe.runtime.integrity import Damaged, Json, OutputFile
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.removal import remove_spills
 from mmbpe.store.store_layout import CHUNKS, DATABASE, SEALED, SPILLS, STORE, spill_path
@@ -127,11 +126,11 @@ class _Ledger:
         self._require(file["pieces"] in (None, last[0] + 1))
 
     def _spill(self, units: list[Json], file: Json, generation: int, scratch: Path) -> Output:
-        table, read, word_bytes = WordCounts(_TABLE_BYTES), ReadStatistics(), 0
+        table, read, word_bytes = WordCounts(_TABLE_BYTES), Account(), 0
         with (draft := scratch / "spill").open("wb") as opened:
             spill = OutputFile(opened)
             for unit in units:
-                read.add(ReadStatistics.from_json(unit["read"]))
+                read.add(Account.from_json(unit["read"]))
                 size = 0
                 for block in self._blocks(unit["number"]):
                     try:
@@ -146,7 +145,7 @@ class _Ledger:
         facts = {
             "generation": generation,
             "word_bytes": word_bytes,
-            "read": read.to_brief_json(),
+            "read": read.to_json(),
             "name": file["name"],
             "part_of": file["path"] if file["is_stream"] or file["pieces"] != 1 else None,
         }

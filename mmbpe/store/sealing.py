@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mmbpe.jobs.spill import PARTITION_BITS
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import table_memory
@@ -13,6 +12,7 @@ from mmbpe.runtime.files import attempt_path, explained_os_errors, move, sync_fo
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import MIB
+from mmbpe.runtime.spill import PARTITION_BITS
 from mmbpe.store.chunks import Chunk, words_of_chunks, write_chunk
 from mmbpe.store.frequent_words import FrequentWords
 from mmbpe.store.store_layout import CHUNKS, DATABASE, STORE

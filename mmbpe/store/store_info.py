@@ -18,7 +18,8 @@ def describe_store(path: Path) -> Json:
     return {
         **({} if store.group is None else {"group": store.group}),
         **store.totals,
-        "replaced": store.read["replaced"],
+        **store.read.describe(),
+        "replaced": store.read.replaced,
         "longest_word": max((chunk.longest_word for chunk in store.chunks), default=0),
         "splitting": in_words(store.rules),
         **store.rules.token_lists(),

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.integrity import StoredFormat
 
 if TYPE_CHECKING:
     from mmbpe.jobs.journal import Output
 
-STORE = Format("mmbpe store", 2, "Restore it from a copy, or ingest again with --overwrite.")
+STORE = StoredFormat("mmbpe store", 3, "Restore it from a copy, or ingest again with --overwrite.")
 
 MANIFEST = "manifest.json"
 DATABASE = "words.lmdb"

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mmbpe.errors import Error, UsageError
 from mmbpe.pretokenize.rules import SENTENCEPIECE_START, SplitRules
 from mmbpe.pretokenize.wording import contrasted
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.run_options import RunOptions, strings
+from mmbpe.runtime.sizes import format_size
 from mmbpe.store.contents import read_manifest
 from mmbpe.tokenizer.token_names import BYTE_NAMES, FALLBACK_NAMES
 
@@ -78,12 +79,24 @@ def first_difference(stored: Json, given: Json) -> str | None:
         tokens = [[token.content for token in rules.added_tokens] for rules in (old, new)]
         return f"its special and added tokens are {tokens[0]}, not {tokens[1]}"
     if stored["defaults"] != given["defaults"]:
-        return f"its template gave {stored['defaults']}, not {given['defaults']}"
+        return "its template gave other defaults to `train`"
     for name, value in stored.get("conventions", {}).items():
         if given["conventions"][name] != value:
             return f"its template differed in its {name.replace('_', ' ')}"
     for name in {**stored["reading"], **given["reading"]}:
         was, now = stored["reading"].get(name), given["reading"].get(name)
         if was != now:
-            return f"its --{name.replace('_', '-')} is {was!r}, not {now!r}"
+            option = name.replace("_", "-")
+            return f"its --{option} is {_spelled(name, was)}, not {_spelled(name, now)}"
     return None
+
+
+def _spelled(option: str, value: Any) -> str:
+    """As a user gives it."""
+    if not value or value is True:
+        return "given" if value else "left out"
+    if option == "max_bytes":
+        return format_size(value)
+    if isinstance(value, list):
+        return "/".join(map(str, value)) if option == "shard" else " ".join(map(repr, value))
+    return repr(value)

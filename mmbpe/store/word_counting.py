@@ -1,24 +1,28 @@
 """The work of ingest: one task's text, split into words and counted into a spill."""
 
 import shutil
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
-from mmbpe.corpus.batch import Batch
-from mmbpe.corpus.statistics import ReadStatistics
-from mmbpe.jobs.work import OutputFile, TaskInput, Work
+from mmbpe.corpus.account import Account
+from mmbpe.corpus.audit import unbalanced
+from mmbpe.corpus.batch import COUNT, PIECE, Batch
+from mmbpe.corpus.piece import Piece, PieceReader
+from mmbpe.errors import Error
+from mmbpe.jobs.work import Work
 from mmbpe.kernels.word_counts import WordCounts
+from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.splitter import Splitter, rules_memory
 from mmbpe.runtime.arrays import Int32s, Int64s
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import Sink
-from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.sizes import MIB
-from mmbpe.store.long_words import WordLimitCutter
+from mmbpe.runtime.integrity import Json, OutputFile
+from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.store_layout import MOST_WORD_BYTES
 from mmbpe.store.word_spills import add_or_spill, spill_words
 from mmbpe.store.words import WordList
@@ -26,66 +30,89 @@ from mmbpe.store.words import WordList
 _MOST_TABLE_BYTES = 128 * MIB  # a larger table saves little, and misses the processor's caches
 
 
+class WordLimitCutter(Cutter):
+    """Refuses a word that is past the limit as it passes, since no budget would do for it."""
+
+    def follow_word(self, size: int, window: bytes, name: str) -> int:
+        bounds = self.splitter.split(window, np.array([0, len(window)], np.int32)).bounds
+        if size + int(bounds[:2][-1]) > MOST_WORD_BYTES:
+            raise _too_long(name, window)
+        return size + len(window) if len(bounds) == 2 else 0
+
+
+def _too_long(name: str, word: bytes) -> Error:
+    return Error(
+        f"{name} has a word with {word[:20].decode(errors='ignore')!r} that is longer than the "
+        f"limit of {format_size(MOST_WORD_BYTES)}. Use a --pattern that splits it, or "
+        "--max-doc-chars."
+    )
+
+
+def _check_words(name: str, data: bytes, bounds: Int32s) -> None:
+    if len(data) > MOST_WORD_BYTES and (sizes := np.diff(bounds)).max() > MOST_WORD_BYTES:
+        raise _too_long(name, data[bounds[sizes.argmax()] :])
+
+
 @dataclass
-class CountWords(Work):
-    cutter: WordLimitCutter
+class CountWords(Work[Json]):
+    """A result has the `documents` and the `word_bytes` that were counted."""
+
     splitter: Splitter
     generation: int  # of the chunks that the counts are yet to join
     part_bytes: ClassVar[int] = 24 * MIB
 
-    def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
-        counted = self.join(task, file) if task.is_relayed else self.count(task, file)
-        read = ReadStatistics()
-        for statistics in task.statistics:
-            read.add_brief_json(statistics)
-        first = task.pieces[0]
+    def run(self, batches: Iterable[Batch], pieces: Sequence[Piece], out: OutputFile) -> Json:
+        table = WordCounts(min(table_memory(), _MOST_TABLE_BYTES))
+        word_bytes = documents = 0
+        for batch in batches:
+            word_bytes += self.add(batch, pieces[batch.columns[PIECE][0]].source.name, table, out)
+            documents += batch.size - batch.continued
+        spill_words(table, out)
+        return {"word_bytes": word_bytes, "documents": documents}
+
+    def join(self, parts: Iterable[tuple[BinaryIO, Json]], piece: Piece, out: OutputFile) -> Json:
+        """Spills end to end are a spill."""
+        totals = {"word_bytes": 0, "documents": 0}
+        for spill, counted in parts:
+            shutil.copyfileobj(spill, out, MIB)
+            totals = {name: total + counted[name] for name, total in totals.items()}
+        return totals
+
+    def describe(self, result: Json, read: PieceReader) -> tuple[Json, list[Any]]:
+        account, pieces = Account(), read.pieces
+        for each in read.accounts:
+            account.add(each)
+        first = pieces[0]
+        if (counted := result.pop("documents")) != (taken := account.documents + account.entries):
+            raise unbalanced(f"{taken:,} documents of {first.source.name} gave {counted:,}")
         is_of_one_source = first.source.is_stream or not first.is_alone
         facts = {
             "generation": self.generation,
-            **counted,
-            "read": read.to_brief_json(),
-            "files": sum(piece.index == 0 for piece in task.pieces),
-            "digests": sum(int(digest, 16) for digest in task.digests),
+            **result,
+            "read": account.to_json(),
+            "files": sum(piece.index == 0 for piece in pieces),
+            "digests": sum(int(digest, 16) for digest in read.digests),
             "name": first.source.name,
             "part_of": first.source.location if is_of_one_source else None,
         }
-        return facts, [
-            piece.source.name if piece.source.is_stream else None for piece in task.pieces
-        ]
-
-    def join(self, task: TaskInput, file: OutputFile) -> Json:
-        """Spills end to end are a spill."""
-        word_bytes = 0
-        for spill, counted in task.parts(self.count):
-            shutil.copyfileobj(spill, file, MIB)
-            word_bytes += counted["word_bytes"]
-        return {"word_bytes": word_bytes}
-
-    def count(self, task: TaskInput, file: OutputFile) -> Json:
-        """Returns the facts of the counts."""
-        table = WordCounts(min(table_memory() - self._rules_memory, _MOST_TABLE_BYTES))
-        word_bytes = 0
-        for batch, owners in task:
-            word_bytes += self.add(batch, task.pieces[owners[0]].source.name, table, file)
-        spill_words(table, file)
-        return {"word_bytes": word_bytes}
+        return facts, [piece.source.name if piece.source.is_stream else None for piece in pieces]
 
     def add(self, batch: Batch, name: str, table: WordCounts, spill: Sink) -> int:
         """Count a batch from the input `name`. Returns the bytes of its words."""
         scanner = self.splitter.lone_scanner
-        if scanner and batch.counts is None:
+        if scanner and COUNT not in batch.columns:
             texts = self.splitter.unsplit(
                 batch.data, batch.offsets, True, continued=batch.continued
             )
             data, bounds = texts.data, texts.bounds
             if len(data) > MOST_WORD_BYTES:  # so may one of its words be
-                self.cutter.check_words(name, *self._words_of(batch)[:2])
+                _check_words(name, *self._words_of(batch)[:2])
             while (fitted := table.add_texts(data, bounds, scanner)) < len(bounds) - 1:
                 spill_words(table, spill)
                 bounds = bounds[fitted:]
             return len(data)
         data, bounds, counts = self._words_of(batch)
-        self.cutter.check_words(name, data, bounds)
+        _check_words(name, data, bounds)
         add_or_spill(table, spill, data, bounds, counts)
         return len(data) if counts is None else WordList(data, bounds, counts).text_bytes
 
@@ -98,11 +125,11 @@ class CountWords(Work):
         return Splitter(SplitRules(added_tokens=self.splitter.rules.added_tokens))
 
     def _words_of(self, batch: Batch) -> tuple[bytes, Int32s, Int64s | None]:
-        if batch.counts is None:
+        if COUNT not in batch.columns:
             words = self.splitter.split(batch.data, batch.offsets, continued=batch.continued)
             return words.data, words.bounds, None
         # Imported words are taken as they are, but for the special and added tokens in them.
         words = self._token_splitter.split(batch.data, batch.offsets)
         parts = np.diff(words.run_ends[words.document_ends - 1], prepend=0)
-        listed = WordList(words.data, words.bounds, np.repeat(batch.counts, parts))
+        listed = WordList(words.data, words.bounds, np.repeat(batch.columns[COUNT], parts))
         return listed.where(listed.counts > 0)

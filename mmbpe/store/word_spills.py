@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import zstandard
 
-from mmbpe.jobs.spill import PARTITION_BITS, PARTITIONS, append_run, read_blocks
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import Sink, attempt_path, explained_os_errors
+from mmbpe.runtime.spill import PARTITION_BITS, PARTITIONS, append_run, read_blocks
 from mmbpe.store.store_layout import STORE
 from mmbpe.store.words import ALL_HASHES, HashRange, WordList
 

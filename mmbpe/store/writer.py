@@ -7,7 +7,7 @@ from itertools import groupby, islice, starmap
 from pathlib import Path
 from typing import NamedTuple
 
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.account import Account
 from mmbpe.errors import Error, warn
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.journal import Journal, Output
@@ -109,18 +109,25 @@ class StoreWriter:
             return
         self._mark_unfinished()
         sealed = self._seal_spills(pool, scratch, show_progress)
-        read = ReadStatistics.from_json(self._sealed["read"])
-        for output in self.spills.values():
-            read.add_brief_json(output.facts["read"])
+        (read := self.unsealed_account()).add(self._sealed["read"])
         self._sealed = {"generation": self.generation + 1, "read": read.to_json(), **sealed}
         self.journal.write_note(SEALED, self._sealed)
         self.spills = {}
 
-    def finish(self, shard_of: str | None, inputs: str | None) -> None:
-        """`shard_of` identifies a sharded corpus, and `inputs` the versions of this run's."""
+    def unsealed_account(self) -> Account:
+        read = Account()
+        for output in self.spills.values():
+            read.add(output.facts["read"])
+        return read
+
+    def finish(self, shard_of: str | None, inputs: str | None, unread: Account) -> None:
+        """`shard_of` identifies a sharded corpus, and `inputs` the versions of this run's.
+
+        `unread` has the files that this run passed over.
+        """
         listing = self._listing()
         if not self._is_complete or listing != self._listed:  # an input may have moved
-            self._describe(shard_of, listing)
+            self._describe(shard_of, listing, unread)
         if inputs:
             self.journal.write_note(_LATEST_INPUTS, inputs)
 
@@ -130,11 +137,12 @@ class StoreWriter:
             self._is_complete and self.journal.note(_LATEST_INPUTS) == inputs and self._is_indexed()
         )
 
-    def _describe(self, shard_of: str | None, listing: Json) -> None:
+    def _describe(self, shard_of: str | None, listing: Json, unread: Account) -> None:
         for folder, sealed in self._sealed_stores():
             remove_chunks(folder, keep=sealed["chunks"])
         remove_spills(self.folder)
         common = {"complete": True, "settings": self._settings, "shard_of": shard_of}
+        common["unread"] = unread.to_json()
         self._write_manifests(common | {"generation": self.generation, "inputs": listing})
         self._is_complete = True
 

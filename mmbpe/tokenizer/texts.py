@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.corpus.batch import BATCH_DOCUMENTS, Batch, batch_of, batch_spans
+from mmbpe.corpus.batch import Batch, batch_of, batch_spans
 from mmbpe.errors import UsageError, warn
 from mmbpe.runtime.arrays import bounds_of
 from mmbpe.runtime.sizes import GIB, format_size
@@ -47,7 +47,7 @@ def _string_batches(texts: Iterator[str]) -> Iterator[Batch]:
             lengths = list(map(str.__len__, group))
         except TypeError:
             lengths = [len(utf8_of(text, f"Text {n}")) for n, text in enumerate(group, done)]
-        for first, stop in batch_spans(bounds_of(lengths, np.int64), 0, len(group)):
+        for first, stop in batch_spans(bounds_of(lengths, np.int64)):
             try:
                 documents = list(map(str.encode, group[first:stop]))
             except UnicodeEncodeError:
@@ -59,7 +59,7 @@ def _string_batches(texts: Iterator[str]) -> Iterator[Batch]:
 
 
 def _arrow_batches(texts: Any) -> Iterator[Batch]:
-    import pyarrow as pa
+    from mmbpe.corpus.formats.arrow_values import pa, string_batches
 
     if not isinstance(texts, pa.Array | pa.ChunkedArray):
         raise UsageError(f"encode_batch takes one Arrow column, not a {type(texts).__name__}.")
@@ -67,24 +67,10 @@ def _arrow_batches(texts: Any) -> Iterator[Batch]:
     if len(texts) and kind not in (pa.string(), pa.large_string(), pa.string_view()):
         raise UsageError(f"encode_batch takes an Arrow array of strings, not of {texts.type}.")
     for chunk in texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]:
-        for start in range(0, len(chunk), BATCH_DOCUMENTS):
-            part = chunk.slice(start, BATCH_DOCUMENTS)
-            if pa.types.is_dictionary(part.type):
-                part = part.dictionary.cast(pa.large_string()).take(part.indices)
-            yield from _large_string_batches(part.cast(pa.large_string()))
-
-
-def _large_string_batches(strings: Any) -> Iterator[Batch]:
-    if strings.null_count:
-        raise UsageError("The Arrow array holds a null. Use drop_null() or fill_null('') first.")
-    _, offsets, data = strings.buffers()
-    bounds = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
-    for first, stop in batch_spans(bounds, 0, len(strings)):
-        start, end = int(bounds[first]), int(bounds[stop])
-        if end - bounds[stop - 1] > _LONGEST_TEXT:
-            raise _too_long("A text")
-        text = data.slice(start, end - start).to_pybytes() if end > start else b""
-        yield Batch(text, (bounds[first : stop + 1] - start).astype(np.int32))
+        for batch in string_batches(chunk, {}, cuts_long=False) if len(chunk) else ():
+            if isinstance(batch, int):
+                raise UsageError("The Arrow array holds a null. Use drop_null() or fill_null('').")
+            yield batch
 
 
 def _too_long(what: str) -> UsageError:

@@ -10,8 +10,8 @@ from itertools import chain
 from operator import mul
 from typing import Any, NamedTuple, TypeAlias
 
+from mmbpe.corpus.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.errors import Error, UsageError, warn
-from mmbpe.jobs.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.pretokenize.wording import contrasted
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json, json_checksum
@@ -92,7 +92,7 @@ class Mix:
     @property
     def cutoff(self) -> Fraction | None:
         """The highest weighted count at which any imported words were cut, if some were."""
-        cutoffs = [(part.store.read["cutoff"], part.weight) for part in self.parts]
+        cutoffs = [(part.store.read.cutoff, part.weight) for part in self.parts]
         return max((cutoff * weight for cutoff, weight in cutoffs if cutoff), default=None)
 
     def sources_of(self, part: Part) -> list[WeightedChunk]:

@@ -39,7 +39,7 @@ class Outcome:
         meta = {
             "settings": settings,
             "stores": self.mix.describe(),
-            "bytes": sum(part.store.read["bytes"] for part in self.mix.parts),
+            "bytes": sum(part.store.read.bytes for part in self.mix.parts),
             "pruned_share": self.pruned.dropped_share if self.pruned else 0.0,
             **self.figures(vocab_size),
         }

@@ -8,7 +8,7 @@ from support import real_texts
 
 import mmbpe
 from mmbpe.cache.segment import SegmentWriter
-from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.piece import Piece, PieceReader
 
 
 @pytest.fixture(scope="session")
@@ -58,18 +58,17 @@ def masked(monkeypatch):
 def touched(monkeypatch):
     """The names of the files of which a piece was `read`, or was only hashed for its `digest`."""
     names = {"read": [], "digest": []}
-    read, digest = Piece.read, Piece.digest
+    read, digest = PieceReader.__iter__, Piece.digest
 
-    def watched_read(piece, *arguments):
-        names["read"].append(os.path.basename(piece.source.name))
-        return read(piece, *arguments)
+    def watched_read(reader):
+        names["read"] += [os.path.basename(piece.source.name) for piece in reader.pieces]
+        return read(reader)
 
     def watched_digest(piece, hasher=None):
         if hasher is None and not piece.known_digest:
             names["digest"].append(os.path.basename(piece.source.name))
         return digest(piece, hasher)
 
-    monkeypatch.setattr(Piece, "read_small", lambda _: None)
-    monkeypatch.setattr(Piece, "read", watched_read)
+    monkeypatch.setattr(PieceReader, "__iter__", watched_read)
     monkeypatch.setattr(Piece, "digest", watched_digest)
     return names

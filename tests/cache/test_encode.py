@@ -23,7 +23,7 @@ from pyarrow import parquet
 from support import peak_memory, real_texts, run_cli
 
 import mmbpe
-from mmbpe.cache.build import builder
+from mmbpe.cache.build import find
 from mmbpe.cache.cache_info import describe_cache
 from mmbpe.corpus.formats import text as text_format
 
@@ -120,7 +120,7 @@ def test_the_least_budget_that_is_named_works(encode, tmp_path, limit):
 
 
 def test_workers_and_budget_change_no_byte(encode, tmp_path, small_tasks, monkeypatch):
-    monkeypatch.setattr(builder, "_BYTES_WORTH_A_WORKER", 1)
+    monkeypatch.setattr(find, "_BYTES_WORTH_A_WORKER", 1)
     data = write_jsonl(tmp_path / "a.jsonl", documents(3, 200))
     one = encode([data], cache_dir=tmp_path / "one", memory="200M")
     two = encode([data], cache_dir=tmp_path / "two", memory="1G", workers=2)

@@ -9,10 +9,9 @@ import pytest
 from cache.caches import documents, expected_ids, files_in, ids_of, segments_in, write_jsonl
 
 import mmbpe
-from mmbpe.corpus import source
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.sources import source
 from mmbpe.jobs import run
 from mmbpe.tokenizer.exporting import export_tokenizer
 
@@ -139,7 +138,7 @@ def test_a_changed_tokenizer_makes_a_new_cache(encode, data, tokenizer_file, tmp
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(encode, oracle, tmp_path, monkeypatch):
-    path, read = tmp_path / "a.txt", Piece.read_small
+    path, read = tmp_path / "a.txt", source.LocalFile.read_small
     path.write_text("old")
 
     def change_then_read(*arguments):
@@ -147,7 +146,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(encode, oracle, tmp_pat
         return read(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(mmbpe.Error, match="changed while"):
-        patch.setattr(Piece, "read_small", change_then_read)
+        patch.setattr(source.LocalFile, "read_small", change_then_read)
         encode([path])
     path.write_text("old")
     assert ids_of(encode([path])) == expected_ids(oracle, ["old"])
@@ -156,7 +155,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(encode, oracle, tmp_pat
 def test_losing_the_index_loses_no_cache(encode, data, touched, root):
     first = encode([data])
     forget(touched)
-    for folder in [*root.glob("shared/*/index"), *root.glob("shared/*/memos")]:
+    for folder in [*root.glob("shared/*/journal"), *root.glob("shared/*/memos")]:
         shutil.rmtree(folder)
     assert encode([data]).path == first.path
     assert not touched["read"]
@@ -192,13 +191,13 @@ def test_what_mmbpe_wrote_is_no_corpus(encode, tokenizer, tmp_path, caplog):
         return [os.path.basename(file.name) for file in Corpus(name, None, ReadOptions()).sources]
 
     for pattern in ["", "*", "**", "**/*", "**/*.*"]:
-        assert found(work / pattern) == ["a.txt"]
+        assert found(work / pattern) == ["a.txt", "notes.txt"]
     assert found(work / "tok") == found(work / "tok" / "*") == ["notes.txt"]
     assert found(work / "store") == []
     assert found(work / "tok" / "vocab.json") == ["vocab.json"]
     with caplog.at_level("INFO"):
         encode(work)
-    assert str(work / "store") in caplog.text
+    assert "of a store, a cache or a tokenizer" in caplog.text
     with pytest.raises(mmbpe.Error, match="never read as input"):
         encode(work, cache_dir=work)
 

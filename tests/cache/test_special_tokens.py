@@ -21,7 +21,8 @@ from mmbpe.cache.build import encoding_work, special_counts
 from mmbpe.cache.cache_info import describe_cache
 from mmbpe.cache.token_files import export_cache
 from mmbpe.corpus.batch import batch_of
-from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.formats.json import JsonLines
+from mmbpe.corpus.piece import Piece
 
 FORMATTED = [f"<s>Line {n}.{EOT}" for n in range(11)]
 
@@ -85,14 +86,19 @@ def test_documents_may_be_cut_anywhere(encode, oracle, tmp_path, monkeypatch, st
     for number in range(200):
         write_jsonl(tmp_path / f"in/{number:03}.jsonl", [str(number)])
 
-    def read(piece, _cutter, statistics, *_):
-        number, ended = int(Path(piece.source.name).stem), 0
-        for part in parts[cuts[number] : cuts[number + 1]]:
-            statistics.documents += not part.continued
-            yield part._replace(records=np.array([ended]))
-            ended += not part.unfinished
+    def split(path):
+        """The position of a file among the parts, as if it were a piece of a longer one."""
+        first, stop = (cuts[int(Path(path).stem) + end] for end in (0, 1))
+        return parts[first:stop]
 
-    monkeypatch.setattr(Piece, "read", read)
+    def pieces_of(source, recipe, _cutter):
+        own = split(source.name)
+        recipe = recipe.at(continued=own[0].continued, unfinished=own[-1].unfinished)
+        return iter([Piece(source, 0, source.size, recipe)])
+
+    monkeypatch.setattr("mmbpe.corpus.corpus.pieces_of", pieces_of)
+    monkeypatch.setattr(JsonLines, "read", lambda _, context: iter(split(context.name)))
+    monkeypatch.setattr("mmbpe.corpus.piece.safely_cut", lambda batches, *_: batches)
     cache = encode(tmp_path / "in", tokenizer=theirs, allow_special=True)
     bos, eos = map(oracle.token_to_id, (start, EOT))
     own = [[oracle.token_to_id(part) for part in each if part] for each in documents]

@@ -62,7 +62,7 @@ def test_a_portable_cache_outlives_its_origin(encode, root, data, tmp_path, mask
 def test_a_portable_cache_holds_no_other_documents_and_replaces_only_an_export(
     encode, data, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("mmbpe.jobs.grouping.MOST_PIECES", 99)
+    monkeypatch.setattr("mmbpe.corpus.plan.MOST_PIECES", 99)
     small, out = write_jsonl(tmp_path / "b.jsonl", ["hello"]), tmp_path / "out"
     both, alone = encode([data, small]), encode([small])
     with ThreadPoolExecutor(3) as threads:

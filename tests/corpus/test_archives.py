@@ -8,35 +8,28 @@ import tarfile
 import zipfile
 
 import pytest
-from corpus_support import COMPRESSORS, FORMS, as_jsonl, pieces, read, saved, shrink, write_form
+from corpus_support import (
+    COMPRESSORS,
+    FORMS,
+    as_jsonl,
+    as_tar,
+    as_zip,
+    pieces,
+    read,
+    saved,
+    shrink,
+    write_form,
+)
 
 import mmbpe
 from mmbpe.cache.cache_layout import SOURCES
 from mmbpe.cache.document_sources import stretch_of
-from mmbpe.corpus.archives import tar_members
-from mmbpe.corpus.reading import compression
+from mmbpe.corpus.sources import decoding
+from mmbpe.corpus.sources import tar as tar_members
 from mmbpe.errors import DataWarning, Error
 
 DOCUMENTS = [f"document {number} of many words" * (1 + number % 4) for number in range(25)]
 SIDE_FILES = {"README.md": b"no", ".git/config": b"no", "__MACOSX/._a.txt": b"no", "a.png": b"no"}
-
-
-def as_tar(files, **settings):
-    out = io.BytesIO()
-    with tarfile.open(fileobj=out, mode="w", **settings) as archive:
-        for name, data in files.items():
-            header = tarfile.TarInfo(name)
-            header.size = len(data)
-            archive.addfile(header, io.BytesIO(data))
-    return out.getvalue()
-
-
-def as_zip(files, method=zipfile.ZIP_DEFLATED):
-    out = io.BytesIO()
-    with zipfile.ZipFile(out, "w", method) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return out.getvalue()
 
 
 PACKERS = {
@@ -48,6 +41,8 @@ PACKERS = {
     "nested.tar": lambda files: as_tar({"in/part_data.xz": lzma.compress(as_tar(files), preset=0)}),
     "a.zip": as_zip,
     "stored.ZIP": lambda files: as_zip(files, zipfile.ZIP_STORED),
+    "bzip2.zip": lambda files: as_zip(files, zipfile.ZIP_BZIP2),
+    "lzma.zip": lambda files: as_zip(files, zipfile.ZIP_LZMA),
     "nested.zip": lambda files: as_zip({"a.tar.gz": gzip.compress(as_tar(files))}),
 }
 
@@ -92,7 +87,7 @@ def test_a_plain_tar_is_shared_among_workers(tmp_path, monkeypatch):
 
 
 def test_a_compressed_tar_is_inflated_once(tmp_path, monkeypatch):
-    rng, inflated, inflate = random.Random(0), [], compression.inflate
+    rng, inflated, inflate = random.Random(0), [], decoding.inflate
     files = {f"{n}.jsonl": as_jsonl([{"text": rng.randbytes(9999).hex()}] * 60) for n in range(6)}
 
     def counting(*arguments):
@@ -100,7 +95,7 @@ def test_a_compressed_tar_is_inflated_once(tmp_path, monkeypatch):
             inflated.append(len(block))
             yield block
 
-    monkeypatch.setattr(compression, "inflate", counting)
+    monkeypatch.setattr(decoding, "inflate", counting)
     monkeypatch.setattr(tar_members, "KEPT_BYTES", 1 << 20)
     assert len(read(saved(tmp_path / "a.tgz", gzip.compress(tar := as_tar(files), 1)))) == 360
     assert sum(inflated) == len(tar)
@@ -119,6 +114,12 @@ def test_a_zip_is_sorted_and_follows_a_dataset_s_conventions(tmp_path, monkeypat
     files = {"z.txt": b"zzz", "d/old.txt": b"old", "d/new.txt": b"new", "d/state.json": state}
     path = saved(tmp_path / "a.zip", b"a program that unpacks it" + as_zip(files))
     assert read([path, tmp_path]) == ["new", "zzz"]
+
+
+def test_a_backslash_may_be_half_of_a_character(tmp_path):
+    data = as_zip({"AAAA.txt": b"one", "d\\b.txt": b"two", "d\\.hidden": b"no"})
+    path = saved(tmp_path / "a.zip", data.replace(b"AAAA", "性能".encode("cp932")))
+    assert sorted(read(path)) == ["one", "two"]
 
 
 TWO = {"a.txt": b"word " * 300, "b.txt": b"other " * 300}

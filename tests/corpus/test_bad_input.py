@@ -2,11 +2,21 @@ import gzip
 import random
 
 import pytest
-from corpus_support import COMPRESSORS, as_jsonl, as_parquet, read, saved, shrink, write_form
+from corpus_support import (
+    COMPRESSORS,
+    as_arrow,
+    as_jsonl,
+    as_parquet,
+    as_table,
+    read,
+    saved,
+    shrink,
+    write_form,
+)
 from support import odd_texts
 
-from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.account import Account
+from mmbpe.corpus.options import ReadOptions
 from mmbpe.errors import DataWarning, Error, UsageError
 from mmbpe.runtime import budget
 
@@ -16,14 +26,14 @@ GOOD = b'{"text": "fine"}\n'
 def test_bad_records_are_counted_and_shown_with_their_lines(tmp_path, monkeypatch):
     shrink(monkeypatch)
     bad = b'{"text": null}\n{"other": "x"}\n{"text": 5}\n{"text": "cut\n[1]\n{"text": ""} x\n'
-    path, statistics = (
+    path, account = (
         saved(tmp_path / "a.jsonl", GOOD * 100 + b"\n" + bad + GOOD),
-        ReadStatistics(),
+        Account(),
     )
     shown = r"(?s)6 bad records.*a\.jsonl, line 102: .*null.*line 105: not valid JSON"
     with pytest.warns(DataWarning, match=shown):
-        assert read(path, statistics=statistics) == ["fine"] * 101
-    assert ReadStatistics.from_json(statistics.to_json()) == statistics
+        assert read(path, account=account) == ["fine"] * 101
+    assert Account.from_json(account.to_json()) == account
     with pytest.raises(Error, match=r"a\.jsonl, line 102"):
         read(path, on_error="fail")
     assert read(path, on_error="fail", max_docs=100) == ["fine"] * 100
@@ -74,7 +84,7 @@ def test_odd_but_valid_records_are_read(tmp_path):
 def test_a_file_cut_anywhere_is_an_error_that_names_it(tmp_path, name):
     path = write_form(tmp_path, name, odd_texts(3, 60))
     data = path.read_bytes()
-    for size in [*range(0, len(data), len(data) // 40), len(data) - 8, len(data) - 1]:
+    for size in [*range(1, len(data), len(data) // 40), len(data) - 8, len(data) - 1]:
         with pytest.raises(Error, match=name):
             read(saved(path, data[:size]))
 
@@ -115,20 +125,34 @@ def test_a_skippable_zstd_frame_and_compression_under_a_plain_name(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        ("a.jsonl", b""),
         ("a.jsonl", b"not json\n" * 100),
         ("a.jsonl", b'{"id": "x", "text": null}\n' * 100),
-        ("a.json", b"[]"),
-        ("a.csv", b"id,text\n"),
         ("a.parquet", as_parquet([{"text": None}] * 9)),
     ],
-    ids=range(6),
+    ids=range(3),
 )
 def test_a_file_with_no_usable_record_is_an_error(tmp_path, monkeypatch, name, data, is_small):
     if is_small:
         shrink(monkeypatch)
     with pytest.raises(Error, match=f"{name} has no usable record"):
         read(saved(tmp_path / name, data))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", b""),
+        ("a.json", b"[]"),
+        ("a.csv", b"id,text\n"),
+        ("a.parquet", as_parquet(as_table([{"text": "a"}]).slice(0, 0))),
+        ("a.arrow", as_arrow(as_table([{"text": "a"}]).slice(0, 0))),
+    ],
+    ids=range(5),
+)
+def test_an_empty_part_has_no_documents(tmp_path, name, data):
+    saved(tmp_path / name, data)
+    saved(tmp_path / "b.jsonl", GOOD)
+    assert read(tmp_path) == ["fine"]
 
 
 @pytest.mark.parametrize("before", [b"", GOOD])
@@ -153,6 +177,7 @@ def test_deep_nesting_is_refused(tmp_path, before):
         {"on_error": "ignore"},
         {"lines": True, "separator": "x"},
         {"column": [""]},
+        {"where": "len(text) > 3"},
     ],
     ids=str,
 )

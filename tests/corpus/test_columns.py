@@ -1,12 +1,12 @@
 import json
 import logging
 
+import pandas as pd
 import pytest
-from corpus_support import as_arrow, as_csv, as_jsonl, as_parquet, batches, read, saved
+from corpus_support import as_arrow, as_csv, as_jsonl, as_parquet, batches, read, saved, shrink
 
-from mmbpe.corpus.batch import documents_of
-from mmbpe.corpus.statistics import ReadStatistics
-from mmbpe.errors import DataWarning, Error
+from mmbpe.corpus.account import Account
+from mmbpe.errors import DataWarning, Error, UsageError
 
 WRITERS = {"jsonl": as_jsonl, "parquet": as_parquet, "arrow": as_arrow, "csv": as_csv}
 LONG = "a much longer string than the others"
@@ -26,12 +26,11 @@ def read_records(request, tmp_path):
     return read_records
 
 
-@pytest.mark.filterwarnings("ignore:The column")
 @pytest.mark.parametrize(
     ("record", "column"),
     [
         ({"url": LONG, "TEXT": "it"}, "TEXT"),
-        ({"response": LONG, "Prompt": "it"}, "Prompt"),
+        ({"source": "web", "Content": "it"}, "Content"),
         ({"id": 123456789, "body": "it"}, "body"),
         ({"id": "abc", "body.raw": LONG}, "body.raw"),
     ],
@@ -43,11 +42,11 @@ def test_the_column_is_found_and_reported(read_records, caplog, record, column):
 
 
 def test_an_unclear_or_mistyped_column_lists_the_columns(read_records):
-    records = [{"question": "why so?", "answer": "because"}] * 3
-    for column in (None, "anwser", ["answer", "qestion"]):
-        with pytest.raises(Error, match="--column; its columns are: question, answer"):
+    records = [{"query": "why so?", "reply": "because"}] * 3
+    for column in (None, "repyl", ["reply", "qery"]):
+        with pytest.raises(Error, match="--column; its columns are: query, reply"):
             read_records(records, column=column)
-    assert read_records(records, column=["Answer", "question"]) == ["because\nwhy so?"] * 3
+    assert read_records(records, column=["Reply", "query"]) == ["because\nwhy so?"] * 3
 
 
 def test_chat_data(read_records):
@@ -93,6 +92,7 @@ def test_a_usual_name_is_waited_for(tmp_path):
         ("a.csv", 'id, text\r1, """Hi"", you; all"\r2, two\r'),
         ("a.csv", ',text,,\n0,"""Hi"", you; all",,\n1,two,,\n'),
         ("a.tsv", 'id\ttext\n1\t"Hi", you; all\n2\ttwo\n'),
+        ("a.tsv", 'Who\t\tWhat\nid\tsaid\tn\n1\t"Hi", you; all\t2\n2\ttwo\t3\n'),
         ("a.tsv", 'text\n"Hi", you; all\ntwo\n'),
     ],
 )
@@ -103,7 +103,7 @@ def test_tables_as_people_save_them(tmp_path, name, table):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("1,one text of many words\n2,and another\n", "line 1 looks like data"),
+        ("1,one text of many words\n2,and another\n", "line 1 may be a title or data"),
         ("id,date\n1,2024-03-10\n", "its columns are: id, date"),
         ("text,text\na,b\n", "several columns named"),
         ('id,text\n1,a\n2,"never closed\n3,b\n', "line 3 is never closed"),
@@ -125,20 +125,62 @@ def test_an_ambiguous_table_names_the_cause(tmp_path, table, message):
 )
 def test_word_counts(tmp_path, name, data):
     saved(tmp_path / "a.manifest.json", '{"unicode_bigrams": {"cutoff_freq": 17}}')
-    statistics = ReadStatistics()
+    account = Account()
     with pytest.warns(DataWarning, match="1 bad record"):
-        (batch,) = batches(saved(tmp_path / name, data), format="counts", statistics=statistics)
-    assert list(documents_of(batch)) == [b" the", 'é,"'.encode()]
-    assert batch.counts.tolist() == [2**32 + 1, 2]
-    assert statistics.cutoff == (17 if name.startswith("a.") else None)
+        (batch,) = batches(saved(tmp_path / name, data), format="counts", account=account)
+    assert list(batch.documents()) == [b" the", 'é,"'.encode()]
+    assert batch.columns["count"].tolist() == [2**32 + 1, 2]
+    assert account.cutoff == (17 if name.startswith("a.") else None)
 
 
-def test_an_option_that_applies_to_no_input_draws_one_warning(tmp_path, recwarn):
+def test_an_option_that_applies_to_no_input_is_refused(tmp_path):
     text, rows = saved(tmp_path / "a.txt", "a"), saved(tmp_path / "b.jsonl", '{"body": "b"}')
     assert read([text, rows], column="body", lines=True) == ["a", "b"]
-    assert not recwarn
-    assert read(text, column="body") + read(rows, lines=True) == ["a", "b"]
-    assert [str(warning.message).split()[0] for warning in recwarn] == ["--column", "--lines"]
+    idle = [(text, {"column": "body"}), (rows, {"lines": True}), (rows, {"separator": "x"})]
+    for path, option in [*idle, (rows, {"delimiter": ";"}), (text, {"records": "data"})]:
+        with pytest.raises(UsageError, match=f"--{min(option)} has no effect"):
+            read(path, **option)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"output": "c", "input": "b", "instruction": "a", "id": "x" * 99},
+        {"instruction": "a", "context": "b", "response": "c", "category": "open_qa"},
+        {"system_prompt": "a", "Question": "b", "Response": "c"},
+        {"prompt": "a\nb", "completion": "c"},
+        {"question": "a\nb", "answer": "c"},
+        {"instruction": "a\nb", "output": "c"},
+        {"instruction": "other words", "output": "and more", "text": "a\nb\nc"},
+    ],
+)
+def test_the_fields_of_an_instruction_are_joined_in_order(read_records, record):
+    assert read_records([record] * 3) == ["a\nb\nc"] * 3
+
+
+def test_no_field_of_an_instruction_is_lost_further_down(tmp_path):
+    rows = [{"instruction": "a", "output": "c"}] * 300
+    rows += [{"instruction": "a", "input": "b", "output": "c"}]
+    assert read(saved(tmp_path / "a.jsonl", as_jsonl(rows)))[-2:] == ["a\nc", "a\nb\nc"]
+    rows += [{"instruction": "a", "answer": "c"}] * 20
+    with pytest.raises(Error, match=r'20 bad records.*line 302: "output" is missing'):
+        read(saved(tmp_path / "a.jsonl", as_jsonl(rows)))
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split"])
+@pytest.mark.parametrize("rows", [20, 20_000])
+def test_the_layouts_of_pandas_are_named(tmp_path, orient, rows):
+    pd.DataFrame({"text": [LONG] * rows, "n": 1}).to_json(tmp_path / "a.json", orient=orient)
+    for column in (None, "text"):
+        with pytest.raises(Error, match='orient="records"'):
+            read(tmp_path / "a.json", column=column)
+
+
+def test_a_column_with_a_dot_beside_the_text(tmp_path, monkeypatch):
+    shrink(monkeypatch)
+    rows = [{"text.lang": "en", "text": f"{LONG} {n}"} for n in range(99)]
+    path = saved(tmp_path / "a.parquet", as_parquet(rows, data_page_size=99, write_batch_size=3))
+    assert read(path) == [row["text"] for row in rows]
 
 
 @pytest.mark.parametrize("indent", [None, 0])

@@ -11,7 +11,7 @@ from corpus_support import as_jsonl, as_parquet, read, saved
 
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.formats import tables
-from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.options import ReadOptions
 from mmbpe.errors import DataWarning, Error
 
 pytestmark = pytest.mark.filterwarnings("error::mmbpe.DataWarning")
@@ -122,6 +122,6 @@ def test_a_table_spools_the_bytes_that_its_rows_do(tmp_path, column):
 
     def spooled(texts):
         pieces = Corpus(None, texts, ReadOptions(column=column)).pieces(None, tmp_path)
-        return [(piece.digest(), piece.skipped_before) for piece in pieces]
+        return [(piece.digest(), piece.spooled) for piece in pieces]
 
     assert spooled(table.to_reader(777)) == spooled(table.to_pylist())

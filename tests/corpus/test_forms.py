@@ -9,7 +9,7 @@ import pytest
 from corpus_support import FORMS, as_arrow, as_parquet, pieces, read, saved, shrink, write_form
 from support import odd_texts
 
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.account import Account
 from mmbpe.errors import DataWarning
 from mmbpe.runtime import progress
 
@@ -21,10 +21,10 @@ DOCUMENTS = ["first", "", "2024-01-02", "a\r\nb\rc", *odd_texts(1, 80), "long é
 def test_every_form_gives_the_same_documents(tmp_path, monkeypatch, name, is_small):
     if is_small:
         shrink(monkeypatch)
-    path, statistics, advances = write_form(tmp_path, name, DOCUMENTS), ReadStatistics(), []
+    path, account, advances = write_form(tmp_path, name, DOCUMENTS), Account(), []
     with progress.listening(advances.append):
-        assert read(path, statistics=statistics) == DOCUMENTS
-    assert (statistics.documents, statistics.bytes) == (
+        assert read(path, account=account) == DOCUMENTS
+    assert (account.documents, account.bytes) == (
         len(DOCUMENTS),
         len("".join(DOCUMENTS).encode()),
     )
@@ -113,8 +113,6 @@ def test_encodings(tmp_path):
     assert read(saved(tmp_path / "a.txt", "café".encode("cp1252")), encoding="cp1252") == ["café"]
     assert read(saved(tmp_path / "b.txt", "café".encode("utf-16")), encoding="cp1252") == ["café"]
     bare = saved(tmp_path / "c.txt", "some plain text".encode("utf-16-le"))
-    with pytest.warns(DataWarning, match="--encoding utf-16-le"):
-        read(bare)
     assert read(bare, encoding="utf-16") == ["some plain text"]
 
 

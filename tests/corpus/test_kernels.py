@@ -9,8 +9,7 @@ import warnings
 from corpus_support import read, saved
 from support import odd_text
 
-from mmbpe.corpus.formats import jsonl
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.account import Account
 from mmbpe.kernels.json_field import take_field
 from mmbpe.kernels.json_layout import Abridger
 from mmbpe.kernels.plain_text import find, is_utf8
@@ -73,12 +72,14 @@ def test_both_paths_agree_with_json_on_mangled_lines(tmp_path, monkeypatch):
     expected = [text for text in map(text_by_json, lines) if text is not None]
     assert sum(take_field(line, 0, b"text")[3] for line in lines) > len(expected) // 3
     path = saved(tmp_path / "a.jsonl", b"".join(lines))
-    all_statistics = [ReadStatistics(), ReadStatistics()]
-    for statistics in all_statistics:
+    all_statistics = [Account(), Account()]
+    for account in all_statistics:
         with warnings.catch_warnings(action="ignore"):
-            assert read(path, statistics=statistics) == expected
-        monkeypatch.setattr(jsonl, "_is_top_level", lambda columns: False)
-        assert statistics.skipped == len(lines) - len(expected)
+            assert read(path, account=account, on_error="skip") == expected
+        monkeypatch.setattr(
+            "mmbpe.corpus.formats.json.take_field", lambda _, at, key: (b"", bytes(4), at, 0)
+        )
+        assert account.skipped == len(lines) - len(expected)
     assert all_statistics[0].replaced == all_statistics[1].replaced > 0
 
 

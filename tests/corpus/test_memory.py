@@ -1,13 +1,15 @@
 """Reading holds little, and when it must hold more it names a need that is enough."""
 
 import tracemalloc
+import zipfile
 
 import pytest
 import zstandard
-from corpus_support import as_arrow, as_parquet, batches, saved, write_form
+from corpus_support import as_arrow, as_parquet, as_zip, batches, saved, write_form
 
-from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS, size_of
-from mmbpe.corpus.reading import claims
+from mmbpe.corpus import memory
+from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS
+from mmbpe.corpus.formats import tables
 from mmbpe.errors import Error
 from mmbpe.runtime import budget
 from mmbpe.runtime.sizes import MIB
@@ -26,7 +28,7 @@ def read_within(reserve, path, **options):
 
 def need_of(path, **options):
     with pytest.raises(budget.Shortfall) as refusal:
-        read_within(claims.ORDINARY_BYTES, path, **options)
+        read_within(memory.ORDINARY_BYTES, path, **options)
     assert path.name in refusal.value.reason
     return refusal.value.size
 
@@ -35,14 +37,14 @@ def need_of(path, **options):
 def test_one_giant_document_comes_in_small_batches(tmp_path, name):
     text = b"some words " * (4 * MIB)
     path = saved(tmp_path / name, zstandard.compress(text) if name.endswith("zst") else text)
-    total, largest, peak = read_within(claims.ORDINARY_BYTES, path)
+    total, largest, peak = read_within(memory.ORDINARY_BYTES, path)
     assert total == len(text)
     assert largest <= 2 * BATCH_BYTES
-    assert peak < claims.ORDINARY_BYTES / 2
+    assert peak < memory.ORDINARY_BYTES / 2
 
 
 def test_a_million_tiny_documents(tmp_path):
-    sizes = list(map(size_of, batches(saved(tmp_path / "a.txt", "a\n" * 10**6), lines=True)))
+    sizes = [b.size for b in batches(saved(tmp_path / "a.txt", "a\n" * 10**6), lines=True)]
     assert sum(sizes) == 10**6
     assert max(sizes) <= BATCH_DOCUMENTS
 
@@ -80,11 +82,44 @@ def test_large_pages_are_claimed_before_they_are_inflated(tmp_path, name):
     write = as_parquet if name == "a.parquet" else as_arrow
     path = saved(tmp_path / name, write(records, compression="zstd"))
     assert path.stat().st_size < MIB
-    assert need_of(path) > claims.ORDINARY_BYTES + 2 * MIB
+    assert need_of(path) > memory.ORDINARY_BYTES + 2 * MIB
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
 def test_past_the_limit_comes_a_refusal(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(claims, "LONGEST_RECORD", 2 * MIB)
-    with pytest.raises(Error, match=f"{name} is longer than the limit of 2.0 MiB"):
-        read_within(claims.ORDINARY_BYTES, write_form(tmp_path, name, ["a", "x" * 3 * MIB]))
+    monkeypatch.setattr(memory, "LONGEST_RECORD", 2 * MIB)
+    with pytest.raises(Error, match=f"{name}.* is longer than the limit of 2.0 MiB"):
+        read_within(memory.ORDINARY_BYTES, write_form(tmp_path, name, ["a", "x" * 3 * MIB]))
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_member_of_a_zip_is_inflated_in_blocks(tmp_path, method):
+    path = saved(tmp_path / "a.zip", as_zip({"a.txt": b"some words " * 2 * MIB}, method))
+    total, _, peak = read_within(memory.ORDINARY_BYTES, path)
+    assert total == 22 * MIB and peak < memory.ORDINARY_BYTES
+
+
+@pytest.mark.parametrize(
+    "settings", [{"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}, {}]
+)
+def test_values_that_a_page_holds_once_come_in_bounded_batches(tmp_path, monkeypatch, settings):
+    texts = [*map(str, range(999)), *["a long prompt " * 3000] * 2000]
+    path = saved(tmp_path / "a.parquet", as_parquet([{"text": text} for text in texts], **settings))
+    sizes, read = [], tables.text_batches
+    monkeypatch.setattr(
+        tables, "text_batches", lambda c, rows, n: sizes.append(rows.nbytes) or read(c, rows, n)
+    )
+    assert read_within(48 * MIB, path)[0] == sum(map(len, texts))
+    assert max(sizes) < 17 * MIB
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("a.txt.zst", b""), ("a.jsonl.zst", b'{"text": "'), ("a.csv.zst", b'text\n"')],
+)
+def test_an_endless_record_is_refused_at_the_limit(tmp_path, monkeypatch, name, start):
+    monkeypatch.setattr(memory, "LONGEST_RECORD", 4 * MIB)
+    part = b"a" * MIB if start != b'text\n"' else b"a\n" * (MIB // 2)
+    frames = zstandard.compress(start + part) + zstandard.compress(part) * 9 + b"never reached"
+    with pytest.raises(Error, match="longer than the limit"):
+        read_within(memory.ORDINARY_BYTES, saved(tmp_path / name, frames))

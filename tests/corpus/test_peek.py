@@ -27,19 +27,19 @@ def test_each_kind_of_file_is_shown(folder):
     seen = json.loads(peek(folder, "--json").stdout)
     sizes = [path.stat().st_size for path in folder.rglob("*") if path.is_file()]
     assert (seen["files"], seen["bytes"], seen["passed_over"]) == (5, sum(sizes) - 5, 1)
-    prompts, share = [row["prompt"] for row in ROWS[:3]], round(28 / 37, 3)
+    joined, column = ["\n".join(row.values()) for row in ROWS[:3]], '"prompt" + "response"'
     assert [
         [group[key] for key in ("files", "format", "column", "left_out", "documents")]
         for group in seen["groups"]
     ] == [
-        [2, "jsonl", '"prompt"', share, prompts],
+        [2, "jsonl", column, 0, joined],
         [1, "parquet", '"text"', 0, ["a table"]],
         [1, "text", None, None, ["plain \x1b[1m text"]],
-        [1, "json", '"prompt"', share, prompts],
+        [1, "json", column, 0, joined],
     ]
     result = peek(folder)
-    assert "76% of the text" in result.stdout and "\x1b" not in result.output
-    assert "--column prompt --column response" in result.stderr and "disagree" in result.stderr
+    assert f"{folder}: loose files" in result.stdout and "\x1b" not in result.output
+    assert "disagree" in result.stderr
 
 
 def test_options_and_streams():

@@ -2,14 +2,13 @@
 
 import gzip
 import json
-import warnings
 from contextlib import contextmanager
 
 import pyarrow as pa
 import pytest
 from corpus_support import as_arrow, as_csv, as_jsonl, as_parquet, pieces, read, saved, shrink
 
-from mmbpe.corpus.reading.claims import ORDINARY_BYTES
+from mmbpe.corpus.memory import ORDINARY_BYTES
 from mmbpe.errors import DataWarning, Error
 from mmbpe.runtime import budget
 
@@ -27,6 +26,13 @@ def told(*parts):
         yield
     (message,) = (str(warning.message) for warning in caught)
     assert all(part in message for part in parts), message
+
+
+@contextmanager
+def refused(*parts):
+    with pytest.raises(Error) as refusal:
+        yield
+    assert all(part in str(refusal.value) for part in parts), refusal.value
 
 
 @pytest.mark.parametrize("is_small", [False, True])
@@ -87,7 +93,7 @@ def test_format_text_takes_a_dump_as_it_is(tmp_path):
 
 @pytest.mark.parametrize("is_small", [False, True])
 @pytest.mark.parametrize("format", [*WRITERS, "texts"])
-def test_a_choice_that_leaves_much_out_names_the_share(tmp_path, monkeypatch, format, is_small):
+def test_a_choice_that_would_leave_much_out_stops(tmp_path, monkeypatch, format, is_small):
     if is_small:
         shrink(monkeypatch)
     turns = [{"role": "user", "content": "four words and more " * 2}]
@@ -95,13 +101,13 @@ def test_a_choice_that_leaves_much_out_names_the_share(tmp_path, monkeypatch, fo
     given = {"texts": rows}
     if format != "texts":
         given = {"inputs": saved(tmp_path / f"a.{format}", WRITERS[format](rows))}
-    with told("80%", "--column prompt --column 'messages[].content'"):
-        assert read(**given) == ["Hi, friend"] * 30
+    with refused("80%", "--column prompt --column 'messages[].content'"):
+        read(**given)
     assert read(**given, column="prompt") == ["Hi, friend"] * 30
 
 
 def test_a_translation_is_text_and_an_address_is_not(tmp_path):
-    with told("--column en --column zh"):
+    with refused("--column", "en, zh"):
         read(saved(tmp_path / "a.csv", as_csv([{"en": "The weather is fine", "zh": "天气很好"}])))
     row = {"text": "a b", "url": "https://example.org/" + "x" * 50, "date": "2024-01-02 10:00:00"}
     for format, write in WRITERS.items():
@@ -111,15 +117,17 @@ def test_a_translation_is_text_and_an_address_is_not(tmp_path):
 def test_files_that_disagree_on_the_column_are_named(tmp_path):
     saved(tmp_path / "documents/a.jsonl", as_jsonl([{"id": "x", "text": LONG}]))
     saved(tmp_path / "attributes/a.jsonl", as_jsonl([{"id": "x", "score": 1}]))
-    with told('"id" in ', "attributes/a.jsonl", '"text" in ', "documents/a.jsonl"):
+    with refused('"id" in ', "attributes/a.jsonl", '"text" in ', "documents/a.jsonl"):
         read(tmp_path)
+    saved(tmp_path / "attributes/a.jsonl", as_jsonl([{"id": "x", "body": LONG}]))
+    with told('"body" in ', '"text" in '):
+        assert read(tmp_path) == [LONG] * 2
 
 
 @pytest.mark.parametrize(
     ("table", "documents"),
     [
         ("word\napple\npear\nresponse\nbanana\n", ["apple", "pear", "response", "banana"]),
-        ("sentence\nHello; world\nfoo; bar\n", ["Hello; world", "foo; bar"]),
         ("sentence\nHello, world\nfoo\nbar\n", ["Hello, world", "foo", "bar"]),
         ("label,review\ngood,a fine film\nbad,dull\n", ["a fine film", "dull"]),
         (",sentence\n0,one\n1,two\n", ["one", "two"]),
@@ -129,20 +137,19 @@ def test_files_that_disagree_on_the_column_are_named(tmp_path):
     ],
 )
 def test_plain_tables(tmp_path, table, documents):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*read as one column.*--delimiter")
-        assert read(saved(tmp_path / "a.csv", table)) == documents
+    assert read(saved(tmp_path / "a.csv", table)) == documents
 
 
 @pytest.mark.parametrize("title", ['My corpus\n""\n', "My corpus\n\n", "# Source: me\n"])
 def test_a_title_above_one_column(tmp_path, title):
-    with told("--column"):
-        assert read(saved(tmp_path / "a.csv", f"{title}sentence\none\ntwo\n")) == ["one", "two"]
+    with refused("line 1 may be a title", "--column"):
+        read(path := saved(tmp_path / "a.csv", f"{title}sentence\none\ntwo\n"))
+    assert read(path, column="sentence") == ["one", "two"]
 
 
 def test_a_delimiter_settles_what_could_be_either(tmp_path):
     path = saved(tmp_path / "a.csv", "sentence\nHello;there\nfoo;a long cell here\n")
-    with told("--delimiter"):
+    with refused("--delimiter"):
         read(path)
     assert read(path, delimiter="tab") == ["Hello;there", "foo;a long cell here"]
     assert read(saved(tmp_path / "b", "id^text\n1^a,b\n"), delimiter="^") == ["a,b"]
@@ -166,7 +173,7 @@ def test_quotes_that_are_text(tmp_path, odd, padding):
 @pytest.mark.parametrize("first", ["See you at noon", "Ok", "Please see me in my office at noon"])
 def test_a_table_without_a_header(tmp_path, first):
     path = saved(tmp_path / "a.tsv", f"ham\t{first}\nspam\t{LONG}\nham\t{LONG}\n")
-    with pytest.raises((DataWarning, Error), match="--no-header"):
+    with pytest.raises(Error, match="--no-header"):
         read(path)
     assert read(path, no_header=True) == read(path, no_header=True, column=2) == [first, LONG, LONG]
     assert read(path, no_header=True, column="1") == ["ham", "spam", "ham"]
@@ -188,8 +195,8 @@ def test_records_inside_a_record(tmp_path, monkeypatch, format, record, path):
     shrink(monkeypatch, block=5)
     write = WRITERS.get(format, lambda rows: json.dumps(rows[0], indent=1))
     file = saved(tmp_path / f"a.{format}", write([record]))
-    with told("--records", path):
-        assert read(file) == ["a b\nc d"]
+    with refused("--records", path):
+        read(file)
     assert read(file, records=path) == read(texts=[record], records=path) == ["a b", "c d"]
     with pytest.raises(Error, match="--records"):
         read(file, records="other")

@@ -9,10 +9,10 @@ import pytest
 from corpus_support import batches, documents_in, pieces, read, saved, shrink, write_form
 from support import odd_texts
 
+from mmbpe.corpus.account import Account
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.statistics import ReadStatistics
-from mmbpe.jobs.grouping import group_pieces
+from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.plan import group_pieces
 
 DOCUMENTS = ["first", *odd_texts(4, 30), "long é " * 500, *odd_texts(5, 60), "last"]
 NAMES = ["a.txt", "a.jsonl", "b.CSV.gz", "mixed.parquet", "stream.arrow"]
@@ -87,12 +87,12 @@ def test_the_shards_together_are_the_whole_in_order(folder, options):
 
 @pytest.mark.filterwarnings("ignore")
 def test_shards_divide_one_small_file_and_count_a_bad_record_once(tmp_path):
-    path, statistics = (
+    path, account = (
         saved(tmp_path / "a.jsonl", '{"text": "a"}\nbad\n{"text": "b"}\n'),
-        ReadStatistics(),
+        Account(),
     )
-    shares = [read(path, shard=(index, 3), statistics=statistics) for index in range(3)]
-    assert (shares, statistics.skipped) == ([["a"], ["b"], []], 1)
+    shares = [read(path, shard=(index, 3), account=account) for index in range(3)]
+    assert (shares, account.skipped) == ([["a"], ["b"], []], 1)
 
 
 def test_the_shards_of_a_stream_take_turns(monkeypatch):
@@ -132,7 +132,7 @@ def test_a_task_is_small_files_or_part_of_one_large_file(tmp_path, monkeypatch):
     for index in range(30):
         saved(tmp_path / f"{index:02}.txt", "word " * (2000 if index % 10 in (4, 5) else 2))
     found = pieces(tmp_path)
-    monkeypatch.setattr("mmbpe.jobs.grouping.MOST_PIECES", 8)
+    monkeypatch.setattr("mmbpe.corpus.plan.MOST_PIECES", 8)
     tasks = list(group_pieces(found, sum(piece.size for piece in found), 2))
     assert list(itertools.chain(*tasks)) == found
     assert 1 < max(map(len, tasks)) <= 8

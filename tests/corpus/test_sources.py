@@ -5,9 +5,9 @@ import pytest
 from corpus_support import as_parquet, pieces, read, saved
 
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.listing import name_set
-from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.piece import PieceReader
+from mmbpe.corpus.sources import name_set
 from mmbpe.errors import Error
 
 SIDE_FILES = ["README.md", "dataset_info.json", "state.json", ".hidden", ".git/config", "a.png"]
@@ -83,7 +83,7 @@ def test_a_file_that_changes_under_the_job_is_an_error(folder):
     (piece,) = pieces(folder / "b.txt")
     saved(folder / "b.txt", "something else")
     with pytest.raises(Error, match="changed"):
-        list(piece.read(None, ReadStatistics()))
+        list(PieceReader([piece], None))
 
 
 @pytest.mark.parametrize("pattern", ["", "**/*.txt"])

@@ -13,7 +13,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from mmbpe import Tokenizer
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.options import ReadOptions
 from mmbpe.evaluation.display import token_lines, visible
 from mmbpe.evaluation.evaluate import evaluate
 from mmbpe.evaluation.reach import unreachable_ids

@@ -16,8 +16,7 @@ from support import odd_texts
 import mmbpe
 from mmbpe.cache.read.segment_reader import CompressedSegmentReader, SegmentReader
 from mmbpe.cache.segment import SegmentWriter
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.jobs.work import OutputFile
+from mmbpe.runtime.integrity import OutputFile
 
 TOKENIZER = mmbpe.Trainer().tokenizer()
 JOBS = {
@@ -55,7 +54,7 @@ def test_a_folder_is_listed_once(tmp_path, job, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"sample": 0.5, "compress": True}, {"shard": "0/2"}])
 @pytest.mark.parametrize("piece_bytes", [2048, 1 << 20])
 def test_a_document_leads_to_its_record(tmp_path, monkeypatch, options, piece_bytes):
-    monkeypatch.setattr("mmbpe.corpus.reading.reading.PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr("mmbpe.corpus.formats.format.PIECE_BYTES", piece_bytes)
 
     def texts(name):
         return [None if number % 7 == 3 else json.dumps([name, number]) for number in range(200)]
@@ -100,6 +99,6 @@ def test_the_short_way_through_small_files_changes_nothing(tmp_path, monkeypatch
     for number, content in enumerate(contents):
         saved(tmp_path / "data" / name.format(number), content)
     quick = JOBS["encode"](tmp_path / "data", tmp_path / "quick")
-    monkeypatch.setattr(Piece, "read_small", lambda _: None)
+    monkeypatch.setattr("mmbpe.corpus.piece.is_one_document", lambda *_: False)
     slow = JOBS["encode"](tmp_path / "data", tmp_path / "slow")
     assert files_in(quick.path) == files_in(slow.path)

@@ -17,7 +17,7 @@ from stores import files_in
 import mmbpe
 from mmbpe.cache.build.chat_work import EncodeChats
 from mmbpe.cache.build.encoding_work import EncodeDocuments
-from mmbpe.corpus.reading import reading
+from mmbpe.corpus.formats import format
 from mmbpe.jobs import run
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.word_counting import CountWords
@@ -34,10 +34,10 @@ def relays(monkeypatch):
         return done
 
     monkeypatch.setattr(run, "relayed", noted)
-    monkeypatch.setattr(reading, "PIECE_BYTES", 1 << 16)
+    monkeypatch.setattr(format, "PIECE_BYTES", 1 << 16)
     for work in (EncodeDocuments, EncodeChats, CountWords):
         monkeypatch.setattr(work, "part_bytes", 1 << 18)
-    for module in ("cache.build.builder", "store.ingest"):
+    for module in ("cache.build.find", "store.ingest"):
         monkeypatch.setattr(f"mmbpe.{module}._BYTES_WORTH_A_WORKER", 1)
     return outcomes
 

@@ -4,13 +4,12 @@ from dataclasses import dataclass, field
 from itertools import count
 
 import pytest
-from corpus_support import BeforeSpaces, documents_in
+from corpus_support import BeforeSpaces, batches_in, documents_in
 from stand_ins import CloudStorage, Hub, Site
 
 from bench.servers import DUMMY_KEYS, Server, moto_bucket, serving
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.options import ReadOptions
 
 # No client may look for credentials, or call, anywhere but on the servers that the tests start.
 CONFINED = {
@@ -40,13 +39,10 @@ class Place:
     def flags(self):
         return [f"--storage-option={key}={value}" for key, value in self.options.items()]
 
-    def read(self, path="", scratch=None, **options):
+    def read(self, path="", **options):
         address = f"{self.address}/{path}"
         corpus = Corpus(address, None, ReadOptions(**options), storage_options=self.options)
-        statistics = ReadStatistics()
-        pieces = corpus.pieces(BeforeSpaces(), scratch)
-        found = documents_in(b for piece in pieces for b in piece.read(BeforeSpaces(), statistics))
-        corpus.report(statistics)
+        found = documents_in(batches_in(corpus, BeforeSpaces))
         return found
 
 
@@ -56,7 +52,7 @@ def confined(monkeypatch):
         monkeypatch.delenv(name)
     for name, value in CONFINED.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("mmbpe.corpus.remote.client.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("mmbpe.corpus.sources.remote.client.FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture(scope="session")

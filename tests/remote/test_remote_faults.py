@@ -9,10 +9,10 @@ from corpus_support import as_jsonl, as_parquet, read, shrink
 
 from bench.servers import Answer
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.remote import client
-from mmbpe.corpus.remote.addresses import parse_storage_options, shown
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.piece import PieceReader
+from mmbpe.corpus.sources.remote import client
+from mmbpe.corpus.sources.remote.addresses import parse_storage_options, shown
 from mmbpe.errors import Error, UsageError
 
 TEXTS = [random.Random(seed).randbytes(2000).hex() for seed in range(200)]
@@ -86,7 +86,7 @@ def test_an_object_that_changes_during_a_job_is_an_error(request, service):
     (piece,) = corpus.pieces(None, None)
     place.put("a.txt", b"behind")
     with pytest.raises(Error, match=r"a\.txt changed"):
-        list(piece.read(None, ReadStatistics()))
+        list(PieceReader([piece], None))
 
 
 def test_a_branch_is_pinned_to_its_commit(hub, monkeypatch):
@@ -135,7 +135,7 @@ def test_a_gated_dataset_says_how_to_log_in(hub):
 )
 def test_a_missing_extra_is_named(monkeypatch, module, address, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.delitem(sys.modules, f"mmbpe.corpus.remote.{extra}", raising=False)
+    monkeypatch.delitem(sys.modules, f"mmbpe.corpus.sources.remote.{extra}", raising=False)
     with pytest.raises(Error, match=rf"pip install 'mmbpe\[{extra}\]'"):
         read(address)
 

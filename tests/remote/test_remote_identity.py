@@ -13,7 +13,7 @@ from stand_ins import file_answer
 import mmbpe
 from bench.servers import Answer
 from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.read_options import ReadOptions
+from mmbpe.corpus.options import ReadOptions
 from mmbpe.errors import Error
 
 TEXT = "".join(f"line {number}\n" for number in range(9000))
@@ -136,7 +136,7 @@ def test_ranges_of_an_unknown_total_give_every_byte(web, tmp_path, is_dropped, h
         return Answer(206, answer.headers | stretch | hidden, body, 20_000 if is_dropped else None)
 
     web.server.meddle = meddle
-    assert web.read("a.txt", tmp_path) == [TEXT]
+    assert web.read("a.txt") == [TEXT]
     assert web.server.bytes_sent < len(data) + 10
 
 
@@ -147,14 +147,14 @@ def test_a_drop_is_noticed_with_no_length_or_version(web, tmp_path, hidden):
     web.server.meddle = lambda _, answer: answer._replace(
         headers=answer.headers | dict.fromkeys(hidden, ""), cut_after=next(cuts, None)
     )
-    assert web.read("a.txt", tmp_path) == [TEXT]
+    assert web.read("a.txt") == [TEXT]
 
 
 def test_two_answers_with_no_version_are_not_spliced(web, tmp_path):
     numbers = count()
     web.server.meddle = lambda *_: Answer(200, {}, b"%d" % (n := next(numbers)) * 90, 40 * n)
     with pytest.raises(Error, match=r"a\.txt changed"):
-        web.read("a.txt", tmp_path)
+        web.read("a.txt")
 
 
 def test_a_server_that_refuses_ranges_has_no_empty_files(web):

@@ -9,9 +9,9 @@ import zstandard
 from corpus_support import FORMS, as_jsonl, as_parquet, read, saved, shrink, write_form
 from support import real_texts
 
-from mmbpe.corpus.listing import name_set
-from mmbpe.corpus.reading import reading
-from mmbpe.corpus.remote import objects
+from mmbpe.corpus.formats import format
+from mmbpe.corpus.sources import name_set
+from mmbpe.corpus.sources.remote import objects
 from mmbpe.errors import DataWarning, Error
 
 TREE = ["b.txt", "a/z.py", "a/deep/y.txt", "a b+%.txt", "c[1].txt", "é.txt", "README.md", "a.png"]
@@ -66,7 +66,7 @@ def test_shards_in_order_are_the_whole(web, monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.zst", "a.txt", "a.parquet", "group.parquet"])
 def test_each_byte_is_fetched_about_once(web, monkeypatch, name):
-    monkeypatch.setattr(reading, "PIECE_BYTES", 2 << 20)
+    monkeypatch.setattr(format, "PIECE_BYTES", 2 << 20)
     rng = random.Random(0)
     rows = [{"text": noise(rng, 4000)} for _ in range(3000)]
     data = {
@@ -93,7 +93,7 @@ def test_of_parquet_only_the_columns_that_are_needed(s3):
 
 
 def test_a_bad_line_is_placed_without_fetching_the_file_again(web, monkeypatch):
-    monkeypatch.setattr(reading, "PIECE_BYTES", 2 << 20)
+    monkeypatch.setattr(format, "PIECE_BYTES", 2 << 20)
     web.put("a.jsonl", data := as_jsonl([{"text": "word " * 2000}] * 800) + b"{broken\n")
     with pytest.warns(DataWarning, match=r"a.jsonl, line \d+ after byte \d+"):
         assert len(web.read("a.jsonl")) == 800
@@ -105,8 +105,7 @@ def test_a_file_with_no_size_or_version_is_read_as_a_stream(web, tmp_path):
     web.put("a.jsonl", as_jsonl({"text": text} for text in DOCUMENTS))
     for hidden in ["ETag", "Content-Length"]:
         web.server.meddle = lambda _, a, h=hidden: a._replace(headers=a.headers | {h: ""})
-        assert web.read("a.jsonl", tmp_path / hidden) == DOCUMENTS
-        assert list((tmp_path / hidden).iterdir())
+        assert web.read("a.jsonl") == DOCUMENTS
 
 
 def test_any_other_address_of_fsspec(tmp_path):

@@ -1,4 +1,4 @@
-"""The budget, or the option, that a refusal names does for the whole job."""
+"""The budget, or the option, that a refusal names does for what it was refused for."""
 
 import json
 import re
@@ -38,6 +38,8 @@ CORPORA = {
     "windows": lambda: {"a.txt.zst": with_window(26), "b.txt.zst": with_window(27)},
 }
 
+REFUSALS = dict.fromkeys(CORPORA, 2)  # one for each large thing
+
 
 @pytest.mark.parametrize(
     ("command", "corpus"),
@@ -51,16 +53,18 @@ def test_several_large_things_in_a_corpus(tmp_path, command, corpus):
     if command == "encode":
         mmbpe.Trainer().tokenizer().save(tmp_path / "tok")
         job = ["encode", tmp_path / "in", "-t", tmp_path / "tok", "--cache-dir", tmp_path / "cache"]
-    named = named_by(*job, "--workers", 8, "--memory", "125M")
-    assert peak_memory(*job, "--workers", 8, "--memory", f"{named}M") < int(named) * MIB
+    job, named = [*job, "--workers", 8, "--memory"], "125"
+    for _ in range(REFUSALS[corpus]):
+        named = named_by(*job, f"{named}M")
+    assert peak_memory(*job, f"{named}M") < int(named) * MIB
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-def test_a_word_past_the_limit_is_named_at_any_budget(tmp_path, name):
-    text = "b" * 3 * MIB + " and " + "a" * (16 * MIB + 100) + " more"
+def test_a_word_past_the_limit_is_named_though_it_does_not_fit(tmp_path, name):
+    text = "b and " + "a" * 18 * MIB + " more"
     (tmp_path / name).write_bytes(text.encode() if name == "a.txt" else records(text))
-    with pytest.raises(mmbpe.Error, match=r"a word of 16\.0 MiB that begins ' aaa.*limit is 16"):
-        mmbpe.ingest([tmp_path / name], tmp_path / "store", memory="110M")
+    with pytest.raises(mmbpe.Error, match=r"a word with 'aaa.*limit of 16"):
+        mmbpe.ingest([tmp_path / name], tmp_path / "store", memory="200M")
 
 
 def test_two_words_under_the_limit_are_not_taken_for_one(tmp_path):

@@ -102,7 +102,7 @@ def test_adding_and_overwriting(tmp_path):
 def test_a_record_with_no_value_is_a_bad_one(tmp_path):
     records = records_of(["en"], 3)
     path = saved(tmp_path / "a.jsonl", as_jsonl([*records, {"text": "lost"}]))
-    with pytest.warns(mmbpe.DataWarning, match=r'line 4: "lang" is null or missing'):
+    with pytest.warns(mmbpe.DataWarning, match=r'line 4: "lang" is missing'):
         check(ingest(path, tmp_path / "out"), records)
     with pytest.raises(mmbpe.Error, match="--group-by"):
         ingest(saved(tmp_path / "a.txt", "no columns"), tmp_path / "text")

@@ -21,11 +21,11 @@ from stores import counts_in, expected_counts, files_in, rare_words
 from support import MMBPE, real_texts, run_cli
 
 import mmbpe
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.reading.recipe import Recipe
-from mmbpe.corpus.source import LocalFile
+from mmbpe.corpus.piece import Piece
+from mmbpe.corpus.plan import group_pieces
+from mmbpe.corpus.recipe import Parsing, Recipe
+from mmbpe.corpus.sources.source import LocalFile
 from mmbpe.jobs.database import Database
-from mmbpe.jobs.grouping import group_pieces
 from mmbpe.store.store_info import verify_store
 
 TEXTS = [text[:1500] for text in real_texts(6)]
@@ -253,7 +253,7 @@ def test_a_half_counted_file_that_moves_is_not_counted_twice(data, tmp_path):
 def test_what_is_left_of_a_large_file_shares_no_task():
     def piece(name, index=0, is_last=True):
         file = LocalFile(name=name, location=name, size=0, version=())
-        return Piece(file, 0, 10, Recipe("text"), index, is_last)
+        return Piece(file, 0, 10, Recipe(Parsing("text")), index, is_last)
 
     units = [[piece("a"), piece("b")], [piece("c", 3, False), piece("c", 5, False)], [piece("d")]]
     assert list(group_pieces([piece for unit in units for piece in unit], None, 1)) == units

@@ -11,7 +11,8 @@ from support import peak_memory, real_texts, run_cli
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import mmbpe
-from mmbpe.corpus.reading import compression, reading
+from mmbpe.corpus.formats import format
+from mmbpe.corpus.sources import decoding
 from mmbpe.store import chunks
 from mmbpe.training import workspace
 from mmbpe.training.bpe import cutting, fragment_table, pair_counting, ranking, rounds, summing
@@ -171,8 +172,8 @@ def test_many_distinct_words_stay_within_the_budget(tmp_path):
 
 @pytest.mark.parametrize("block", [7, 64, 1000])
 def test_line_ends_are_learned_however_the_file_is_read(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(compression, "BLOCK_BYTES", block)
-    monkeypatch.setattr(reading, "PIECE_BYTES", 10 * block)
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
+    monkeypatch.setattr(format, "PIECE_BYTES", 10 * block)
     (tmp_path / "a.txt").write_bytes(b"x\n\n\ny" * 500)
     store = mmbpe.ingest(tmp_path / "a.txt", tmp_path / "store", pattern="gpt2")
     expected, _ = naive.train(expected_counts(["x\n\n\ny" * 500]), 10)

@@ -9,12 +9,11 @@ from typing import Any, BinaryIO
 from xxhash import xxh3_128_intdigest
 
 from mmbpe.cache.build.doubling import Edge
-from mmbpe.cache.build.findings import Findings, findings_in
+from mmbpe.cache.build.findings import Findings
 from mmbpe.cache.build.special_counts import RunningCounts, SpecialCounts
 from mmbpe.cache.document_sources import writing_sources
 from mmbpe.cache.segment import Run, Segment
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.statistics import ReadStatistics
+from mmbpe.corpus.piece import Piece
 from mmbpe.runtime.integrity import Json, json_checksum
 
 
@@ -33,11 +32,11 @@ class Content:
 
 
 class Assembly:
-    def __init__(self, settings: str, waiting: BinaryIO, *, is_shard: bool) -> None:
-        self.content, self.statistics = Content(settings), ReadStatistics()
+    def __init__(self, content: Content, waiting: BinaryIO, *, is_shard: bool) -> None:
+        self.content = content
         self.runs: list[Run] = []
         self.dropped_bytes = 0
-        self.special: SpecialCounts | None = SpecialCounts()  # unless a piece was never counted
+        self.special = SpecialCounts()
         self.so_far = RunningCounts()
         self.is_undoubled = False
         self._last_edge = Edge(-1, -1, -1, False)
@@ -53,10 +52,10 @@ class Assembly:
                     "location": piece.source.location,
                     "version": list(piece.source.version[:2]),  # what a copy can keep
                     "byte": piece.start,
-                    "whole_records": piece.recipe.whole_records,
+                    "whole_records": piece.recipe.parsing.whole_records,
                 }
         for *_, result in done:
-            special = (findings_in(result) or {}).get("special")
+            special = result[5].get("special")
             counts = special and SpecialCounts(**special)
             self.so_far.add(counts, result[1] - result[0], result[3] - result[2])
         for _, stretch in groupby(enumerate(done), lambda each: each[1][0] - each[0]):
@@ -73,14 +72,12 @@ class Assembly:
         latest = None
         with writing_sources(sources) as add_source:
             for _, name, start, records_before, digest, segment, result in self._in_order():
-                bounds, dropped_bytes, read = result[:4], result[4], result[-1]
+                bounds, (dropped_bytes, findings, read) = result[:4], result[4:]
                 if records_before is not None or name != latest:
                     latest, records, anchor = name, records_before or 0, start
                 if ended := bounds[3] - bounds[2]:
                     add_source(documents, name, records, anchor)
-                if (findings := findings_in(result)) is None:
-                    self.special = None
-                elif findings:
+                if findings:
                     for spare in self._take_in(Findings.from_json(findings), tokens, documents):
                         token, document = result[0] + spare.token, result[2] + spare.document
                         self._add_run(segment, bounds[0], token, bounds[2], document)
@@ -90,13 +87,11 @@ class Assembly:
                 records += read.get("records", 0) + read.get("skipped", 0)
                 self._add_run(segment, *bounds)
                 self.content.add(digest)
-                self.statistics.add_brief_json(read)
                 self.dropped_bytes += dropped_bytes
 
     def _take_in(self, findings: Findings, tokens: int, documents: int) -> list[Edge]:
         """Of the next piece. Returns its edges that double the token before, and are to go."""
-        if self.special is not None:
-            self.special.add(findings.special, documents)
+        self.special.add(findings.special, documents)
         spare = []
         for edge in findings.edges:
             before, self._last_edge = self._last_edge, edge.after(tokens, documents)

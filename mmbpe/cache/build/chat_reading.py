@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 
 from mmbpe.chat.conversation import FIELDS
-from mmbpe.corpus.read_options import ReadOptions
-from mmbpe.corpus.reading.columns import plain_name
+from mmbpe.corpus.columns import plain_name
+from mmbpe.corpus.formats.registry import FORMATS
+from mmbpe.corpus.options import ReadOptions
 from mmbpe.errors import UsageError
 
 _CHAT_COLUMN = re.compile(
@@ -22,7 +23,7 @@ def messages_column(options: ReadOptions) -> str | None:
         raise UsageError(
             "--max-bytes and --max-doc-chars would cut conversations. Use --max-docs or --sample."
         )
-    if options.lines or options.format == "text":
+    if options.lines or (options.format and "column" not in FORMATS[options.format].options):
         raise UsageError("Plain text holds no conversations. Leave out --lines and --format text.")
     if len(options.columns) > 1 or any("[]" in column for column in options.columns):
         raise UsageError("With --chat, --column names one field: the list of messages.")

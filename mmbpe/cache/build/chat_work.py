@@ -1,6 +1,7 @@
 """The work of `encode --chat`: one task's conversations, as ids and a loss mask in one segment."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress, groupby
@@ -9,24 +10,20 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from mmbpe.cache.build.encoding_work import EncodeDocuments, IdWriter, Tally
+from mmbpe.cache.build.encoding_work import EncodeDocuments, PieceTotals
+from mmbpe.cache.segment import SegmentWriter
 from mmbpe.chat.conversation import ConversationParser
 from mmbpe.chat.encoder import UNCERTAIN, ChatEncoder
 from mmbpe.chat.limits import OverLimit
 from mmbpe.chat.renderer import Rendered, Renderer, left_out_warning
 from mmbpe.chat.settings import ChatSettings
 from mmbpe.chat.special_tokens import ESCAPE
-from mmbpe.corpus.batch import BATCH_BYTES, Batch, batch_of, documents_of
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.reading.claims import MemoryClaims
-from mmbpe.corpus.reading.columns import Unusable
-from mmbpe.corpus.reading.reading import Reading
-from mmbpe.corpus.reading.whole_records import PLACE_BYTES, place_of
-from mmbpe.corpus.statistics import ReadStatistics, no_usable_record
+from mmbpe.corpus.account import Account, Unusable
+from mmbpe.corpus.batch import BATCH_BYTES, PIECE, PLACE, RECORD, Batch, batch_of
+from mmbpe.corpus.context import ReadContext
+from mmbpe.corpus.memory import MemoryClaims
+from mmbpe.corpus.piece import Piece
 from mmbpe.errors import Error
-from mmbpe.jobs.work import TaskInput
-from mmbpe.runtime.arrays import Int64s
-from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, format_size
 
 _CHARACTERS_AT_ONCE = BATCH_BYTES // 4  # a template may write far more than its records hold
@@ -38,7 +35,7 @@ class _Waiting(NamedTuple):
     rendered: Rendered
     owner: int
     record: int
-    place: bytes
+    place: str
     typed: str  # what the record says, if that may hold a special token
 
 
@@ -47,58 +44,50 @@ class EncodeChats(EncodeDocuments):
     part_bytes: ClassVar[int] = MIB
     workers_fed: ClassVar[int] = 8  # rendering is slow
 
-    def _statistics(self, task: TaskInput, tally: Tally) -> list[Json]:
-        statistics = []
-        for number, piece in enumerate(task.pieces):
-            read, found = ReadStatistics.from_json(task.statistics[number]), tally.found[number]
-            # To the reader, each was a good record and all its JSON was text.
-            found.documents, found.records, read.bytes = -found.skipped, -found.skipped, 0
-            read.add(found)
-            if found.skipped and not read.records and piece.recipe.is_whole:
-                raise no_usable_record(piece.source.name, read.bad_records[0])
-            statistics.append(read.to_brief_json())
-        return statistics
-
-    def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, tally: Tally) -> None:
-        assert batch.records is not None
+    def _encode(
+        self, batch: Batch, pieces: Sequence[Piece], writer: SegmentWriter, done: PieceTotals
+    ) -> None:
         parser, renderer = ConversationParser(self._settings.column), self._renderer
         waiting: list[_Waiting] = []
         size = 0
-        rows = zip(documents_of(batch), owners.tolist(), batch.records.tolist(), strict=True)
-        for document, owner, record in rows:
-            if len(document) > _ORDINARY_RECORD and not _may_hold(
-                len(document), tally.pieces[owner]
-            ):
-                continue  # only while the whole job is measured, to name a budget
-            place = document[:PLACE_BYTES]
+        labels = (batch.columns[name].tolist() for name in (PIECE, RECORD, PLACE))
+        for document, owner, record, place in zip(batch.documents(), *labels, strict=True):
+            name, found = pieces[owner].source.name, done.found[owner]
+            found.bytes -= len(document)  # to the reader, all its JSON was text
+            if len(document) > _ORDINARY_RECORD:
+                reason = f"for a conversation of {format_size(len(document))} in {name}"
+                MemoryClaims().claim("chat", _BYTES_PER_RECORD_BYTE * len(document), reason)
             try:
-                conversation = parser.parse(document[PLACE_BYTES:].decode())
+                conversation = parser.parse(document.decode())
                 rendered = renderer.render(conversation, len(document))
             except Unusable as fault:
-                _reading(tally, owner).skip(*place_of(place), str(fault))
+                _reject(pieces[owner], found, place, fault)
             except OverLimit as excess:
-                reading = _reading(tally, owner)
-                bad = reading.place(*place_of(place), f"the chat template {excess}")
-                raise Error(f"{reading.describe(bad)}, which is the limit. Mend it.") from None
+                context, (noun, number) = _context(pieces[owner], found), place.split()
+                bad = context.place(noun, int(number), f"the chat template {excess}")
+                raise Error(f"{context.describe(bad)}, which is the limit. Mend it.") from None
             else:
                 may_hold = self.encoding.allow_special or ESCAPE in rendered.text
                 typed = json.dumps(conversation[:2], ensure_ascii=False) if may_hold else ""
                 waiting.append(_Waiting(rendered, owner, record, place, typed))
                 size += len(rendered.text)
                 for what in rendered.left_out:
-                    tally.found[owner].doubt(
-                        what, left_out_warning(what, tally.pieces[owner].source.name)
-                    )
+                    found.warn(what, left_out_warning(what, name))
             if parser.replaced:
-                name = tally.pieces[owner].source.name
-                tally.found[owner].add(ReadStatistics(replaced=parser.replaced, replaced_in=[name]))
+                found.add({"replaced": parser.replaced, "replaced_in": [name]})
                 parser.replaced = 0
             if size >= _CHARACTERS_AT_ONCE:
-                self._store(waiting, writer, tally)
+                self._store(waiting, pieces, writer, done)
                 waiting, size = [], 0
-        self._store(waiting, writer, tally)
+        self._store(waiting, pieces, writer, done)
 
-    def _store(self, waiting: list[_Waiting], writer: IdWriter, tally: Tally) -> None:
+    def _store(
+        self,
+        waiting: list[_Waiting],
+        pieces: Sequence[Piece],
+        writer: SegmentWriter,
+        done: PieceTotals,
+    ) -> None:
         if not waiting:
             return
         encoded = self._chat_encoder.encode(
@@ -106,19 +95,19 @@ class EncodeChats(EncodeDocuments):
         )
         if not encoded.is_certain.all():
             for each in compress(waiting, ~encoded.is_certain):
-                _reading(tally, each.owner).skip(*place_of(each.place), UNCERTAIN)
-            self._store([*compress(waiting, encoded.is_certain)], writer, tally)
+                _reject(pieces[each.owner], done.found[each.owner], each.place, Unusable(UNCERTAIN))
+            self._store([*compress(waiting, encoded.is_certain)], pieces, writer, done)
         elif encoded.dropped and waiting[0].owner != waiting[-1].owner:
             for _, own in groupby(waiting, attrgetter("owner")):  # to learn whose bytes those were
-                self._store(list(own), writer, tally)
+                self._store(list(own), pieces, writer, done)
         else:
             for each, size in zip(waiting, encoded.sizes, strict=True):
-                tally.found[each.owner].bytes += size
+                done.found[each.owner].bytes += size
             owners, records = np.array([(each.owner, each.record) for each in waiting]).T
-            tally.dropped[owners[0]] += encoded.dropped
+            done.dropped[owners[0]] += encoded.dropped
             typed = batch_of([each.typed.encode(errors="replace") for each in waiting])
-            self._count_special(typed, owners, tally)
-            gaps = tally.count(encoded.offsets, owners, records)
+            self._count_special(typed, owners, done)
+            gaps = done.count(encoded.offsets, owners, records)
             writer.append(encoded.ids, encoded.offsets[1:], gaps, encoded.mask)
 
     @cached_property
@@ -135,11 +124,13 @@ class EncodeChats(EncodeDocuments):
         return Renderer(self._settings, self.encoding.model, self.encoding.allow_special)
 
 
-def _may_hold(size: int, piece: Piece) -> bool:
-    reason = f"for a conversation of {format_size(size)} in {piece.source.name}"
-    return MemoryClaims().admit("chat", _BYTES_PER_RECORD_BYTE * size, reason)
+def _reject(piece: Piece, found: Account, place: str, fault: Unusable) -> None:
+    """To the reader, it was a good record."""
+    noun, number = place.split()
+    _context(piece, found).skip(noun, int(number), fault)
+    found.add({"records": -1, "documents": -1})
 
 
-def _reading(tally: Tally, owner: int) -> Reading:
+def _context(piece: Piece, account: Account) -> ReadContext:
     """To report to. A record's place already counts the earlier parts of its stream."""
-    return replace(tally.pieces[owner].reading(), records_before=0, statistics=tally.found[owner])
+    return replace(piece.context(), records_before=0, account=account)

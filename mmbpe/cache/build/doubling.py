@@ -4,11 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmbpe.cache.export_chunks import chunks_of
-from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
 from mmbpe.corpus.batch import Batch
 from mmbpe.runtime.arrays import Int32s, Int64s, Integers
-from mmbpe.runtime.integrity import json_checksum
 
 
 class Edge(NamedTuple):
@@ -59,28 +56,3 @@ def undoubled(
         if sizes[document] and int(ids[token]) in (bos, eos)
     ]
     return Undoubled(ids, offsets, shortened, edges)
-
-
-def identity_undoubled(identity: str) -> str:
-    """Of a cache in which a token was left out. mmbpe 0.2 gave the plain name to other ids."""
-    return json_checksum([identity, "undoubled"])
-
-
-def has_doubled(cache: TokenCache) -> bool:
-    """Whether a document begins with two start tokens or ends with two end tokens."""
-    manifest, total = manifest_of(cache), len(cache.tokens)
-    begun = 0  # where the next document to end began
-    for start, stop, ends, _ in chunks_of(cache):
-        bounds = np.r_[begun, start + ends]
-        begun, has_two = int(bounds[-1]), np.diff(bounds) > 1
-        firsts = np.r_[bounds[:-1][has_two], [begun] * (begun < stop)]  # that one goes on
-        low = max(start - 1, 0)
-        ids = runs_of(cache).ids(low, min(stop + 1, total))
-        pairs = low + np.flatnonzero(ids[:-1] == ids[1:])
-        for is_added, id_, places in (
-            (manifest.add_bos, manifest.bos_id, firsts),
-            (manifest.add_eos, manifest.eos_id, bounds[1:][has_two] - 2),
-        ):
-            if is_added and np.isin(pairs[ids[pairs - low] == id_], places).any():
-                return True
-    return False

@@ -7,15 +7,17 @@ from typing import Any, Unpack
 from mmbpe.cache.build.builder import CacheBuilder
 from mmbpe.cache.build.chat_reading import for_chats, messages_column
 from mmbpe.cache.build.encoding import Encoding
+from mmbpe.cache.build.find import CacheFinder
 from mmbpe.cache.cache_layout import KeyFolder, cache_folder
 from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.chat.settings import ChatSettings
-from mmbpe.corpus.corpus import Corpus
-from mmbpe.corpus.read_options import ReadKeywords, ReadOptions
+from mmbpe.corpus.corpus import Corpus, refuse_idle_options
+from mmbpe.corpus.formats.registry import FORMATS
+from mmbpe.corpus.options import ReadKeywords, ReadOptions
 from mmbpe.errors import UsageError
 from mmbpe.keywords import keywords_checked
 from mmbpe.runtime.files import StrPath, explained_os_errors
-from mmbpe.runtime.profiling.profiles import profiled
+from mmbpe.runtime.profiling.profiles import profile_paths, profiled
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of
@@ -72,17 +74,26 @@ def encode(
     if tokenizer is None:
         raise UsageError("encode needs a tokenizer: a Tokenizer, a path or a model name.")
     options = ReadOptions(**reading)
-    if options.format == "counts":
+    if options.format and not FORMATS[options.format].has_documents:
         raise UsageError("Word counts hold no documents to encode. Give the text itself.")
     if not chat and (chat_template or train_on or chat_options):
         raise UsageError("--chat-template, --train-on and --chat-option need --chat. Add it.")
-    if chat and add_bos:
-        raise UsageError("With --chat, the template writes the start token. Leave out --add-bos.")
+    if chat and (add_bos or not add_eos):
+        option = "--add-bos" if add_bos else "--no-add-eos"
+        raise UsageError(
+            f"With --chat, the template writes the start and end tokens. Leave out {option}."
+        )
     column = messages_column(options) if chat else None
     options = for_chats(options) if chat else options
     running = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     root = cache_folder(cache_dir)
-    corpus = Corpus(inputs, texts, options, ignore=[root], storage_options=storage_options)
+    corpus = Corpus(
+        inputs,
+        texts,
+        options,
+        ignore=[root, *profile_paths(cpu_profile, memory_profile)],
+        storage_options=storage_options,
+    )
     notes: list[str] = []
     loaded = as_tokenizer(tokenizer, pattern, LoadingBudget(running), tell=notes.append)
     settings = None
@@ -97,16 +108,19 @@ def encode(
         compress=compress,
         chat=settings,
     )
+    if settings:
+        from mmbpe.chat.renderer import Renderer  # only now, for the sake of start-up
+
+        Renderer(settings, encoding.model, encoding.allow_special).warn_of_missing_tokens()
     names = corpus.inputs
     recorded = [*map(_recorded_name, names[:_INPUTS_RECORDED])]
     recorded += [f"and {len(names) - _INPUTS_RECORDED:,} more"] * (len(names) > _INPUTS_RECORDED)
+    finder = CacheFinder(
+        corpus=corpus, encoding=encoding, running=running, folder=KeyFolder(root, encoding.key)
+    )
     builder = CacheBuilder(
-        corpus=corpus,
-        reading=options,
+        finder=finder,
         tokenizer=loaded,
-        encoding=encoding,
-        running=running,
-        folder=KeyFolder(root, encoding.key),
         input_names=recorded + ["texts="] * (texts is not None),
         tokenizer_name=_recorded_name(tokenizer)
         if isinstance(tokenizer, str | os.PathLike)
@@ -114,6 +128,7 @@ def encode(
         tokenizer_notes=notes,
     )
     with explained_os_errors(root):
+        refuse_idle_options([corpus])
         return builder.run()
 
 

@@ -1,35 +1,27 @@
 """The work of encode: one task's documents, as ids in one segment."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from mmbpe.cache.build.doubling import undoubled
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.findings import Findings
 from mmbpe.cache.build.special_counts import EARLY_PIECE_TOKENS, SpecialCounter
-from mmbpe.cache.segment import SegmentWriter
-from mmbpe.corpus.batch import Batch, size_of, slice_of
-from mmbpe.corpus.planning.piece import Piece
-from mmbpe.corpus.statistics import ReadStatistics
-from mmbpe.jobs.work import OutputFile, TaskInput, Work
+from mmbpe.cache.segment import Segment, SegmentWriter
+from mmbpe.corpus.account import Account
+from mmbpe.corpus.batch import PIECE, RECORD, Batch
+from mmbpe.corpus.piece import Piece, PieceReader
+from mmbpe.jobs.work import Work
 from mmbpe.runtime import budget
-from mmbpe.runtime.arrays import (
-    Int32s,
-    Int64s,
-    Integers,
-    bounds_of,
-    id_dtype,
-    read_arrays,
-    write_arrays,
-)
-from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, id_dtype
+from mmbpe.runtime.integrity import Json, OutputFile
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
 from mmbpe.tokenizer.model import Model
@@ -38,30 +30,13 @@ _BATCH_MEMORY = 16 * MIB  # one ordinary batch as words, as ids and as stored id
 _LEAST_WORD_CACHE = 8 * MIB
 
 
-@dataclass
-class _PartWriter:
-    """Keeps what is appended, for the driver to append to the segment."""
-
-    file: OutputFile
-    dtype: np.dtype[Any]
-
-    def append(
-        self, ids: Integers, ends: Integers, gaps: Integers, mask: NDArray[np.bool_] | None = None
-    ) -> None:
-        masks = [] if mask is None else [mask]
-        write_arrays(self.file, ids.astype(self.dtype), ends.astype(np.int64), gaps, *masks)
-
-
-IdWriter = SegmentWriter | _PartWriter
-
-
-class Tally:
+class PieceTotals:
     """What encoding has made of each piece of a task, or of one part of a relayed piece."""
 
-    def __init__(self, pieces: list[Piece]) -> None:
-        self.pieces = pieces
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.segment = Segment("", 0, 0, 0)
         self.tokens, self.documents, self.dropped = np.zeros((3, len(pieces)), np.int64)
-        self.found: dict[int, ReadStatistics] = defaultdict(ReadStatistics)  # beyond the reader
+        self.found: dict[int, Account] = defaultdict(Account)  # beyond the reader
         self.findings: dict[int, Findings] = defaultdict(Findings)
 
     def note(self, owner: int, findings: Findings) -> None:
@@ -77,7 +52,7 @@ class Tally:
         gaps: Int64s = records - places
         return gaps
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "PieceTotals") -> None:
         for owner, findings in other.findings.items():
             self.note(owner, findings)
         self.tokens += other.tokens
@@ -88,7 +63,7 @@ class Tally:
 
 
 @dataclass
-class EncodeDocuments(Work):
+class EncodeDocuments(Work[PieceTotals]):
     """The encoder and its cache of words serve the next task too."""
 
     encoding: Encoding
@@ -96,67 +71,68 @@ class EncodeDocuments(Work):
     _encoder: BatchEncoder | None = field(default=None, init=False)
     _room: int = field(default=0, init=False)
 
-    def write(self, task: TaskInput, file: OutputFile) -> tuple[Json, list[Any]]:
+    def run(
+        self, batches: Iterable[Batch], pieces: Sequence[Piece], out: OutputFile
+    ) -> PieceTotals:
+        encoded = PieceTotals(pieces)
+        with self._writer(out) as writer:
+            for batch in batches:
+                self._encode(batch, pieces, writer, encoded)
+                owner = int(batch.columns[PIECE][-1])
+                self._stop_early(encoded, owner, pieces[owner])
+            encoded.segment = writer.finish()
+        return encoded
+
+    def for_parts(self) -> "EncodeDocuments":
+        return replace(self, encoding=replace(self.encoding, compress=False))
+
+    def join(
+        self, parts: Iterable[tuple[BinaryIO, PieceTotals]], piece: Piece, out: OutputFile
+    ) -> PieceTotals:
+        encoded = PieceTotals([piece])
+        with self._writer(out) as writer:
+            for file, part in parts:
+                # A part does not know how many of the records before it became documents.
+                writer.append_segment(file, part.segment, -int(encoded.documents[0]))
+                encoded.add(part)
+                self._stop_early(encoded, 0, piece)
+            encoded.segment = writer.finish()
+        return encoded
+
+    def describe(self, result: PieceTotals, read: PieceReader) -> tuple[Json, list[Any]]:
+        """A piece's result is its tokens and documents in the segment, and what was found in it."""
+        for owner, found in result.found.items():
+            found.add(read.accounts[owner])
+            read.accounts[owner] = found.to_json()
+        tokens = bounds_of(result.tokens, np.int64).tolist()
+        documents = bounds_of(result.documents, np.int64).tolist()
+        bounds = (tokens, tokens[1:], documents, documents[1:])
+        findings = {owner: each.to_json() for owner, each in result.findings.items()}
+        by_piece = [findings.get(owner, {}) for owner in range(len(read.pieces))]
+        results = zip(*bounds, result.dropped.tolist(), by_piece, read.accounts, strict=False)
+        return result.segment._asdict(), list(results)
+
+    def _writer(self, out: OutputFile) -> closing[SegmentWriter]:
         dtype = id_dtype(self.encoding.model.vocab_size)
-        with closing(SegmentWriter(file, self.scratch, dtype, self.encoding.compress)) as writer:
-            tally = self._join(task, writer) if task.is_relayed else self._encode_all(task, writer)
-            segment = writer.finish()
-        tokens = bounds_of(tally.tokens, np.int64).tolist()
-        documents = bounds_of(tally.documents, np.int64).tolist()
-        # A piece's result is its tokens and documents in the segment, and what was found in it.
-        findings = {owner: each.to_json() for owner, each in tally.findings.items()}
-        columns = (
-            tokens,
-            tokens[1:],
-            documents,
-            documents[1:],
-            tally.dropped.tolist(),
-            [findings.get(owner, {}) for owner in range(len(task.pieces))],
-            self._statistics(task, tally),
-        )
-        results = list(zip(*columns, strict=False))
-        return segment._asdict(), results
+        return closing(SegmentWriter(out, self.scratch, dtype, self.encoding.compress))
 
-    def _statistics(self, task: TaskInput, tally: Tally) -> list[Json]:
-        return task.statistics
+    def _stop_early(self, encoded: PieceTotals, owner: int, piece: Piece) -> None:
+        if not self.encoding.is_settled and encoded.tokens[owner] >= EARLY_PIECE_TOKENS:
+            where = f" read so far from {piece.source.name}"
+            encoded.findings[owner].special.stop_if_most(int(encoded.documents[owner]), where)
 
-    def _join(self, task: TaskInput, writer: SegmentWriter) -> Tally:
-        tally = Tally(task.pieces)
-        dtypes: list[DTypeLike] = [id_dtype(self.encoding.model.vocab_size), np.int64, np.int64]
-        dtypes += [bool] * (self.encoding.chat is not None)
-        for part, its_tally in task.parts(self._write_part):
-            # A part does not know how many of the records before it became documents.
-            for ids, ends, gaps, *mask in read_arrays(part, *dtypes):
-                writer.append(ids, ends, gaps - tally.documents[0], *mask)
-            tally.add(its_tally)
-            self._stop_early(tally, 0)
-        return tally
-
-    def _write_part(self, task: TaskInput, file: OutputFile) -> Tally:
-        return self._encode_all(task, _PartWriter(file, id_dtype(self.encoding.model.vocab_size)))
-
-    def _encode_all(self, task: TaskInput, writer: IdWriter) -> Tally:
-        tally = Tally(task.pieces)
-        for batch, owners in task:
-            self._encode(batch, owners, writer, tally)
-            self._stop_early(tally, int(owners[-1]))
-        return tally
-
-    def _stop_early(self, tally: Tally, owner: int) -> None:
-        if not self.encoding.is_settled and tally.tokens[owner] >= EARLY_PIECE_TOKENS:
-            where = f" read so far from {tally.pieces[owner].source.name}"
-            tally.findings[owner].special.stop_if_most(int(tally.documents[owner]), where)
-
-    def _count_special(self, batch: Batch, owners: Int64s, tally: Tally) -> None:
+    def _count_special(self, batch: Batch, owners: Int64s, encoded: PieceTotals) -> None:
         for owner, counts in self._counter.count(batch, owners).items():
-            tally.note(owner, Findings(counts))
+            encoded.note(owner, Findings(counts))
 
     @cached_property
     def _counter(self) -> SpecialCounter:
         return SpecialCounter(self.encoding.model)
 
-    def _encode(self, batch: Batch, owners: Int64s, writer: IdWriter, tally: Tally) -> None:
-        encoding, encoder = self.encoding, self._current_encoder()
+    def _encode(
+        self, batch: Batch, pieces: Sequence[Piece], writer: SegmentWriter, encoded: PieceTotals
+    ) -> None:
+        encoding, encoder, owners = self.encoding, self._current_encoder(), batch.columns[PIECE]
         dropped_before = encoder.dropped
         bos, eos = encoding.added_ids
         ids, offsets = encoder.encode_for_storing(
@@ -165,20 +141,19 @@ class EncodeDocuments(Work):
         if encoder.dropped > dropped_before and owners[0] != owners[-1]:
             bounds = [0, *np.flatnonzero(np.diff(owners)) + 1, len(owners)]
             for first, stop in pairwise(bounds):  # to learn whose bytes those were
-                self._encode(slice_of(batch, first, stop), owners[first:stop], writer, tally)
+                self._encode(batch.slice(first, stop), pieces, writer, encoded)
             return
-        self._count_special(batch, owners, tally)
+        self._count_special(batch, owners, encoded)
         if encoding.may_double:
             ids, offsets, shortened, edges = undoubled(ids, offsets, batch, bos, eos)
             for owner in set(owners[shortened].tolist()):
-                tally.findings[owner].is_undoubled = True
+                encoded.findings[owner].is_undoubled = True
             for edge in edges:
                 first = int(owners.searchsorted(owner := int(owners[edge.document])))
-                tally.note(owner, Findings(edges=[edge.after(-int(offsets[first]), -first)]))
-        ended = size_of(batch) - batch.unfinished
-        tally.dropped[owners[0]] += encoder.dropped - dropped_before
-        assert batch.records is not None
-        gaps = tally.count(offsets, owners, batch.records[:ended])
+                encoded.note(owner, Findings(edges=[edge.after(-int(offsets[first]), -first)]))
+        ended = batch.size - batch.unfinished
+        encoded.dropped[owners[0]] += encoder.dropped - dropped_before
+        gaps = encoded.count(offsets, owners, batch.columns[RECORD][:ended])
         writer.append(ids, offsets[1 : ended + 1], gaps)
 
     def _current_encoder(self) -> BatchEncoder:

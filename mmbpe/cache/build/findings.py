@@ -31,8 +31,3 @@ class Findings:
     def from_json(cls, fields: Json) -> "Findings":
         edges = [Edge(*edge) for edge in fields.get("edges", ())]
         return cls(SpecialCounts(**fields.get("special", {})), edges, "undoubled" in fields)
-
-
-def findings_in(result: list[Json]) -> Json | None:
-    """Of a piece's result in the journal. None for one of mmbpe 0.2, which has only six items."""
-    return result[5] if len(result) > 6 else None

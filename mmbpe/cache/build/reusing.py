@@ -1,17 +1,17 @@
 """The policy of encode: reuse the ids of any piece with the same digest, from a sound segment."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
 from mmbpe.cache.build.assembly import Assembly
-from mmbpe.cache.build.encoding import Encoding
-from mmbpe.cache.build.findings import findings_in
+from mmbpe.cache.build.find import CacheFinder
 from mmbpe.cache.segment import Segment
-from mmbpe.corpus.planning.piece import Piece
+from mmbpe.corpus.audit import Audit
+from mmbpe.corpus.piece import Piece
 from mmbpe.jobs.journal import Entry, Journal
-from mmbpe.jobs.run import Policy, in_chunks, skip
+from mmbpe.jobs.run import Policy, in_chunks
 from mmbpe.jobs.work import Done
 from mmbpe.runtime.files import make_folder, move
 from mmbpe.runtime.integrity import Damaged
@@ -31,12 +31,12 @@ class Reusing(Policy):
         journal: Journal,
         folder: Path,
         assembly: Assembly,
-        encoding: Encoding,
-        on_damage: Callable[[Damaged], None],
+        audit: Audit,
+        finder: CacheFinder,
     ) -> None:
         """`folder` holds the segments. Every piece goes to `assembly`, reused or not."""
-        self._journal, self._folder, self._on_damage = journal, folder, on_damage
-        self._assembly, self._encoding = assembly, encoding
+        self._journal, self._folder, self._on_damage = journal, folder, finder.report_damage
+        self._assembly, self.audit, self._is_settled = assembly, audit, finder.encoding.is_settled
         self.new_bytes = 0  # of text
         self._numbers: dict[int, int] = {}  # in the corpus, by the `id` of each piece under way
         self._is_sound: dict[str, bool] = {}  # by checksum
@@ -47,7 +47,7 @@ class Reusing(Policy):
     def not_done(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         numbers = count()
         for chunk in in_chunks(pieces):
-            if not self._encoding.is_settled:
+            if not self._is_settled:
                 self._assembly.so_far.stop_if_most()
             reused, new = [], []
             for piece, found, number in zip(chunk, self._look_up(chunk), numbers, strict=False):
@@ -55,7 +55,7 @@ class Reusing(Policy):
                     reused.append(
                         (number, piece, found.entry.digest, found.segment, found.entry.result)
                     )
-                    skip(piece)
+                    self.skip(piece, found.entry.result[-1])
                 else:
                     new.append(piece)
                     self._numbers[id(piece)] = number
@@ -72,7 +72,7 @@ class Reusing(Policy):
         self._assembly.add(
             [*zip(numbers, pieces, done.digests, repeat(segment), done.results, strict=False)]
         )
-        self.new_bytes += sum(result[-1].get("bytes", 0) for result in done.results)
+        self.new_bytes += sum(account.get("bytes", 0) for account in done.accounts)
 
     def bytes_left(self, pieces: Iterable[Piece]) -> int:
         pairs = (zip(chunk, self._look_up(chunk), strict=True) for chunk in in_chunks(pieces))
@@ -88,10 +88,7 @@ class Reusing(Policy):
         return [None] * len(pieces)
 
     def _find(self, piece: Piece) -> Found | None:
-        needs_findings = self._encoding.may_double or not self._encoding.is_settled
         for entry in self._candidates(piece):
-            if needs_findings and findings_in(entry.result) is None:
-                continue
             output = self._journal.output(entry.task)
             if output and self._is_sound.get(output.checksum, True):
                 self._latest = entry
@@ -105,8 +102,8 @@ class Reusing(Policy):
             yield own
         if digest := journal.digest(piece):
             following = islice(journal.entries(after=self._latest), 1)
-            twins = (twin for _, twin in journal.twins(piece, digest))
-            yield from (entry for entry in chain(following, twins) if entry.digest == digest)
+            copies = (entry for _, entry in journal.duplicates(piece, digest))
+            yield from (entry for entry in chain(following, copies) if entry.digest == digest)
 
     def _verified(self, segment: Segment) -> bool:
         if segment.checksum not in self._is_sound:

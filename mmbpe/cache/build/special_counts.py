@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from mmbpe.corpus.batch import Batch, size_of
+from mmbpe.corpus.batch import Batch
 from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.token_finder import AddedTokenSearch, TextRuns
 from mmbpe.runtime.arrays import Int64s
@@ -109,7 +109,7 @@ class SpecialCounter:
         """By owner, of which each document has one, in rising order."""
         if not self._search.may_find(batch.data):
             return {}
-        each = np.arange(size_of(batch) + 1, dtype=np.int32)
+        each = np.arange(batch.size + 1, dtype=np.int32)
         runs = self._search.cut(
             TextRuns(batch.data, batch.offsets, np.full_like(each[1:], -1), each)
         )

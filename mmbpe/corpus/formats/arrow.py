@@ -1,6 +1,6 @@
 """Arrow files and streams. A file holds a stream, so both are read message by message.
 
-A recipe's `part` is where the schema ends, and how many rows come before the piece.
+A position's `part` is where the schema ends, and how many rows come before the piece.
 """
 
 import io
@@ -12,20 +12,15 @@ from typing import IO, Any, NamedTuple
 from flatbuffers.number_types import Uint8Flags, Uint64Flags
 from flatbuffers.table import Table
 
-from mmbpe.corpus.batch import Batch, CutFinder
-from mmbpe.corpus.formats.lean_pyarrow import pa
-from mmbpe.corpus.formats.tables import (
-    choose_columns,
-    explained_arrow_errors,
-    text_batches,
-    text_sizes_in,
-)
-from mmbpe.corpus.listing.file_types import compression_of
-from mmbpe.corpus.reading import reading as layout
-from mmbpe.corpus.reading.compression import BLOCK_BYTES, BlockFile
-from mmbpe.corpus.reading.left_out import note_columns
-from mmbpe.corpus.reading.reading import Reading
-from mmbpe.corpus.reading.recipe import Span
+from mmbpe.corpus.batch import Batch
+from mmbpe.corpus.context import ReadContext, Span
+from mmbpe.corpus.cutting import CutFinder
+from mmbpe.corpus.formats import format as contract
+from mmbpe.corpus.formats import tables
+from mmbpe.corpus.formats.arrow_values import pa
+from mmbpe.corpus.formats.format import Format
+from mmbpe.corpus.formats.registry import compression_of
+from mmbpe.corpus.sources.decoding import BLOCK_BYTES, BlockFile
 from mmbpe.runtime.integrity import checksum
 from mmbpe.runtime.sizes import MIB, format_size
 
@@ -46,78 +41,53 @@ class _Message(NamedTuple):
     compressed_buffers: list[int]  # where in the body each begins, with its inflated size
 
 
-def read(reading: Reading) -> Iterator[Batch]:
-    with explained_arrow_errors(reading):
-        schema, batches = _record_batches(reading)
-        columns = reading.recipe.columns
-        if reading.recipe.is_whole:
-            columns, batches = _choose_columns(reading, schema, batches)
-        note_columns(reading, columns, None)
-        number = 1 + (reading.recipe.part[1] if reading.recipe.part else 0)
-        for rows in batches:
-            rows.validate()
-            if number == 1 and not reading.recipe.whole_records:
-                note_columns(reading, columns, text_sizes_in(rows, columns))
-            yield from text_batches(reading, rows, columns, number)
-            number += len(rows)
-            del rows  # before the next is read
+class Arrow(Format):
+    def read(self, context: ReadContext) -> Iterator[Batch]:
+        with tables.explained_arrow_errors(context):
+            schema, batches = _record_batches(context)
+            if context.position.is_whole:
+                batches = tables.surveyed(context, schema, batches)
+            number = 1 + sum(context.position.part[1:])
+            for rows in batches:
+                rows.validate()
+                yield from tables.text_batches(context, rows, number)
+                number += len(rows)
+                del rows  # before the next is read
+
+    def split(self, context: ReadContext, cutter: CutFinder | None) -> Iterator[Span]:
+        with tables.explained_arrow_errors(context), context.open() as file:
+            if compression_of(context.head()) or _has_dictionary(context):
+                yield context.span()
+                return
+            tables.surveyed(context, *_record_batches(context))
+            messages = _messages(file, context)
+            schema_end = position = next(messages).end
+            start = rows_before = rows = 0
+            for message in messages:
+                if position - start >= contract.PIECE_BYTES:
+                    yield context.span(start, position, part=(schema_end, rows_before))
+                    start, rows_before = position, rows
+                position = file.seek(message.end)
+                rows += message.rows
+            yield context.span(start, part=(schema_end, rows_before))
+
+    def other_checksums(self, context: ReadContext) -> list[str]:
+        return [checksum(context.source.read(0, end)) for end in context.position.part[:1]]
 
 
-def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
-    size = reading.source.size
-    with explained_arrow_errors(reading), reading.open() as file:
-        messages = _messages(file, reading.aside())
-        if compression_of(reading.head()) or _has_dictionary(reading):
-            yield Span(0, size, reading.recipe)
-            return
-        columns, _ = _choose_columns(reading, *_record_batches(reading.aside()))
-        recipe = reading.recipe._replace(columns=columns, columns_chosen=not reading.recipe.columns)
-        schema_end = position = next(messages).end
-        start = rows_before = rows = 0
-        for message in messages:
-            if position - start >= layout.PIECE_BYTES:
-                yield reading.span(start, position, recipe._replace(part=(schema_end, rows_before)))
-                start, rows_before = position, rows
-            position = file.seek(message.end)
-            rows += message.rows
-        yield reading.span(start, size, recipe._replace(part=(schema_end, rows_before)))
-
-
-def other_checksums(reading: Reading) -> list[str]:
-    return [checksum(reading.source.read(0, end)) for end in reading.recipe.part[:1]]
-
-
-def _has_dictionary(reading: Reading) -> bool:
+def _has_dictionary(context: ReadContext) -> bool:
     """Its rows then depend on earlier messages, so the file is read as one piece."""
-    with reading.open() as file:
-        return any(
-            message.kind != _RECORD_BATCH
-            for message in islice(_messages(file, reading.aside()), 1, 2)
-        )
+    with context.open() as file:
+        return any(each.kind != _RECORD_BATCH for each in islice(_messages(file, context), 1, 2))
 
 
-def _choose_columns(
-    reading: Reading, schema: Any, batches: Iterator[Any]
-) -> tuple[tuple[str, ...], Iterator[Any]]:
-    """The columns, and all the batches again."""
-    seen: list[Any] = []
-
-    def first_rows(_names: list[str]) -> Iterator[Any]:
-        while sum(rows.nbytes for rows in seen) < MIB and (rows := next(batches, None)) is not None:
-            seen.append(rows)
-            yield rows
-
-    columns = choose_columns(reading, schema, first_rows)
-    return columns, chain((seen.pop(0) for _ in range(len(seen))), batches)
-
-
-def _record_batches(reading: Reading) -> tuple[Any, Iterator[Any]]:
-    blocks = reading.inflated_blocks()
-    if reading.start:
-        blocks = chain(reading.source.blocks(0, reading.recipe.part[0]), blocks)
-    if reading.end is not None and reading.end < reading.source.size:
+def _record_batches(context: ReadContext) -> tuple[Any, Iterator[Any]]:
+    blocks = context.inflated_blocks()
+    if context.start:
+        blocks = chain(context.source.blocks(0, context.position.part[0]), blocks)
+    if context.end is not None and context.end < context.source.size:
         blocks = chain(blocks, [_END_MARK])
-    claimed = _claimed(reading, io.BufferedReader(BlockFile(blocks)))
+    claimed = _claimed(context, io.BufferedReader(BlockFile(blocks)))
     # No buffer to speak of: reading ahead would claim the next message too early.
     stream = pa.ipc.open_stream(
         io.BufferedReader(BlockFile(claimed), 1), options=pa.ipc.IpcReadOptions(use_threads=False)
@@ -125,38 +95,33 @@ def _record_batches(reading: Reading) -> tuple[Any, Iterator[Any]]:
     return stream.schema, iter(stream)
 
 
-def _claimed(reading: Reading, file: IO[bytes]) -> Iterator[bytes]:
+def _claimed(context: ReadContext, file: IO[bytes]) -> Iterator[bytes]:
     """The stream as pyarrow wants it, with the memory of each message claimed beforehand."""
     dictionaries = 0
-    for message in _messages(file, reading):
-        need = message.body_size
-        fits = reading.claims.can_hold("message", dictionaries + need - _ORDINARY_MESSAGE)
-        if fits:
-            yield message.header
+
+    def claim(need: int) -> None:
+        reason = f"for a record batch of {format_size(need)} in {context.name}"
+        context.claims.claim("message", dictionaries + need - _ORDINARY_MESSAGE, reason)
+
+    for message in _messages(file, context):
+        claim(need := message.body_size)
+        yield message.header
         position = 0
         for start in [*message.compressed_buffers, message.body_size]:
             while position < start:
-                block = _take(file, min(start - position, BLOCK_BYTES))
+                yield (block := _take(file, min(start - position, BLOCK_BYTES)))
                 position += len(block)
-                if fits:
-                    yield block
             if start < message.body_size:
-                size = _take(file, 8)
-                position += 8
-                need += max(int.from_bytes(size, "little", signed=True), 0)
-                fits = reading.claims.can_hold("message", dictionaries + need - _ORDINARY_MESSAGE)
-                if fits:
-                    yield size
-        if not fits:
-            reason = f"for a record batch of {format_size(need)} in {reading.source.name}"
-            reading.claims.claim("message", dictionaries + need - _ORDINARY_MESSAGE, reason)
+                size, position = _take(file, 8), position + 8
+                claim(need := need + max(int.from_bytes(size, "little", signed=True), 0))
+                yield size
         dictionaries += need * (message.kind == _DICTIONARY)
     while file.read(BLOCK_BYTES):  # to the end, where a compressed file has its checksum
         pass
     yield _END_MARK
 
 
-def _messages(file: IO[bytes], reading: Reading) -> Iterator[_Message]:
+def _messages(file: IO[bytes], context: ReadContext) -> Iterator[_Message]:
     """The caller moves past each body. Only a stream may lack the mark at the end."""
     position = 0
     prefix = _take(file, 8)
@@ -181,9 +146,9 @@ def _messages(file: IO[bytes], reading: Reading) -> Iterator[_Message]:
         yield message
         position = message.end
         if not (prefix := file.read(8)) and not is_file:
-            name = reading.source.name
+            name = context.name
             warning = f"{name} has no end mark, so it may have been cut short."
-            reading.statistics.doubt("end mark", warning)
+            context.account.warn("end mark", warning)
             return
         prefix += _take(file, 8 - len(prefix))
 

@@ -1,14 +1,38 @@
-"""Arrow's types and rows as Python's values, in slices that are small as objects."""
+"""Arrow's arrays as batches, as numpy's arrays, and as Python's values in small slices."""
 
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mmbpe.corpus.batch import BATCH_BYTES
-from mmbpe.corpus.formats.lean_pyarrow import pa
-from mmbpe.corpus.reading.columns import leaves
+from mmbpe.corpus.batch import (
+    BATCH_BYTES,
+    BATCH_DOCUMENTS,
+    Batch,
+    Columns,
+    batch_spans,
+    parts_of,
+    rows_of,
+)
+from mmbpe.corpus.memory import refuse_if_too_long
+
+# pyarrow's own allocator keeps the memory of a large page after it is freed, outside any budget.
+# So it gets the system's, unless the program has already imported it or chosen one.
+_SETTING = "ARROW_DEFAULT_MEMORY_POOL"
+_is_chosen = _SETTING in os.environ
+os.environ.setdefault(_SETTING, "system")
+try:
+    import pyarrow
+
+    pa = pyarrow
+    pa.default_memory_pool()  # the setting is read once, here at the latest
+finally:
+    if not _is_chosen:
+        del os.environ[_SETTING]
+
 
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -31,10 +55,6 @@ def example_of(kind: Any) -> object:
     if pa.types.is_dictionary(kind):
         return example_of(kind.value_type)
     return [example_of(kind.value_type)] if hasattr(kind, "value_type") else 0
-
-
-def may_hold_text(kind: Any) -> bool:
-    return is_untyped(kind) or any(value == "" for _, value in leaves(example_of(kind)))
 
 
 def is_untyped(kind: Any) -> bool:
@@ -101,3 +121,69 @@ def bytes_of(rows: Any) -> int:
 def offsets_of(column: Any) -> Any:
     offsets = np.frombuffer(column.buffers()[1], OFFSET_TYPES[column.type])
     return offsets[column.offset : column.offset + len(column) + 1]
+
+
+def is_string(kind: Any) -> bool:
+    return example_of(kind) in ("", b"")
+
+
+def string_batches(column: Any, columns: Columns, cuts_long: bool) -> Iterator[Batch | int]:
+    """An array of any kind of strings, with `columns` beside it. Each null comes as its row.
+
+    With `cuts_long`, a long string comes in parts, and so is never copied whole.
+    """
+    if column.type not in OFFSET_TYPES:
+        start = 0
+        for part in slices(pa.record_batch([column], [""])):
+            own = rows_of(columns, slice(start, start + len(part)))
+            for item in string_batches(_with_offsets(part.column(0)), own, cuts_long):
+                yield start + item if isinstance(item, int) else item
+            start += len(part)
+        return
+    for start in range(0, len(column), BATCH_DOCUMENTS):
+        part = column.slice(start, BATCH_DOCUMENTS)
+        offsets = offsets_of(part).astype(np.int64)
+        data = memoryview(part.buffers()[2] or b"").cast("B")
+        if offsets[0] < 0 or offsets[-1] > len(data) or np.any(np.diff(offsets) < 0):
+            raise ValueError("the offsets of its text are out of order")
+        run = 0
+        for null in [*np.flatnonzero(_nulls_of(part)).tolist(), len(part)]:
+            for first, stop in batch_spans(bounds := offsets[run : null + 1]):
+                low, high = int(bounds[first]), int(bounds[stop])
+                own = rows_of(columns, slice(start + run + first, start + run + stop))
+                if cuts_long and high - low > BATCH_BYTES:
+                    yield from parts_of(data[low:high], False, False, own)
+                else:
+                    refuse_if_too_long(high - low, "a text", "Save it as a file.")
+                    ends = (bounds[first : stop + 1] - low).astype(np.int32)
+                    yield Batch(bytes(data[low:high]), ends, columns=own)
+            if null < len(part):
+                yield start + null
+            run = null + 1
+
+
+def _with_offsets(column: Any) -> Any:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary.cast(pa.large_binary()).take(column.indices)
+    return column.cast(pa.large_binary())
+
+
+def _nulls_of(column: Any) -> NDArray[np.bool_]:
+    """Without `pyarrow.compute`, which is slow to import."""
+    if not column.null_count:
+        return np.zeros(0, bool)
+    bits = np.frombuffer(column.buffers()[0], np.uint8)[column.offset // 8 :]
+    is_valid = np.unpackbits(bits[: len(column) // 8 + 2], bitorder="little")
+    nulls: NDArray[np.bool_] = is_valid[column.offset % 8 :][: len(column)] == 0
+    return nulls
+
+
+def numbers_of(column: Any) -> NDArray[Any] | None:
+    """With NaN for a null. None unless that array can hold them exactly."""
+    kind = column.type
+    if not (pa.types.is_floating(kind) or (pa.types.is_integer(kind) and not column.null_count)):
+        return None
+    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+    dtype = np.dtype(f"{letter}{kind.byte_width}")
+    numbers = np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+    return np.where(_nulls_of(column), np.nan, numbers) if column.null_count else numbers

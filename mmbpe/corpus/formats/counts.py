@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from mmbpe.corpus.batch import BATCH_BYTES, Batch, batch_of
+from mmbpe.corpus.account import Unusable
+from mmbpe.corpus.batch import BATCH_BYTES, COUNT, Batch, batch_of
+from mmbpe.corpus.context import ReadContext, peek
+from mmbpe.corpus.formats.format import Format
 from mmbpe.corpus.formats.json import relined
-from mmbpe.corpus.listing.file_types import kind_of
-from mmbpe.corpus.reading.claims import BYTES_PER_UNCUT_BYTE
-from mmbpe.corpus.reading.decoding import MARK_INVALID
-from mmbpe.corpus.reading.lines import whole_lines
-from mmbpe.corpus.reading.reading import Reading, peek
+from mmbpe.corpus.formats.registry import kind_of
+from mmbpe.corpus.memory import BYTES_PER_UNCUT_BYTE, whole_lines
+from mmbpe.corpus.sources.decoding import MARK_INVALID
 from mmbpe.errors import Error
 
 _JSON_START = re.compile(rb'\s*\{\s*["}]')
@@ -25,29 +26,29 @@ _LARGEST_COUNT = 2**63 - 1
 _WORDS_AT_ONCE = 1 << 14
 
 
-def read(reading: Reading) -> Iterator[Batch]:
-    reading.statistics.cutoff = _cutoff(reading)
-    head, blocks = peek(reading.text_blocks())
-    extension = reading.recipe.extension
-    looks_like_json = _JSON_START.match(head) and not _TSV_START.match(head)
-    if extension == ".json" or (looks_like_json and extension != ".tsv"):
-        return _batches(reading, relined(reading, blocks, "{"), _json_entry, "entry")
-    return _batches(reading, blocks, _tsv_entry, "line")
+class Counts(Format):
+    def read(self, context: ReadContext) -> Iterator[Batch]:
+        context.account.cutoff = _cutoff(context)
+        head, blocks = peek(context.text_blocks())
+        extension = context.parsing.extension
+        looks_like_json = _JSON_START.match(head) and not _TSV_START.match(head)
+        if extension == ".json" or (looks_like_json and extension != ".tsv"):
+            return _batches(context, relined(context, blocks, "{"), _json_entry, "entry")
+        return _batches(context, blocks, _tsv_entry, "line")
 
-
-def other_checksums(reading: Reading) -> list[str]:
-    return [str(_cutoff(reading))]
+    def other_checksums(self, context: ReadContext) -> list[str]:
+        return [str(_cutoff(context))]
 
 
 def _batches(
-    reading: Reading,
+    context: ReadContext,
     blocks: Iterator[bytes],
     parse: Callable[[bytes], tuple[bytes, int] | None],
     noun: str,
 ) -> Iterator[Batch]:
     lines = (
         match[0]
-        for block in whole_lines(reading, blocks, BYTES_PER_UNCUT_BYTE + 4)
+        for block in whole_lines(blocks, context.name, context.claims, BYTES_PER_UNCUT_BYTE + 4)
         for match in re.finditer(rb"[^\n]*\n", block)
     )
     words: list[bytes] = []
@@ -60,12 +61,14 @@ def _batches(
             words.append(entry[0])
             counts.append(entry[1])
             size += len(line)
+        elif entry and not is_bad:
+            context.leave_out(1, "count of 0")
         if is_bad or size >= BATCH_BYTES or len(words) >= _WORDS_AT_ONCE:
-            yield batch_of(words)._replace(counts=np.array(counts, np.int64))
+            yield batch_of(words, columns={COUNT: np.array(counts, np.int64)})
             words, counts, size = [], [], 0
         if is_bad:
-            reading.skip(noun, number, "not a word with a whole count from 0 to 2^63 - 1")
-    yield batch_of(words)._replace(counts=np.array(counts, np.int64))
+            context.skip(noun, number, Unusable("not a word with a whole count from 0 to 2^63 - 1"))
+    yield batch_of(words, columns={COUNT: np.array(counts, np.int64)})
 
 
 def _tsv_entry(line: bytes) -> tuple[bytes, int] | None:
@@ -85,11 +88,11 @@ def _json_entry(line: bytes) -> tuple[bytes, int] | None:
     return word, int(match[2])
 
 
-def _cutoff(reading: Reading) -> int | None:
+def _cutoff(context: ReadContext) -> int | None:
     """The count below which ffbpe cut its words, from the manifest that it writes beside them."""
-    name = Path(reading.source.name)
+    name = Path(context.name)
     stem = Path(name.stem).stem if kind_of(name.name).compression else name.stem
-    if (manifest := reading.source.beside(f"{stem}.manifest.json")) is None:
+    if (manifest := context.source.beside(f"{stem}.manifest.json")) is None:
         return None
     try:
         bigrams = json.loads(manifest.read()).get("unicode_bigrams") or {}

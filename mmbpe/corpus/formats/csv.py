@@ -1,72 +1,255 @@
-"""CSV and TSV, as programs and spreadsheets save them."""
+"""CSV and TSV, as programs and spreadsheets save them.
+
+The start of a table tells what separates its cells and where its header is. Where it could be read
+in two ways, the job stops and names the option that settles it.
+"""
 
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
+from mmbpe.corpus.account import Unusable
 from mmbpe.corpus.batch import Batch
-from mmbpe.corpus.formats.csv_layout import (
-    LETTER,
-    MOST_WORDS_IN_NAME,
-    Layout,
-    Row,
-    find_layout,
-    is_cut_off,
-)
-from mmbpe.corpus.reading.claims import LONGEST_RECORD, refuse_if_too_long
-from mmbpe.corpus.reading.columns import ColumnSurvey, Unusable, quoted
-from mmbpe.corpus.reading.compression import damaged
-from mmbpe.corpus.reading.decoding import MARK_INVALID
-from mmbpe.corpus.reading.left_out import note_columns, text_sizes
-from mmbpe.corpus.reading.lines import LONG_LINE, whole_lines
-from mmbpe.corpus.reading.reading import Reading, peek
-from mmbpe.corpus.reading.records import record_batches
-from mmbpe.corpus.reading.unheld import UnheldText
+from mmbpe.corpus.columns import plain_name, quoted
+from mmbpe.corpus.context import ReadContext, peek
+from mmbpe.corpus.formats.format import Format
+from mmbpe.corpus.formats.registry import TELLING_BYTES
+from mmbpe.corpus.memory import LONGEST_RECORD, Held, whole_lines
+from mmbpe.corpus.recipe import Parsing
+from mmbpe.corpus.records import Records, record_batches
+from mmbpe.corpus.sources.decoding import MARK_INVALID
+from mmbpe.corpus.text_column import KNOWN_NAMES, SAMPLE_RECORDS, USUAL_NAMES, ColumnSurvey
 from mmbpe.errors import Error
-from mmbpe.runtime.sizes import KIB, format_size
 
-_SAMPLE_BYTES = 256 * KIB
 _ROW_COPIES = 16  # `csv` and `StringIO` each take four bytes a character, in buffers that double
-_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
-_SENTENCE = re.compile(r"\S\s+\S+\s+\S|\w[.!?]$|[^\0-\x7f]{12}")
+_DELIMITERS = ",\t;|"
+_ONE_COLUMN = "\udffe"  # a delimiter that no decoded text holds
+_MOST_TITLE_ROWS = 20
+_MOST_WORDS_IN_NAME = 3
+_LETTER = re.compile(r"[^\W\d]")  # numbers and dates have none
+_EXCEL_HINT = re.compile(r'sep=([^"\r\n])[\r\n]')
 _OPENING_FENCE = re.compile(r"[\r\n]*(`{3,}|~{3,}) ?\w* *[\r\n]")  # of a Markdown code block
 _NO_QUOTING = "If quotes are text there, pass --quoting none"
 
+_Row = list[str] | csv.Error
 
-def read(reading: Reading) -> Iterator[Batch]:
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
-    start, blocks = peek(reading.text_blocks(), _SAMPLE_BYTES)
-    if not (is_all := len(start) < _SAMPLE_BYTES):
-        start = start[: start.rfind(b"\n", 0, _SAMPLE_BYTES) + 1 or _SAMPLE_BYTES]
-    head = start.decode(errors=MARK_INVALID)
-    if fence := _OPENING_FENCE.match(head):
-        head = _blanked(head, fence[1], is_all=is_all)
-    if (layout := find_layout(head, reading.recipe, is_all=is_all)) is None:
-        return
-    if layout.doubt:
-        reading.statistics.doubt("layout", f"{reading.source.name} {layout.doubt}.")
-    columns = reading.recipe.columns
-    if not reading.recipe.whole_records:
-        rows = layout.dialect.first_rows(head).items()
-        cells = (
-            zip(layout.header, row, strict=False) for at, row in rows if at > layout.header_line
+
+class _Dialect(NamedTuple):
+    delimiter: str
+    has_quotes: bool  # many TSV files have none, so that a quote is text
+    has_padding: bool = False  # a space after each delimiter
+
+    def rows(self, lines: Iterable[str]) -> Iterator[tuple[int, _Row]]:
+        """Each row that is not blank, with the number of its first line."""
+        reader = csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.has_padding,
+            strict=True,
         )
-        sample = [{column: cell for column, cell in row if LETTER.search(cell)} for row in cells]
-        columns = _choose_columns(reading, layout, sample)
-        note_columns(reading, columns, text_sizes(sample, columns))
-    records = _records(reading, blocks, layout, fence and fence[1])
-    yield from record_batches(reading, records, columns, "line")
+        while True:
+            number = reader.line_num + 1
+            try:
+                cells = next(reader)
+                # A lone pair of quotes is an empty document, unlike a row of empty cells.
+                if len(cells) == 1 or any(cells):
+                    yield number, cells
+            except StopIteration:
+                return
+            except csv.Error as error:
+                yield number, error
+
+    def first_rows(self, head: str) -> dict[int, list[str]]:
+        rows = islice(self.rows(io.StringIO(head, newline="")), SAMPLE_RECORDS)
+        return {number: row for number, row in rows if isinstance(row, list)}
 
 
-def _blanked(head: str, fence: str, *, is_all: bool) -> str:
-    """With blank lines for the fences, so that the others keep their numbers."""
-    head = re.sub(f"{fence}[^\r\n]*", "", head, count=1)
-    return head.rstrip().removesuffix(f"\n{fence}") if is_all else head
+class _Header(NamedTuple):
+    dialect: _Dialect
+    line: int  # 0 if there is none
+    names: list[str]
+    is_named: bool = False  # it has the name of the text column
+    is_sure: bool = True
+    may_be_bare: bool = False  # its start does not show that quotes enclose cells
 
 
-def _inside(fence: str, rows: Iterator[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
+class Csv(Format):
+    def read(self, context: ReadContext) -> Iterator[Batch]:
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
+        start, blocks = peek(context.text_blocks(), TELLING_BYTES)
+        if not (is_all := len(start) < TELLING_BYTES):
+            start = start[: start.rfind(b"\n", 0, TELLING_BYTES) + 1 or TELLING_BYTES]
+        head = start.decode(errors=MARK_INVALID)
+        if fence := _OPENING_FENCE.match(head):  # blanked, so that the lines keep their numbers
+            head = re.sub(f"{fence[1]}[^\r\n]*", "", head, count=1)
+            head = head.rstrip().removesuffix(f"\n{fence[1]}") if is_all else head
+        if header := _find_header(head, context.parsing, is_all=is_all):
+            if not context.parsing.whole_records:
+                _choose_columns(context, header, head)
+            records = _records(context, blocks, header, fence and fence[1])
+            yield from record_batches(context, records, "line")
+
+
+def _find_header(head: str, parsing: Parsing, *, is_all: bool) -> _Header | None:
+    """`is_all` says that `head` is the whole file."""
+    own, given = "\t" if parsing.extension == ".tsv" else ",", parsing.delimiter
+    if hint := _EXCEL_HINT.match(head):
+        given, head = given or hint[1], head[hint.end() - 1 :]
+    delimiters = [each for each in given or dict.fromkeys(own + _DELIMITERS) if each in head]
+    dialects = [_Dialect(each, parsing.quoting != "none") for each in (*delimiters, _ONE_COLUMN)]
+    if parsing.no_header:
+        header = _numbered(head, dialects, given or own)
+    else:
+        header = _best([h for d in dialects if (h := _header_under(d, head, parsing))], head)
+    if header and not parsing.quoting and "\t" in (own, header.dialect.delimiter):
+        bare = header._replace(dialect=header.dialect._replace(has_quotes=False))
+        without, with_ = _faults(head, bare, is_all), _faults(head, header, is_all)
+        return bare if without < with_ else header._replace(may_be_bare=without == with_)
+    return header
+
+
+def _numbered(head: str, dialects: list[_Dialect], own: str) -> _Header | None:
+    """Under the first delimiter that is in every row, or that should be and is in most."""
+    for dialect in dialects:
+        widths = Counter(map(len, dialect.first_rows(head).values()))
+        width = max(widths, key=widths.__getitem__, default=0)
+        is_table = width > 1 and (len(widths) == 1 or dialect.delimiter == own)
+        if is_table or (width and dialect is dialects[-1]):
+            return _Header(dialect, 0, [str(at + 1) for at in range(width)])
+    return None
+
+
+def _header_under(dialect: _Dialect, head: str, parsing: Parsing) -> _Header | None:
+    """The row that names the text column, or else the first that is as full as most."""
+    rows = {line: row for line, row in dialect.first_rows(head).items() if any(row)}
+    widths = Counter(max(at for at, cell in enumerate(row, 1) if cell) for row in rows.values())
+    width = max(widths, key=lambda width: (widths[width], width), default=0)
+    is_column = dialect.delimiter == _ONE_COLUMN
+    names, full = set(map(plain_name, parsing.columns)), None
+    for line, row in islice(rows.items(), _MOST_TITLE_ROWS if width > 1 else 5):
+        # Further down, a usual name may as well be a label, or a word in a list of words.
+        usual = () if names or full else KNOWN_NAMES
+        if (is_column or len(row) > 1) and {*names, *usual} & {*map(plain_name, row)}:
+            return _Header(dialect, line, row, is_named=True)
+        is_title = " " in row[0] if is_column else width < 2 or not all(row[1:width])
+        full = full or (None if is_title or len(row) < width else line)
+    if is_column and rows:
+        line, row = next(iter(rows.items()))
+        words = {*map(plain_name, (cells[0] for cells in islice(rows.values(), 5)))}
+        is_sure = (
+            line == full and line + 1 in (*rows, max(rows) + 1) and USUAL_NAMES[0] not in words
+        )
+        return _Header(dialect, line, row, is_sure=is_sure)
+    if full is None:
+        return None
+    above = [row for line, row in rows.items() if line < full]
+    below = (row for line, row in rows.items() if line > full and len(row) == len(rows[full]))
+    tops_numbers = any(
+        cells and _LETTER.search(name) and not _LETTER.search("".join(cells))
+        for name, *cells in zip(rows[full], *below, strict=True)
+    )
+    is_set_off = full - 1 not in rows or all(len(row) > 1 and not any(row[1:]) for row in above)
+    return _Header(dialect, full, rows[full], is_sure=tops_numbers or is_set_off)
+
+
+def _best(headers: list[_Header], head: str) -> _Header | None:
+    """One that names the text column, then a table over one column, the highest and the widest."""
+    headers.sort(key=lambda h: (not h.is_named, len(h.names) == 1, h.line, -len(h.names)))
+    if not headers:
+        return None
+    best, *others = headers
+    if not best.is_named and any(h.line == best.line and len(h.names) > 1 for h in others):
+        return best._replace(is_sure=False)
+    if len(best.names) > 1 and all(name.startswith(" ") for name in best.names[1:]):
+        padded = best.dialect._replace(has_padding=True)
+        names = padded.first_rows(head).get(best.line, best.names)
+        return best._replace(dialect=padded, names=names)
+    return best
+
+
+def _faults(head: str, header: _Header, is_all: bool) -> int:
+    return sum(
+        len(row) != len(header.names) if isinstance(row, list) else is_all or not _is_cut_off(row)
+        for line, row in header.dialect.rows(io.StringIO(head, newline=""))
+        if line > header.line
+    )
+
+
+def _is_cut_off(row: _Row) -> bool:
+    return isinstance(row, csv.Error) and "end of data" in str(row)
+
+
+def _choose_columns(context: ReadContext, header: _Header, head: str) -> None:
+    rows = [row for line, row in header.dialect.first_rows(head).items() if line > header.line]
+    cells = [[*zip(header.names, row, strict=False)] for row in rows]
+    advice = "If it has no header, pass --no-header, and a number as --column"
+    if header.line and not header.is_named and not context.parsing.columns:
+        has_values = any(
+            (name and not _LETTER.search(name)) or len(name.split()) > _MOST_WORDS_IN_NAME
+            for name in header.names
+        )
+        recurs = len(header.names) > 1 and any(a == b != "" for row in cells for a, b in row)
+        if not header.is_sure or has_values or recurs:
+            raise Error(
+                f"{context.name}, line {header.line} may be a title or data, and not the header. "
+                f"Name the text's column with --column, and check --delimiter. {advice}."
+            )
+    survey = ColumnSurvey(context)
+    survey.see(dict.fromkeys(header.names, ""))
+    for row in cells:
+        if record := {name: cell for name, cell in row if _LETTER.search(cell)}:
+            survey.see(record)
+    try:
+        columns = survey.choose()
+    except Error as error:
+        raise (
+            Error(f"{error}\n{advice}.") if header.line and not header.is_named else error
+        ) from None
+    for column in columns:
+        if header.names.count(column) > 1:
+            raise Error(f"{context.name} has several columns named {quoted([column])}. Rename one.")
+
+
+def _records(
+    context: ReadContext, blocks: Iterator[bytes], header: _Header, fence: str | None
+) -> Records:
+    names, parsing, name = header.names, context.parsing, context.name
+    filtered = {*map(plain_name, parsing.values)} - {*map(plain_name, parsing.columns)}
+    nullable = [key for key in names if plain_name(key) in filtered]  # where a cell is empty
+    held = Held(context.claims, f"a row of {name}", _ROW_COPIES, "Look for an open quote.")
+    rows = header.dialect.rows(_lines(context, blocks, held))
+    for number, row in _inside(fence, rows) if fence else rows:
+        held.size = 0
+        if number <= header.line:
+            continue
+        if _is_cut_off(row):
+            raise Error(
+                f"{name}: a quote in the row at line {number} is never closed. {_NO_QUOTING}; "
+                "else the file is truncated."
+            )
+        if isinstance(row, csv.Error):
+            yield number, Unusable(f"a quote inside a quoted cell is not doubled. {_NO_QUOTING}")
+        elif any(row[len(names) :]):
+            yield number, Unusable(f"{len(row)} cells under a header of {len(names)}")
+        elif row == names and len(names) > 1 and header.line:
+            yield number, Unusable("the header again")
+        elif len(names) == 1 or len(row) > 1 or row[0].strip():
+            if header.may_be_bare and any(_holds_rows(c, len(names)) for c in row):
+                raise Error(
+                    f"In {name}, the quotes from line {number} make one cell of several rows. "
+                    f"{_NO_QUOTING}, or else --quoting csv."
+                )
+            record: dict[str, str | None] = dict(zip(names, row, strict=False))
+            record.update({key: None for key in nullable if record.get(key) == ""})
+            yield number, record
+
+
+def _inside(fence: str, rows: Iterator[tuple[int, _Row]]) -> Iterator[tuple[int, _Row]]:
     """Without the first row, and without the last if it closes the fence."""
     held = None
     for number, row in islice(rows, 1, None):
@@ -76,110 +259,25 @@ def _inside(fence: str, rows: Iterator[tuple[int, Row]]) -> Iterator[tuple[int, 
             yield number, row
 
 
-def _choose_columns(
-    reading: Reading, layout: Layout, sample: list[dict[str, str]]
-) -> tuple[str, ...]:
-    name, header = reading.source.name, layout.header
-    survey = ColumnSurvey(reading.recipe.columns, name)
-    survey.see(dict.fromkeys(header, ""))
-    is_unsure = bool(layout.header_line) and not survey.is_named
-    for record in filter(None, sample):
-        survey.see(record)
-    advice = "If it has no header, pass --no-header"
-    try:
-        columns = survey.choice()
-    except Error as error:
-        is_numbered = any(map(str.isdigit, reading.recipe.columns))
-        if layout.header_line and (is_unsure or is_numbered):
-            raise Error(f"{error}\n{advice}, and a number as --column.") from None
-        raise
-    if is_unsure:
-        doubt = f"{name}, line {layout.header_line} looks like data, not a header. {advice}"
-        if len(columns[0].split()) > MOST_WORDS_IN_NAME or any(map(_NUMBER.fullmatch, header)):
-            raise Error(f"{doubt}; if it has one, pass --column.")
-        labels = {pair for record in sample for pair in record.items() if pair[0] != columns[0]}
-        if _SENTENCE.search(columns[0]) or any(column == cell for column, cell in labels):
-            reading.statistics.doubt("header", f"{doubt}; if it has one, pass --column.")
-    for column in columns:
-        if header.count(column) > 1:
-            raise Error(f"{name} has several columns named {quoted([column])}. Rename one.")
-    return columns
-
-
-def _records(
-    reading: Reading, blocks: Iterator[bytes], layout: Layout, fence: str | None
-) -> Iterator[tuple[int, object]]:
-    header, recipe, name = layout.header, reading.recipe, reading.source.name
-    may_be_bare = not recipe.quoting and (
-        layout.dialect.delimiter == "\t" or recipe.extension == ".tsv"
-    )
-    lines = _Lines(reading, blocks)
-    rows = layout.dialect.rows(lines)
-    for number, row in _inside(fence, rows) if fence else rows:
-        lines.row_size = 0
-        if number <= layout.header_line:
-            continue
-        if is_cut_off(row):
-            raise Error(
-                f"{name}: a quote in the row at line {number} is never closed. {_NO_QUOTING}; "
-                "else the file is truncated."
-            )
-        if isinstance(row, csv.Error):
-            yield number, Unusable(f"a quote inside a quoted cell is not doubled. {_NO_QUOTING}")
-        elif any(row[len(header) :]):
-            yield number, Unusable(f"{len(row)} cells under a header of {len(header)}")
-        elif row == header and len(header) > 1 and layout.header_line:
-            yield number, Unusable("the header again")
-        elif len(header) == 1 or len(row) > 1 or row[0].strip():
-            if may_be_bare and any(_holds_rows(cell, len(header)) for cell in row):
-                doubt = f"In {name}, the quotes from line {number} make one cell of several rows"
-                reading.statistics.doubt(
-                    "quoting", f"{doubt}. {_NO_QUOTING}, or else --quoting csv."
-                )
-                may_be_bare = False
-            yield number, dict(zip(header, row, strict=False))
-
-
 def _holds_rows(cell: str, width: int) -> bool:
-    return "\n" in cell and cell.count("\t") >= len(re.findall("[\r\n]+", cell)) * (width - 1)
+    """Whether its lines would be the end of a row, whole rows, and the start of one."""
+    if "\n" not in cell:
+        return False
+    first, *whole, last = (line.count("\t") for line in re.split("[\r\n]+", cell))
+    return first + last == width - 1 and all(tabs == width - 1 for tabs in whole)
 
 
-class _Lines:
-    """Feeds `csv`, and claims the memory of a quoted cell that runs over many lines."""
-
-    def __init__(self, reading: Reading, blocks: Iterator[bytes]) -> None:
-        self._reading, self._blocks = reading, blocks
-        self.row_size = 0
-
-    def __iter__(self) -> Iterator[str]:
-        claims = self._reading.claims
-        lines = (
-            line
-            for block in whole_lines(self._reading, self._blocks, _ROW_COPIES)
-            for line in io.StringIO(block.decode(errors=MARK_INVALID), newline="")
-        )
-        for line in lines:
-            is_inside_quotes = self.row_size > 0
-            self.row_size += len(line)
-            if is_inside_quotes and self.row_size > LONG_LINE:
-                self._check_size()
-                if not claims.can_hold("row", self.row_size * _ROW_COPIES):
-                    self._measure_and_claim(line, lines)
-                    line = '"\n'  # the row is passed over
+def _lines(context: ReadContext, blocks: Iterator[bytes], row: Held) -> Iterator[str]:
+    """Feeds `csv`, and claims a cell that runs over many blocks. A row's end empties `row`."""
+    blocks = whole_lines(blocks, context.name, context.claims, _ROW_COPIES)
+    for block in blocks:
+        if row.size:
+            row.add(block)
+            row.parts.clear()  # `csv` holds them
+            while row.beside is not None:  # it does not fit, so only its end is looked for
+                if b'"' in block.replace(b'""', b"") or not (block := next(blocks, b"")):
+                    row.take()
+                row.add(block)
+        for line in io.StringIO(block.decode(errors=MARK_INVALID), newline=""):
+            row.size = row.size or 1
             yield line
-
-    def _measure_and_claim(self, line: str, lines: Iterator[str]) -> None:
-        quotes, unheld = line.count('"'), UnheldText(self._reading, self.row_size)
-        while quotes % 2 == 0:
-            if not (line := next(lines, "")):
-                raise damaged(self._reading.source.name, "a quote is never closed")
-            quotes += line.count('"')
-            unheld.add(line.encode(errors="ignore"))
-            self.row_size += len(line)
-            self._check_size()
-        reason = f"for a row of {format_size(self.row_size)} in {self._reading.source.name}"
-        self._reading.claims.admit("row", self.row_size * _ROW_COPIES, reason, unheld.finish())
-
-    def _check_size(self) -> None:
-        what = f"A row of {self._reading.source.name}"
-        refuse_if_too_long(self.row_size, what, "Look for a quote that is never closed.")

@@ -1,100 +1,108 @@
 """Parquet, a page at a time. A piece is some row groups, or some pages of a large one.
 
-A recipe's `part` is the first row group and the one after the last. For pages, it goes on with the
-number of the first row within the group, the number of rows, and where the data pages begin.
+A position's `part` is the first row group and the one after the last. For pages, it goes on with
+the first row within the group, the number of rows, the range of the dictionary, and their own.
 """
 
 import io
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
-from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder
-from mmbpe.corpus.formats.arrow_values import is_untyped, may_hold_text
-from mmbpe.corpus.formats.parquet_pages import ColumnPages, PageHeader, extent_of, pages_between
-from mmbpe.corpus.formats.parquet_sizes import text_sizes_of
-from mmbpe.corpus.formats.parquet_streams import StreamedChunks
-from mmbpe.corpus.formats.parquet_views import Stopped, Unreadable, WithGap
-from mmbpe.corpus.formats.tables import (
-    choose_columns,
-    explained_arrow_errors,
-    fields_read,
-    text_batches,
-    text_sizes_in,
+from mmbpe.corpus.batch import Batch, Columns
+from mmbpe.corpus.context import RangeHasher, ReadContext, Span, temporary_copy
+from mmbpe.corpus.cutting import CutFinder
+from mmbpe.corpus.formats import format as contract
+from mmbpe.corpus.formats import tables
+from mmbpe.corpus.formats.arrow_values import pa
+from mmbpe.corpus.formats.format import Format
+from mmbpe.corpus.formats.parquet_pages import (
+    ChunksFile,
+    ColumnChunk,
+    NoChunks,
+    extent_of,
+    pages_between,
 )
-from mmbpe.corpus.listing.file_types import compression_of
-from mmbpe.corpus.reading import reading as layout
-from mmbpe.corpus.reading.hashing import HashedFile, RangeHasher
-from mmbpe.corpus.reading.left_out import MUCH, note_columns, share_left_out, wants_sizes
-from mmbpe.corpus.reading.reading import Reading, temporary_copy
-from mmbpe.corpus.reading.recipe import Span
-from mmbpe.corpus.remote.downloads import WINDOW_BYTES
+from mmbpe.corpus.formats.registry import compression_of
+from mmbpe.corpus.recipe import Parsing
+from mmbpe.corpus.sources.decoding import BLOCK_BYTES
+from mmbpe.corpus.sources.source import Source, in_turn
 from mmbpe.runtime.sizes import KIB, MIB, format_size
 
-_MOST_ROWS = 8192
 _FOOTER_COPIES = 12  # parsed, it is a tree of small objects
 _ORDINARY_PAGES = 4 * MIB
 
 
-def read(reading: Reading) -> Iterator[Batch]:
-    with explained_arrow_errors(reading), _opened(reading) as files:
-        table = _Table(reading, *files)
-        columns = table.choose_columns() if reading.recipe.is_whole else reading.recipe.columns
-        note_columns(reading, columns, table.text_sizes(columns) if wants_sizes(reading) else None)
-        first, stop, *pages = reading.recipe.part or (0, table.groups)
-        number = 1 + sum(map(table.rows_in, range(first))) + (pages[0] if pages else 0)
-        names = fields_read(reading, columns, table.schema)
-        told = first
-        for group in range(first, stop):
-            told = table.fetch_ahead(max(told, group), stop, names)
-            for rows in table.page_rows(group, names) if pages else table.rows(group, names):
-                yield from text_batches(reading, rows, columns, number)
-                number += len(rows)
-            if reading.advance and not pages:
-                reading.advance((reading.source.size - reading.start) // (table.groups - first))
+class Parquet(Format):
+    seeks = True  # its index is at its end
 
+    def read(self, context: ReadContext) -> Iterator[Batch]:
+        with tables.explained_arrow_errors(context), _opened(context) as table:
+            first, stop, *pages = context.position.part or (0, table.groups)
+            if not any(map(table.rows_in, range(first, stop))):
+                return
+            if context.position.is_whole:
+                table.choose_columns()
+            number = 1 + sum(map(table.rows_in, range(first))) + (pages[0] if pages else 0)
+            leaves = table.leaves_of(tables.fields_read(context, table.schema))
+            groups = ((group, table.rejection_of(group)) for group in range(first, stop))
 
-def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
-    size = reading.source.size
-    if compression_of(reading.head()):
-        yield Span(0, size, reading.recipe)
-        return
-    with explained_arrow_errors(reading), reading.open() as file:
-        table = _Table(reading, file, file)
-        columns = table.choose_columns()
-        names = fields_read(reading, columns, table.schema)
-        if not table.is_in_order(names):
-            yield Span(0, size, reading.recipe)
+            def reads(item: tuple[int, str | None]) -> list[tuple[int, int]]:
+                return [] if item[1] or table.is_a_copy else table.extents(item[0], leaves)
+
+            for group, rejection in in_turn(groups, lambda _: context.source, reads):
+                if rejection:
+                    context.leave_out(
+                        count := pages[1] if pages else table.rows_in(group), rejection
+                    )
+                    number += count
+                for rows in () if rejection else table.rows(group, leaves, pages):
+                    yield from tables.text_batches(context, rows, number)
+                    number += len(rows)
+                if context.advance and not pages:
+                    context.advance((context.source.size - context.start) // (table.groups - first))
+
+    def split(self, context: ReadContext, cutter: CutFinder | None) -> Iterator[Span]:
+        whole = context.span()
+        if compression_of(context.head()):
+            yield whole
             return
-        recipe = reading.recipe._replace(columns=columns, columns_chosen=not reading.recipe.columns)
-        start = 0
-        for end, part in table.parts(names):
-            yield reading.span(start, end, recipe._replace(part=part))
-            start = end
+        with tables.explained_arrow_errors(context), _opened(context) as table:
+            table.choose_columns()
+            names = tables.fields_read(context, table.schema)
+            if not table.is_in_order(table.leaves_of(names)):
+                yield whole
+                return
+            start = 0
+            for end, part in table.parts(names):
+                yield context.span(start, end, part=part)
+                start = end
 
+    def splits_remotely(self, parsing: Parsing) -> bool:
+        return True  # `a.parquet.gz` often names only the pages' codec
 
-def other_checksums(reading: Reading) -> list[str]:
-    """Of the footer, and of the dictionary that a piece of pages refers to."""
-    if reading.recipe.is_whole:
-        return []
-    source = reading.source
-    with reading.open() as file:
-        stretches = [(max(source.size - 8 - _footer_size(file), 0), source.size)]
-    if dictionary := reading.recipe.part[4:6]:
-        stretches.append((dictionary[0], dictionary[1]))
-    return [RangeHasher(source, *stretch).checksum() for stretch in stretches]
+    def first_reads(self, source: Source, start: int, end: int) -> list[tuple[int, int]]:
+        if source.can_seek and source.size > BLOCK_BYTES:
+            return [(0, 4 * KIB), (max(source.size - 64 * KIB, 0), source.size)]
+        return super().first_reads(source, start, end)
+
+    def other_checksums(self, context: ReadContext) -> list[str]:
+        """Of the footer, and of the dictionary that a piece of pages refers to."""
+        if context.position.is_whole:
+            return []
+        source = context.source
+        with tables.explained_arrow_errors(context), context.open() as file:
+            stretches = [(max(source.size - 8 - _footer_size(file), 0), source.size)]
+        if dictionary := context.position.part[4:6]:
+            stretches.append((dictionary[0], dictionary[1]))
+        return [RangeHasher(source, *stretch).checksum() for stretch in stretches]
 
 
 @contextmanager
-def _opened(reading: Reading) -> Iterator[tuple[IO[bytes], Any]]:
-    """The file for its footer and page headers, and the same for its pages, which come in order."""
-    if not compression_of(reading.head()):  # `a.parquet.gz` often names only the pages' codec
-        with reading.open() as file:
-            yield file, HashedFile(file, reading.hasher) if reading.hasher else file
-        return
-    with temporary_copy(reading.inflated_blocks()) as inflated:
-        yield inflated, inflated
+def _opened(context: ReadContext) -> Iterator["_Table"]:
+    is_packed = bool(compression_of(context.head()))
+    with temporary_copy(context.inflated_blocks()) if is_packed else context.open() as file:
+        yield _Table(context, file, is_a_copy=is_packed or context.opens_a_copy)
 
 
 def _footer_size(file: IO[bytes]) -> int:
@@ -106,143 +114,132 @@ def _footer_size(file: IO[bytes]) -> int:
     return int.from_bytes(tail[:4], "little")
 
 
-def _parquet_file(file: Any, metadata: Any = None) -> Any:
+def _reader_of(file: Any, metadata: Any = None) -> Any:
     import pyarrow.parquet as pq  # only now that the allocator is chosen
 
     # Without these options pyarrow reads a whole column chunk before it gives the first row.
-    return pq.ParquetFile(
-        file,
-        metadata=metadata,
-        pre_buffer=False,
-        buffer_size=64 * KIB,
-        page_checksum_verification=True,
-    )
-
-
-def _rows_in_a_batch(row_bytes: float) -> int:
-    return max(min(int(BATCH_BYTES / row_bytes), _MOST_ROWS), 1)
+    options = {"pre_buffer": False, "buffer_size": 64 * KIB, "page_checksum_verification": True}
+    return pq.ParquetFile(file, metadata=metadata, **options).reader
 
 
 class _Table:
-    def __init__(self, reading: Reading, file: IO[bytes], pages: IO[bytes]) -> None:
-        self._reading, self._file, self._pages = reading, file, pages
-        need = max(_footer_size(file) * _FOOTER_COPIES - MIB, 0)
-        reading.claims.claim("footer", need, f"for the footer of {reading.source.name}")
-        is_copy = reading.opens_a_copy or compression_of(reading.head())
-        self._is_streamed = reading.source.is_remote and not is_copy
-        self._metadata = _parquet_file(file).metadata
-        self._parquet = _parquet_file(pages, self._metadata)
-        self._unreadable = _parquet_file(Unreadable(file, 0, 0, 0), self._metadata)
-        self._leaves = [column.path for column in self._parquet.schema]
-        self.schema = self._parquet.schema_arrow
+    def __init__(self, context: ReadContext, file: IO[bytes], *, is_a_copy: bool) -> None:
+        self._context, self._file, self.is_a_copy = context, file, is_a_copy
+        need = _footer_size(file) * _FOOTER_COPIES - MIB
+        context.claims.claim("footer", need, f"for the footer of {context.name}")
+        self._is_fetched = context.source.is_remote and not is_a_copy
+        on_read = context.hasher.note if context.hasher and not is_a_copy else None
+        self._view = ChunksFile(file.seek(0, io.SEEK_END), on_read)
+        self._metadata = _reader_of(file).metadata
+        self._reader = _reader_of(self._view, self._metadata)
+        self._checker = _reader_of(ChunksFile(self._view.seek(0, io.SEEK_END)), self._metadata)
+        self._paths: list[list[str]] = self._reader.column_paths
+        self.schema = self._reader.schema_arrow
         self.groups: int = self._metadata.num_row_groups
 
     def rows_in(self, group: int) -> int:
         return int(self._metadata.row_group(group).num_rows)
 
-    def choose_columns(self) -> tuple[str, ...]:
+    def leaves_of(self, names: list[str]) -> list[int]:
+        return [leaf for leaf, path in enumerate(self._paths) if path[0] in names]
+
+    def choose_columns(self) -> None:
         def first_rows(names: list[str]) -> Iterator[Any]:
-            return (rows for group in range(self.groups) for rows in self.rows(group, names))
+            for group in range(self.groups):
+                yield from self.rows(group, self.leaves_of(names), [])
 
-        return choose_columns(self._reading, self.schema, first_rows)
+        tables.choose_columns(self._context, self.schema, first_rows)
 
-    def text_sizes(self, columns: Sequence[str]) -> Counter[str]:
-        group = next(filter(self.rows_in, range(self.groups)), None)
-        names = [field.name for field in self.schema if may_hold_text(field.type)]
-        if group is None or not names:
-            return Counter()
-        untyped = any(is_untyped(field.type) for field in self.schema)
-        sizes = text_sizes_of(self._chunks(group, names), columns)
-        if untyped and share_left_out(sizes, columns) >= MUCH:  # only rows show the paths inside
-            return text_sizes_in(next(self.rows(group, names)), columns)
-        return sizes
+    def extents(self, group: int, leaves: list[int]) -> list[tuple[int, int]]:
+        return [*map(extent_of, self._chunks(group, leaves))] if self.rows_in(group) else []
 
-    def rows(self, group: int, names: list[str]) -> Iterator[Any]:
-        if not self.rows_in(group):
+    def rejection_of(self, group: int) -> str | None:
+        """The reason of a filter that can keep no row of the group, by its statistics."""
+        if not self._context.parsing.values or self._context.parsing.records:
+            return None
+        bounds = self._bounds(group)
+        return next((f.reason for f in self._context.filters() if not f.may_keep(bounds)), None)
+
+    def _bounds(self, group: int) -> Columns:
+        bounds = {}
+        for leaf, path in enumerate(self._paths if self.rows_in(group) else ()):
+            if (name := ".".join(path)) in self._context.parsing.values:
+                kind = self.schema.field(path[0]).type
+                for step in path[1:]:
+                    kind = kind.field(step).type if pa.types.is_struct(kind) else pa.null()
+                known = self._chunks(group, [leaf])[0].statistics
+                is_number = pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64())
+                if (is_number or kind in (pa.string(), pa.large_string())) and known:
+                    with suppress(UnicodeError):  # a writer may cut a long one inside a character
+                        if known.has_min_max and known.min == known.min and known.max == known.max:
+                            bounds[name] = tables.values_in(pa.array([known.min, known.max], kind))
+        return bounds
+
+    def rows(self, group: int, leaves: list[int], pages: list[int]) -> Iterator[Any]:
+        """Record batches, each sized by the headers of its pages, and claimed beforehand."""
+        if not (total := self.rows_in(group)):
             return
-        taken = 0
-        for rows in (self._streamed if self._is_streamed else self._measured)(group, names):
-            taken += len(rows)
-            yield rows
-        if taken != self.rows_in(group):
-            raise ValueError(f"row group {group} has lost rows")
+        context, taken, step = self._context, 0, 1
+        wanted = pages[1] if pages else total
 
-    def fetch_ahead(self, first: int, stop: int, names: list[str]) -> int:
-        """Gives the first row group that there was no room for."""
-        for group in range(first, stop) if self._is_streamed else ():
-            extents = map(extent_of, self._chunks(group, names) if self.rows_in(group) else ())
-            if not all(self._reading.source.fetch_ahead(*extent) for extent in extents):
-                return group
-        return stop
+        def claim() -> None:
+            need = sum(chunk.need(step) for chunk in chunks) - _ORDINARY_PAGES
+            if self._is_fetched:  # each column is a stream of its own
+                need = max(need, 0) + sum(min(c.size, context.source.window) for c in chunks[1:])
+            reason = f"for the pages of {context.name}, which take {format_size(max(need, 0))}"
+            context.claims.claim("pages", need, reason)
 
-    def _measured(self, group: int, names: list[str]) -> Iterator[Any]:
-        chunks = [extent_of(chunk) for chunk in self._chunks(group, names)]
-        step = self._claim(self.rows_in(group), [[extent] for extent in chunks], group, names)
-        yield from self._parquet.iter_batches(step, [group], names, use_threads=False)
+        with ExitStack() as files:
+            chunks = self._view.chunks = []
+            for about in self._chunks(group, leaves):
+                # pyarrow cannot skip rows, so for some pages it sees a column without the others.
+                ranges = (
+                    [(pages[2], pages[3]), (pages[4], pages[5])] if pages else [extent_of(about)]
+                )
+                file = self._file
+                if self._is_fetched:
+                    file = files.enter_context(context.source.open(*ranges[0]))
+                chunks.append(ColumnChunk(file, ranges, about.num_values, total))
+                chunks[-1].on_page = claim
+            batches = None
+            while taken < wanted:
+                step = 1  # while the next headers are looked at
+                if taken or not self._is_fetched:  # or a stream would have to leap its dictionary
+                    step = min(wanted - taken, *(each.rows_for_a_batch(taken) for each in chunks))
+                claim()
+                if batches is None:
+                    batches = self._reader.iter_batches(step, [group], leaves, use_threads=False)
+                self._reader.set_batch_size(step)
+                if not (rows := next(batches, None)):
+                    raise ValueError(f"row group {group} has lost rows")
+                taken += len(rows)
+                yield rows
+                del rows
 
-    def _streamed(self, group: int, names: list[str]) -> Iterator[Any]:
-        """The size of a batch goes by the first pages, and a denser page claims the rest."""
-        source, chunks, step = self._reading.source, self._chunks(group, names), 1
-        columns = [ColumnPages() for _ in chunks]
-        values_in_a_row = [chunk.num_values / self.rows_in(group) for chunk in chunks]
-
-        def row_bytes() -> float:
-            densest = (max(each.densest, each.dictionary.value_bytes) for each in columns)
-            return 1 + sum(map(float.__mul__, values_in_a_row, densest))
-
-        def claim(column: int, page: PageHeader) -> None:
-            columns[column].add(page)
-            pages = sum(each.need + each.stored for each in columns) - _ORDINARY_PAGES
-            batch = max(step * row_bytes() - BATCH_BYTES, row_bytes())
-            streams = sum(min(chunk.total_compressed_size, WINDOW_BYTES) for chunk in chunks[1:])
-            need = max(pages + 3 * int(batch), 0) + streams
-            reason = f"for the pages of {source.name}, which take {format_size(need)}"
-            self._reading.claims.claim("pages", need, reason)
-
-        with StreamedChunks(source, [*map(extent_of, chunks)], claim) as file:
-            file.see_first_pages()
-            mean = sum(chunk.total_uncompressed_size for chunk in chunks) / self.rows_in(group)
-            step = _rows_in_a_batch(max(row_bytes(), mean))
-            parquet = _parquet_file(file, self._metadata)
-            yield from parquet.iter_batches(step, [group], names, use_threads=False)
-
-    def page_rows(self, group: int, names: list[str]) -> Iterator[Any]:
-        """pyarrow cannot skip rows, so it gets a view of the file without the earlier pages."""
-        _, _, _, left, chunk_start, data_start, start, end = self._reading.recipe.part
-        step = self._claim(left, [[(chunk_start, data_start), (start, end)]], group, names)
-        view = WithGap(self._pages, data_start, start - data_start, end)
-        parquet = _parquet_file(view, self._metadata)
-        batches = parquet.iter_batches(step, [group], names, use_threads=False)
-        while left > 0:
-            if (rows := next(batches, None)) is None:
-                raise ValueError(f"row group {group} has lost rows")
-            yield rows.slice(0, left)
-            left -= len(rows)
-
-    def is_in_order(self, names: list[str]) -> bool:
+    def is_in_order(self, leaves: list[int]) -> bool:
         """Whether there are rows, and each row group lies after the one before."""
         position = 0
         for group in filter(self.rows_in, range(self.groups)):
-            starts, ends = zip(*map(extent_of, self._chunks(group, names)), strict=True)
+            starts, ends = zip(*self.extents(group, leaves), strict=True)
             if min(starts) < position:
                 return False
             position = max(ends)
-        return 0 < position < self._reading.source.size
+        return 0 < position < self._context.source.size
 
     def parts(self, names: list[str]) -> Iterator[tuple[int, tuple[int, ...]]]:
         """The end of each piece in the file, and its `part`."""
-        groups = list(filter(self.rows_in, range(self.groups)))
+        groups, leaves = list(filter(self.rows_in, range(self.groups))), self.leaves_of(names)
         first = size = end = 0
         is_flat = len(names) == 1 and self.schema.field(names[0]).type.num_fields == 0
         for group in groups:
-            chunks = self._chunks(group, names)
+            chunks = self._chunks(group, leaves)
             added = sum(chunk.total_uncompressed_size for chunk in chunks)
-            is_large = is_flat and not self._is_streamed and added > 2 * layout.PIECE_BYTES
-            if size and (is_large or size + added > 1.5 * layout.PIECE_BYTES):
+            is_large = is_flat and not self._is_fetched and added > 2 * contract.PIECE_BYTES
+            if size and (is_large or size + added > 1.5 * contract.PIECE_BYTES):
                 yield end, (first, group)
                 first, size = group, 0
             end = max(extent_of(chunk)[1] for chunk in chunks)
-            end = self._reading.source.size if group == groups[-1] else end
+            end = self._context.source.size if group == groups[-1] else end
             if is_large:
                 yield from self._page_parts(group, chunks[0], end)
                 first = group + 1
@@ -257,7 +254,7 @@ class _Table:
         chunk_start, chunk_end = extent_of(chunk)
         data_start = start = chunk_start
         first_row = rows = size = 0
-        least = layout.PIECE_BYTES
+        least = contract.PIECE_BYTES
         for page in pages_between(self._file, chunk_start, chunk_end):
             if page.is_dictionary:
                 data_start = start = page.end
@@ -271,37 +268,8 @@ class _Table:
         if first_row != self.rows_in(group):
             raise ValueError(f"row group {group} has lost rows")
 
-    def _chunks(self, group: int, names: Sequence[str]) -> list[Any]:
+    def _chunks(self, group: int, leaves: list[int]) -> list[Any]:
         # Asked for damaged metadata, pyarrow aborts the process. Setting out to read, it raises.
-        with suppress(Stopped):
-            self._unreadable.read_row_group(group, names, use_threads=False)
-        row_group = self._metadata.row_group(group)
-        prefixes = tuple(f"{name}." for name in names)
-        leaves = enumerate(self._leaves)
-        return [row_group.column(at) for at, path in leaves if f"{path}.".startswith(prefixes)]
-
-    def _claim(
-        self, rows: int, columns: list[list[tuple[int, int]]], group: int, names: list[str]
-    ) -> int:
-        """Claim what reading these stretches of each column takes. Gives the rows to a batch."""
-        need, row_bytes = self._measure(rows, columns)
-        claims = self._reading.claims
-        if not claims.can_hold("pages", need):
-            for other in range(group, self.groups):  # so that the budget named does for them all
-                extents = [[extent_of(chunk)] for chunk in self._chunks(other, names)]
-                need = max(need, self._measure(self.rows_in(other), extents)[0])
-            reason = f"for the pages of {self._reading.source.name}, which take {format_size(need)}"
-            claims.claim("pages", need, reason)
-        return _rows_in_a_batch(row_bytes)
-
-    def _measure(self, rows: int, columns: list[list[tuple[int, int]]]) -> tuple[int, float]:
-        """The memory that the pages need, and the bytes of a row where they are densest."""
-        need, row_bytes = 0, 1.0
-        for extents in columns:
-            pages = ColumnPages()
-            for extent in extents:
-                for page in pages_between(self._file, *extent):
-                    pages.add(page)
-            need += pages.need
-            row_bytes += pages.densest * pages.values / max(rows, 1)
-        return max(need + 3 * int(row_bytes) - _ORDINARY_PAGES, 0), row_bytes
+        with suppress(NoChunks):
+            self._checker.read_row_group(group, leaves, use_threads=False)
+        return [*map(self._metadata.row_group(group).column, leaves)]

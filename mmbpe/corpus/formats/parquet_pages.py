@@ -1,11 +1,22 @@
-"""Reads the headers of a Parquet column's pages, which pyarrow does not show."""
+"""The pages of a Parquet row group as pyarrow reads them, and the memory that they will take.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+pyarrow does not show their headers. Going from one to the next beforehand would take a round trip
+for each, so a header is read as the stream reaches it, which is before pyarrow holds the page.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import IO, Any, NamedTuple
+
+from mmbpe.corpus.batch import BATCH_BYTES
+from mmbpe.corpus.sources.source import FileView
+from mmbpe.runtime.sizes import MIB
 
 _DICTIONARY_PAGE = 2
 _DICTIONARY_ENCODINGS = (2, 8)
+_SHARED_PREFIXES = 7  # DELTA_BYTE_ARRAY
+_MOST_ROWS = 8192
+_MOST_REPEATED_BYTES = 16 * MIB  # of a batch, if each of its values were as long as it could be
 
 
 class PageHeader(NamedTuple):
@@ -14,38 +25,103 @@ class PageHeader(NamedTuple):
     inflated: int
     values: int  # the rows, in a column that is not nested
     is_dictionary: bool
-    uses_dictionary: bool
-
-    @property
-    def value_bytes(self) -> float:
-        return self.inflated / max(self.values, 1)
+    encoding: int | None
 
 
-@dataclass
-class ColumnPages:
-    """What the pages seen so far say of the memory that reading a column takes."""
+class ColumnChunk:
+    """Some pages of a column, which pyarrow sees end to end from where the first of `ranges` is."""
 
-    stored: int = 0
-    inflated: int = 0
-    values: int = 0
-    densest: float = 0.0  # the bytes of a value
-    dictionary: PageHeader = PageHeader(0, 0, 0, 0, True, False)  # noqa: RUF009
+    def __init__(
+        self, file: IO[bytes], ranges: list[tuple[int, int]], values: int, rows: int
+    ) -> None:
+        self.start, self.size = ranges[0][0], sum(end - start for start, end in ranges)
+        self.on_page: Callable[[], None] = lambda: None
+        self._file, self._ranges, self._values_in_a_row = file, ranges, max(values / rows, 1)
+        self._pages = chain.from_iterable(pages_between(file, *each) for each in ranges)
+        self._seen_to = self._values = self._repeats = self._stored = self._inflated = 0
+        self._dictionary = PageHeader(0, 0, 0, 0, True, None)
+        self._mean = 0.0  # the bytes of a value, where they are densest
+        self._longest = 0  # that a value may be, where values repeat what the page holds once
 
-    def add(self, page: PageHeader) -> None:
-        self.stored = max(self.stored, page.end - page.start)
-        self.inflated = max(self.inflated, page.inflated)
+    def rows_for_a_batch(self, taken: int) -> int:
+        """After `taken` rows. It ends where the pages do whose headers have been seen."""
+        while self._values < (taken + 1) * self._values_in_a_row and self._see_page():
+            pass
+        by_mean = BATCH_BYTES / (self._mean + 1)
+        values = min(by_mean, _MOST_REPEATED_BYTES / (self._longest + 1))
+        seen = self._values / self._values_in_a_row - taken
+        return max(int(min(values / self._values_in_a_row, seen, _MOST_ROWS)), 1)
+
+    def need(self, rows: int) -> int:
+        """For batches of `rows`. A stored page is held twice, and a dictionary is copied."""
+        dictionary = self._dictionary.inflated + 16 * self._dictionary.values
+        values = rows * self._values_in_a_row
+        batch = max(3 * (values * self._mean - BATCH_BYTES), 3 * self._mean, values * self._longest)
+        return 2 * self._stored + self._inflated + dictionary + int(batch)
+
+    def blocks(self, position: int, stop: int) -> Iterator[tuple[int, bytes]]:
+        """Each with its place in the file. Page by page, so that a stream never goes far back."""
+        offset = self.start
+        for low, high in self._ranges:
+            at, end = low + max(position - offset, 0), min(low + stop - offset, high)
+            while at < end:
+                while self._seen_to <= at and self._see_page():
+                    pass
+                self._file.seek(at)
+                if not (block := self._file.read(min(max(self._seen_to, at + 1), end) - at)):
+                    raise EOFError("it ends inside a page")
+                yield at, block
+                at += len(block)
+            offset += high - low
+
+    def _see_page(self) -> bool:
+        if (page := next(self._pages, None)) is None:
+            return False
+        self._seen_to = page.end
+        self._stored = max(self._stored, page.end - page.start)
+        self._inflated = max(self._inflated, page.inflated)
         if page.is_dictionary:
-            self.dictionary = page
-            return
-        self.values += page.values
-        source = self.dictionary if page.uses_dictionary else page
-        self.densest = max(self.densest, source.value_bytes)
+            self._dictionary = page
+            self._mean = max(self._mean, page.inflated / max(page.values, 1))
+        else:
+            self._values += page.values
+            held = self._dictionary if page.encoding in _DICTIONARY_ENCODINGS else page
+            self._mean = max(self._mean, held.inflated / max(held.values, 1))
+            self._repeats += page.values * (held is not page)
+            is_repeated = held is not page and self._repeats > 1.25 * held.values
+            if is_repeated or page.encoding == _SHARED_PREFIXES:
+                # Every other value takes at least the four bytes of its length.
+                others = 4 * (held.values - 1) * is_repeated
+                self._longest = max(self._longest, held.inflated - others)
+        self.on_page()
+        return True
 
-    @property
-    def need(self) -> int:
-        """Read through Python, a stored page is held twice. A dictionary is kept as a copy."""
-        dictionary = self.dictionary.inflated + 16 * self.dictionary.values
-        return 2 * self.stored + self.inflated + dictionary
+
+class ChunksFile(FileView):
+    """A view of a file that has only `chunks`. `on_read` hears of each block, with its place."""
+
+    def __init__(self, size: int, on_read: Callable[[int, bytes], None] | None = None) -> None:
+        super().__init__(size)
+        self.chunks: list[ColumnChunk] = []
+        self._on_read = on_read
+
+    def read(self, size: int = -1) -> bytes:
+        if not self.chunks:
+            raise NoChunks
+        start, blocks = self._position, []
+        for chunk in self.chunks:
+            if chunk.start <= start < chunk.start + chunk.size:
+                for place, block in chunk.blocks(start, start + (chunk.size if size < 0 else size)):
+                    blocks.append(block)
+                    self._position += len(block)
+                    if self._on_read:
+                        self._on_read(place, block)
+                break
+        return b"".join(blocks)
+
+
+class NoChunks(Exception):
+    """pyarrow has checked a row group's metadata, and got as far as reading."""
 
 
 def extent_of(chunk: Any) -> tuple[int, int]:
@@ -62,16 +138,8 @@ def pages_between(file: IO[bytes], start: int, end: int) -> Iterator[PageHeader]
         try:
             details = header.get(5) or header.get(7) or header.get(8) or {1: 0}
             encoding = details.get(4 if 8 in header else 2)
-            is_dictionary = header[1] == _DICTIONARY_PAGE
-            uses_dictionary = not is_dictionary and encoding in _DICTIONARY_ENCODINGS
-            page = PageHeader(
-                start,
-                file.tell() + header[3],
-                header[2],
-                details[1],
-                is_dictionary,
-                uses_dictionary,
-            )
+            end_of_page, is_dictionary = file.tell() + header[3], header[1] == _DICTIONARY_PAGE
+            page = PageHeader(start, end_of_page, header[2], details[1], is_dictionary, encoding)
             if min(header[2], header[3], page.values) < 0 or page.end > end + 100:
                 raise KeyError
         except (KeyError, TypeError, AttributeError):

@@ -1,4 +1,4 @@
-"""The scratch files in which the documents of a stream wait for a worker."""
+"""The scratch files in which the batches of a stream, or of a relayed piece, wait for a worker."""
 
 import json
 import struct
@@ -7,35 +7,54 @@ from typing import IO
 
 import numpy as np
 
-from mmbpe.corpus.batch import Batch, size_of
-from mmbpe.corpus.reading.reading import Reading
+from mmbpe.corpus.batch import RECORD, Batch, column_of
+from mmbpe.corpus.context import ReadContext
+from mmbpe.corpus.formats.format import Format
+from mmbpe.runtime.integrity import Hasher
 
-# Bytes, documents, continued, unfinished, and whether counts follow the offsets and the bytes.
+# Bytes, documents, continued, unfinished, and whether a column of numbers follows the text.
 _HEADER = struct.Struct("<II???")
 
 
-def write(file: IO[bytes], batch: Batch) -> None:
-    flags = (batch.continued, batch.unfinished, batch.counts is not None)
-    file.write(_HEADER.pack(len(batch.data), size_of(batch), *flags))
-    file.write(batch.offsets.astype("<i4").tobytes())
-    file.write(batch.data)
-    if batch.counts is not None:
-        file.write(batch.counts.astype("<i8").tobytes())
-    if batch.groups is not None:
-        file.write(json.dumps(batch.groups.tolist()).encode() + b"\n")
+class SpoolWriter:
+    """The `hasher` names a stream's cache, and `size` ends its parts: change neither's bytes."""
+
+    def __init__(self, file: IO[bytes], *, hashes: bool = True) -> None:
+        self.file, self.hasher, self.size, self._hashes = file, Hasher(), 0, hashes
+
+    def write(self, batch: Batch) -> None:
+        columns = dict(batch.columns)
+        records = columns.pop(RECORD)
+        kinds = {name: values.dtype.str for name, values in columns.items()}
+        self.file.write(json.dumps(kinds).encode() + b"\n")
+        has_numbers = any(values.dtype != object for values in columns.values())
+        header = _HEADER.pack(len(batch.data), batch.size, *batch[2:4], has_numbers)
+        cells = (
+            json.dumps(values.tolist()).encode() + b"\n"
+            if values.dtype == object
+            else values.tobytes()
+            for values in columns.values()
+        )
+        for part in (header, batch.offsets.astype("<i4").tobytes(), batch.data, *cells):
+            self.hasher.update(part if self._hashes else b"")
+            self.size += self.file.write(part)
+        self.file.write(records.astype(np.int64).data)
 
 
-def read(reading: Reading) -> Iterator[Batch]:
-    with reading.open() as file:
-        for skipped in reading.skipped_before:
-            reading.skipped_in_spool = skipped
-            yield read_batch(file, has_groups=bool(reading.recipe.group_by))
+def spooled_batches(file: IO[bytes]) -> Iterator[Batch]:
+    while kinds := file.readline():
+        size, count, continued, unfinished, _ = _HEADER.unpack(file.read(_HEADER.size))
+        offsets, data = np.frombuffer(file.read(4 * (count + 1)), "<i4"), file.read(size)
+        columns = {
+            name: column_of(json.loads(file.readline()))
+            if np.dtype(kind).hasobject
+            else np.frombuffer(file.read(count * np.dtype(kind).itemsize), kind)
+            for name, kind in (json.loads(kinds) | {RECORD: "i8"}).items()
+        }
+        yield Batch(data, offsets, continued, unfinished, columns)
 
 
-def read_batch(file: IO[bytes], *, has_groups: bool) -> Batch:
-    size, count, continued, unfinished, has_counts = _HEADER.unpack(file.read(_HEADER.size))
-    offsets = np.frombuffer(file.read(4 * (count + 1)), "<i4")
-    data = file.read(size)
-    counts = np.frombuffer(file.read(8 * count), "<i8") if has_counts else None
-    groups = np.array(json.loads(file.readline()), object) if has_groups else None
-    return Batch(data, offsets, continued, unfinished, counts, None, groups)
+class Spool(Format):
+    def read(self, context: ReadContext) -> Iterator[Batch]:
+        with context.source.open() as file:
+            yield from spooled_batches(file)

@@ -1,100 +1,256 @@
-"""A tar, in one pass and in its own order. Each member goes to the reader that a file would."""
+"""A tar, in one pass and in its own order. Its first members tell what kind of folder it holds.
 
-from collections.abc import Iterator
+Each member goes to the format that a file would, unless they are WebDataset samples.
+"""
+
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
+from itertools import chain, groupby
 
-from mmbpe.corpus.archives.tar_members import Forwards, MemberBytes, TarMember, headers_in
-from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder, batch_of, size_of
-from mmbpe.corpus.listing.data_files import is_side_file
-from mmbpe.corpus.listing.file_types import compression_of, kind_of
-from mmbpe.corpus.reading import reading as layout
-from mmbpe.corpus.reading.claims import ARROW_BYTES
-from mmbpe.corpus.reading.compression import ORDINARY_WINDOW
-from mmbpe.corpus.reading.pipeline import reader_of
-from mmbpe.corpus.reading.reading import Reading
-from mmbpe.corpus.reading.recipe import Recipe, Span, member_options, recipe_for
-from mmbpe.corpus.reading.small_files import SMALL_FILE_BYTES, is_one_document, takes_text_as_it_is
-from mmbpe.corpus.statistics import ReadStatistics, no_usable_record
+from mmbpe.corpus.account import SPLIT, Unusable
+from mmbpe.corpus.batch import BATCH_BYTES, Batch
+from mmbpe.corpus.context import ReadContext, Span, pass_over_type
+from mmbpe.corpus.cutting import CutFinder
+from mmbpe.corpus.data_files import SIDE_FILE, is_side_file
+from mmbpe.corpus.formats import format as contract
+from mmbpe.corpus.formats.format import Format, format_named
+from mmbpe.corpus.formats.json import parsed
+from mmbpe.corpus.formats.registry import FORMATS, compression_of, kind_of
+from mmbpe.corpus.formats.text import gathered, is_one_document, is_small_text
+from mmbpe.corpus.layout import (
+    DATASET,
+    FIRST_NAMES,
+    LOOSE,
+    REPOSITORY,
+    SAMPLES,
+    TRAIN,
+    Layout,
+    is_among,
+    sample_fields,
+    sample_key,
+    split_of,
+)
+from mmbpe.corpus.memory import Held
+from mmbpe.corpus.options import ReadOptions
+from mmbpe.corpus.recipe import Position, Recipe, parsing_for, recipe_for
+from mmbpe.corpus.records import Records, record_batches, surveyed
+from mmbpe.corpus.sources.decoding import MARK_INVALID, ORDINARY_WINDOW
+from mmbpe.corpus.sources.source import Source
+from mmbpe.corpus.sources.tar import Forwards, MemberBytes, TarMember, headers_in, path_of
+from mmbpe.corpus.text_column import note_columns
 from mmbpe.errors import Error
 
 _DEEPEST = 2
-_MOST_PLAIN_FILES = BATCH_BYTES // SMALL_FILE_BYTES
+_MOST_BYTES_AHEAD = 4 * BATCH_BYTES  # of the members that are held to tell its kind
+_FIELD_COPIES = 10  # a str takes up to four bytes a character, and is joined and encoded
+_SAMPLE_TEXT = "txt"
 
 
-def read(reading: Reading, inflated: Iterator[bytes] | None = None) -> Iterator[Batch]:
-    options = member_options(reading.recipe)
-    plain: list[bytes] = []  # the latest members, if each is one document as it stands
-    for member in _members(reading, reading.inflated_blocks() if inflated is None else inflated):
-        recipe, data = recipe_for(member, options), member.content.whole
-        is_small = member.size <= SMALL_FILE_BYTES and takes_text_as_it_is(recipe)
-        if data and is_small and is_one_document(data, recipe):
-            plain.append(data)
-            if len(plain) == _MOST_PLAIN_FILES:
-                yield batch_of(plain)
-                plain = []
-            continue
-        if plain:
-            yield batch_of(plain)
-            plain = []
-        yield from _documents_of(member, recipe, reading)
-    if plain:
-        yield batch_of(plain)
+class Tar(Format):
+    def read(self, context: ReadContext) -> Iterator[Batch]:
+        return documents_in_tar(context, context.inflated_blocks())
+
+    def split(self, context: ReadContext, cutter: CutFinder | None) -> Iterator[Span]:
+        """One that is not compressed is divided between its members, or its samples."""
+        start, latest = 0, None
+        if not compression_of(context.head()):
+            members = _laid_out(context, _members(context, context.inflated_blocks()))
+            if context.parsing.layout == SAMPLES:
+                _samples(context, members)
+            watch = _SplitWatch(context)
+            with context.open() as file:
+                for header, _ in headers_in(file, context.name, must_end=True):
+                    path = path_of(header)
+                    key = sample_key(path)[0] if context.parsing.layout == SAMPLES else object()
+                    if header.isreg() and not _reason_against(path):
+                        watch.see(path)
+                    if header.offset - start >= contract.PIECE_BYTES and key != latest:
+                        yield context.span(start, header.offset)
+                        start = header.offset
+                    latest = key
+        yield context.span(start)
 
 
-def _members(reading: Reading, blocks: Iterator[bytes]) -> Iterator[TarMember]:
-    source = reading.source
+def holds_samples(tar: Source, options: ReadOptions) -> bool:
+    if tar.is_stream:
+        return False
+    context = ReadContext(tar, 0, None, *recipe_for(tar, options))
+    try:
+        _laid_out(context, _members(context, context.inflated_blocks()))
+    except Error:  # whoever reads it says so, after the work before it
+        return False
+    return context.parsing.layout == SAMPLES
+
+
+def documents_in_tar(context: ReadContext, blocks: Iterator[bytes]) -> Iterator[Batch]:
+    members = _members(context, blocks)
+    if not context.parsing.layout:
+        members = _laid_out(context, members)
+    if context.parsing.layout == SAMPLES:
+        return record_batches(context, _samples(context, members), "sample")
+    return gathered(_files(context, _taken(context, members)))
+
+
+def _members(context: ReadContext, blocks: Iterator[bytes]) -> Iterator[TarMember]:
+    source = context.source
     depth = source.depth + 1 if isinstance(source, TarMember) else 1
     if depth > _DEEPEST:
         raise Error(f"{source.name} is a tar inside two others, and one is the limit. Unpack them.")
-    is_last = reading.end in (None, source.size)
+    is_last = context.end in (None, source.size)
     for header, archive in headers_in(Forwards(blocks), source.name, must_end=is_last):
-        if header.isdir():
-            continue
-        parts = [part for part in header.name.split("/") if part not in ("", ".", "..")]
-        name = "/".join([source.name, *parts])
-        found = kind_of(name).type
-        is_other = found and found.is_unreadable and found.role != "dump" and found.name != "tar"
-        if is_other or not header.isreg() or any(map(is_side_file, parts)):
-            reading.statistics.pass_over(name)
-            continue
-        with closing(MemberBytes(name, header, archive)) as content:
-            yield TarMember(
-                name=name, location=name, size=header.size, content=content, depth=depth
+        name = f"{source.name}/{(path := path_of(header))}"
+        member = TarMember(
+            name=name, location=name, path=path, size=header.size, content=None, depth=depth
+        )
+        if header.isreg() and not _reason_against(path):
+            with closing(MemberBytes(name, header, archive)) as content:
+                vars(member)["content"] = content  # `replace` would take as long as all the rest
+                yield member
+        elif not header.isdir():
+            yield member
+
+
+def _reason_against(path: str) -> str | None:
+    if any(map(is_side_file, path.split("/"))):
+        return SIDE_FILE
+    found = kind_of(path).type
+    return (
+        "not text"
+        if found and found.is_unreadable and found.role != "dump" and not found.reader
+        else None
+    )
+
+
+def _laid_out(context: ReadContext, members: Iterator[TarMember]) -> Iterator[TarMember]:
+    """`members` again, once the first of them have set the context's layout."""
+    parsing, first, held, is_all = context.parsing, [], 0, True
+    wants_records = parsing.columns or parsing.records or parsing.values or parsing.group_by
+    layout = Layout(context.name, ("all",), "records" if wants_records else None)
+    for member in members:
+        first.append(member)
+        if _reason_against(member.path) != SIDE_FILE:
+            layout.see(member.path, member.size)
+        held += member.size * bool(member.content)
+        is_passing = member.content and member.content.whole is None
+        if is_passing or held > _MOST_BYTES_AHEAD or len(first) >= FIRST_NAMES:
+            is_all = False
+            break
+    layout.decide()
+    kind = layout.kind if layout.kind in (REPOSITORY, DATASET) else LOOSE
+    if sample_fields(layout.first_names, is_all=is_all):
+        kind = SAMPLES
+    context.parsing = parsing._replace(layout=LOOSE if parsing.member_format else kind)
+    return chain(first, members)
+
+
+class _SplitWatch:
+    """One pass cannot know that every file is in a split, so by default it stops at a second."""
+
+    def __init__(self, context: ReadContext) -> None:
+        self._context = context
+        self._seen: set[str | None] = {None} if context.parsing.layout == REPOSITORY else set()
+
+    def see(self, path: str) -> str | None:
+        """The reason for passing the file over, if there is one."""
+        asked = self._context.parsing.splits
+        if "all" in asked or (not asked and None in self._seen):
+            return None
+        split = split_of(path)
+        if asked:
+            return (
+                None
+                if any(is_among(each, [split or TRAIN]) for each in asked)
+                else SPLIT + (split or TRAIN)
             )
+        if split or kind_of(path).format:
+            self._seen.add(split)
+        if len(self._seen) > 1 and None not in self._seen:
+            splits = " and ".join(sorted(map(str, self._seen)))
+            raise Error(
+                f"{self._context.name} holds the splits {splits}. Pass --split train, or all."
+            )
+        return None
 
 
-def _documents_of(member: TarMember, recipe: Recipe, outer: Reading) -> Iterator[Batch]:
-    inner = Reading(member, 0, member.size, recipe, claims=outer.claims.nested())
-    if recipe.compression and outer.recipe.compression:
-        inner.claims.claim("second window", ORDINARY_WINDOW, f"for inflating {member.name}")
-    if recipe.format in ("parquet", "arrow"):
-        inner.claims.claim("pyarrow", ARROW_BYTES, f"for reading {member.name}")
-    found, is_empty, first_bad = inner.statistics, True, None
+def _taken(context: ReadContext, members: Iterable[TarMember]) -> Iterator[TarMember]:
+    watch = _SplitWatch(context)
+    layout = Layout(context.name, (), None, kind=context.parsing.layout)
+    for member in members:
+        if member.content is None and (reason := _reason_against(member.path)) == "not text":
+            pass_over_type(context.account, member.name, kind_of(member.path).type)
+        elif member.content is None:
+            context.account.pass_over(member.name, reason or "not a file")
+        else:
+            verdict = layout.verdict(member.path) if layout.kind == REPOSITORY else None
+            if why := (verdict and verdict.reason) or watch.see(member.path):
+                context.account.pass_over(member.name, why)
+            else:
+                context.account.files += 1
+                yield (
+                    replace(member, is_document=True) if verdict and verdict.is_document else member
+                )
 
-    def hand_on() -> None:
-        """As it comes, since records are numbered by it, and a spool takes it away part by part."""
-        nonlocal first_bad
-        first_bad = first_bad or min(found.bad_records, default=None)
-        outer.statistics.add(found)
-        vars(found).update(vars(ReadStatistics()))
 
-    for batch in reader_of(recipe.format).read(inner):
-        is_empty &= not size_of(batch)
-        hand_on()
+def _files(context: ReadContext, members: Iterable[TarMember]) -> Iterator[bytes | Iterator[Batch]]:
+    parsing = context.parsing
+    asked = parsing._replace(format=parsing.member_format or "", layout="")
+    for member in members:
+        recipe = Recipe(parsing_for(member, asked))
+        data = member.content and member.content.whole
+        if data and is_small_text(member, recipe) and is_one_document(data, recipe.parsing):
+            yield data
+        else:
+            yield _documents_of(_inner(context, member, recipe))
+
+
+def _inner(outer: ReadContext, member: TarMember, recipe: Recipe) -> ReadContext:
+    claims, parsing = outer.claims.nested(), recipe.parsing
+    if parsing.compression and outer.parsing.compression:
+        claims.claim("second window", ORDINARY_WINDOW, f"for inflating {member.name}")
+    claims.claim("library", FORMATS[parsing.format].memory, f"for reading {member.name}")
+    return ReadContext(
+        member, 0, member.size, parsing, Position(), outer.steps, outer.account, claims
+    )
+
+
+def _documents_of(member: ReadContext) -> Iterator[Batch]:
+    passed_over = member.account.passed_over
+    for batch in format_named(member.parsing.format).read(member):
+        note_columns(member)
         yield batch
         del batch  # a long record must not be held while the next is read
-    hand_on()
-    if is_empty and inner.recipe.format not in ("text", "tar"):
-        raise no_usable_record(member.name, first_bad)
+    is_tar = member.parsing.format == "tar"
+    member.account.files -= is_tar or member.account.passed_over > passed_over
 
 
-def plan(reading: Reading, _cutter: CutFinder | None) -> Iterator[Span]:
-    """One that is not compressed is divided between its members."""
-    size, start = reading.source.size, 0
-    if not compression_of(reading.head()):
-        with reading.open() as file:
-            for header, _ in headers_in(file, reading.source.name, must_end=True):
-                if header.offset - start >= layout.PIECE_BYTES:
-                    yield reading.span(start, header.offset, reading.recipe)
-                    start = header.offset
-    yield reading.span(start, size, reading.recipe)
+def _samples(context: ReadContext, members: Iterable[TarMember]) -> Records:
+    """Each as a record of its fields, with those of its JSON beside them."""
+    groups = groupby(_taken(context, members), lambda member: sample_key(member.path)[0])
+    records = ((n, _sample(context, files)) for n, (_, files) in enumerate(groups, 1))
+    if context.parsing.columns_chosen or not (first := next(records, None)):
+        return records
+    if isinstance(first[1], dict) and _SAMPLE_TEXT in first[1] and not context.parsing.columns:
+        context.parsing = context.parsing._replace(columns=(_SAMPLE_TEXT,), columns_chosen=True)
+        return chain([first], records)
+    return surveyed(context, chain([first], records))
+
+
+def _sample(context: ReadContext, files: Iterable[TarMember]) -> object:
+    record: dict[str, object] = {}
+    for member in files:
+        field = sample_key(member.path)[1]
+        compression = kind_of(member.path).compression
+        field = field.rpartition(".")[0] if compression else field
+        parsing = context.parsing._replace(format="text", compression=compression, is_forced=True)
+        inner = _inner(context, member, Recipe(parsing))
+        held = Held(inner.claims, member.name, _FIELD_COPIES, "Divide it.")
+        for block in inner.text_blocks():
+            held.add(block)
+        if not field.endswith("json"):
+            record[field] = held.take().decode(errors=MARK_INVALID)
+        elif isinstance(about := parsed(inner, held.take(), 1), Unusable):
+            return Unusable(f"{member.path} is {about}")
+        else:
+            record = (about if isinstance(about, dict) else {}) | record | {field: about}
+    return record

@@ -1,21 +1,27 @@
 """Plain text: documents between separators, or one to a line."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import IO
 
 import numpy as np
 
-from mmbpe.corpus.batch import BATCH_BYTES, Batch, CutFinder, batch_of
-from mmbpe.corpus.listing.file_types import HEAD_BYTES, type_of
-from mmbpe.corpus.reading import reading as layout
-from mmbpe.corpus.reading.claims import ARROW_BYTES
-from mmbpe.corpus.reading.decoding import character_start
-from mmbpe.corpus.reading.first_bytes import TELLING_BYTES, format_of
-from mmbpe.corpus.reading.pipeline import reader_of
-from mmbpe.corpus.reading.reading import Reading, peek
-from mmbpe.corpus.reading.recipe import Recipe, Span
-from mmbpe.corpus.source import Source
+from mmbpe.corpus.batch import BATCH_BYTES, PIECE, Batch, batch_of, character_start
+from mmbpe.corpus.context import ReadContext, Span, pass_over_type, peek
+from mmbpe.corpus.cutting import CutFinder
+from mmbpe.corpus.formats import format as contract
+from mmbpe.corpus.formats.format import Format, format_named
+from mmbpe.corpus.formats.registry import (
+    FORMATS,
+    HEAD_BYTES,
+    RECORD_START,
+    TELLING_BYTES,
+    format_of,
+    type_of,
+)
+from mmbpe.corpus.memory import LONGEST_RECORD
+from mmbpe.corpus.recipe import Parsing, Recipe
+from mmbpe.corpus.sources.source import Source, in_turn
 from mmbpe.errors import Error
 from mmbpe.kernels.plain_text import is_utf8, split_documents
 from mmbpe.runtime.arrays import view
@@ -24,117 +30,112 @@ from mmbpe.runtime.sizes import KIB
 _WINDOW = 64 * KIB
 _LOOKS_AT_ONCE = 12
 _WINDOWS_BEFORE_CUT = 4  # a separator is the better boundary, if one is near
+_SMALL_FILE_BYTES = 32 * KIB
+_SMALL_FILES_AT_ONCE = BATCH_BYTES // _SMALL_FILE_BYTES
+_HARMLESS = ("is_guess", "is_optional", "is_forced", "separator", "on_error", "presumed_column")
+_BOM = "\ufeff".encode()
+_TELLING_STARTS = frozenset(b"{[ \t\n\r\f\v" + _BOM[:1])  # quicker to ask than the pattern
 
 
-def read(reading: Reading) -> Iterator[Batch]:
-    """A long document comes in parts, the first of which has at least half a batch's bytes."""
-    recipe = reading.recipe
-    blocks = reading.inflated_blocks()
-    if recipe.is_head and recipe.is_guess:
-        head, blocks = peek(blocks, HEAD_BYTES if reading.end is None else TELLING_BYTES)
-        if (format := format_of(head, recipe.encoding)) != "text":
-            yield from _read_as(format, reading, head, blocks)
-            return
-    separator = recipe.separator.encode()
-    continued = recipe.continued
-    rest = b""
-    for block in reading.text_blocks(blocks):
-        if separator:
-            text, bounds, rest = split_documents(rest, block, separator, recipe.lines)
-            if len(bounds) > 1:
-                yield Batch(text, view(bounds, np.int32), continued)
-                continued = False
-        else:
-            rest += block
-        if len(rest) > BATCH_BYTES // 2 + len(separator) + 4:
-            # What stays behind may be the start of a separator, or of a character.
-            cut = character_start(rest, len(rest) - len(separator) - 1)
-            yield batch_of([rest[:cut]], continued=continued, unfinished=True)
-            rest, continued = rest[cut:], True
-    if rest or continued:
-        yield batch_of([rest], continued=continued, unfinished=recipe.unfinished)
+class Text(Format):
+    def read(self, context: ReadContext) -> Iterator[Batch]:
+        """A long document comes in parts, the first of which has at least half a batch's bytes."""
+        parsing, position, blocks = context.parsing, context.position, context.inflated_blocks()
+        if position.is_head and parsing.is_guess:
+            head, blocks = peek(blocks, HEAD_BYTES if context.source.is_stream else TELLING_BYTES)
+            if (format := format_of(head, parsing.encoding)) != "text":
+                yield from _read_as(format, context, head, blocks)
+                return
+        separator, continued, rest = parsing.separator.encode(), position.continued, b""
+        for block in context.text_blocks(blocks):
+            if separator:
+                text, bounds, rest = split_documents(rest, block, separator, parsing.lines)
+                if len(bounds) > 1:
+                    yield Batch(text, view(bounds, np.int32), continued)
+                    continued = False
+            else:
+                rest += block
+            if len(rest) > BATCH_BYTES // 2 + len(separator) + 4:
+                # What stays behind may be the start of a separator, or of a character.
+                cut = character_start(rest, len(rest) - len(separator) - 1)
+                yield batch_of([rest[:cut]], continued, unfinished=True)
+                rest, continued = rest[cut:], True
+        if rest or continued:
+            yield batch_of([rest], continued, position.unfinished)
+
+    def split(self, context: ReadContext, cutter: CutFinder | None) -> Iterator[Span]:
+        format = "text" if context.is_plain_utf8() else None
+        if format and context.parsing.is_guess:
+            format = format_of(context.source.read(0, TELLING_BYTES), None)
+        if format == "text":
+            return spans_between(context, context.parsing.separator.encode(), cutter)
+        if format == "json":
+            context.parsing = _parsing_as(format, context.parsing)
+            return format_named(format).split(context, cutter)
+        return super().split(context, cutter)
+
+    def splits_remotely(self, parsing: Parsing) -> bool:
+        return not parsing.compression
 
 
 def _read_as(
-    format: str | None, reading: Reading, head: bytes, blocks: Iterator[bytes]
+    format: str | None, context: ReadContext, head: bytes, blocks: Iterator[bytes]
 ) -> Iterator[Batch]:
     """A file whose name tells nothing, and whose first bytes say that it is no plain text."""
-    name, found = reading.source.name, type_of(head)
-    if format == "tar":
-        reading.recipe = reading.recipe._replace(format=format, is_guess=False)
-        yield from reader_of(format).read(reading, blocks)
-        return
+    name, found = context.name, type_of(head)
     if format is None:
-        if reading.recipe.is_optional and not (found and found.role == "dump"):
-            reading.statistics.pass_over(name if found else f"{name} (not text)", found)
-            return
-        remedy = "If it is, pass --format text, or name its --encoding."
-        raise found.refusal(name) if found else Error(f"{name} is not text. {remedy}")
-    if reading.end is None:  # what has been read of a stream cannot be read again
+        if not context.parsing.is_optional or (found and found.role == "dump"):
+            remedy = "If it is, pass --format text, or name its --encoding."
+            raise found.refusal(name) if found else Error(f"{name} is not text. {remedy}")
+        pass_over_type(context.account, name, found)
+    elif format == "tar":
+        from mmbpe.corpus.formats.tar import documents_in_tar
+
+        context.parsing = context.parsing._replace(format=format, is_guess=False)
+        yield from documents_in_tar(context, blocks)
+    elif context.source.is_stream:  # what has been read of it cannot be read again
         format = "jsonl" if format == "json" else format
         raise Error(f"{name} looks like {format}. Pass --format {format}, or else --format text.")
-    if format != "json":
-        reading.claims.claim("pyarrow", ARROW_BYTES, f"for reading {name}")
-    reading.recipe = _recipe_as(format, reading.recipe)
-    yield from reader_of(format).read(reading)
+    else:
+        context.claims.claim("library", FORMATS[format].memory, f"for reading {name}")
+        context.parsing = _parsing_as(format, context.parsing)
+        yield from format_named(format).read(context)
 
 
-def _recipe_as(format: str, recipe: Recipe) -> Recipe:
-    return recipe._replace(
+def _parsing_as(format: str, guess: Parsing) -> Parsing:
+    return guess._replace(
         format=format, is_guess=False, is_optional=False, separator="", lines=False
     )
 
 
-def plan(reading: Reading, cutter: CutFinder | None) -> Iterator[Span]:
-    recipe, format = reading.recipe, None
-    if reading.is_plain_utf8():
-        format = (
-            format_of(reading.source.read(0, TELLING_BYTES), None) if recipe.is_guess else "text"
-        )
-    if format == "text":
-        yield from spans_between(reading, recipe.separator.encode(), cutter)
-    elif format == "json":
-        yield from reader_of(format).plan(
-            replace(reading, recipe=_recipe_as(format, recipe)), cutter
-        )
-    else:
-        yield Span(0, reading.source.size, recipe)
-
-
-def spans_between(reading: Reading, separator: bytes, cutter: CutFinder | None) -> Iterator[Span]:
+def spans_between(
+    context: ReadContext, separator: bytes, cutter: CutFinder | None
+) -> Iterator[Span]:
     """Pieces that end after a separator or, with a cutter, inside a long document."""
-    size = reading.source.size
+    source, step = context.source, contract.PIECE_BYTES
+    window = _WINDOW + 2 * (len(separator) + 4)
+    # In a remote file the places are fixed beforehand, so that many can be asked for at once.
+    fixed = range(step, source.size + step, step)
+    places = in_turn(fixed, lambda _: source, lambda at: [(at, at + window)], _LOOKS_AT_ONCE)
     start, continued = 0, False
-    with reading.open() as file:
-        while start < size:
-            position = _next_look(reading.source, start, len(separator))
-            end, unfinished = _boundary(file, position, size, separator, cutter)
-            recipe = reading.recipe._replace(continued=continued, unfinished=unfinished)
-            yield reading.span(start, end, recipe)
+    with context.open() as file:
+        while start < source.size:
+            place = next(at for at in places if at > start) if source.is_remote else start + step
+            end, unfinished = _boundary(file, place, source.size, separator, cutter)
+            yield context.span(start, end, continued=continued, unfinished=unfinished)
             start, continued = end, unfinished
-
-
-def _next_look(source: Source, start: int, separator_bytes: int) -> int:
-    """In a remote file the places are fixed beforehand, so that many can be asked for at once."""
-    step = layout.PIECE_BYTES
-    if not source.is_remote:
-        return start + step
-    places = range(start - start % step + step, source.size + step, step)
-    for place in places[:_LOOKS_AT_ONCE]:
-        source.fetch_ahead(place, place + _WINDOW + 2 * (separator_bytes + 4))
-    return places[0]
 
 
 def _boundary(
     file: IO[bytes], position: int, size: int, separator: bytes, cutter: CutFinder | None
 ) -> tuple[int, bool]:
     """A place after `position` where a piece can end, and whether that is inside a document."""
-    margin = len(separator) + 4
-    for tries, start in enumerate(range(position, size if separator or cutter else 0, _WINDOW)):
+    margin, end = len(separator) + 4, min(size, position + LONGEST_RECORD)  # then it is refused
+    for tries, start in enumerate(range(position, end if separator or cutter else 0, _WINDOW)):
         file.seek(start)
         window = file.read(_WINDOW + 2 * margin)
-        if separator and (end := _after_separator(window, separator)):
-            return start + end, False
+        if separator and (after := _after_separator(window, separator)):
+            return start + after, False
         if cutter and tries >= _WINDOWS_BEFORE_CUT and len(window) > 3 * margin:
             # The margins keep clear of a separator that the window shows only in part.
             first = character_start(window, margin + 3)
@@ -156,3 +157,50 @@ def _after_separator(window: bytes, separator: bytes) -> int | None:
     while at >= 0 and window.find(separator, at - reach, at + reach) >= 0:
         at = window.find(separator, at + 1)
     return at + len(separator) if at >= 0 else None
+
+
+# Most small text files are one document as they stand. For those, the layers of reading would
+# take five times as long as opening the file.
+
+
+def is_small_text(source: Source, recipe: Recipe) -> bool:
+    return source.size <= _SMALL_FILE_BYTES and _takes_text_as_it_is(recipe)
+
+
+@lru_cache(maxsize=64)
+def _takes_text_as_it_is(recipe: Recipe) -> bool:
+    return recipe == Recipe(Parsing("text", **{k: getattr(recipe.parsing, k) for k in _HARMLESS}))
+
+
+def is_one_document(data: bytes, parsing: Parsing) -> bool:
+    """False wherever `Text.read` would have anything to decide."""
+    return (
+        bool(data)
+        and b"\0" not in data
+        and not (data[0] in _TELLING_STARTS and (data.startswith(_BOM) or RECORD_START.match(data)))
+        and not (parsing.separator and parsing.separator.encode() in data)
+        and (data.isascii() or is_utf8(data))
+        and not type_of(data)
+    )
+
+
+def gathered(files: Iterable[bytes | Iterator[Batch]]) -> Iterator[Batch]:
+    """The batches of files, each of which is one document or has its own. Adds `PIECE`."""
+    small: list[bytes] = []
+
+    def batch(stop: int) -> Batch:
+        return batch_of(small, columns={PIECE: np.arange(stop - len(small), stop)})
+
+    number = 0
+    for number, file in enumerate(files):
+        if small and (not isinstance(file, bytes) or len(small) == _SMALL_FILES_AT_ONCE):
+            yield batch(number)
+            small = []
+        if isinstance(file, bytes):
+            small.append(file)
+            continue
+        for each in file:
+            yield each.with_column(PIECE, np.full(each.size, number))
+            del each  # a long record must not be held while the next is read
+    if small:
+        yield batch(number + 1)

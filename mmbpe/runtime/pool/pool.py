@@ -4,13 +4,12 @@ import logging
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from mmbpe.errors import Error
 from mmbpe.runtime import budget
-from mmbpe.runtime.budget import Needs, PastLimit, Shares, Shortfall, Unmet, raised_by
+from mmbpe.runtime.budget import Needs, Shares, Shortfall, raised_by
 from mmbpe.runtime.profiling import profiles
 from mmbpe.runtime.run_options import RunOptions
 
@@ -46,37 +45,21 @@ class Pool(ABC):
         A worker keeps its copy of `job` between tasks, so a job may hold tables. A task must be
         safe to run again: that happens when it needs more memory, or when a cluster loses its
         worker. When a task or `tasks` raises, the tasks under way are still yielded before the
-        error. When a task needs more than the budget, all tasks that fit are, so that the error can
-        name a budget that does for the whole job.
+        error.
         """
         feed = _Feed(iter(tasks))
         while True:
-            yield from self._until_setback(job, feed, ahead)
-            if not feed.setbacks:
+            yield from self._until_failure(job, feed, ahead)
+            if not feed.failures:
                 return
             needs = feed.take_shortfalls(self._needs)
             try:
                 self.shares = self._start(needs)
-            except Error:
-                break
+            except Error as refusal:
+                raise Error(f"{refusal} {budget.SO_FAR}") from None
             self._needs = needs
 
-        log.info("Too little memory %s. Reading on, to find the whole need.", needs.reason)
-        self.shares = self._start(self._needs)
-        too_large: list[Task] = []
-        while feed.again:
-            too_large += feed.again
-            feed.again.clear()
-            yield from self._until_setback(job, feed)
-            needs = feed.take_shortfalls(needs)
-        unmet = self._measure(job, too_large)
-        try:
-            self._start(raised_by(unmet, needs))
-        except Error as refusal:
-            raise Error(f"{refusal}{budget.UNREAD_NOTE * unmet.unread}") from None
-        raise Error(f"Memory was short {needs.reason}, and is free now. Run the command again.")
-
-    def _until_setback(
+    def _until_failure(
         self, job: Callable[[Task], Result], feed: "_Feed[Task]", ahead: bool = False
     ) -> Iterator[tuple[Task, Result]]:
         guarded = _Guarded(job, self.shares)
@@ -84,22 +67,10 @@ class Pool(ABC):
         for task, reported in self._run(measured, feed, ahead):
             outcome = profiles.collected(reported)
             if isinstance(outcome, Exception):
-                feed.setbacks.append(outcome)
+                feed.failures.append(outcome)
                 feed.again.append(task)
             else:
                 yield task, outcome
-
-    def _measure(self, job: Callable[[Task], Result], tasks: list[Task]) -> Unmet:
-        """Run tasks that cannot succeed, with all the room there is, to see how much they need."""
-        if self._options.ray is None:
-            reserve = budget.largest_reserve(self._options, self._needs)
-            with suppress(Error):  # with no --memory, the budget is what is free just now
-                self.shares = self._start(replace(self._needs, reserve=reserve))
-        feed, total = _Feed(iter(tasks)), Unmet()
-        for _, unmet in self._until_setback(_Measuring(job), feed):
-            total.add(unmet.size, unmet.reason, unread=unmet.unread)
-        feed.take_shortfalls(self._needs)
-        return total
 
     @abstractmethod
     def stop(self) -> None:
@@ -117,49 +88,30 @@ class Pool(ABC):
 
 
 class _Feed(Iterator[Task]):
-    """The tasks to run again, then the new ones. It runs dry while there is a setback to handle."""
+    """The tasks to run again, then the new ones. It runs dry while there is a failure to handle."""
 
     def __init__(self, fresh: Iterator[Task]) -> None:
         self._fresh = fresh
         self.again: list[Task] = []
-        self.setbacks: list[Exception] = []
+        self.failures: list[Exception] = []
 
     def take_shortfalls(self, needs: Needs) -> Needs:
-        """`needs`, raised to meet the setbacks. One that is no lack of memory is raised itself."""
-        while self.setbacks:
-            if not isinstance(setback := self.setbacks.pop(0), Shortfall):
-                raise setback
-            needs = raised_by(setback, needs)
+        """`needs`, raised to meet the failures. One that is no lack of memory is raised itself."""
+        while self.failures:
+            if not isinstance(failure := self.failures.pop(0), Shortfall):
+                raise failure
+            needs = raised_by(failure, needs)
         return needs
 
     def __next__(self) -> Task:
-        if not self.setbacks:
+        if not self.failures:
             try:
                 return self.again.pop(0) if self.again else next(self._fresh)
             except StopIteration:
                 pass
             except Exception as error:
-                self.setbacks.append(error)
+                self.failures.append(error)
         raise StopIteration
-
-
-@dataclass
-class _Measuring(Generic[Task, Result]):
-    """A job that gives what it lacked, in place of its result."""
-
-    job: Callable[[Task], Result]
-
-    def __call__(self, task: Task) -> Unmet:
-        with budget.measuring() as unmet:
-            try:
-                self.job(task)
-            except Shortfall as shortfall:
-                unmet.add(shortfall.size, shortfall.reason, unread=True)
-            except Error as error:
-                if isinstance(error, PastLimit) or not unmet.size:
-                    raise
-                unmet.unread = True  # it may come only from what was passed over
-        return unmet
 
 
 @dataclass

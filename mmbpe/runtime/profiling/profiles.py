@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, ParamSpec, TypeVar
 
 from mmbpe.errors import UsageError, warn
@@ -152,3 +153,8 @@ def _opened(name: StrPath) -> Iterator[BinaryIO]:
     finally:
         with explained_os_errors(path):
             file.close()
+
+
+def profile_paths(*given: StrPath | None) -> list[Path]:
+    """So that a job does not read its own profiles."""
+    return [user_path(path) for path in given if path]

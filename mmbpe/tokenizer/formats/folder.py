@@ -8,14 +8,14 @@ from pathlib import Path
 
 from mmbpe.errors import Error, warn
 from mmbpe.runtime.files import Drafts, drafting, explained_os_errors, make_folder, sync_folder
-from mmbpe.runtime.integrity import Format, Hasher, Json, checksum, file_checksum
+from mmbpe.runtime.integrity import Hasher, Json, StoredFormat, checksum, file_checksum
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.version import VERSION
 
 META_NAME = "meta.json"
-FORMAT = Format("mmbpe tokenizer", 1, "Restore it from a copy, or save the tokenizer again.")
+FORMAT = StoredFormat("mmbpe tokenizer", 1, "Restore it from a copy, or save the tokenizer again.")
 FILE_NAMES = (hf_json.FILE_NAME, hf_config.FILE_NAME, gpt2_files.VOCAB_NAME, gpt2_files.MERGES_NAME)
 
 _OWN_FIELDS = ("fingerprint", "vocab_size", "role_ids", "files", "mmbpe_version")

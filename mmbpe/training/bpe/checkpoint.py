@@ -9,9 +9,9 @@ import numpy as np
 
 from mmbpe.kernels.pairs import ID_BITS, ID_MASK
 from mmbpe.runtime.arrays import Int32s, Int64s
-from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.integrity import StoredFormat
 
-CHECKPOINT = Format("mmbpe checkpoint", 1, "Delete it, and training starts again.")
+CHECKPOINT = StoredFormat("mmbpe checkpoint", 1, "Delete it, and training starts again.")
 
 _HOT_PAIRS_PER_MERGE = 4  # about what the rounds come to, for a checkpoint that does not say
 _LEAST_SECONDS_BETWEEN_SAVES = 0.25

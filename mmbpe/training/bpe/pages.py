@@ -17,10 +17,12 @@ from xxhash import xxh3_64_intdigest
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int32s, Int64s, Integers, view
 from mmbpe.runtime.files import atomic_write, explained_os_errors
-from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.integrity import StoredFormat
 
 # The version seeds the checksums, so that pages in another layout are never taken for sound.
-_PAGES = Format("mmbpe word pages", 2, "Run the same command again; the merges so far are kept.")
+_PAGES = StoredFormat(
+    "mmbpe word pages", 2, "Run the same command again; the merges so far are kept."
+)
 _FIELDS, _CHECKSUM = struct.Struct("<7Q"), struct.Struct("<Q")
 _HEADER_SIZE = _FIELDS.size + _CHECKSUM.size
 

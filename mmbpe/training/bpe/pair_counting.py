@@ -15,14 +15,14 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mmbpe.jobs.spill import append_run, read_blocks
 from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
 from mmbpe.kernels.pair_grid import MOST_GRID_IDS, PairGrid
 from mmbpe.kernels.pair_sieve import BYTES_PER_CELL, MOST_HELD, PairSieve
 from mmbpe.runtime.arrays import Int64s, Integers, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import atomic_write, attempt_path
-from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.integrity import StoredFormat
+from mmbpe.runtime.spill import append_run, read_blocks
 from mmbpe.training.bpe.cutting import BOOK_SHARE
 from mmbpe.training.bpe.merging import Merging
 from mmbpe.training.bpe.pages import Page
@@ -32,7 +32,9 @@ _MOST_PAIRS_IN_TABLE = 1 << 20  # more would spill less often, but this table se
 _LEAST_PAIRS_IN_BLOCK = 1 << 12
 _FLOOR_TO_SLACK = 4
 _LEAST_SIEVE_CELLS, _MOST_SIEVE_CELLS = 1 << 16, 3 << 20
-_PAIRS = Format("mmbpe pair counts", 1, "Run the same command again; the merges so far are kept.")
+_PAIRS = StoredFormat(
+    "mmbpe pair counts", 1, "Run the same command again; the merges so far are kept."
+)
 
 
 class PairSpill(NamedTuple):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmbpe.jobs.spill import PARTITIONS
 from mmbpe.kernels.pair_counts import BYTES_PER_PAIR, PairCounts
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.pool.pool import Pool
+from mmbpe.runtime.spill import PARTITIONS
 from mmbpe.training.bpe.pair_counting import PairSpill, pair_hashes, spilled_pairs
 
 _PAIRS_IN_ONE_SUM = 1 << 17  # few enough that their table stays in the processor's cache

@@ -13,7 +13,7 @@ from mmbpe.pretokenize.wording import contrasted
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.integrity import StoredFormat
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder
@@ -22,7 +22,7 @@ from mmbpe.tokenizer.word_rules import rules_for_training
 from mmbpe.training.mix import Mix
 from mmbpe.training.weighted_chunks import WeightedChunk, shared_out
 
-USAGE = Format("mmbpe token usage", 1, "Delete it, and the tokens are counted again.")
+USAGE = StoredFormat("mmbpe token usage", 1, "Delete it, and the tokens are counted again.")
 
 _MOST_CACHE_BYTES = 16 * MIB  # a store's words never come twice, but their parts do
 

@@ -11,7 +11,7 @@ import numpy as np
 from mmbpe.kernels.lattice import ONE_USE, Lattice
 from mmbpe.runtime import progress
 from mmbpe.runtime.arrays import Float64s, Int32s, view
-from mmbpe.runtime.integrity import Format
+from mmbpe.runtime.integrity import StoredFormat
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import counted
 from mmbpe.training.mix import Mix
@@ -20,7 +20,7 @@ from mmbpe.training.unigram.expectation import CountUses, count_shift
 from mmbpe.training.unigram.seed import Seed
 from mmbpe.training.weighted_chunks import WeightedChunk, shared_out
 
-ESTIMATE = Format("mmbpe unigram estimate", 1, "Delete it, and the EM steps start again.")
+ESTIMATE = StoredFormat("mmbpe unigram estimate", 1, "Delete it, and the EM steps start again.")
 
 _LAST_STEPS = 2  # after the last piece was dropped
 _KEPT_PERCENT = 70

@@ -1,0 +1,219 @@
+"""What kind of folder an input is, and so which of its files are read. It is decided once."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from mmbpe.corpus.account import SPLIT
+from mmbpe.corpus.formats.registry import NamedKind, kind_of
+from mmbpe.errors import Error
+from mmbpe.runtime.sizes import MIB
+
+DATASET, REPOSITORY, SAMPLES, LOOSE = "dataset", "source repository", "WebDataset", "loose files"
+FIRST_NAMES = 64  # from which the kind of a tar is told, and whether files are samples
+TRAIN = "train"
+
+_CODE = re.compile(
+    r"\.(pyi?|ipynb|(ba)?sh|[jt]sx?|mjs|vue|s?css|[ch](pp)?|cc|cu|rs|go|java|kt|scala|cs|swift|rb"
+    r"|php|pl|lua|r|jl|hs|ml|dart|zig|sql|toml|ya?ml|cfg|ini)"
+)
+_PROJECT_FILE = re.compile(
+    r"(.*/)?(package(-lock)?|composer|.*config(\.\w+)?|settings|\w*launch)\.json", re.DOTALL
+)
+_BUILD_FILE = re.compile(
+    r"([^/]*/)?((package|[jt]sconfig)\.json|pyproject\.toml|Cargo\.toml|CMakeLists\.txt)"
+)
+_FEW_SCRIPTS, _MOST_SCRIPTS = 3, 20  # beside a dataset
+_SAMPLE_LABELS = frozenset({"json", "cls", "cls2", "index", "inx", "id"})
+# The Hub's conventions, as in `datasets`, and Hive's `split=test`.
+_SHARD = re.compile(r"data/([^/]+?)-\d{5}-of-\d{5}[^/]*")
+_KEYWORDS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_KEYWORD = re.compile(rf"(?<![^-._ 0-9/=])({'|'.join(_KEYWORDS)})(?=[-._ 0-9/])")
+
+_Role = Literal["code", "table", "json", "archive", "text", "other"]
+
+
+class Verdict(NamedTuple):
+    reason: str | None = None  # for passing a file over
+    is_document: bool = False
+
+
+@dataclass
+class Layout:
+    """`see` each file of a folder, a glob or an archive by its path inside. Then `decide`."""
+
+    name: str
+    asked: tuple[str, ...]  # --split
+    wants: Literal["records", "text", None]  # where the options tell
+    kind: str = LOOSE
+    splits: set[str] = field(default_factory=set)  # that it has. A card adds its own.
+    first_names: list[str] = field(default_factory=list)
+    warning: str | None = None
+    _files: Counter[_Role] = field(default_factory=Counter)
+    _bytes: Counter[_Role] = field(default_factory=Counter)
+    _extensions: Counter[str] = field(default_factory=Counter)
+    _named: dict[_Role, set[str | None]] = field(default_factory=dict)  # the splits of the files
+    _has_build_file: bool = False
+    _chosen: Collection[str] | None = None  # of the splits that names show
+    _labels: Collection[str] = ()  # the extensions that go with a sample's text
+
+    def see(self, path: str, size: int) -> None:
+        role = _role_of(path, kind := kind_of(path))
+        self._files[role] += 1
+        self._bytes[role] += size
+        if len(self.first_names) < FIRST_NAMES:
+            self.first_names.append(path)
+        if kind.type:
+            self._extensions[kind.extension] += 1
+        if role in ("code", "text") and path.count("/") < 2 and _BUILD_FILE.fullmatch(path):
+            self._has_build_file = True
+        named = self._named.setdefault(role, set())
+        if role in ("table", "json") or (role != "code" and None not in named):
+            named.add(split_of(path))
+
+    def decide(self, *, has_sample_shards: bool = False) -> None:
+        files, size = self._files, self._bytes
+        records, code = size["table"] + size["json"] + size["archive"], files["code"]
+        is_beside = size["code"] < records or (files["table"] and code <= _FEW_SCRIPTS)
+        is_few = code <= _MOST_SCRIPTS and (
+            code <= files["table"]
+            or 10 * size["code"] < records
+            or (is_beside and not self._has_build_file)
+        )
+        is_mostly_code = size["table"] + size["archive"] <= max(MIB, size.total() // 100)
+        if self.splits:
+            self.kind = DATASET
+        elif has_sample_shards or self._has_samples():
+            self.kind = SAMPLES
+        elif code and (self.wants == "text" or (not is_few and self.wants is None)):
+            is_sure = self.wants or self._has_build_file or is_mostly_code
+            self.kind = REPOSITORY if is_sure else LOOSE
+        elif records and (self.wants == "records" or is_few) and (code or not files["text"]):
+            self.kind = DATASET
+        if self.kind != REPOSITORY and not self.splits:
+            self._find_splits()
+
+    def _has_samples(self) -> bool:
+        """Unpacked ones, each with its text in a file of its own."""
+        fields = sample_fields(self.first_names, is_all=self._files.total() <= FIRST_NAMES)
+        if self.wants == "records" or "txt" not in fields:
+            return False
+        self._labels = {f".{name}" for name in fields if name != "txt"}
+        return self._extensions[".json"] in (0, self._extensions[".txt"])
+
+    def _find_splits(self) -> None:
+        """By the names, if each file of data has one."""
+        roles: set[_Role] = {"table", "json", "archive", "text"}
+        has_notes = self._files["other"] <= _MOST_SCRIPTS and any(map(self._files.get, roles))
+        roles |= set() if has_notes else {"other"}
+        named = {split for role in roles for split in self._named.get(role, ())}
+        if None not in named and named:
+            self.splits = {split for split in named if split}
+            # Whoever names a folder of one split means that split.
+            is_only = len(named) == 1 and not self.asked
+            self._chosen = None if is_only else chosen_splits(self.splits, self.asked, self.name)
+            self.kind = DATASET if self.kind == LOOSE and len(named) > 1 else self.kind
+        elif TRAIN in (some := self._named.get("table", set())) and len(some - {None}) > 1:
+            self.warning = (
+                f"{self.name} has files named for splits, and others that are not, so all are "
+                "read. To read only some, name their folders or give a glob."
+            )
+
+    @property
+    def takes_all(self) -> bool:
+        """Whether each file's verdict is the default, so that none need be asked for."""
+        has_exceptions = self.kind == SAMPLES or (self.kind != LOOSE and self._files["code"] > 0)
+        return self._chosen is None and not has_exceptions
+
+    def verdict(self, path: str) -> Verdict:
+        role = _role_of(path, kind := kind_of(path))
+        if self.kind == REPOSITORY:
+            if kind.type and kind.type.memory:
+                return Verdict("table in a source repository")
+            return Verdict(is_document=kind.format is not None)
+        if self.kind == DATASET and role == "code" and self._has_scripts_only():
+            return Verdict("script of a dataset")
+        if self.kind == SAMPLES and (
+            kind.extension in self._labels if self._labels else role != "archive"
+        ):
+            return Verdict("describes a sample")
+        if self._chosen is not None and (split := split_of(path)) not in self._chosen:
+            return Verdict(f"{SPLIT}{split}" if split else "in no split")
+        return Verdict()
+
+    def _has_scripts_only(self) -> bool:
+        """A card may list source files as its data."""
+        return self.wants == "records" or self._files["code"] <= _MOST_SCRIPTS
+
+
+def _role_of(path: str, kind: NamedKind) -> _Role:
+    role = _role_of_kind(kind)
+    return "code" if role == "json" and _PROJECT_FILE.fullmatch(path) else role
+
+
+@lru_cache(maxsize=64)
+def _role_of_kind(kind: NamedKind) -> _Role:
+    if kind.type is None:
+        return "code" if _CODE.fullmatch(kind.extension) else "other"
+    if kind.type.role == "archive":
+        return "archive"
+    if "column" not in kind.type.options:
+        return "text" if kind.format else "other"
+    return "json" if kind.extension == ".json" else "table"
+
+
+def split_of(path: str) -> str | None:
+    """By the Hub's conventions for names. A folder's name comes before a file's."""
+    if shard := _SHARD.fullmatch(path):
+        return shard[1]
+    return _KEYWORDS[keyword[1]] if (keyword := _KEYWORD.search(path)) else None
+
+
+def chosen_splits(present: Collection[str], asked: Sequence[str], name: str) -> set[str]:
+    """Those of a dataset's splits that are read."""
+    if "all" in asked:
+        return set(present)
+    wanted = {*asked, *map(_KEYWORDS.get, asked)} if asked else {TRAIN}
+    if not asked and len(present) == 1 and _KEYWORDS.get(min(present), TRAIN) == TRAIN:
+        wanted = {*present}
+    if chosen := {split for split in present if split in wanted}:
+        return chosen
+    raise Error(
+        f"{name} has no split {' or '.join(asked) or TRAIN}. Pass --split with one that it has: "
+        f"{', '.join(sorted(present)[:20])}; or all."
+    )
+
+
+def is_among(split: str, present: Collection[str]) -> bool:
+    return split in present or _KEYWORDS.get(split) in present
+
+
+def sample_key(path: str) -> tuple[str, str]:
+    """As WebDataset divides a name: `a/1.seg.png` is the field `seg.png` of the sample `a/1`."""
+    folder, slash, base = path.rpartition("/")
+    stem, _, field = base.partition(".")
+    return folder + slash + stem, field.lower()
+
+
+def sample_fields(paths: Sequence[str], *, is_all: bool) -> set[str]:
+    """The fields that each of the first files' samples has, if they are WebDataset samples."""
+    samples = [
+        (key, {field for _, field in files})
+        for key, files in groupby(map(sample_key, paths), lambda each: each[0])
+    ][: None if is_all else -1]
+    if not samples or (len(samples) == 1 and not samples[0][0][-1:].isdigit()):
+        return set()
+    fields = set.intersection(*(fields for _, fields in samples))
+    kinds = [kind_of(f"a.{field}") for _, fields in samples for field in fields]
+    has_media = any(kind.type and kind.type.role == "binary" for kind in kinds)
+    has_files = any(_role_of_kind(kind) in ("code", "table", "archive") for kind in kinds)
+    is_labelled = len(fields) > 1 and (has_media or fields & _SAMPLE_LABELS)
+    return fields if is_labelled and not has_files else set()

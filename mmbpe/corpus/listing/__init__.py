@@ -1,1 +1,0 @@
-"""Turns the inputs that a user names into sources, without reading any."""

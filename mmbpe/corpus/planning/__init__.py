@@ -1,1 +1,0 @@
-"""Divides sources into pieces that a worker can read by itself."""

@@ -1,1 +1,0 @@
-"""Turns a piece's bytes into batches of documents."""

@@ -1,0 +1,1 @@
+"""Where bytes come from: local files, streams, zips and servers, and their folders."""
