@@ -20,8 +20,7 @@ from bench.report.pages import render
 from bench.report.tables import target_cells
 from bench.results import Outcome
 from bench.setting import setting
-from mmbpe.runtime.files import scratch_folder
-from mmbpe.runtime.locks import locked
+from mmbpe.runtime.files import locked, scratch_folder
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from mmbpe.version import VERSION
 if TYPE_CHECKING:
     from mmbpe.cache.build.encode import encode
     from mmbpe.cache.read.token_cache import TokenCache
-    from mmbpe.loader.dataset import BlockDataset
     from mmbpe.loader.loader import Loader
+    from mmbpe.loader.rows import BlockDataset
     from mmbpe.store.ingest import ingest
     from mmbpe.store.store import Store
     from mmbpe.tokenizer.id_map import id_map
@@ -43,7 +43,7 @@ __all__ = [
 
 # Each name is imported on first use, so that `mmbpe --help` and a worker load only what they need.
 _HOMES = {
-    "BlockDataset": "loader.dataset",
+    "BlockDataset": "loader.rows",
     "Loader": "loader.loader",
     "Store": "store.store",
     "TokenBatch": "tokenizer.tokenizer",

@@ -15,12 +15,12 @@ from stores import counts_in, files_in
 from support import run_cli
 
 import mmbpe
-from mmbpe.cache import token_files
+from mmbpe.cache.export import token_files
+from mmbpe.cache.export.token_files import export_cache
 from mmbpe.cache.prune import prune
-from mmbpe.cache.token_files import export_cache
-from mmbpe.store import group_writer
+from mmbpe.store import writer
 from mmbpe.store.contents import Contents
-from mmbpe.store.count_files import export_store
+from mmbpe.store.store import export_store
 from mmbpe.store.writer import StoreWriter
 from mmbpe.tokenizer.exporting import export_tokenizer
 
@@ -40,7 +40,7 @@ def inputs(tmp_path, monkeypatch):
     """In the current folder. No power is cut and no journal is damaged, so both checks can go."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    for module in ("jobs.checked_rows", "store.migration"):
+    for module in ("jobs.database", "store.migration"):
         monkeypatch.setattr(f"mmbpe.{module}.salvage", lambda a, b, _: shutil.copyfile(a, b))
     monkeypatch.setattr(token_files, "_LLMC_SHARD_TOKENS", 12)
     for name, texts in INPUTS.items():
@@ -251,7 +251,7 @@ def test_the_groups_of_a_stopped_run_go_when_their_input_does(monkeypatch):
         mmbpe.ingest(texts=rows, output="out", group_by="lang", **RUN, **options)
 
     for options in ({}, {"overwrite": True}):
-        stopped_at(monkeypatch, group_writer, "seal", lambda: stream("de", "en"))
+        stopped_at(monkeypatch, writer, "seal", lambda: stream("de", "en"))
         stream("fr", **options)
         assert names() == ["fr"]
 

@@ -11,9 +11,9 @@ from faults import forked, status_of
 from support import MMBPE, real_texts, run_cli
 
 import mmbpe
-from mmbpe.cache import token_files
+from mmbpe.cache.export import token_files
 from mmbpe.store.contents import Contents
-from mmbpe.store.count_files import export_store
+from mmbpe.store.store import export_store
 from mmbpe.tokenizer.exporting import export_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")

@@ -1,1 +1,1 @@
-"""Token caches: building them, reading them, and feeding a training loop from them."""
+"""Token caches: their files, and how they are built, read, exported and pruned."""

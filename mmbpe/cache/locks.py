@@ -1,4 +1,4 @@
-"""Keeps builds apart from their twins and from `prune`.
+"""Keeps builds apart from their duplicates and from `prune`.
 
 A build holds a lock of its own for as long as it runs, and passes through the folder's one short
 lock as it starts and as it ends. So whoever holds that one sees which builds may change anything.
@@ -12,8 +12,7 @@ from pathlib import Path
 from mmbpe.cache.cache_layout import ENCODING_KEY, FORMAT, SHARED, KeyFolder
 from mmbpe.errors import Error
 from mmbpe.jobs.journal import Journal
-from mmbpe.runtime.files import make_folder
-from mmbpe.runtime.locks import locked, locked_scratch, remove_abandoned_scratch
+from mmbpe.runtime.files import locked, locked_scratch, make_folder, remove_abandoned_scratch
 
 _BUILD_LOCK = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{32}}\.lock")
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmbpe.cache.build.memos import forget_pruned
-from mmbpe.cache.cache_layout import SHARED, KeyFolder
-from mmbpe.cache.inventory import (
+from mmbpe.cache.cache_info import (
     UNREADABLE,
     UNUSED,
     InventoryEntry,
@@ -17,8 +16,9 @@ from mmbpe.cache.inventory import (
     total_size,
     users_of_files,
 )
+from mmbpe.cache.cache_layout import SHARED, KeyFolder
 from mmbpe.cache.locks import folder_locked, index_files, keys_being_built
-from mmbpe.cache.read.segment_reader import close_segments
+from mmbpe.cache.read.tokens import close_segments
 from mmbpe.errors import Error
 from mmbpe.runtime.files import delete, explained_os_errors, remove_if_empty
 

@@ -1,4 +1,4 @@
-"""`mmbpe cache list` and `mmbpe cache prune`"""
+"""`mmbpe encode` and `mmbpe cache`, which make, list and delete token caches."""
 
 import json
 import re
@@ -6,15 +6,17 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from mmbpe.cli import options
+from mmbpe.cli.chat import chat_options
 from mmbpe.cli.console import log, print_path
 from mmbpe.errors import UsageError, printable
 from mmbpe.runtime.files import user_path
 from mmbpe.runtime.sizes import counted, format_size, parse_size
 
 if TYPE_CHECKING:
-    from mmbpe.cache.inventory import InventoryEntry
+    from mmbpe.cache.cache_info import InventoryEntry
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
 _EXPLANATIONS = {
@@ -28,18 +30,72 @@ cache_dir = options.shared(
 )
 
 
+@click.command("encode")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@options.shared(
+    "--tokenizer",
+    "-t",
+    required=True,
+    metavar="TOKENIZER",
+    help="A tokenizer's folder or file, or a Hugging Face model name.",
+)
+@options.tokenizer_pattern
+@cache_dir
+@click.option(
+    "--add-eos/--no-add-eos",
+    default=True,
+    help="End each document with the end token. [default: on]",
+)
+@click.option(
+    "--add-bos/--no-add-bos",
+    default=None,
+    help="Begin each document with the start token. [default: if the post-processor does]",
+)
+@click.option(
+    "--eos-token",
+    metavar="TOKEN",
+    help="The end token. [default: the tokenizer's, else its <|endoftext|> or </s>]",
+)
+@click.option(
+    "--allow-special/--no-allow-special",
+    default=None,
+    help="Turn special tokens in the text into their ids, or keep them as text. "
+    "[default: as text, but stop if most documents hold one]",
+)
+@click.option("--compress", is_flag=True, help="Store the ids as zstd blocks.")
+@chat_options
+@options.reading
+@options.storage
+@options.running
+def encode_command(inputs: tuple[str, ...], **settings: Any) -> None:
+    """Encode a corpus into a token cache, and print the cache's path.
+
+    INPUT is a file, a folder, a glob, or - for standard input. A cache that exists is found
+    again, only new files are encoded, and an interrupted run goes on where it stopped.
+    """
+    from mmbpe.cache.build.encode import encode
+
+    is_given = (
+        click.get_current_context().get_parameter_source("add_eos") != ParameterSource.DEFAULT
+    )
+    if settings["chat"] and settings["add_eos"] and is_given:
+        raise UsageError("With --chat, the template writes the end tokens. Leave out --add-eos.")
+    print_path(encode(inputs, **settings).path)
+    log.info("Next: give this path to mmbpe.Loader in Python, or to `mmbpe export`.")
+
+
 @click.group("cache")
-def command() -> None:
+def cache_command() -> None:
     """List the token caches, or free their space."""
 
 
-@command.command("list")
+@cache_command.command("list")
 @cache_dir
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def list_caches(cache_dir: str | None, as_json: bool) -> None:
     """Show what each cache came from, its size and its last use."""
+    from mmbpe.cache.cache_info import take_inventory, total_size
     from mmbpe.cache.cache_layout import cache_folder
-    from mmbpe.cache.inventory import take_inventory, total_size
 
     root = cache_folder(cache_dir)
     entries = take_inventory(root)[::-1]
@@ -52,7 +108,7 @@ def list_caches(cache_dir: str | None, as_json: bool) -> None:
     log.info("%s in %s, %s on disk.", caches, root, format_size(total_size(entries)))
 
 
-@command.command("prune")
+@cache_command.command("prune")
 @click.argument("caches", metavar="[CACHE]...", nargs=-1)
 @cache_dir
 @click.option("--older-than", metavar="AGE", help="Delete caches not used for this long, as 30d.")
@@ -88,15 +144,12 @@ def prune_caches(
     for cache, path in zip(caches, paths, strict=True):
         if path.name != cache and (home := path.resolve().parent) != root:
             raise UsageError(f"{cache} is not in {root}. Add --cache-dir {home}.")
+    size = None if max_size is None else parse_size(max_size, "--max-size")
     pruned = prune(
         root,
         names=[path.name for path in paths],
         older_than=None if older_than is None else _seconds(older_than),
-        max_size=0
-        if everything
-        else None
-        if max_size is None
-        else parse_size(max_size, "--max-size"),
+        max_size=0 if everything else size,
         dry_run=dry_run,
     )
     for entry in pruned.entries:

@@ -16,20 +16,20 @@ import click
 
 from mmbpe.errors import DataWarning, Error, UsageError, printable
 
-# In the order of use. Each is the `command` of the module of its name.
-_COMMANDS = (
-    "peek",
-    "ingest",
-    "train",
-    "prune",
-    "encode",
-    "export",
-    "info",
-    "verify",
-    "cache",
-    "show",
-    "eval",
-)
+# In the order of use, each with its module and its name there.
+_COMMANDS = {
+    "peek": ("peek", "command"),
+    "ingest": ("ingest", "command"),
+    "train": ("train", "train_command"),
+    "prune": ("train", "prune_command"),
+    "encode": ("cache", "encode_command"),
+    "export": ("artifacts", "export_command"),
+    "info": ("artifacts", "info_command"),
+    "verify": ("artifacts", "verify_command"),
+    "cache": ("cache", "cache_command"),
+    "show": ("show", "command"),
+    "eval": ("eval", "command"),
+}
 _INTERRUPTED = 130
 
 # The library's notes and a command's summary. `--quiet` raises this logger's level.
@@ -87,7 +87,8 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = import_module(f"mmbpe.cli.{cmd_name}").command
+        module, name = _COMMANDS[cmd_name]
+        command: click.Command = getattr(import_module(f"mmbpe.cli.{module}"), name)
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

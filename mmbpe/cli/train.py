@@ -1,4 +1,4 @@
-"""`mmbpe train`."""
+"""`mmbpe train` and `mmbpe prune`, which make a tokenizer from stores."""
 
 import glob
 import os
@@ -112,7 +112,7 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 )
 @options.overwrite
 @options.running
-def command(
+def train_command(
     stores: tuple[str, ...], output: str, vocab_size: list[int] | None, **keywords: Any
 ) -> None:
     """Learn a tokenizer from one or more stores.
@@ -135,3 +135,23 @@ def command(
         time.monotonic() - started,
         shlex.quote(folders[-1]),
     )
+
+
+@click.command("prune")
+@click.argument("tokenizer", metavar="TOKENIZER")
+@click.argument("stores", metavar="STORE[:WEIGHT]...", nargs=-1, required=True)
+@click.option("--output", "-o", metavar="DIR", required=True, help="The new tokenizer's folder.")
+@click.option("--vocab-size", type=int, metavar="N", required=True, help="Tokens in all.")
+@options.tokenizer_pattern
+@options.overwrite
+@options.shared("--work-dir", metavar="DIR", help="For the checkpoint. [default: beside DIR]")
+@options.running
+def prune_command(tokenizer: str, stores: tuple[str, ...], output: str, **keywords: Any) -> None:
+    """Shrink a tokenizer to the tokens that some stores use most.
+
+    Every byte stays, as do the special tokens and whatever a kept token is built from. Make the
+    stores with `mmbpe ingest --template TOKENIZER`.
+    """
+    from mmbpe.training.pruning.prune import prune
+
+    prune(tokenizer, list(stores), output, **keywords)

@@ -5,19 +5,25 @@ so a full disk is an error and not a SIGBUS. LMDB trusts every byte of its file,
 damaged is first copied by `salvage`.
 """
 
+import errno
+import json
 import os
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import lmdb
-import psutil
+import xxhash
+from lmdb import Transaction
 
 from mmbpe.errors import Error
-from mmbpe.jobs.lmdb_files import close_written, is_disk_full, used_bytes
-from mmbpe.runtime.files import disk_full, explained_os_errors
-from mmbpe.runtime.integrity import StoredFormat
-from mmbpe.runtime.pool.forks import not_inherited
+from mmbpe.runtime.files import DISK_FULL, delete, disk_full, explained_os_errors, move, sync_folder
+from mmbpe.runtime.integrity import StoredFormat, file_checksum
+from mmbpe.runtime.pool.worker import not_inherited, python_command
 from mmbpe.runtime.sizes import MIB
 
 Row: TypeAlias = tuple[bytes, bytes | None]  # a key with its value, or with None to delete it
@@ -35,6 +41,12 @@ _UNREADABLE = (
     lmdb.PageNotFoundError,
     lmdb.VersionMismatchError,
 )
+_WINDOWS_DISK_FULL = (39, 112)  # ERROR_HANDLE_DISK_FULL and ERROR_DISK_FULL
+_CANNOT_WRITE = 3
+_SUM = b"#"
+_CHECKSUM_BYTES = 8
+_MODULUS = 1 << 8 * _CHECKSUM_BYTES
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class _Growth:
@@ -44,6 +56,8 @@ class _Growth:
     """
 
     def __init__(self) -> None:
+        import psutil
+
         self._process = psutil.Process()
         self.restart()
 
@@ -198,3 +212,159 @@ class Database:
         if is_disk_full(error):
             return disk_full(self.path)
         return Error(f"{self.path}: {error}. Check the path and its permissions.")
+
+
+def used_bytes(environment: lmdb.Environment) -> int:
+    """How long the two header pages say that the file is."""
+    return int((environment.info()["last_pgno"] + 1) * environment.stat()["psize"])
+
+
+def close_written(environment: lmdb.Environment, path: Path) -> None:
+    """Windows makes a file as long as its map, which would change its checksum at every opening."""
+    if sys.platform == "win32":
+        used = used_bytes(environment)
+        environment.close()
+        os.truncate(path, used)
+    else:
+        environment.close()
+
+
+def is_disk_full(error: lmdb.Error) -> bool:
+    # LMDB reports a short write, which is how a disk fills, as an input/output error. On Windows it
+    # passes on the system's own codes, where that number means that access is denied.
+    codes = _WINDOWS_DISK_FULL if sys.platform == "win32" else (errno.EIO, *DISK_FULL)
+    return isinstance(error, lmdb.DiskError) or error.code in codes
+
+
+def salvage(path: Path, copy: Path, kind: StoredFormat) -> None:
+    """Copy a database that may be damaged, in a process that may crash for it.
+
+    One flipped bit can send LMDB outside its map. The copy is sound as a database, whatever its
+    rows say, so the driver can read it and check them.
+    """
+    path.open("rb").close()  # a file that may not be read is not damaged
+    delete(copy)
+    done = subprocess.run(
+        python_command("from mmbpe.jobs.database import copy_rows; copy_rows()"),
+        input=b"\0".join(map(bytes, (path, copy))),
+        capture_output=True,
+    )
+    if done.returncode:
+        delete(copy)
+    if done.returncode == _CANNOT_WRITE:
+        raise Error(done.stdout.decode(errors="replace"))
+    if done.returncode:
+        raise kind.damaged(path, "LMDB cannot read all its rows")
+
+
+def copy_rows() -> None:
+    """The process's main. Whatever reading does to it, other than succeed, means damage."""
+    path, copy = (Path(os.fsdecode(name)) for name in sys.stdin.buffer.read().split(b"\0"))
+    kind = StoredFormat("database", 0, "")
+    try:
+        with Database(copy, kind, writable=True) as new, Database(path, kind) as old:
+            new.write([row] for row in old.items(b""))
+            sys.exit(len(new) != len(old))
+    except Error as error:
+        if str(copy) not in str(error):
+            raise
+        sys.stdout.buffer.write(str(error).encode(errors="replace"))
+        sys.exit(_CANNOT_WRITE)
+
+
+def packed(key: bytes, record: object) -> tuple[bytes, bytes]:
+    text = _to_json(record).encode()
+    return key, xxhash.xxh3_64_digest(key + text) + text
+
+
+class CheckedRows(Database):
+    """A database in which no row can change, vanish or appear unnoticed.
+
+    A value is JSON after a checksum of the key and that JSON, and one row holds the sum of all the
+    checksums. A seal beside the file has its checksum as a job left it, which spares the next job
+    from salvaging it and reading every row.
+    """
+
+    def unpacked(self, key: bytes, value: bytes) -> Any:
+        text = value[_CHECKSUM_BYTES:]
+        if value[:_CHECKSUM_BYTES] != xxhash.xxh3_64_digest(key + text):
+            raise self._kind.damaged(self.path, "a row fails its checksum")
+        return json.loads(text.decode())
+
+    def record(self, key: bytes) -> Any:
+        return None if (value := self.get(key)) is None else self.unpacked(key, value)
+
+    def adds_up(self) -> bool:
+        total = -_number(self.get(_SUM))
+        for key, value in self.items(b""):
+            if key != _SUM:
+                total += _number(value)
+                if _number(value) != xxhash.xxh3_64_intdigest(key + value[_CHECKSUM_BYTES:]):
+                    return False
+        return total % _MODULUS == 0
+
+    def _apply(self, transaction: Transaction, rows: Iterable[Row]) -> None:
+        total = _number(transaction.get(_SUM))
+        for key, value in rows:
+            old = transaction.pop(key) if value is None else transaction.replace(key, value)
+            total += _number(value) - (_number(old) if old else 0)
+        transaction.put(_SUM, (total % _MODULUS).to_bytes(_CHECKSUM_BYTES))
+
+
+def _number(value: bytes | memoryview | None) -> int:
+    return int.from_bytes(value[:_CHECKSUM_BYTES]) if value else 0
+
+
+def seal_of(path: Path) -> Path:
+    return path.with_suffix(".seal")
+
+
+def copy_of(path: Path) -> Path:
+    return path.with_suffix(".copy")
+
+
+def is_sealed(path: Path) -> bool:
+    seal = seal_of(path)
+    return seal.is_file() and seal.read_bytes() == file_checksum(path).encode()
+
+
+def write_seal(path: Path) -> None:
+    """A seal that is lost or half written costs the next job a salvage, and no more."""
+    with suppress(OSError):
+        seal_of(path).write_text(file_checksum(path), encoding="ascii")
+
+
+def make_sound(path: Path, kind: StoredFormat) -> None:
+    """Leave at `path` a file that is safe to open and holds all its rows, or raise `Damaged`."""
+    copy = copy_of(path)
+    with explained_os_errors(path):
+        if not path.exists():
+            delete(copy)
+            Database(copy, kind, writable=True).close()
+        elif is_sealed(path):
+            return
+        else:
+            _copy_checked(path, copy, kind)
+        move(copy, path)
+        sync_folder(path.parent)
+
+
+def verify_rows(path: Path, kind: StoredFormat) -> None:
+    """Raise `Damaged` if the file is not as a job left it. Nothing beside it is written."""
+    with explained_os_errors(path):
+        if not path.is_file():
+            raise kind.damaged(path, "the file is missing")
+        if not seal_of(path).exists():  # its job was killed
+            with tempfile.TemporaryDirectory(prefix="mmbpe-") as scratch:
+                _copy_checked(path, Path(scratch, path.name), kind)
+        elif not is_sealed(path):
+            raise kind.damaged(path, f"its checksum is not that in {seal_of(path).name}")
+
+
+def _copy_checked(path: Path, copy: Path, kind: StoredFormat) -> None:
+    salvage(path, copy, kind)
+    with CheckedRows(copy, kind) as rows:
+        if rows.adds_up():
+            return
+    delete(copy)
+    raise kind.damaged(path, "its rows fail their checksums")

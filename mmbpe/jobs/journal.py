@@ -19,8 +19,16 @@ from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.recipe import Recipe, recipe_json
 from mmbpe.corpus.sources.source import Source
 from mmbpe.jobs import JOURNAL
-from mmbpe.jobs.checked_rows import CheckedRows, copy_of, make_sound, packed, seal_of, write_seal
-from mmbpe.jobs.database import Change, Row
+from mmbpe.jobs.database import (
+    Change,
+    CheckedRows,
+    Row,
+    copy_of,
+    make_sound,
+    packed,
+    seal_of,
+    write_seal,
+)
 from mmbpe.runtime.files import delete
 from mmbpe.runtime.integrity import Damaged, Json, StoredFormat, checksum
 

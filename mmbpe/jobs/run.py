@@ -18,8 +18,7 @@ from mmbpe.corpus.cutting import CutFinder
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.plan import BYTES_TO_OPEN, group_pieces
 from mmbpe.jobs.journal import Journal
-from mmbpe.jobs.relay import is_worth_relaying, relayed
-from mmbpe.jobs.work import Done, Work
+from mmbpe.jobs.work import Done, Work, is_worth_relaying, relayed
 from mmbpe.runtime import progress
 from mmbpe.runtime.integrity import Hasher, Json
 from mmbpe.runtime.pool.pool import Pool

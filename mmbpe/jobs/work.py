@@ -1,26 +1,37 @@
 """What a worker does for a job: read each piece once, and write one checksummed file.
 
 Each task is safe to run twice.
+
+A piece that can be read only from its start, such as a compressed file, may be relayed: the driver
+reads it, hands its documents on in parts, and joins what the workers make of them. So it is still
+one piece with one digest and one output, just as if one worker had done it all.
 """
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
 
 from mmbpe.corpus.batch import Batch
+from mmbpe.corpus.formats import format as contract
+from mmbpe.corpus.formats.registry import FORMATS
+from mmbpe.corpus.formats.spool import SpoolWriter, spooled_batches
 from mmbpe.corpus.piece import Piece, PieceReader
 from mmbpe.errors import Error
 from mmbpe.jobs.database import Change
 from mmbpe.jobs.journal import Entry, Output, rows_of
 from mmbpe.pretokenize.cuts import Cutter
+from mmbpe.runtime import budget
 from mmbpe.runtime.files import attempt_path, delete, explained_os_errors
 from mmbpe.runtime.integrity import Json, OutputFile
+from mmbpe.runtime.pool.pool import Pool
 
 Result = TypeVar("Result")
+_PIECES_IN_AN_OUTSIZE_ONE = 4  # such as a row group or a tar's member that could not be divided
 
 
 class Done(NamedTuple):
@@ -90,3 +101,83 @@ class Work(ABC, Generic[Result]):
         except Exception:
             delete(path)
             raise
+
+
+def is_worth_relaying(work: Work[Any], piece: Piece, workers: int, total_bytes: int) -> bool:
+    """Whether the other workers would otherwise spend much of the job waiting for this piece."""
+    if piece.size <= contract.PIECE_BYTES * (1 if piece.is_alone else _PIECES_IN_AN_OUTSIZE_ONE):
+        return False
+    parsing = piece.recipe.parsing
+    has_objects = parsing.group_by or parsing.values or not FORMATS[parsing.format].has_documents
+    is_slow = parsing.compression in ("xz", "bzip2") or bool(has_objects)
+    return piece.size > 1.5 * total_bytes / min(workers, work.workers_fed // (1 + is_slow))
+
+
+def relayed(work: Work[Any], piece: Piece, pool: Pool) -> Done | None:
+    """None if the driver has no room to read it, which leaves it to a worker."""
+    # What the driver may hold of a long document, a worker must be able to hold too.
+    shares = replace(pool.shares, reserve=min(pool.spare_in_driver, pool.shares.reserve))
+    read = PieceReader([piece], work.cutter, takes_digests=True)
+    try:
+        with budget.within(shares):
+            return work.done(read, lambda out: work.join(_parts(work, read, pool), piece, out))
+    except budget.Shortfall:
+        return None
+
+
+@dataclass
+class _RunPart:
+    work: Work[Any]
+    piece: Piece
+
+    def __call__(self, part: tuple[int, Path]) -> tuple[Path, Any]:
+        """An error is a result too, and waits its turn: the file's first fault is the one named."""
+        try:
+            with self.work.new_output() as (path, out), part[1].open("rb") as file:
+                return path, self.work.run(spooled_batches(file), [self.piece], out)
+        except Error as error:
+            return part[1], error.with_traceback(None)  # its frames hold the tables
+
+
+def _parts(work: Work[Any], read: PieceReader, pool: Pool) -> Iterator[tuple[BinaryIO, Any]]:
+    """In order, the file and the result that some worker makes of each part."""
+    failures: list[Exception] = []
+
+    def until_failure() -> Iterator[Batch]:
+        """What was read before an error may hold an earlier one. And the pool would take a
+        shortfall for a worker's, and go on."""
+        try:
+            yield from read
+        except (budget.Shortfall, Error) as failure:
+            failures.append(failure)
+
+    finished: dict[int, tuple[Path, Any]] = {}
+    following = 0
+    job, parts = _RunPart(work.for_parts(), read.pieces[0]), _spooled(work, until_failure())
+    for (number, spool), outcome in pool.map(job, enumerate(parts), ahead=True):
+        finished[number] = outcome
+        delete(spool)
+        while following in finished:
+            path, result = finished.pop(following)
+            if isinstance(result, Error):
+                raise result
+            with path.open("rb") as file:
+                yield file, result
+            delete(path)
+            following += 1
+    if failures:
+        raise failures[0]
+
+
+def _spooled(work: Work[Any], batches: Iterator[Batch]) -> Iterator[Path]:
+    ends_with_a_document = work.cutter and work.cutter.needs_parts_in_order
+    for first in batches:
+        with work.new_output() as (path, out):
+            writer = SpoolWriter(out.file, hashes=False)
+            for batch in chain([first], batches):
+                writer.write(batch)
+                if writer.size >= work.part_bytes and not (
+                    batch.unfinished and ends_with_a_document
+                ):
+                    break
+        yield path

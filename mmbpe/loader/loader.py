@@ -10,10 +10,9 @@ import numpy as np
 from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.errors import Error, UsageError, require_at_least, warn
 from mmbpe.keywords import keywords_checked
-from mmbpe.loader import distributed, trainer
-from mmbpe.loader.cursor import OrderCursor
+from mmbpe.loader import distributed
 from mmbpe.loader.mixture import Entries, Mixture, check_shards
-from mmbpe.loader.plan import OrderPlan
+from mmbpe.loader.plan import OrderCursor, OrderPlan
 from mmbpe.loader.rows import DataSplit
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.integrity import Json
@@ -138,7 +137,7 @@ class Loader:
         cursor = self._cursor
         if self._checked_in != os.getpid():
             distributed.refuse_copies_in_workers(cursor.world_size, self._made_in)
-            trainer.check_ranks(cursor, trainer.current_consumer(), self._needs_ranks)
+            distributed.check_ranks(cursor, distributed.current_consumer(), self._needs_ranks)
             self._checked_in = os.getpid()
         if cursor.is_at_end:
             self._is_spent = self._pass_start == cursor.loaded_at < cursor.position

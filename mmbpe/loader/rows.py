@@ -1,20 +1,78 @@
-"""How caches are cut into rows, and the plain way to do it: blocks that run across documents."""
+"""How caches are cut into rows, and the plain way to do it: blocks that run across documents.
+
+Rows with nothing to learn can be left out, since a batch of them has a mean loss of NaN.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from itertools import pairwise
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mmbpe.cache.read.token_cache import TokenCache, runs_of
-from mmbpe.errors import Error
-from mmbpe.loader.targets import NO_LOSS, SkippedRows, blocks_without_target
+from mmbpe.cache.read.token_cache import TokenCache, as_cache, runs_of
+from mmbpe.cache.read.tokens import RunReader, position_in
+from mmbpe.errors import Error, require_at_least
+from mmbpe.keywords import keywords_checked
 from mmbpe.runtime.arrays import Int64s, Integers
+from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.sizes import counted
 
+NO_LOSS = -100  # the target that PyTorch's cross entropy ignores
+
+_TOKENS_AT_ONCE = 1 << 22
+_LARGEST_GAP_READ = 1 << 15
 # A cache's number, and the address of a row in it.
 Sample: TypeAlias = tuple[int, int]
+
+
+def have_targets(runs: RunReader, starts: Int64s, stops: Int64s) -> NDArray[np.bool_]:
+    """Whether each stretch of tokens holds one that is learned. They ascend and do not overlap."""
+    found = stops > starts
+    if not runs.has_mask or not len(starts):
+        return found
+    is_far = starts[1:] - stops[:-1] > _LARGEST_GAP_READ
+    breaks = np.flatnonzero(is_far | (np.diff(starts // _TOKENS_AT_ONCE) > 0)) + 1
+    for low, high in pairwise([0, *breaks.tolist(), len(starts)]):
+        mask = np.append(runs.mask(int(starts[low]), int(stops[high - 1])), False)
+        edges = np.column_stack([starts[low:high], stops[low:high]]).ravel() - starts[low]
+        found[low:high] &= np.logical_or.reduceat(mask, edges)[::2]
+    return found
+
+
+class SkippedRows:
+    """Renumbers rows so that some are passed over."""
+
+    def __init__(self, numbers: Int64s | None = None) -> None:
+        numbers = np.empty(0, np.int64) if numbers is None else numbers
+        self._kept_before = numbers - np.arange(len(numbers))
+
+    def __len__(self) -> int:
+        return len(self._kept_before)
+
+    def among_all(self, kept: Int64s) -> Int64s:
+        return kept + self._kept_before.searchsorted(kept, "right")
+
+    def one_among_all(self, kept: int) -> int:
+        return kept + int(self._kept_before.searchsorted(kept, "right")) if self else kept
+
+
+def blocks_without_target(runs: RunReader, first: int, count: int, size: int) -> SkippedRows:
+    """Of `count` blocks from the token `first` on."""
+    found, at_once = [np.empty(0, np.int64)], max(_TOKENS_AT_ONCE // max(size, 16), 1)
+    for done in range(0, count if runs.has_mask else 0, at_once):
+        blocks = np.arange(done, min(done + at_once, count))
+        starts = first + 1 + blocks * size
+        found.append(blocks[~have_targets(runs, starts, starts + size)])
+    return SkippedRows(np.concatenate(found))
+
+
+def learn_only_last(targets: Integers) -> NDArray[np.bool_]:
+    """By row. A model that shifts its labels drops the last target, so such a row is given to it
+    from one token later."""
+    return np.asarray((targets != NO_LOSS).argmax(-1) == max(targets.shape[-1] - 1, 1))
 
 
 def blocks_in(tokens: int, block_size: int) -> int:
@@ -145,3 +203,52 @@ class BlockRows(Rows):
     def _document_starts(self, sample: Sample) -> Int64s:
         runs, start = self._runs[sample[0]], sample[1]
         return runs.document_starts_within(start, start + self._block_size) - start
+
+
+class BlockDataset:
+    """A map-style dataset for PyTorch's `DataLoader`. Tokens that fill no last block are left out.
+
+    >>> cache = mmbpe.encode(texts=["1 2 3 4 5"], tokenizer=gpt2)
+    >>> cache.tokens[:].tolist()
+    [16, 362, 513, 604, 642, 50256]
+    >>> dataset = mmbpe.BlockDataset(cache, block_size=2)
+    >>> len(dataset), dataset[1]
+    (2, (array([513, 604]), array([604, 642])))
+
+    A target that the cache's loss mask leaves out is -100, and a block with no other target is
+    left out unless `require_targets=False`. `as_dict=True` gives `input_ids` and `labels` as
+    transformers expects them: not shifted, since its models do that.
+    """
+
+    @keywords_checked
+    def __init__(
+        self,
+        cache: TokenCache | StrPath,
+        block_size: int,
+        *,
+        as_dict: bool = False,
+        require_targets: bool = True,
+    ) -> None:
+        require_at_least(1, "block_size", block_size)
+        self._cache, self._block_size = as_cache(cache), int(block_size)
+        self._as_dict, self._skipped = as_dict, SkippedRows()
+        runs = runs_of(self._cache)
+        self._blocks = blocks_in(runs.tokens, self._block_size)
+        if require_targets:
+            self._skipped = blocks_without_target(runs, 0, self._blocks, self._block_size)
+
+    def __len__(self) -> int:
+        return self._blocks - len(self._skipped)
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        block = self._skipped.one_among_all(position_in(len(self), index, "block"))
+        start = block * self._block_size
+        runs = runs_of(self._cache)
+        learned = ids = np.frombuffer(runs.raw_ids(start, self._block_size + 1), runs.dtype)
+        if runs.has_mask:
+            learned = np.where(runs.mask(start, start + len(ids)), ids, np.int64(NO_LOSS))
+        if self._as_dict:
+            part = slice(1, None) if runs.has_mask and learn_only_last(learned[1:]) else slice(-1)
+            ids, learned = ids[part].astype(np.int64), learned[part].astype(np.int64)
+            return {"input_ids": ids, "labels": learned}
+        return ids[:-1].astype(np.int64), learned[1:].astype(np.int64)

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from mmbpe.errors import Error, UsageError, require_at_least
-from mmbpe.loader import trainer
-from mmbpe.loader.cursor import OrderCursor
-from mmbpe.loader.targets import NO_LOSS, learn_only_last
+from mmbpe.loader import distributed
+from mmbpe.loader.plan import OrderCursor
+from mmbpe.loader.rows import NO_LOSS, learn_only_last
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.integrity import Json
 
@@ -55,15 +55,15 @@ class EndlessBatches(IterableDataset[dict[str, torch.Tensor]]):
         self._cursor, self._boundaries, self._needs_ranks = cursor, boundaries, needs_ranks
         self._read_from, self._epoch = read_from, shared_number(0)
         self._first_epoch: int | None = None
-        self._parent_consumer: trainer.Consumer | None = None
+        self._parent_consumer: distributed.Consumer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has neither the call stack nor the process group of its parent."""
-        return vars(self) | {"_parent_consumer": trainer.current_consumer()}
+        return vars(self) | {"_parent_consumer": distributed.current_consumer()}
 
     def __iter__(self) -> "_Pass":
-        consumer = (get_worker_info() and self._parent_consumer) or trainer.current_consumer()
-        trainer.check_ranks(self._cursor, consumer, self._needs_ranks)
+        consumer = (get_worker_info() and self._parent_consumer) or distributed.current_consumer()
+        distributed.check_ranks(self._cursor, consumer, self._needs_ranks)
         self._read_from.fill_(self._cursor.position)
         epoch = 0 if consumer.is_evaluating or self._cursor.position else int(self._epoch)
         return _Pass(self._cursor, self._boundaries, consumer, epoch)
@@ -75,15 +75,15 @@ class EndlessBatches(IterableDataset[dict[str, torch.Tensor]]):
         """
         require_at_least(0, "epoch", epoch)
         cursor = self._cursor
-        consumer, owner = trainer.current_consumer(), trainer.current_trainer()
-        trainer.check_ranks(cursor, consumer, self._needs_ranks)
+        consumer, owner = distributed.current_consumer(), distributed.current_trainer()
+        distributed.check_ranks(cursor, consumer, self._needs_ranks)
         if consumer.is_evaluating:
-            trainer.check_evaluation(cursor, owner)
+            distributed.check_evaluation(cursor, owner)
             return
         if owner is not None and consumer.shares_batches:
             rows = cursor.batch_size * owner.args.per_device_train_batch_size
-            trainer.check_collation(cursor, owner, rows)
-            trainer.check_resume(owner, epoch, cursor.end is None, self._first_epoch is None)
+            distributed.check_collation(cursor, owner, rows)
+            distributed.check_resume(owner, epoch, cursor.end is None, self._first_epoch is None)
             self._check_coming_evaluations(owner, consumer)
         if self._first_epoch is None:
             self._first_epoch = epoch
@@ -95,19 +95,19 @@ class EndlessBatches(IterableDataset[dict[str, torch.Tensor]]):
         self._epoch.fill_(epoch)
 
     @staticmethod
-    def _check_coming_evaluations(owner: Any, consumer: trainer.Consumer) -> None:
+    def _check_coming_evaluations(owner: Any, consumer: distributed.Consumer) -> None:
         """Now, and not after hours of training."""
         given = owner.eval_dataset if owner.args.eval_strategy != "no" else None
         for dataset in given.values() if isinstance(given, dict) else [given]:
             if isinstance(dataset, EndlessBatches):
-                trainer.check_ranks(dataset._cursor, consumer, False)
-                trainer.check_evaluation(dataset._cursor, owner)
+                distributed.check_ranks(dataset._cursor, consumer, False)
+                distributed.check_evaluation(dataset._cursor, owner)
 
 
 class FiniteBatches(EndlessBatches):
     def __len__(self) -> int:
         cursor = self._cursor
-        count = cursor.rows_from if trainer.is_evaluating() else cursor.steps_from
+        count = cursor.rows_from if distributed.is_evaluating() else cursor.steps_from
         return count(cursor.position)
 
 
@@ -119,7 +119,7 @@ class _Pass:
     """
 
     def __init__(
-        self, cursor: OrderCursor, boundaries: bool, consumer: trainer.Consumer, epoch: int
+        self, cursor: OrderCursor, boundaries: bool, consumer: distributed.Consumer, epoch: int
     ) -> None:
         worker = get_worker_info()
         self._workers, self._is_idle = (worker.num_workers, worker.id > 0) if worker else (1, False)

@@ -1,6 +1,12 @@
-"""Files that are whole or absent, whenever the process dies and whoever else writes them."""
+"""Files that are whole or absent, whenever the process dies and whoever else writes them.
+
+A lock dies with its process. Where a file system has no `flock`, filelock makes the file itself
+the lock, and writes its owner there. It clears a dead owner's on the same machine, but cannot
+tell whether one on another machine lives, so a long wait tells the user how to end it.
+"""
 
 import errno
+import logging
 import os
 import re
 import shutil
@@ -11,9 +17,12 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeAlias, TypeVar
 
-from mmbpe.errors import Error, UsageError
+from mmbpe.errors import Error, UsageError, printable
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 StrPath: TypeAlias = str | os.PathLike[str]
 _Result = TypeVar("_Result")
@@ -25,6 +34,11 @@ _CANNOT_SYNC_FULLY = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTT
 _CANNOT_SYNC_A_FOLDER = (errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES)
 # pathlib folds `s3://b` to `s3:/b`, and one letter is a drive. The groups leave out any secret.
 _ADDRESS = re.compile(r"((?:\w+::)*[a-zA-Z][\w+.-]+:[/\\]+)(?:[^/\\]*@)?([^?#]*)")
+_SECONDS_BEFORE_WARNING = 10.0
+# filelock falls back on ENOSYS only.
+_LOCKS_REFUSED = (errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
+
+log = logging.getLogger(__name__)
 
 
 class Sink(Protocol):
@@ -222,14 +236,12 @@ def drafting(
     folder: it takes no lock, and a killed writer's draft stays until that folder goes. With
     `follow`, a link is followed and a pipe or a device is written through; else they are replaced.
     """
-    from mmbpe.runtime.locks import writing_alone  # which is built on this module
-
     with explained_os_errors(main):
         drafts = Drafts(main, durable=durable, follow=follow)
         lock = None
         if drafts.main and durable and not alone:
             lock = drafts.main.with_name(f".{drafts.main.name}.lock")
-        with _reported_as(main, lock), writing_alone(lock, main) if lock else nullcontext():
+        with _reported_as(main, lock), _writing_alone(lock, main) if lock else nullcontext():
             try:
                 yield drafts
             finally:
@@ -257,13 +269,13 @@ def _reported_as(path: Path, hidden: Path | None) -> Iterator[None]:
 
 
 def move(source: Path, target: Path) -> Path:
-    """As `source.replace(target)`, with patience on Windows."""
-    return _patiently(lambda: source.replace(target))
+    """As `source.replace(target)`, with retries on Windows."""
+    return _with_retries(lambda: source.replace(target))
 
 
 def delete(path: Path) -> None:
-    """As `path.unlink(missing_ok=True)`, with patience on Windows."""
-    _patiently(lambda: path.unlink(missing_ok=True))
+    """As `path.unlink(missing_ok=True)`, with retries on Windows."""
+    _with_retries(lambda: path.unlink(missing_ok=True))
 
 
 def delete_named(folder: Path, names: re.Pattern[str], keep: Container[str] = ()) -> None:
@@ -279,7 +291,7 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _patiently(change: Callable[[], _Result]) -> _Result:
+def _with_retries(change: Callable[[], _Result]) -> _Result:
     """Windows refuses to change a name while a reader or a virus scanner has the file open."""
     if sys.platform == "win32":
         for seconds in _SECONDS_BEFORE_RETRIES:
@@ -360,3 +372,105 @@ def scratch_folder(path: Path) -> Iterator[Path]:
         except KeyboardInterrupt:  # the lock is about to go, and with it the sign of what is left
             shutil.rmtree(path, ignore_errors=True)
             raise
+
+
+@contextmanager
+def locked(path: Path, waiting_for: str, *, keep_file: bool = True) -> Iterator[None]:
+    """Hold the lock file `path`, waiting for whoever has it, as in "another ingest into x"."""
+    import filelock
+
+    make_folder(path.parent)
+    lock = filelock.FileLock(path)
+    try:
+        with explained_os_errors(path):
+            if not _acquire(lock, waiting_for):
+                raise Error(
+                    f"{path}: this file system refuses locks. Choose a folder on another one, or "
+                    "mount it with locking on."
+                )
+        yield
+    finally:
+        _release(lock, keep_file=keep_file)
+
+
+@contextmanager
+def _writing_alone(path: Path, output: Path) -> Iterator[None]:
+    """Hold the lock file `path` of an output, which is written even where locks are refused."""
+    import filelock
+
+    if not path.parent.exists():  # filelock would make it
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(output))
+    lock = filelock.FileLock(path)
+    try:
+        if not _acquire(lock, f"another process that writes {output}"):
+            path.unlink(missing_ok=True)
+        yield
+    finally:
+        _release(lock, keep_file=False)
+
+
+@contextmanager
+def locked_scratch(
+    scratch: Path, lock: Path, waiting_for: str, *, keep_file: bool = True
+) -> Iterator[Path]:
+    """Hold `lock`, and give `scratch`: emptied of what a killed run left, and gone afterwards."""
+    with locked(lock, waiting_for, keep_file=keep_file), scratch_folder(scratch):
+        yield scratch
+
+
+def remove_abandoned_scratch(scratch: Path, lock: Path) -> bool:
+    """Delete what a killed `locked_scratch` left. False, with nothing deleted, if it still runs."""
+    import filelock
+
+    attempt = filelock.FileLock(lock)
+    try:
+        attempt.acquire(blocking=False)
+    except OSError:  # a timeout, or another user's lock
+        return False
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)
+    finally:
+        _release(attempt, keep_file=scratch.exists())  # the file is how the folder is found again
+    return True
+
+
+def _acquire(lock: "BaseFileLock", waiting_for: str) -> bool:
+    """False if the file system refuses locks."""
+    import filelock
+
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        pass
+    except OSError as error:
+        if error.errno not in _LOCKS_REFUSED:
+            raise
+        return False
+    if not lock.is_locked:
+        _wait_for(lock, printable(waiting_for))
+    return True
+
+
+def _wait_for(lock: "BaseFileLock", waiting_for: str) -> None:
+    import filelock
+
+    log.info("Waiting for %s.", waiting_for)
+    try:
+        lock.acquire(timeout=_SECONDS_BEFORE_WARNING)
+        return
+    except filelock.Timeout as timeout:  # it names the file, and an owner on another machine
+        log.warning(
+            "Still waiting for %s. %s On a file system without flock, a job killed on another "
+            "machine leaves its lock behind: if no such job is running, delete that file.",
+            waiting_for,
+            printable(str(timeout)),
+        )
+    lock.acquire()
+
+
+def _release(lock: "BaseFileLock", *, keep_file: bool) -> None:
+    # Deleted while held, since filelock tries again when it wins a deleted file. Windows refuses.
+    if lock.is_locked and not keep_file:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+    lock.release()

@@ -1,30 +1,35 @@
 """`mmbpe.ingest`: counts a corpus into a store."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack, overload
 
 from mmbpe.corpus.account import Account
 from mmbpe.corpus.audit import Audit, refuse_if_amiss
 from mmbpe.corpus.corpus import Corpus, refuse_idle_options
 from mmbpe.corpus.options import ReadKeywords, ReadOptions
-from mmbpe.errors import Error, UsageError
-from mmbpe.jobs.run import Job, start_job
+from mmbpe.corpus.piece import Piece
+from mmbpe.corpus.sources.source import Source
+from mmbpe.errors import Error, UsageError, warn
+from mmbpe.jobs.journal import Entry, recipe_checksum
+from mmbpe.jobs.run import Job, Policy, start_job
+from mmbpe.jobs.work import Done
 from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.splitter import Splitter, rules_memory
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import StrPath, user_path
+from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.profiling.profiles import profile_paths, profiled
 from mmbpe.runtime.run_options import RunOptions
-from mmbpe.runtime.sizes import MIB
-from mmbpe.store.counting_once import CountingOnce, report_held
-from mmbpe.store.group_counting import CountGroups
-from mmbpe.store.group_writer import GroupWriter
+from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.store.opening import opened_for_writing
 from mmbpe.store.store import Store
 from mmbpe.store.store_layout import GROUPS
 from mmbpe.store.store_settings import rules_and_settings, stored_settings
-from mmbpe.store.word_counting import CountWords, WordLimitCutter
-from mmbpe.store.writer import StoreWriter
+from mmbpe.store.word_counting import CountGroups, CountWords, WordLimitCutter
+from mmbpe.store.writer import GroupWriter, StoreWriter
 
 if TYPE_CHECKING:
     from mmbpe.tokenizer.tokenizer import TokenizerSource
@@ -32,6 +37,10 @@ if TYPE_CHECKING:
 Inputs: TypeAlias = StrPath | Iterable[StrPath] | None
 
 _BYTES_WORTH_A_WORKER = 3 * MIB
+_MOVES_AT_A_TIME = 1024
+_COPIES_WORTH_A_BOOKMARK = 8
+
+log = logging.getLogger(__name__)
 
 
 @overload
@@ -122,16 +131,228 @@ def ingest(
     return Store.open(folder)
 
 
+@dataclass
+class _Held:
+    """What the store holds of one source."""
+
+    first: Entry
+    marks: dict[int, int]  # by position, a hash of each piece's place and digest
+    pieces: int | None  # known once the last one is counted
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.marks) == self.pieces
+
+
+class CountingOnce(Policy):
+    """Count an input once, follow it if it moves, and refuse it if it changes."""
+
+    label = "Counting"
+    wave_share = 0.8  # each task spills all of its distinct words, so few are the least work
+
+    def __init__(self, writer: StoreWriter, audit: Audit) -> None:
+        self._writer, self._journal, self.audit = writer, writer.journal, audit
+        self._begun: dict[str, list[Json]] = {}  # by location, what a stopped ingest read of it
+        for facts in (output.facts for output in writer.spills.values()):
+            self._begun.setdefault(facts["part_of"], []).append(facts["read"])
+        self.has_past = any(self._journal.outputs())
+        self.holds_all = False  # of the files, as far as `check_files` has seen
+        self._moves: dict[str, Source] = {}  # by the location that the journal still has
+        self._bookmarks: dict[str, tuple[bytes, Entry | None]] = {}
+        self._stream_parts_given: set[str] = set()
+        self._stream_repeats_sealed = False
+        self._files_held = self._stream_parts_held = self._copies = 0
+        self._example_copy = ""
+
+    def check_files(self, pieces: Iterable[Piece], *, all_must_be_given: bool) -> int:
+        """Before any counting, refuse a file that has changed, and follow one that has moved.
+
+        With `all_must_be_given`, also refuse inputs that leave out a file that the store holds.
+        Returns the bytes that are left to count.
+        """
+        matched = left = 0
+        self.holds_all = True
+        for _, group in groupby(pieces, lambda piece: piece.source.location):
+            first = next(group)
+            held = self._held(first.source.location) or self._moved_from(first)
+            if not held and first.source.former_location != first.source.location:
+                self._refuse_if_held_formerly(first.source)
+            size = new = 0
+            for piece in chain([first], group):
+                held = held and self._if_the_same(held, piece)
+                size += piece.size
+                new += piece.size * (not held or piece.index not in held.marks)
+            left += new if held else size
+            self.holds_all &= bool(held and held.is_whole)
+            if held:
+                matched += 1
+                self._files_held += held.is_whole
+                if held.first.location != first.source.location:
+                    self._moves[held.first.location] = first.source
+            if len(self._moves) == _MOVES_AT_A_TIME:
+                self._record_moves()
+        self._record_moves()
+        if all_must_be_given and matched < sum(
+            not each.is_stream for each in self._writer.inputs()
+        ):
+            raise Error(
+                f"{self._writer.folder} holds a part of other inputs, chosen by --max-bytes, "
+                "--max-docs or --shard. Give the same inputs, or ingest into a new store."
+            )
+        return left
+
+    def not_done(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        for location, group in groupby(pieces, lambda piece: piece.source.location):
+            held = self._held(location) if self.has_past else None
+            for piece in group:
+                if piece.source.is_stream:
+                    self._note_stream_part(piece, held)
+                else:
+                    held = held and self._if_the_same(held, piece)
+                if held and piece.index in held.marks:
+                    for read in self._begun.pop(location, ()):
+                        self.audit.recall(piece.source, read)
+                    self.skip(piece, None)
+                else:
+                    yield piece
+
+    def accept(self, pieces: list[Piece], done: Done) -> None:
+        self._writer.accept(done.output, done.path)
+
+    def forget_abandoned(self) -> None:
+        """Take out what a stopped ingest began of inputs that were not given again."""
+        names, whole = set(), set()
+        for output in list(self._writer.spills.values()):
+            location = output.facts["part_of"]
+            if location is None or location in self._stream_parts_given or location in whole:
+                continue
+            if (held := self._held(location)) and held.is_whole and not held.first.result:
+                whole.add(location)
+            elif held:
+                self._forget(location)
+                names.add(output.facts["name"])
+        for name in sorted(names):
+            warn(f"Left out what a stopped ingest had read of {name}, which was not given again.")
+
+    def report(self) -> None:
+        if self._writer.generation and self.audit.total.bytes:
+            added = counted(self.audit.total.documents, "document")
+            log.info("Added %s to what the store held.", added)
+        report_held(self._files_held)
+        if parts := self._stream_parts_held:
+            warn(
+                f"Skipped {counted(parts, 'part')} at the start of the stream, which the store "
+                "already holds."
+            )
+        if self._copies:
+            warn(
+                f"Counted {counted(self._copies, 'file')} that the store may already hold under "
+                f"another name: {self._example_copy}."
+            )
+
+    def _held(self, location: str) -> _Held | None:
+        held = None
+        for entry in self._journal.entries(location):
+            held = held or _Held(entry, {}, None)
+            held.marks[entry.position] = hash((entry.start, entry.end, entry.recipe, entry.digest))
+            if entry.is_last:
+                held.pieces = entry.position + 1
+        return held
+
+    def _refuse_if_held_formerly(self, source: Source) -> None:
+        held = self._held(source.former_location)
+        if held and held.first.version == list(source.version):
+            raise Error(
+                f"{self._writer.folder} may already hold {source.name}: it has a file of that "
+                "size and version, from a link that differs at most in its query. Leave the link "
+                "out, or pass --overwrite."
+            )
+
+    def _if_the_same(self, held: _Held, piece: Piece) -> _Held | None:
+        """`held`, if `piece` agrees with it. Else the source is begun anew, or refused."""
+        source, mark = piece.source, held.marks.get(piece.index)
+        ends_alike = held.pieces is None or piece.is_last == (piece.index + 1 == held.pieces)
+        ends_alike &= source.size == held.first.source_size
+        if ends_alike and (mark is None or mark == self._mark_of(piece, held.first)):
+            return held
+        if not held.is_whole:
+            self._forget(held.first.location)  # perhaps it was mended after an error
+        elif held.first.location == source.location:
+            touched = list(source.version) != held.first.version
+            why = "has changed since" if touched else "would be read otherwise than when"
+            raise Error(
+                f"{source.name} {why} it was ingested into {self._writer.folder}, and its old "
+                "counts cannot be taken out. Restore the inputs, or pass --overwrite."
+            )
+        return None
+
+    def _mark_of(self, piece: Piece, first: Entry) -> int:
+        place = (piece.start, piece.end, recipe_checksum(piece.recipe))
+        is_first = place == (first.start, first.end, first.recipe)
+        if is_first and list(piece.source.version) == first.version:  # spare the look-up
+            return hash((*place, first.digest))
+        return hash((*place, self._journal.digest(piece) or piece.digest()))
+
+    def _moved_from(self, first: Piece) -> _Held | None:
+        """The same file under its old name. If another like it is still there, this is a copy."""
+        source = first.source
+        if (digest := self._journal.digest(first)) is None:
+            return None
+        # Equal files are many, so the search goes on where the last one ended.
+        after, original = self._bookmarks.get(digest, (None, None))
+        same_inode = (
+            self._journal.duplicates(first, digest, inode=source.inode) if source.inode else ()
+        )
+        candidates = ((None, other) for _, other in same_inode)
+        others = self._journal.duplicates(first, digest, after=after)
+        for number, (key, other) in enumerate(chain(candidates, others)):
+            is_alike = other.position == 0 and other.source_size == source.size
+            if is_alike and other.location not in self._moves and source.replaces(other.location):
+                return self._held(other.location)
+            original = original or (other if is_alike else None)
+            if key and (after or number >= _COPIES_WORTH_A_BOOKMARK):
+                self._bookmarks[digest] = key, original
+        if original is not None:
+            self._copies += 1
+            self._example_copy = f"{source.name} looks the same as {original.location}"
+        return None
+
+    def _record_moves(self) -> None:
+        if not self._moves:
+            return
+        self._journal.move(
+            [(entry, entry.moved_to(source)) for entry in self._journal.entries(location)]
+            for location, source in self._moves.items()
+        )
+        self._moves = {}
+
+    def _note_stream_part(self, piece: Piece, held: _Held | None) -> None:
+        if held:
+            self._stream_parts_held += 1
+            self._stream_repeats_sealed |= held.first.task not in self._writer.spills
+        elif self._stream_repeats_sealed:
+            raise Error(
+                f"{piece.source.name} begins as a stream that {self._writer.folder} already "
+                "holds, and then differs. Give only the new text, or pass --overwrite."
+            )
+        self._stream_parts_given.add(piece.source.location)
+
+    def _forget(self, location: str) -> None:
+        for task in {entry.task for entry in self._journal.entries(location)}:
+            self._writer.forget(task)
+
+
+def report_held(files: int) -> None:
+    if files:
+        log.info("Skipped %s that the store already holds.", counted(files, "file"))
+
+
 def _needs(rules: int) -> Needs:
     return Needs(driver=16 * MIB + rules, tables=24 * MIB + rules, copied=rules)
 
 
 def _count(
-    corpus: Corpus,
-    job: Job,
-    work: CountWords,
-    policy: CountingOnce,
-    writer: StoreWriter,
+    corpus: Corpus, job: Job, work: CountWords, policy: CountingOnce, writer: StoreWriter
 ) -> Account:
     """Returns the account of the files that were not read."""
     options, audit, bytes_left = corpus.options, policy.audit, job.total_bytes

@@ -16,17 +16,14 @@ import xxhash
 import zstandard
 
 from mmbpe.corpus.account import Account
-from mmbpe.jobs.database import Change, Database
+from mmbpe.jobs.database import Change, Database, salvage
 from mmbpe.jobs.journal import Entry, Journal, Output, rows_of
-from mmbpe.jobs.salvage import salvage
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime.files import delete, move
 from mmbpe.runtime.integrity import Damaged, Json, OutputFile
 from mmbpe.runtime.sizes import MIB
-from mmbpe.store.removal import remove_spills
 from mmbpe.store.store_layout import CHUNKS, DATABASE, SEALED, SPILLS, STORE, spill_path
-from mmbpe.store.word_spills import add_or_spill, spill_words, unpack_words
-from mmbpe.store.writer import write_unfinished
+from mmbpe.store.words import add_or_spill, spill_words, unpack_words
 
 _KEY_BYTES = {b"b": 18, b"c": 33, b"f": 17, b"p": 17, b"s": 5, b"u": 9}
 _BLOCK_HEADER_BYTES = 5  # in the spill that a block came from
@@ -34,13 +31,12 @@ _TABLE_BYTES = 16 * MIB
 _SEALED_TASK = "sealed"
 
 
-def migrate(folder: Path, manifest: Json, scratch: Path) -> Json:
-    """Returns the manifest to go on from."""
+def migrate(folder: Path, manifest: Json, scratch: Path) -> int:
+    """Returns the store's generation. `folder` must have no spills."""
     path = folder / DATABASE
     journal = Journal(folder, STORE)
     for old in journal.files:
         delete(old)
-    remove_spills(folder)
     if manifest["complete"]:
         STORE.check_file(path, manifest["database"]["size"], manifest["database"]["checksum"])
     elif path.exists():
@@ -48,13 +44,10 @@ def migrate(folder: Path, manifest: Json, scratch: Path) -> Json:
         path = copy
     elif (folder / CHUNKS).exists():
         raise STORE.damaged(path, "the file is missing")
-    generation = 0
-    if path.exists():
-        with Database(path, STORE) as database, journal.in_use(), journal.opened():
-            generation = _Ledger(folder, database).copy_to(journal, scratch)
-    if manifest["complete"]:
-        return manifest
-    return write_unfinished(folder, manifest["settings"], generation)  # sealing replaces the ledger
+    if not path.exists():
+        return 0
+    with Database(path, STORE) as database, journal.in_use(), journal.opened():
+        return _Ledger(folder, database).copy_to(journal, scratch)
 
 
 class _Ledger:

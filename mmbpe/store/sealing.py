@@ -14,11 +14,17 @@ from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import MIB
 from mmbpe.runtime.spill import PARTITION_BITS
 from mmbpe.store.chunks import Chunk, words_of_chunks, write_chunk
-from mmbpe.store.frequent_words import FrequentWords
 from mmbpe.store.store_layout import CHUNKS, DATABASE, STORE
-from mmbpe.store.word_index import ChunkIndex, write_index
-from mmbpe.store.word_spills import MergeSpills, WordSpill, spilled_words
-from mmbpe.store.words import ALL_HASHES, HashRange, WordList, summed
+from mmbpe.store.word_index import ChunkIndex, FrequentWords, write_index
+from mmbpe.store.words import (
+    ALL_HASHES,
+    HashRange,
+    MergeSpills,
+    WordList,
+    WordSpill,
+    spilled_words,
+    summed,
+)
 
 _TEXT_BYTES_IN_ONE_CHUNK = 4 * MIB
 _SPILL_BYTES_AT_A_TIME = MIB  # few enough that their table stays in the processor's cache

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from mmbpe.errors import Error
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import delete, explained_os_errors, require_writable_folder
-from mmbpe.runtime.locks import locked_scratch
+from mmbpe.runtime.files import delete, explained_os_errors, locked_scratch, require_writable_folder
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
 from mmbpe.tokenizer.encoder import encoder_memory

@@ -8,15 +8,15 @@ from cache.caches import EOT, documents, expected_ids, flat, padded_tokenizer, w
 from support import run_cli
 
 import mmbpe
-from mmbpe.cache import export_chunks, token_files
-from mmbpe.cache.token_files import export_cache
+from mmbpe.cache.export import chunks, token_files
+from mmbpe.cache.export.token_files import export_cache
 
 TEXTS = ["", *documents(21, 20), "", ""]
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch, small_tasks):
-    monkeypatch.setattr(export_chunks, "CHUNK", 7)
+    monkeypatch.setattr(chunks, "CHUNK", 7)
 
 
 @pytest.fixture

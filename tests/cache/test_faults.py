@@ -21,7 +21,7 @@ from support import MMBPE, real_texts
 
 import mmbpe
 from mmbpe.cache.cache_info import is_cache, verify_cache
-from mmbpe.cache.token_files import export_cache
+from mmbpe.cache.export.token_files import export_cache
 
 TEXTS = documents(7, 30)
 

@@ -16,10 +16,10 @@ from cache.caches import EOT, flat, ids_of, segments_in, write_jsonl
 from support import run_cli
 
 import mmbpe
-from mmbpe.cache import export_chunks
 from mmbpe.cache.build import encoding_work, special_counts
 from mmbpe.cache.cache_info import describe_cache
-from mmbpe.cache.token_files import export_cache
+from mmbpe.cache.export import chunks
+from mmbpe.cache.export.token_files import export_cache
 from mmbpe.corpus.batch import batch_of
 from mmbpe.corpus.formats.json import JsonLines
 from mmbpe.corpus.piece import Piece
@@ -55,7 +55,7 @@ def test_the_start_token_follows_the_post_processor(encode, oracle):
 def test_no_token_is_doubled_in_a_cache_or_an_export(
     encode, oracle, tmp_path, monkeypatch, start, add_eos
 ):
-    monkeypatch.setattr(export_chunks, "CHUNK", 3)
+    monkeypatch.setattr(chunks, "CHUNK", 3)
     theirs = starting_with(oracle, start)
     bos, eos = map(oracle.token_to_id, (start, EOT))
     texts = ["".join(each) for each in product(["", start], ["", "a", "a b c d"], ["", EOT])]

@@ -12,16 +12,16 @@ from pyarrow import parquet
 from support import run_cli
 
 import mmbpe
-from mmbpe.cache import export_chunks, parquet_export, portable
+from mmbpe.cache.export import chunks, portable, token_files
+from mmbpe.cache.export.token_files import export_cache
 from mmbpe.cache.prune import prune
-from mmbpe.cache.token_files import export_cache
 
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch, small_tasks):
-    monkeypatch.setattr(export_chunks, "CHUNK", 37)
+    monkeypatch.setattr(chunks, "CHUNK", 37)
     monkeypatch.setattr(portable, "_SEGMENT_TOKENS", 1000)
-    monkeypatch.setattr(parquet_export, "_GROUP_TOKENS", 300)
+    monkeypatch.setattr(token_files, "_GROUP_TOKENS", 300)
 
 
 @pytest.fixture

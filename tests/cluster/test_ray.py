@@ -23,7 +23,7 @@ from mmbpe.runtime import budget, progress
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.pool.start import start_workers
 from mmbpe.runtime.ray import session
-from mmbpe.runtime.ray.local import LOOPBACK, offline_environment, offline_node, short_temp_folder
+from mmbpe.runtime.ray.session import LOOPBACK, offline_environment, offline_node, short_temp_folder
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 

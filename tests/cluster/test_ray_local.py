@@ -11,7 +11,7 @@ import pytest
 from stores import counts_in, expected_counts
 from support import MMBPE
 
-from mmbpe.runtime.ray.local import short_temp_folder
+from mmbpe.runtime.ray.session import short_temp_folder
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_nothing_outlives_a_killed_driver(tmp_path, environment):
 
 def test_the_keeper_kills_a_process_whose_parent_has_died(environment):
     program = (
-        "import os; from mmbpe.runtime.ray.local import _kill_descendants\n"
+        "import os; from mmbpe.runtime.ray.session import _kill_descendants\n"
         "os.system('sleep 60 &'); _kill_descendants()"
     )
     keeper = [sys.executable, "-c", program]

@@ -14,7 +14,7 @@ from stores import files_in
 from support import odd_texts
 
 import mmbpe
-from mmbpe.cache.read.segment_reader import CompressedSegmentReader, SegmentReader
+from mmbpe.cache.read.tokens import CompressedSegmentReader, SegmentReader
 from mmbpe.cache.segment import SegmentWriter
 from mmbpe.runtime.integrity import OutputFile
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import mmbpe
-from mmbpe.loader import targets
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
 
@@ -26,7 +25,7 @@ def saved(loader):
 
 @pytest.mark.parametrize("options", [{}, {"split": "val", "val_fraction": 0.4}])
 def test_blocks_with_no_target_are_left_out(chats, monkeypatch, options):
-    monkeypatch.setattr(targets, "_TOKENS_AT_ONCE", 100)
+    monkeypatch.setattr("mmbpe.loader.rows._TOKENS_AT_ONCE", 100)
     first = len(chats) * 6 // 10 if options else 0
     ids = np.concatenate(list(chats)[first:]).astype(int)
     mask = np.concatenate([chats.loss_mask(k) for k in range(first, len(chats))])

@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import Trainer, TrainingArguments
 
 import mmbpe
-from mmbpe.cache.token_files import export_cache
+from mmbpe.cache.export.token_files import export_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/fine_tune_on_chats.py")

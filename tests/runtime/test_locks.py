@@ -12,9 +12,8 @@ import pytest
 from faults import forked, status_of
 
 import mmbpe
-from mmbpe.runtime import locks
-from mmbpe.runtime.files import atomic_write
-from mmbpe.runtime.locks import locked, locked_scratch, remove_abandoned_scratch
+from mmbpe.runtime import files
+from mmbpe.runtime.files import atomic_write, locked, locked_scratch, remove_abandoned_scratch
 
 pytestmark = pytest.mark.filterwarnings("ignore:flock not supported")
 
@@ -51,7 +50,7 @@ def test_scratch_is_cleared_after_a_kill_and_never_while_in_use(has_flock, monke
 
 def test_a_marker_from_another_host_is_named_with_a_remedy_that_works(monkeypatch, tmp_path):
     fail_flock(monkeypatch, errno.ENOSYS)
-    monkeypatch.setattr(locks, "_SECONDS_BEFORE_WARNING", 0.1)
+    monkeypatch.setattr(files, "_SECONDS_BEFORE_WARNING", 0.1)
     lock = tmp_path / "lock"
     killed_in(tmp_path / "scratch", lock)
     pid, host, *rest = lock.read_text().split("\n")
@@ -65,7 +64,7 @@ def test_a_marker_from_another_host_is_named_with_a_remedy_that_works(monkeypatc
             lock.unlink()
 
     # Warnings are all that --quiet shows, and all that Python shows of a library.
-    monkeypatch.setattr(locks.log, "handlers", [User(logging.WARNING)])
+    monkeypatch.setattr(files.log, "handlers", [User(logging.WARNING)])
     rescue = threading.Timer(20, lock.unlink)
     rescue.start()
     with locked(lock, "another ingest into \x1b[2J"):

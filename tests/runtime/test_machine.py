@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from mmbpe.runtime import machine
+from mmbpe.runtime import budget
 from mmbpe.runtime.sizes import GIB, MIB
 
 
@@ -16,8 +16,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{content}\n")
 
-    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(budget, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(budget, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
     return lay_out
 
@@ -49,7 +49,7 @@ def cgroups(tmp_path, monkeypatch):
 )
 def test_a_container_limits_memory_and_cores(cgroups, own, files):
     cgroups(own, files)
-    assert (machine.available_memory(), machine.usable_cores()) == (524 * MIB, 1)
+    assert (budget.available_memory(), budget.usable_cores()) == (524 * MIB, 1)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -86,7 +86,7 @@ def test_clean_page_cache_is_free(
         names = [f"total_{name}" for name in names]
     lines = "\n".join(f"{name} {size * MIB}" for name, size in zip(names, sizes, strict=True))
     cgroups(own, {limit: 2 * GIB, usage: 1940 * MIB, stat: lines})
-    assert machine.available_memory() == free * MIB
+    assert budget.available_memory() == free * MIB
 
 
 @pytest.mark.parametrize(
@@ -96,4 +96,4 @@ def test_clean_page_cache_is_free(
 def test_the_lower_of_the_two_limits_holds(cgroups, most, high, free):
     files = {"memory.max": most, "memory.high": high, "memory.current": 100 * MIB}
     cgroups("0::/job/step", {f"job/{name}": size for name, size in files.items()})
-    assert machine.available_memory() == free * MIB
+    assert budget.available_memory() == free * MIB

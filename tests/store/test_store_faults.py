@@ -26,7 +26,7 @@ from mmbpe.corpus.plan import group_pieces
 from mmbpe.corpus.recipe import Parsing, Recipe
 from mmbpe.corpus.sources.source import LocalFile
 from mmbpe.jobs.database import Database
-from mmbpe.store.store_info import verify_store
+from mmbpe.store.store import verify_store
 
 TEXTS = [text[:1500] for text in real_texts(6)]
 EXPECTED = expected_counts(TEXTS)

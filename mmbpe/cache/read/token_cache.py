@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmbpe.cache.cache_layout import SOURCES, TOKEN_LENGTHS
-from mmbpe.cache.document_sources import DocumentSource, stretch_of
+from mmbpe.cache.document_sources import DocumentSource, records_before_shard, stretch_of
 from mmbpe.cache.manifest import LENGTH, Manifest
 from mmbpe.cache.read.tokens import RunReader, Tokens, position_in
 from mmbpe.errors import Error
@@ -123,8 +123,6 @@ class TokenCache:
 
     @cached_property
     def _records_before_shard(self) -> int | None:
-        from mmbpe.cache.read.shard_start import records_before_shard  # which loads the readers
-
         return records_before_shard(self._path, self._manifest)
 
     def __len__(self) -> int:

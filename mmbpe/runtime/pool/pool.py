@@ -1,6 +1,5 @@
 """The one map that every job runs on, whether in this process, in workers or on a cluster."""
 
-import logging
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -15,8 +14,6 @@ from mmbpe.runtime.run_options import RunOptions
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
-
-log = logging.getLogger(__name__)
 
 
 class Pool(ABC):

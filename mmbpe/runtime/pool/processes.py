@@ -5,55 +5,77 @@ interpreters that import nobody's `__main__`, so the library works from any scri
 """
 
 import logging
-import os
 import pickle
 import queue
-import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from mmbpe.errors import Error
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import Needs, Shares, share_machine, why_fewer_workers
 from mmbpe.runtime.interrupts import next_from
-from mmbpe.runtime.pool.forks import Fork, can_fork
-from mmbpe.runtime.pool.handout import Handout
 from mmbpe.runtime.pool.pool import Pool, Result, Task
-from mmbpe.runtime.pool.worker import Message, send_pickled, serve
+from mmbpe.runtime.pool.worker import Message, can_fork, new_worker, send_pickled
 from mmbpe.runtime.profiling import profiles
 from mmbpe.runtime.run_options import RunOptions
 
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+Worker = TypeVar("Worker")
 
 log = logging.getLogger(__name__)
 
 
-def python_command(code: str) -> list[str]:
-    """Runs `code` with the driver's import path. Ctrl-C is the driver's to handle."""
-    start = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN)"
-    return [
-        sys.executable,
-        "-c",
-        f"{start}; sys.path[:] = sys.argv[1:]; {code}",
-        *map(str, sys.path),
-    ]
+class Dispatcher(Generic[Worker, Task]):
+    """Gives each task to the first worker that is idle, even while the driver's main thread is not.
 
+    The main thread offers tasks, and a worker's listening thread says when it is idle.
+    """
 
-def _new_process() -> "Fork | subprocess.Popen[bytes]":
-    if can_fork():
-        return Fork(serve)
-    return subprocess.Popen(
-        python_command("from mmbpe.runtime.pool.worker import serve; serve()"),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | _ENVIRONMENT,
-    )
+    def __init__(self, begin: Callable[[Worker, Task], None]) -> None:
+        self._begin = begin
+        self._lock = threading.Lock()
+        self._idle: deque[Worker] = deque()
+        self._waiting: deque[Task] = deque()
+        self._running: dict[Worker, Task] = {}
+
+    def offer(self, task: Task) -> None:
+        with self._lock:
+            self._waiting.append(task)
+        self._match()
+
+    def free(self, worker: Worker) -> Task | None:
+        """Returns the task that it had."""
+        with self._lock:
+            task = self._running.pop(worker, None)
+            self._idle.append(worker)
+        self._match()
+        return task
+
+    def lose(self, worker: Worker) -> Task | None:
+        """Returns the task that it had."""
+        with self._lock:
+            if worker in self._idle:
+                self._idle.remove(worker)
+            return self._running.pop(worker, None)
+
+    def withdraw(self) -> int:
+        """Drop the tasks that have not begun, and return how many they were."""
+        with self._lock:
+            count = len(self._waiting)
+            self._waiting.clear()
+            return count
+
+    def _match(self) -> None:
+        with self._lock:
+            if not (self._idle and self._waiting):
+                return
+            worker, task = self._idle.popleft(), self._waiting.popleft()
+            self._running[worker] = task
+        self._begin(worker, task)
 
 
 class _Request(NamedTuple):
@@ -69,13 +91,13 @@ class _Reply(NamedTuple):
 
 class _Worker:
     def __init__(
-        self, handout: Handout["_Worker", _Request], inbox: "queue.SimpleQueue[_Reply]"
+        self, dispatcher: Dispatcher["_Worker", _Request], inbox: "queue.SimpleQueue[_Reply]"
     ) -> None:
-        self.process = _new_process()
+        self.process = new_worker()
         assert self.process.stdin and self.process.stdout
         self._requests, self._replies = self.process.stdin, self.process.stdout
-        self._handout, self._inbox = handout, inbox
-        handout.free(self)
+        self._dispatcher, self._inbox = dispatcher, inbox
+        dispatcher.free(self)
 
     def listen(self) -> None:
         threading.Thread(target=self._forward_replies, daemon=True).start()
@@ -99,10 +121,10 @@ class _Worker:
                 while True:
                     kind, body = pickle.load(self._replies)
                     body = pickle.loads(body)
-                    done = self._handout.free(self) if kind is Message.OUTCOME else None
+                    done = self._dispatcher.free(self) if kind is Message.OUTCOME else None
                     self._inbox.put(_Reply(done, body))
         finally:
-            self._inbox.put(_Reply(self._handout.lose(self), self._death(), is_death=True))
+            self._inbox.put(_Reply(self._dispatcher.lose(self), self._death(), is_death=True))
 
     def _death(self) -> Error:
         self.process.kill()
@@ -137,7 +159,7 @@ class ProcessPool(Pool):
     def _start(self, needs: Needs) -> Shares:
         self.stop()
         self._inbox: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
-        self._handout = Handout(_Worker.begin)
+        self._dispatcher = Dispatcher(_Worker.begin)
         self._finished: deque[_Reply] = deque()
         shares = share_machine(self._options, needs)
         if shares.workers != self._workers_before:
@@ -148,7 +170,7 @@ class ProcessPool(Pool):
             for module in needs.imports:
                 import_module(module)
         while shares.workers > 1 and len(self._started) < shares.workers:
-            self._started.append(_Worker(self._handout, self._inbox))
+            self._started.append(_Worker(self._dispatcher, self._inbox))
         for worker in self._started:  # only now, since a process with threads is not forked
             worker.listen()
         return shares
@@ -164,7 +186,7 @@ class ProcessPool(Pool):
         def fill() -> None:
             nonlocal under_way
             for task in islice(tasks, most - under_way):
-                self._handout.offer(_Request(task, pickle.dumps(task, pickle.HIGHEST_PROTOCOL)))
+                self._dispatcher.offer(_Request(task, pickle.dumps(task, pickle.HIGHEST_PROTOCOL)))
                 under_way += 1
 
         self._send_job(job)
@@ -175,7 +197,7 @@ class ProcessPool(Pool):
             request, outcome, is_death = self._finished.popleft()
             if request is None:  # it died while idle
                 raise outcome
-            under_way -= 1 + (self._handout.withdraw() if is_death else 0)
+            under_way -= 1 + (self._dispatcher.withdraw() if is_death else 0)
             if not profiles.failed(outcome):
                 fill()  # before the driver turns to the result
             yield request.task, outcome

@@ -20,9 +20,7 @@ def start_workers(options: RunOptions, needs: Needs) -> Iterator[Pool]:
             from mmbpe.runtime.ray.session import connected
 
             stack.enter_context(connected(options.ray))
-            from mmbpe.runtime.ray.cluster_pool import (
-                RayPool,  # only now is Ray known to be installed
-            )
+            from mmbpe.runtime.ray.cluster_pool import RayPool  # Ray is now known to be there
 
             pool = RayPool(options, needs)
         stack.callback(pool.stop)

@@ -1,16 +1,27 @@
-"""The main loop of a worker process, and the messages that it trades with the driver."""
+"""A worker process: how it starts, its main loop, and the messages that it trades."""
 
+import contextvars
 import enum
+import gc
 import os
 import pickle
 import queue
+import signal
+import subprocess
+import sys
 import threading
+import traceback
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NoReturn, Protocol
+from weakref import WeakSet
 
 from mmbpe.errors import DataWarning
 from mmbpe.runtime import interpreter, progress
+
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 class Message(enum.Enum):
@@ -18,6 +29,28 @@ class Message(enum.Enum):
     TASK = enum.auto()
     PROGRESS = enum.auto()
     OUTCOME = enum.auto()  # a task's result, or the exception that it raised
+
+
+def python_command(code: str) -> list[str]:
+    """Runs `code` with the driver's import path. Ctrl-C is the driver's to handle."""
+    start = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN)"
+    return [
+        sys.executable,
+        "-c",
+        f"{start}; sys.path[:] = sys.argv[1:]; {code}",
+        *map(str, sys.path),
+    ]
+
+
+def new_worker() -> "Fork | subprocess.Popen[bytes]":
+    if can_fork():
+        return Fork(serve)
+    return subprocess.Popen(
+        python_command("from mmbpe.runtime.pool.worker import serve; serve()"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | _ENVIRONMENT,
+    )
 
 
 def send(pipe: IO[bytes], kind: Message, body: object) -> None:
@@ -68,3 +101,71 @@ def _receive(pipe: IO[bytes], requests: "queue.SimpleQueue[tuple[Message, bytes]
             requests.put(pickle.load(pipe))
     except (EOFError, pickle.UnpicklingError):
         os._exit(0)
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+# What a fork must close by itself, since letting go of its descriptors is not enough.
+not_inherited: WeakSet[_Closable] = WeakSet()
+
+
+def can_fork() -> bool:
+    """Not a user's process, nor one that is profiled or has a thread, which may hold a lock."""
+    if sys.platform == "linux" and interpreter.is_own() and sys.getprofile() is None:
+        with suppress(OSError):
+            return len(os.listdir("/proc/self/task")) == 1
+    return False
+
+
+class Fork:
+    """Runs `main` in a copy of this process, which has done its imports already.
+
+    It serves as a `subprocess.Popen` with pipes in and out.
+    """
+
+    def __init__(self, main: Callable[[], None]) -> None:
+        child_input, requests = os.pipe()
+        replies, child_output = os.pipe()
+        gc.freeze()  # a collection in either process would copy every page that holds an object
+        held_back = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            self.pid = os.fork()
+            if not self.pid:  # Ctrl-C stays blocked here: it is the driver's to handle
+                _run_child(main, child_input, child_output)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, held_back)
+        os.close(child_input)
+        os.close(child_output)
+        self.stdin, self.stdout = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
+        self._status: int | None = None
+        self._reaping = threading.Lock()  # once it is reaped, its number may be another's
+
+    def kill(self) -> None:
+        with self._reaping, suppress(ProcessLookupError):
+            if self._status is None:
+                os.kill(self.pid, signal.SIGKILL)
+
+    def wait(self) -> int:
+        with self._reaping:
+            if self._status is None:
+                self._status = 0  # all that is known if the system reaps children by itself
+                with suppress(ChildProcessError):
+                    self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            return self._status
+
+
+def _run_child(main: Callable[[], None], standard_input: int, standard_output: int) -> NoReturn:
+    """It never returns into the driver's frames, and keeps none of its locks or pipes open."""
+    try:
+        for resource in list(not_inherited):
+            resource.close()
+        os.dup2(standard_input, 0)
+        os.dup2(standard_output, 1)
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        contextvars.Context().run(main)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)

@@ -1,6 +1,10 @@
-"""Profiles a whole job: the driver directly, and each worker task by task."""
+"""Profiles a whole job: the driver directly, and each worker task by task.
+
+`--cpu-profile` is cProfile in every process, merged into one pstats file.
+"""
 
 import functools
+import marshal
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -8,22 +12,25 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from mmbpe.errors import UsageError, warn
 from mmbpe.runtime.files import StrPath, explained_os_errors, require_replaceable, user_path
 
 if TYPE_CHECKING:
-    from mmbpe.runtime.profiling.cpu_profile import Calls
-    from mmbpe.runtime.profiling.memory_trace import History, MemoryTrace
+    from mmbpe.runtime.profiling.memory import History, MemoryTrace
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
+# pstats's table: (file, line, name) -> (first calls, all calls, own time, total time, callers)
+Calls: TypeAlias = dict[tuple[str, int, str], Any]
+
+_ROOT = ("~", 0, "<all processes>")
 
 
 class _Measured(NamedTuple):
     outcome: Any
-    calls: "Calls"
+    calls: Calls
     history: "History | None"
 
 
@@ -36,7 +43,7 @@ _BEGINNINGS = {  # of the files that these keywords write
 
 @dataclass
 class _Profiles:
-    calls: "Calls | None" = None
+    calls: Calls | None = None
     trace: "MemoryTrace | None" = None
 
 
@@ -83,8 +90,6 @@ def collected(outcome: Any) -> Any:
     """A task's own outcome. What its worker measured goes into the profiles."""
     if not isinstance(outcome, _Measured):
         return outcome
-    from mmbpe.runtime.profiling.cpu_profile import add_calls
-
     profiles = _profiles.get()
     assert profiles is not None
     if profiles.calls is not None:
@@ -104,8 +109,7 @@ def _task_in_worker(
 ) -> Any:
     if _profiles.get() is not None:  # a lone worker is the driver, which is being profiled
         return job(task)
-    from mmbpe.runtime.profiling.cpu_profile import timing_calls
-    from mmbpe.runtime.profiling.memory_trace import own_history
+    from mmbpe.runtime.profiling.memory import own_history
 
     def worker_task() -> Any:  # the top of the workers' calls in the profile
         return job(task)
@@ -121,8 +125,7 @@ def _task_in_worker(
 
 @contextmanager
 def _profiling(cpu_path: StrPath | None, memory_path: StrPath | None) -> Iterator[None]:
-    from mmbpe.runtime.profiling.cpu_profile import timing_calls, write_calls
-    from mmbpe.runtime.profiling.memory_trace import tracing
+    from mmbpe.runtime.profiling.memory import tracing
 
     if cpu_path and memory_path and sys.version_info >= (3, 12):
         warn(
@@ -158,3 +161,44 @@ def _opened(name: StrPath) -> Iterator[BinaryIO]:
 def profile_paths(*given: StrPath | None) -> list[Path]:
     """So that a job does not read its own profiles."""
     return [user_path(path) for path in given if path]
+
+
+@contextmanager
+def timing_calls(calls: Calls) -> Iterator[None]:
+    """Profile the block, and add what it called to `calls`, even if it fails."""
+    import cProfile
+
+    profiler = cProfile.Profile()
+    try:
+        if sys.getprofile() is not None:
+            raise ValueError  # as `enable` does from Python 3.12 on
+        profiler.enable()
+    except ValueError:
+        raise UsageError(
+            "Another profiler is running, and Python allows only one. Leave out --cpu-profile."
+        ) from None
+    try:
+        yield
+    finally:
+        profiler.create_stats()
+        add_calls(calls, profiler.stats)
+
+
+def add_calls(total: Calls, more: Calls) -> None:
+    import pstats
+
+    for function, figures in more.items():
+        if function in total:
+            figures = pstats.add_func_stats(total[function], figures)  # type: ignore[attr-defined]
+        total[function] = figures
+
+
+def write_calls(calls: Calls, file: BinaryIO) -> None:
+    """Viewers draw one tree, so the driver's and the workers' are hung from a common root."""
+    tops = {function: figures for function, figures in calls.items() if not figures[4]}
+    rooted = {
+        function: (first, every, own, total, {_ROOT: (every, first, own, total)})
+        for function, (first, every, own, total, _) in tops.items()
+    }
+    root: Calls = {_ROOT: (1, 1, 0.0, sum(figures[3] for figures in tops.values()), {})}
+    marshal.dump(calls | rooted | root, file)

@@ -4,7 +4,9 @@ import io
 import logging
 import os
 import pickle
+import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -14,23 +16,81 @@ import ray
 from ray.cloudpickle import CloudPickler
 from ray.exceptions import RayError, RayTaskError
 
-from mmbpe.errors import Error
+from mmbpe.errors import DataWarning, Error
 from mmbpe.runtime import progress
-from mmbpe.runtime.budget import Needs, Shares
+from mmbpe.runtime.budget import PROCESS_BYTES, Needs, Shares, budget_of, too_small
 from mmbpe.runtime.pool.pool import Pool, Result, Task
 from mmbpe.runtime.profiling import profiles
-from mmbpe.runtime.ray.remote_task import Pickled, Reply
-from mmbpe.runtime.ray.shares import Node, share_cluster
 from mmbpe.runtime.run_options import RunOptions
-from mmbpe.runtime.sizes import format_size
+from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.version import VERSION
 
+RAY_PROCESS_BYTES = PROCESS_BYTES + 88 * MIB  # with Ray's own modules and threads
 _MOST_ATTEMPTS = 4
 _SECONDS_BETWEEN_LOOKS = 1.0
 _SECONDS_TO_WAIT_FOR_A_NODE = 600.0
 _SECONDS_TO_CANCEL = 10.0
+# Ray counts a task's memory as free once it ends, and tells no worker that a map is over.
+_SECONDS_TO_KEEP_A_JOB = 10.0
 
 log = logging.getLogger(__name__)
+
+
+class Node(NamedTuple):
+    cpus: int
+    memory: int
+
+    def slots(self, task_memory: int) -> int:
+        return min(self.cpus, self.memory // task_memory)
+
+
+def share_cluster(options: RunOptions, needs: Needs, nodes: list[Node]) -> tuple[Shares, int]:
+    """The shares, and the memory to reserve for each task. `nodes` are those that have CPUs.
+
+    On a cluster, the budget bounds each process by itself.
+    """
+    work = needs.tables + needs.reserve
+    least_worker, least_driver = RAY_PROCESS_BYTES + work, RAY_PROCESS_BYTES + needs.driver
+    worker = driver = budget_of(options)
+    if driver < (least_driver if options.memory is None else max(least_worker, least_driver)):
+        # The job also checks `needs.total` before it starts, so the least must cover that too.
+        least = max(least_worker - PROCESS_BYTES, least_driver - PROCESS_BYTES, needs.total)
+        raise too_small(options, Needs(driver=least, tables=0, reason=needs.reason))
+    if options.memory is None:  # halves, since the driver shares its node with workers
+        driver = max(driver // 2, least_driver)
+        worker = max(min((n.memory // n.cpus for n in nodes), default=0) // 2, least_worker)
+    if nodes:
+        worker = min(worker, max(node.memory for node in nodes))
+    elif options.workers is None:
+        raise Error(
+            "The Ray cluster has no CPUs. Start a node, or give --workers if the cluster grows "
+            "on demand."
+        )
+    if worker < least_worker:
+        raise Error(
+            f"A task needs {format_size(least_worker)}{needs.reason and ' '}{needs.reason}, and "
+            f"the Ray cluster's largest node offers {format_size(worker)}. Add a larger node."
+        )
+    wanted = options.workers or sum(node.slots(worker) for node in nodes)
+    room = worker - RAY_PROCESS_BYTES
+    shares = Shares(
+        workers=min(wanted, needs.most_workers or wanted),
+        driver=driver - RAY_PROCESS_BYTES,
+        tables=needs.tables * room // work,
+        reserve=needs.reserve * room // work,
+    )
+    return shares, worker
+
+
+class Pickled(NamedTuple):
+    data: bytes
+    paths: list[str]  # all that it names
+
+
+class Reply(NamedTuple):
+    outcome: Any
+    progress: int
+    unseen: list[str]  # after a failure, the paths of the job and the task that are not here
 
 
 class _Submission(NamedTuple):
@@ -127,7 +187,7 @@ def _entry_point(version: str) -> Callable[..., tuple[str, str | None, bytes]]:
             return socket.gethostname(), None, b""
         if found != version:
             return socket.gethostname(), found, b""
-        from mmbpe.runtime.ray.remote_task import run_task
+        from mmbpe.runtime.ray.cluster_pool import run_task
 
         return socket.gethostname(), found, pickle.dumps(run_task(request, job))
 
@@ -178,3 +238,40 @@ def _pickled(value: object) -> Pickled:
     data = io.BytesIO()
     NotingPaths(data).dump(value)
     return Pickled(data.getvalue(), list(paths))
+
+
+_kept: dict[str, tuple[Callable[[Any], Any], list[str]]] = {}  # one job at most, by its reference
+_expiry = threading.Timer(_SECONDS_TO_KEEP_A_JOB, _kept.clear)
+
+
+def run_task(request: bytes, references: "list[ray.ObjectRef[Pickled]]") -> Reply:
+    """In a worker. The job's reference is in a list, so that Ray does not fetch it every time."""
+    global _expiry
+    _expiry.cancel()
+    task: Pickled = pickle.loads(request)
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        done += amount
+
+    try:
+        with warnings.catch_warnings(), progress.listening(advance):
+            warnings.simplefilter("ignore", DataWarning)  # the driver gives each warning once
+            job, paths = _job(references[0])
+            outcome = job(pickle.loads(task.data))
+    finally:
+        _expiry = threading.Timer(_SECONDS_TO_KEEP_A_JOB, _kept.clear)
+        _expiry.daemon = True
+        _expiry.start()
+    if profiles.failed(outcome):
+        return Reply(outcome, 0, [path for path in paths + task.paths if not os.path.exists(path)])
+    return Reply(outcome, done, [])
+
+
+def _job(reference: "ray.ObjectRef[Pickled]") -> tuple[Callable[[Any], Any], list[str]]:
+    if (kept := _kept.get(reference.hex())) is None:
+        _kept.clear()  # the old tables go before the new ones come
+        job = ray.get(reference)
+        kept = _kept[reference.hex()] = pickle.loads(job.data), job.paths
+    return kept

@@ -20,9 +20,9 @@ from mmbpe.cache.cache_layout import (
     SOURCES,
     TOKEN_LENGTHS,
 )
-from mmbpe.cache.export_chunks import chunks_of
+from mmbpe.cache.document_sources import records_before_shard
+from mmbpe.cache.export.chunks import chunks_of
 from mmbpe.cache.manifest import Manifest
-from mmbpe.cache.read.shard_start import records_before_shard
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
 from mmbpe.cache.segment import Run, Segment, SegmentWriter
 from mmbpe.errors import Error, UsageError

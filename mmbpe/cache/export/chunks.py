@@ -1,4 +1,4 @@
-"""A cache in chunks of bounded size, for its exports."""
+"""A cache in chunks of bounded size."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

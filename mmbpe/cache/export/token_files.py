@@ -9,9 +9,8 @@ from typing import BinaryIO
 import numpy as np
 
 from mmbpe.cache.cache_info import verify_cache
-from mmbpe.cache.export_chunks import chunks_of, document_bounds, spans
-from mmbpe.cache.parquet_export import write_parquet
-from mmbpe.cache.portable import write_portable
+from mmbpe.cache.export.chunks import chunks_of, document_bounds, spans
+from mmbpe.cache.export.portable import write_portable
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, runs_of
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime.arrays import Int64s, Integers
@@ -25,11 +24,45 @@ from mmbpe.runtime.files import (
     user_path,
 )
 
+_GROUP_TOKENS = 1 << 21
 _NAME_IN_A_FOLDER = "tokens"
 _FORMATS_WITH_A_MASK = ("mmbpe", "parquet")
 _MEGATRON_UINT16_BELOW = 65_500
 _LLMC_SHARD_TOKENS = 10**8
 _LLMC_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by bytes a token
+
+
+def write_parquet(cache: TokenCache, path: Path) -> list[Path]:
+    """A row for each document, under the names that TRL looks for."""
+    from mmbpe.corpus.formats.arrow_values import pa  # isort: skip
+    from pyarrow import parquet
+
+    runs = runs_of(cache)
+    fields = [("input_ids", pa.list_(pa.int32())), ("assistant_masks", pa.list_(pa.int8()))]
+    schema = pa.schema(fields[: 1 + runs.has_mask])
+    with atomic_write(path) as file, parquet.ParquetWriter(file, schema, compression="zstd") as out:
+        for bounds in _row_groups(cache):
+            start, stop = int(bounds[0]), int(bounds[-1])
+            columns = [runs.ids(start, stop).astype(np.int32)]
+            columns += [runs.mask(start, stop).astype(np.int8)] if runs.has_mask else []
+            offsets = (bounds - start).astype(np.int32)
+            lists = [pa.ListArray.from_arrays(offsets, values) for values in columns]
+            out.write_table(pa.table(lists, schema=schema))
+    return [path]
+
+
+def _row_groups(cache: TokenCache) -> Iterator[Int64s]:
+    """The bounds of the documents of each. One longer than a group is a group of its own."""
+    for bounds in document_bounds(cache):
+        while len(bounds) > 1:
+            count = max(int(bounds.searchsorted(bounds[0] + _GROUP_TOKENS, "right")) - 1, 1)
+            if (tokens := bounds[count] - bounds[0]) >= 1 << 31:
+                raise Error(
+                    f"A document has {tokens:,} tokens, more than a row of Parquet can hold. "
+                    "Encode again with --separator or --lines."
+                )
+            yield bounds[: count + 1]
+            bounds = bounds[count:]
 
 
 def export_cache(

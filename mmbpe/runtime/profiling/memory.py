@@ -1,27 +1,93 @@
-"""`--memory-profile`: RSS and PSS over time, as counters in Chrome's trace-event JSON.
+"""The memory gauge, and `--memory-profile`: RSS and PSS over time in Chrome's trace-event JSON.
 
-The file is an array that grows as the job runs. Viewers open it even if a kill left it unclosed.
+The trace is an array that grows as the job runs. Viewers open it even if a kill left it unclosed.
 """
 
 import json
 import os
-import socket
 import struct
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
-from mmbpe.runtime.profiling.gauge import MemoryGauge, ProcessMemory
 from mmbpe.runtime.sizes import MIB
 
+_SECONDS_BETWEEN_SAMPLES = 0.02
+_SECONDS_BETWEEN_SEARCHES = 0.5
 _SECONDS_IN_A_TICK = 0.05
 _MOST_SAMPLES_OF_A_TASK = 1024
 _LEAST_CHANGE = MIB // 2  # worth an event
 _SUMS = struct.Struct("<qq")
+
+
+class ProcessMemory(NamedTuple):
+    pid: int
+    rss: int
+    pss: int  # the RSS again, where the system has no PSS or it was not asked for
+
+
+class MemoryGauge:
+    """Samples the memory of this process and its descendants, from a thread."""
+
+    def __init__(
+        self,
+        on_sample: Callable[[list[ProcessMemory]], None] | None = None,
+        *,
+        interval: float = _SECONDS_BETWEEN_SAMPLES,
+    ) -> None:
+        """PSS takes long to read, so only `on_sample` is given it."""
+        self._on_sample, self._interval = on_sample, interval
+        self._peak_rss = 0
+        self._processes: list[Any] = []
+        self._next_search = 0.0
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._keep_sampling, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._sample()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def take_peak_rss(self) -> int:
+        """The highest summed RSS since the last call."""
+        self._next_search = 0.0
+        self._sample()
+        peak, self._peak_rss = self._peak_rss, 0
+        return peak
+
+    def _keep_sampling(self) -> None:
+        while not self._stopped.wait(self._interval):
+            self._sample()
+
+    def _sample(self) -> None:
+        import psutil
+
+        # Finding the descendants reads every process on the machine, which takes far longer.
+        if self._on_sample or time.monotonic() >= self._next_search:
+            own = psutil.Process()
+            self._processes = [own, *own.children(recursive=True)]
+            self._next_search = time.monotonic() + _SECONDS_BETWEEN_SEARCHES
+        readings = []
+        # Only Linux has a PSS, and macOS refuses the call for any other process.
+        wants_pss = self._on_sample and sys.platform == "linux"
+        for process in self._processes:
+            with suppress(psutil.Error):
+                memory = process.memory_full_info() if wants_pss else process.memory_info()
+                readings.append(
+                    ProcessMemory(process.pid, memory.rss, getattr(memory, "pss", memory.rss))
+                )
+        self._peak_rss = max(self._peak_rss, sum(reading.rss for reading in readings))
+        if self._on_sample:
+            self._on_sample(readings)
 
 
 class Sample(NamedTuple):
@@ -40,6 +106,8 @@ class History(NamedTuple):
 @contextmanager
 def own_history() -> Iterator[History]:
     """Sample this process during the block. A long history is thinned, and keeps its peaks."""
+    import socket
+
     samples: list[Sample] = []
 
     def note(readings: list[ProcessMemory]) -> None:

@@ -1,0 +1,193 @@
+"""`mmbpe info`, `verify` and `export`, which each take a store, a token cache or a tokenizer."""
+
+import json
+from typing import Literal
+
+import click
+from click.core import ParameterSource
+
+from mmbpe.cli import options
+from mmbpe.cli.console import log, say
+from mmbpe.errors import Error, UsageError, printable
+from mmbpe.runtime.files import explained_os_errors, names_a_folder, user_path
+
+_MOST_ITEMS_SHOWN = 5
+_FORMATS = {
+    "tokenizer": ("hf", "gpt2", "tiktoken", "sentencepiece"),
+    "store": ("json", "tsv"),
+    "cache": ("mmbpe", "parquet", "megatron", "nanogpt", "llmc", "datatrove"),
+}
+_TOKENIZER_FILES = ("tokenizer.json", "merges.txt", "meta.json", "*.tiktoken")
+
+
+@click.command("info")
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing left out.")
+@click.option(
+    "--top", type=click.IntRange(min=0), metavar="N", help="List a store's N most frequent words."
+)
+@options.tokenizer_pattern
+def info_command(path: str, as_json: bool, top: int | None, pattern: str | None) -> None:
+    """Describe a store, a tokenizer or a token cache."""
+    from mmbpe.cache.cache_info import describe_cache
+    from mmbpe.store.store import Store, describe_store
+    from mmbpe.tokenizer.tokenizer import as_tokenizer
+    from mmbpe.tokenizer.tokenizer_info import describe_tokenizer
+
+    kind = kind_of(path)
+    refuse_pattern(path, kind)
+    if top is not None and kind != "store":
+        raise UsageError(f"--top lists the words of a store, and {path} is a {kind}. Leave it out.")
+    match kind:
+        case "store":
+            facts = describe_store(user_path(path))
+        case "cache":
+            facts = describe_cache(user_path(path))
+        case "tokenizer":
+            facts = describe_tokenizer(as_tokenizer(path, pattern, for_ids=False))
+    facts = {"kind": kind, **facts}
+    words = Store.open(path).most_common(top) if top else []
+    if as_json:
+        if top is not None:
+            facts["top"] = [{"word": word, "count": count} for word, count in words]
+        click.echo(json.dumps(facts, indent=2))
+        return
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        if text := _plain(value):
+            click.echo(printable(f"{name.replace('_', ' '):{width}}  {text}".replace("\n", "\\n")))
+    if words:
+        click.echo()
+        width = len(f"{words[0][1]:,}")
+        for word, count in words:  # in quotes, which show the spaces
+            click.echo(printable(f"{count:{width},}  {json.dumps(word, ensure_ascii=False)}"))
+
+
+def _plain(value: object) -> str:
+    """A value on one line, or nothing if it says nothing."""
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "yes" if value else "no"
+        case int():
+            return f"{value:,}"
+        case {"path": path}:
+            return str(path)
+        case dict():
+            parts = {name: _plain(part) for name, part in value.items() if part}
+            return ", ".join(f"{name.replace('_', ' ')} {text}" for name, text in parts.items())
+        case list() | tuple():
+            more = len(value) - _MOST_ITEMS_SHOWN
+            shown = ", ".join(map(_plain, value[:_MOST_ITEMS_SHOWN]))
+            return f"{shown} and {more:,} more" if more > 0 else shown
+    return str(value)
+
+
+@click.command("verify")
+@click.argument("path")
+@click.pass_context
+def verify_command(context: click.Context, path: str) -> None:
+    """Check every file of a store, a token cache or a tokenizer against its checksum."""
+    from mmbpe.cache.cache_info import verify_cache
+    from mmbpe.store.store import verify_store
+    from mmbpe.tokenizer.tokenizer_info import verify_tokenizer
+
+    if not user_path(path).is_dir():
+        raise Error(f"{path} is not a folder. Name that of a store, a token cache or a tokenizer.")
+    kind = kind_of(path)
+    verify = {"store": verify_store, "cache": verify_cache, "tokenizer": verify_tokenizer}[kind]
+    faults = verify(user_path(path))
+    for fault in faults:
+        say(f"Error: {fault}")
+    if faults:
+        context.exit(1)
+    click.echo(printable(f"{path}: the {kind} is intact."))
+
+
+@click.command("export")
+@click.argument("source")
+@click.option(
+    "--format",
+    required=True,
+    type=click.Choice([name for names in _FORMATS.values() for name in names]),
+    metavar="FORMAT",
+    help=" ".join(f"For a {kind}: {', '.join(names)}." for kind, names in _FORMATS.items()),
+)
+@click.option("--output", "-o", metavar="PATH", required=True, help="Where to write.")
+@click.option(
+    "--drop-mask", is_flag=True, help="Export a cache of chats to a format that has no loss mask."
+)
+@click.option(
+    "--inexact", is_flag=True, help="Export even if some ids then differ, or TSV leaves words out."
+)
+@options.tokenizer_pattern
+@options.overwrite
+@options.quiet
+def export_command(
+    source: str,
+    format: str,
+    output: str,
+    drop_mask: bool,
+    inexact: bool,
+    pattern: str | None,
+    overwrite: bool,
+    progress: bool,
+) -> None:
+    """Write a tokenizer, a store's word counts or a token cache in another tool's format."""
+    from mmbpe.cache.export.token_files import export_cache
+    from mmbpe.cache.read.token_cache import TokenCache
+    from mmbpe.store.contents import Contents
+    from mmbpe.store.store import export_store
+    from mmbpe.tokenizer.exporting import export_tokenizer
+    from mmbpe.tokenizer.tokenizer import as_tokenizer
+
+    if drop_mask and format not in _FORMATS["cache"]:
+        raise UsageError("Only a token cache has a loss mask. Leave out --drop-mask.")
+    if inexact and format not in (*_FORMATS["tokenizer"], "tsv"):
+        raise UsageError(f"The {format} export is always exact. Leave out --inexact.")
+    if output == "-":
+        raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
+    if format in ("json", "tsv", "tiktoken", "sentencepiece") and names_a_folder(output):
+        raise UsageError(f"{output} is a folder, and this format is one file. Add the file's name.")
+    local, written = user_path(source), [user_path(output)]
+    with explained_os_errors(output):
+        kind = kind_of(source)
+        refuse_pattern(source, kind)
+        if format not in _FORMATS[kind] and local.exists():
+            raise UsageError(
+                f"{source} is a {kind}, whose formats are {', '.join(_FORMATS[kind])}."
+            )
+        if format in _FORMATS["store"]:
+            export_store(Contents.of(local), format, written[0], inexact=inexact)
+        elif format in _FORMATS["cache"]:
+            written = export_cache(
+                TokenCache.open(local), format, output, drop_mask=drop_mask, overwrite=overwrite
+            )
+        else:
+            tokenizer = as_tokenizer(source, pattern, for_ids=False)
+            export_tokenizer(tokenizer, format, output, inexact=inexact, overwrite=overwrite)
+    names = ", ".join(map(str, written if len(written) <= 3 else [written[0], "...", written[-1]]))
+    log.info("Exported the %s as %s to %s.", kind, format, names)
+
+
+def kind_of(source: str) -> Literal["store", "cache", "tokenizer"]:
+    """What is no folder is left to the tokenizer loader, which also takes Hub names."""
+    from mmbpe.cache.cache_info import is_cache
+    from mmbpe.store.contents import is_store
+
+    path = user_path(source)
+    if is_store(path):
+        return "store"
+    if is_cache(path):
+        return "cache"
+    if path.is_dir() and not any(any(path.glob(name)) for name in _TOKENIZER_FILES):
+        raise Error(f"{source} is not a store, a tokenizer or a token cache. Check the path.")
+    return "tokenizer"
+
+
+def refuse_pattern(source: str, kind: str) -> None:
+    """Unless `source` is a tokenizer. MMBPE_PATTERN may be set for other commands."""
+    origin = click.get_current_context().get_parameter_source("pattern")
+    if kind != "tokenizer" and origin == ParameterSource.COMMANDLINE:
+        raise UsageError(f"--pattern is for a tokenizer, and {source} is a {kind}. Leave it out.")
