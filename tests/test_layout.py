@@ -42,6 +42,27 @@ def test_imports_run_down_the_table_of_packages():
     assert not upwards
 
 
+def test_no_two_modules_import_each_other():
+    """Imports inside functions, and those only for type checking, count too."""
+    imports = set()
+    for path, node in nodes(ast.ImportFrom | ast.Import):
+        importer = ".".join(["mmbpe", *path.with_suffix("").parts]).removesuffix(".__init__")
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        for alias in node.names:
+            imported = prefix + alias.name
+            is_module = (ROOT / f"{imported.replace('.', '/')}.py").is_file()
+            imports.add((importer, imported if is_module else prefix[:-1] or imported))
+    assert ("mmbpe.store.writer", "mmbpe.store.migration") in imports  # a lazy one
+    assert sorted((a, b) for a, b in imports if a < b and (b, a) in imports) == []
+
+
+def test_tests_lie_where_their_code_does():
+    folders = {path.parent.name for path in (ROOT / "tests").glob("*/**/test_*.py")}
+    packages = {path.parent.name for path in (ROOT / "mmbpe").glob("*/**/__init__.py")}
+    assert folders - packages == {"bench"}
+    assert all((ROOT / name).is_file() for name in (ROOT / "tests/quick.txt").read_text().split())
+
+
 def test_no_package_uses_a_private_member_of_another():
     owners = {}
     for path, node in nodes(ast.FunctionDef | ast.Name | ast.Attribute):

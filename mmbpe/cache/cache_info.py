@@ -156,9 +156,8 @@ def _cache_entry(path: Path) -> InventoryEntry:
         manifest = Manifest.read(path)
     except Error as error:
         name = CACHE_NAME.fullmatch(path.name)
-        kind = (
-            DAMAGED if name and (isinstance(error, Damaged) or not is_cache(path)) else UNREADABLE
-        )
+        is_damaged = name and (isinstance(error, Damaged) or not is_cache(path))
+        kind = DAMAGED if is_damaged else UNREADABLE
         return InventoryEntry(kind, path, name[1] if name else None, _newest(own), _sizes(own))
     folder = manifest.segment_folder(path)
     files = _sizes([*(segment.path_in(folder) for segment in manifest.segments), *own])

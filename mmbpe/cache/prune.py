@@ -94,12 +94,9 @@ def _check_names(names: Collection[str], entries: list[InventoryEntry], root: Pa
 def _tidy(key_folder: KeyFolder) -> None:
     forget_pruned(key_folder)
     if not any(key_folder.segments.glob("*")):
-        for path in index_files(key_folder):
+        index = index_files(key_folder)
+        for path in index:
             delete(path)
-        for folder in (
-            *{path.parent for path in index_files(key_folder)},
-            key_folder.segments,
-            key_folder.memos,
-            key_folder.folder,
-        ):
+        for folder in {key_folder.segments, key_folder.memos, *(path.parent for path in index)}:
             remove_if_empty(folder)
+        remove_if_empty(key_folder.folder)

@@ -5,7 +5,9 @@ the frames' bounds; if it has them, the loss mask and the gaps; and last the doc
 docs/caches.md describes each.
 """
 
+import os
 import struct
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +18,6 @@ from numpy.typing import NDArray
 
 from mmbpe.cache.cache_layout import FORMAT, SEGMENT_SUFFIX
 from mmbpe.runtime.arrays import Integers
-from mmbpe.runtime.files import release_pages
 from mmbpe.runtime.integrity import OutputFile
 from mmbpe.runtime.sizes import MIB
 
@@ -183,4 +184,13 @@ class SegmentWriter:
         self._file.write(data)
         if self._file.size >= self._released + _BYTES_BETWEEN_RELEASES:
             self._released = self._file.size
-            release_pages(self._file.file)
+            _release_pages(self._file.file)
+
+
+def _release_pages(file: BinaryIO) -> None:
+    """Start writing a file to the disk, and let the system reuse the pages that are there already.
+
+    Output larger than memory then pushes nothing else out, and used pages are quicker to fill.
+    """
+    if sys.platform == "linux":
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

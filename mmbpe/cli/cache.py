@@ -75,10 +75,8 @@ def encode_command(inputs: tuple[str, ...], **settings: Any) -> None:
     """
     from mmbpe.cache.build.encode import encode
 
-    is_given = (
-        click.get_current_context().get_parameter_source("add_eos") != ParameterSource.DEFAULT
-    )
-    if settings["chat"] and settings["add_eos"] and is_given:
+    origin = click.get_current_context().get_parameter_source("add_eos")
+    if settings["chat"] and settings["add_eos"] and origin != ParameterSource.DEFAULT:
         raise UsageError("With --chat, the template writes the end tokens. Leave out --add-eos.")
     print_path(encode(inputs, **settings).path)
     log.info("Next: give this path to mmbpe.Loader in Python, or to `mmbpe export`.")

@@ -1,3 +1,5 @@
+"""`mmbpe eval`."""
+
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +9,7 @@ import click
 from mmbpe.cli import options
 from mmbpe.cli.console import log
 from mmbpe.errors import printable
+from mmbpe.runtime.files import atomic_write, require_replaceable, require_writable_file, user_path
 
 
 @click.command()
@@ -53,12 +56,6 @@ def command(
     from mmbpe.evaluation.evaluate import candidates_of, evaluate
     from mmbpe.evaluation.page import PAGE_BEGINNING, page
     from mmbpe.evaluation.score_tables import ScoreTables
-    from mmbpe.runtime.files import (
-        atomic_write,
-        require_replaceable,
-        require_writable_file,
-        user_path,
-    )
     from mmbpe.runtime.run_options import RunOptions
 
     storage_options = reading.pop("storage_options")

@@ -59,11 +59,8 @@ def command(pattern: tuple[str, ...], special: tuple[str, ...], **keywords: Any)
     started = time.monotonic()
     chosen = pattern[0] if len(pattern) == 1 else pattern or None
     result = ingest(pattern=chosen, special=special or None, **keywords)
-    stores = (
-        sorted(result.values(), key=lambda store: -store.bytes)
-        if isinstance(result, dict)
-        else [result]
-    )
+    stores = [*result.values()] if isinstance(result, dict) else [result]
+    stores.sort(key=lambda store: -store.bytes)
     for store in stores[:_MOST_STORES_SHOWN]:
         log.info(
             "%s holds %s (%s): %s, %s distinct.",

@@ -20,7 +20,7 @@ from mmbpe.evaluation.measure import (
 from mmbpe.evaluation.reach import unreachable_ids
 from mmbpe.evaluation.scores import ALL_INPUTS, Candidate, Evaluation, Score, TextSize, TokenUse
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.progress import BYTES, show_progress
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB

@@ -334,7 +334,7 @@ def write_seal(path: Path) -> None:
         seal_of(path).write_text(file_checksum(path), encoding="ascii")
 
 
-def make_sound(path: Path, kind: StoredFormat) -> None:
+def recover(path: Path, kind: StoredFormat) -> None:
     """Leave at `path` a file that is safe to open and holds all its rows, or raise `Damaged`."""
     copy = copy_of(path)
     with explained_os_errors(path):

@@ -24,8 +24,8 @@ from mmbpe.jobs.database import (
     CheckedRows,
     Row,
     copy_of,
-    make_sound,
     packed,
+    recover,
     seal_of,
     write_seal,
 )
@@ -122,13 +122,13 @@ class Journal:
         """For the length of a job. With `on_damage`, a damaged journal is begun anew."""
         with self._lock():
             try:
-                make_sound(self.path, self._kind)
+                recover(self.path, self._kind)
             except Damaged as damage:
                 if on_damage is None:
                     raise
                 on_damage(damage)
                 delete(self.path)
-                make_sound(self.path, self._kind)
+                recover(self.path, self._kind)
         # Ctrl-C can land while the lock is held, so after one the seal is left to the next job.
         try:
             yield self
@@ -222,7 +222,7 @@ class Journal:
         version, digest = self._rows.record(_HASHED + _key_of(piece)) or (None, None)
         return digest if version == list(piece.source.version) else None
 
-    def has_seen_the_like_of(self, piece: Piece) -> bool:
+    def may_have_duplicate(self, piece: Piece) -> bool:
         """Whether a piece of this size and recipe was done. If not, it has no duplicate."""
         self._index_contents()
         shape = _content_key(piece.end - piece.start, recipe_checksum(piece.recipe))

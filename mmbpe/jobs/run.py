@@ -22,7 +22,7 @@ from mmbpe.jobs.work import Done, Work, is_worth_relaying, relayed
 from mmbpe.runtime import progress
 from mmbpe.runtime.integrity import Hasher, Json
 from mmbpe.runtime.pool.pool import Pool
-from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.replay import Replay
 from mmbpe.runtime.run_options import RunOptions
 
@@ -77,7 +77,7 @@ class Job:
                         piece
                         for piece in chunk
                         if not journal.digest(piece)
-                        and (everything or journal.has_seen_the_like_of(piece))
+                        and (everything or journal.may_have_duplicate(piece))
                     ]
                 progress.advance(sum(p.size for p in chunk) - sum(p.size for p in wanted))
                 yield from wanted

@@ -11,8 +11,7 @@ from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.errors import Error, UsageError, require_at_least, warn
 from mmbpe.keywords import keywords_checked
 from mmbpe.loader import distributed
-from mmbpe.loader.mixture import Entries, Mixture, check_shards
-from mmbpe.loader.plan import OrderCursor, OrderPlan
+from mmbpe.loader.plan import Entries, Mixture, OrderCursor, OrderPlan, check_shards
 from mmbpe.loader.rows import DataSplit
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.integrity import Json

@@ -1,4 +1,4 @@
-"""Rows of whole documents. Saved states rely on this order, as on that of `order.py`.
+"""Rows of whole documents. Saved states rely on this order, as on that of `schedule.py`.
 
 A cache's documents are divided into windows, each of short stripes from all over the cache. An
 epoch takes the windows in a new order and packs each anew, so only one is ever in memory. A window
@@ -13,8 +13,8 @@ import numpy as np
 from mmbpe.cache.read.token_cache import TokenCache, runs_of
 from mmbpe.errors import Error
 from mmbpe.kernels.packing import pack
-from mmbpe.loader.order import random_keys, shuffled
 from mmbpe.loader.rows import NO_LOSS, DataSplit, Rows, Sample, SkippedRows, have_targets
+from mmbpe.loader.schedule import random_keys, shuffled
 from mmbpe.runtime.arrays import Int32s, Int64s, Integers, bounds_of, view
 from mmbpe.runtime.integrity import checksum
 

@@ -1,25 +1,139 @@
-"""The order that the ranks share, one rank's place in it, and the saved state of both."""
+"""The order that the ranks share: the mix it draws from, one rank's place, and the saved state."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from mmbpe.cache.read.token_cache import manifest_of
+from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of
+from mmbpe.corpus.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.errors import Error, UsageError, require_at_least
-from mmbpe.loader.mixture import Mixture
 from mmbpe.loader.packing import PackedRows
 from mmbpe.loader.rows import BlockRows, DataSplit, Rows, Sample
-from mmbpe.loader.schedule import MixEntry, Schedule
+from mmbpe.loader.schedule import MixEntry, Schedule, integer_weights
 from mmbpe.runtime.arrays import Int64s, Integers
-from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.files import StrPath
+from mmbpe.runtime.integrity import Json, json_checksum
 
+Caches: TypeAlias = TokenCache | StrPath | Iterable[TokenCache | StrPath]
+Entries: TypeAlias = Caches | Iterable[Caches | tuple[Caches, float]] | Mapping[Any, float]
 # Version 1 is an order that the settings alone decide, and version 2 has packing or a new mix.
 # Version 3 leaves out rows with no target. It marks the name of each cache that has such rows.
 _NEWEST_VERSION = 3
 _TARGETS_ONLY = "/targets"
 _LAST_POSITION = 1 << 62
 _SAMPLES_PLANNED_AT_ONCE = 8192
+
+
+class Mixture:
+    """Caches, grouped into weighted entries. Without weights, all are one entry."""
+
+    def __init__(self, entries: Entries, weights: Iterable[float] | None) -> None:
+        entries, weights = _entries_and_weights(entries, weights)
+        groups = [_opened(entry) for entry in entries]
+        self.caches = [cache for group in groups for cache in group]
+        if not self.caches:
+            raise UsageError("Loader needs at least one cache.")
+        _check_tokenizers(self.caches)
+        if weights is None:
+            groups, weights = [self.caches], [1]
+        self.given_weights = list(weights)
+        self.weights = _checked_weights(self.given_weights, len(groups))
+        numbers = iter(range(len(self.caches)))
+        self.entries = [[next(numbers) for _ in group] for group in groups]
+        self.names = _names_of(self.caches)
+
+    def checksum(self, entries: Sequence[Sequence[int]]) -> str:
+        """Of the caches with these numbers, grouped in this way."""
+        return json_checksum(
+            [[manifest_of(self.caches[cache]).identity for cache in entry] for entry in entries]
+        )
+
+
+def _entries_and_weights(
+    entries: Any, weights: Iterable[float] | None
+) -> tuple[Any, Iterable[float] | None]:
+    """The entries and their weights, which may come as a dict or as pairs."""
+    if isinstance(weights, Mapping | set | frozenset):
+        raise UsageError("weights takes a list. Or give the caches as {cache: weight, ...}.")
+    if isinstance(entries, set | frozenset):
+        if weights is not None:
+            raise UsageError("A set has no order for weights to follow. Give the caches as a list.")
+        return [entries], None
+    if isinstance(entries, str | os.PathLike):
+        return [entries], weights
+    if isinstance(entries, Mapping):
+        if not all(isinstance(weight, Real) for weight in entries.values()):
+            raise UsageError("A dict of caches has a weight for each: {cache: weight, ...}.")
+        entries = entries.items()
+    entries = list(entries)
+    paired = [
+        isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Real)
+        for entry in entries
+    ]
+    if not any(paired):
+        return entries, weights
+    if weights is not None or not all(paired):
+        raise UsageError("Give a weight beside every cache, or beside none and all in weights=.")
+    return [entry for entry, _ in entries], [weight for _, weight in entries]
+
+
+def _names_of(caches: Sequence[TokenCache]) -> list[str]:
+    """What a state knows each cache by. One that is given twice is two caches to it."""
+    names, seen = [], Counter[str]()
+    for cache in caches:
+        identity = manifest_of(cache).identity[:16]
+        names.append(f"{identity}+{seen[identity]}" if seen[identity] else identity)
+        seen[identity] += 1
+    return names
+
+
+def _opened(caches: Caches) -> list[TokenCache]:
+    if isinstance(caches, TokenCache | str | os.PathLike):
+        return [as_cache(caches)]
+    if isinstance(caches, Mapping):
+        raise UsageError("The caches of one entry have one weight. Give them as a list.")
+    opened = [as_cache(cache) for cache in caches]
+    if isinstance(caches, set | frozenset):  # whose order differs from rank to rank
+        opened.sort(key=lambda cache: manifest_of(cache).identity)
+    return opened
+
+
+def _checked_weights(weights: Sequence[float], sources: int) -> list[int]:
+    if len(weights) != sources:
+        raise UsageError(f"Give one weight for each of the {sources} caches, not {len(weights)}.")
+    if not all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights):
+        raise UsageError(f"weights must be finite numbers, none negative, not {weights}.")
+    if not any(weights):
+        raise UsageError("At least one of the weights must be above 0.")
+    return integer_weights(weights)
+
+
+def _check_tokenizers(caches: Sequence[TokenCache]) -> None:
+    for cache in caches:
+        if cache.fingerprint != caches[0].fingerprint:
+            raise Error(
+                f"{caches[0].path} and {cache.path} come from different tokenizers, so their ids "
+                "cannot be mixed. Encode both with the same one."
+            )
+
+
+def check_shards(caches: Sequence[TokenCache], allow_missing: bool) -> None:
+    shards = []
+    for place, cache in enumerate(caches):
+        if share := manifest_of(cache).shard:
+            # Streams have no `job` to tell them apart, so only the same ids again are a repeat.
+            content = share["job"] or (manifest_of(cache).identity if len(cache) else place)
+            name = str(cache.path)
+            shards.append(Shard(name, share["job"], share["index"], share["count"], content))
+    refuse_repeated_shards(shards)
+    if not allow_missing:
+        remedy = "Give the caches of all shards, or pass allow_missing_shards=True."
+        refuse_missing_shards(shards, remedy, equally_often=False)
 
 
 class OrderPlan:

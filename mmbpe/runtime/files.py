@@ -343,15 +343,6 @@ def make_folder(folder: Path) -> None:
             sync_folder(made.parent)
 
 
-def release_pages(file: BinaryIO) -> None:
-    """Start writing a file to the disk, and let the system reuse the pages that are there already.
-
-    Output larger than memory then pushes nothing else out, and used pages are quicker to fill.
-    """
-    if sys.platform == "linux":
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def attempt_path(scratch: Path, suffix: str) -> Path:
     """A name for a task's output. On a cluster, an attempt given up for lost may still write."""
     return scratch / f"{os.urandom(16).hex()}{suffix}"
@@ -440,24 +431,17 @@ def _acquire(lock: "BaseFileLock", waiting_for: str) -> bool:
 
     try:
         lock.acquire(blocking=False)
+        return True
     except filelock.Timeout:
-        pass
+        waiting_for = printable(waiting_for)
     except OSError as error:
         if error.errno not in _LOCKS_REFUSED:
             raise
         return False
-    if not lock.is_locked:
-        _wait_for(lock, printable(waiting_for))
-    return True
-
-
-def _wait_for(lock: "BaseFileLock", waiting_for: str) -> None:
-    import filelock
-
     log.info("Waiting for %s.", waiting_for)
     try:
         lock.acquire(timeout=_SECONDS_BEFORE_WARNING)
-        return
+        return True
     except filelock.Timeout as timeout:  # it names the file, and an owner on another machine
         log.warning(
             "Still waiting for %s. %s On a file system without flock, a job killed on another "
@@ -466,6 +450,7 @@ def _wait_for(lock: "BaseFileLock", waiting_for: str) -> None:
             printable(str(timeout)),
         )
     lock.acquire()
+    return True
 
 
 def _release(lock: "BaseFileLock", *, keep_file: bool) -> None:

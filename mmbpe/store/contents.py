@@ -77,9 +77,8 @@ class Contents:
 
 def is_store(path: Path) -> bool:
     """Whether `path` is a store, whole or not."""
-    return any((path / name).exists() for name in (DATABASE, JOURNAL)) or STORE.is_named_in(
-        path / MANIFEST
-    )
+    has_database = any((path / name).exists() for name in (DATABASE, JOURNAL))
+    return has_database or STORE.is_named_in(path / MANIFEST)
 
 
 def read_manifest(folder: Path) -> Json:

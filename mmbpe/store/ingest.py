@@ -21,7 +21,7 @@ from mmbpe.pretokenize.splitter import Splitter, rules_memory
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.profiling.profiles import profile_paths, profiled
+from mmbpe.runtime.profiling import profile_paths, profiled
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.store.opening import opened_for_writing
@@ -100,7 +100,8 @@ def ingest(
         storage_options=storage_options,
     )
     refuse_idle_options([corpus])
-    survey = corpus.survey(run, _needs(rules_memory(rules)))
+    held = rules_memory(rules)
+    survey = corpus.survey(run, Needs(driver=16 * MIB + held, tables=24 * MIB + held, copied=held))
     settings["reading"] = options.to_json()
     kind, counting = (GroupWriter, CountGroups) if group_by else (StoreWriter, CountWords)
     replacing_for = corpus.stamps.of_versions if overwrite else None
@@ -110,7 +111,7 @@ def ingest(
             corpus.sources.account.report()
             report_held(survey.files)
         else:
-            policy = CountingOnce(writer, Audit(options.on_error))
+            policy = IngestPolicy(writer, Audit(options.on_error))
             cutter = WordLimitCutter(splitter)
             work = counting(cutter, scratch, splitter, writer.generation)
             with start_job(
@@ -144,7 +145,7 @@ class _Held:
         return len(self.marks) == self.pieces
 
 
-class CountingOnce(Policy):
+class IngestPolicy(Policy):
     """Count an input once, follow it if it moves, and refuse it if it changes."""
 
     label = "Counting"
@@ -192,9 +193,8 @@ class CountingOnce(Policy):
             if len(self._moves) == _MOVES_AT_A_TIME:
                 self._record_moves()
         self._record_moves()
-        if all_must_be_given and matched < sum(
-            not each.is_stream for each in self._writer.inputs()
-        ):
+        files = (not each.is_stream for each in self._writer.inputs())
+        if all_must_be_given and matched < sum(files):
             raise Error(
                 f"{self._writer.folder} holds a part of other inputs, chosen by --max-bytes, "
                 "--max-docs or --shard. Give the same inputs, or ingest into a new store."
@@ -347,12 +347,8 @@ def report_held(files: int) -> None:
         log.info("Skipped %s that the store already holds.", counted(files, "file"))
 
 
-def _needs(rules: int) -> Needs:
-    return Needs(driver=16 * MIB + rules, tables=24 * MIB + rules, copied=rules)
-
-
 def _count(
-    corpus: Corpus, job: Job, work: CountWords, policy: CountingOnce, writer: StoreWriter
+    corpus: Corpus, job: Job, work: CountWords, policy: IngestPolicy, writer: StoreWriter
 ) -> Account:
     """Returns the account of the files that were not read."""
     options, audit, bytes_left = corpus.options, policy.audit, job.total_bytes

@@ -3,6 +3,7 @@
 With `--overwrite`, the new store is built inside the old one, which stays until that is done.
 """
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +15,7 @@ from mmbpe.jobs.journal import Journal
 from mmbpe.runtime.files import (
     PARTIAL_SUFFIX,
     delete,
+    delete_named,
     explained_os_errors,
     locked_scratch,
     make_folder,
@@ -41,13 +43,13 @@ from mmbpe.store.writer import (
     StoreWriter,
     groups_on_record,
     remove_chunks,
-    remove_old_scratch,
     remove_spills,
     remove_store,
     write_unfinished,
     writing,
 )
 
+_OLD_SCRATCH_FILE = re.compile(r"\.?[0-9a-f]{32}(\.[\w.]+)?|stream-\d+\.spool")
 _INPUTS = "inputs"  # the journal's note of the inputs that a replacement is for
 _DROPPED = "dropped.json"  # the stores of `--group-by` whose values the replacement lacks
 
@@ -68,7 +70,7 @@ def opened_for_writing(
             _refuse_foreign(output, is_grouped=is_grouped)
             rival = f"another ingest into {output}"
             with locked_scratch(folder / SCRATCH, folder / LOCK, rival) as scratch:
-                remove_old_scratch(folder)
+                delete_named(folder / OLD_SCRATCH, _OLD_SCRATCH_FILE)
                 finish_overwriting(folder)
                 with (
                     overwriting(folder, settings, scratch, kind, replacing_for)

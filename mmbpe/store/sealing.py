@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from mmbpe.kernels.word_counts import WordCounts
@@ -36,12 +36,6 @@ _TEXT_BYTES_PER_RANKED_WORD = 16 << 10
 _LEAST_RANKED, _MOST_RANKED = 500, 10_000
 
 
-@dataclass(frozen=True)
-class Sealed:
-    chunks: list[Chunk]
-    index: Json  # the size and checksum of the database
-
-
 def seal(
     folder: Path,
     generation: int,
@@ -50,12 +44,11 @@ def seal(
     word_bytes: int,
     pool: Pool,
     scratch: Path,
-    *,
-    show_progress: bool,
-) -> Sealed:
+    show_progress: bool = False,
+) -> Json:
     """Write the chunks of a generation and their index, which must stand for `word_bytes` of text.
 
-    No spill or older chunk is deleted, so a stopped seal can be run again.
+    Returns their record. No spill or older chunk is deleted, so a stopped seal can be run again.
     """
     folder, scratch = folder.absolute(), scratch.absolute()
     sizes = {spill: spill.end - spill.start for spill in spills}
@@ -85,7 +78,8 @@ def seal(
         sync_folder(folder / CHUNKS)
         move(database, folder / DATABASE)
         sync_folder(folder)
-    return Sealed([replace(draft, name=name) for name, (draft, _) in drafts.items()], record)
+    chunks = [asdict(draft) | {"name": name} for name, (draft, _) in drafts.items()]
+    return {"chunks": chunks, "index": record}
 
 
 def _bits_for(parts: float) -> int:

@@ -20,7 +20,7 @@ from mmbpe.jobs.work import Work
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.rules import SplitRules
-from mmbpe.pretokenize.splitter import Splitter, rules_memory
+from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import Sink
@@ -121,10 +121,6 @@ class CountWords(Work[Json]):
         _check_words(name, data, bounds)
         add_or_spill(table, spill, data, bounds, counts)
         return len(data) if counts is None else WordList(data, bounds, counts).text_bytes
-
-    @cached_property
-    def _rules_memory(self) -> int:
-        return rules_memory(self.splitter.rules)
 
     @cached_property
     def _token_splitter(self) -> Splitter:

@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from functools import cached_property
 from itertools import groupby, islice, starmap
 from pathlib import Path
@@ -37,7 +36,6 @@ from mmbpe.store.store_layout import (
     MOST_FILES_LISTED,
     MOST_TEXT_BYTES,
     NEW_GROUPS,
-    OLD_SCRATCH,
     SEALED,
     SPILLS,
     STORE,
@@ -57,7 +55,6 @@ _FOLDERS = "folders"  # the journal's note of each value's folder, written befor
 # A file is given its name before its record is written, so only the name can tell a stopped run's.
 _CHUNK = re.compile(r"\d+-\d{3}\.npy\.zst")
 _SPILL = re.compile(r"([0-9a-f]{16}|\d+)\.spill")
-_OLD_SCRATCH_FILE = re.compile(r"\.?[0-9a-f]{32}(\.[\w.]+)?|stream-\d+\.spool")
 
 
 class Input(NamedTuple):
@@ -151,7 +148,13 @@ class StoreWriter:
         """
         listing = self._listing()
         if not self._is_complete or listing != self._listed:  # an input may have moved
-            self._describe(shard_of, listing, unread)
+            for folder, sealed in self._sealed_stores():
+                remove_chunks(folder, keep=sealed["chunks"])
+            remove_spills(self.folder)
+            common = {"complete": True, "settings": self._settings, "shard_of": shard_of}
+            common["unread"] = unread.to_json()
+            self._write_manifests(common | {"generation": self.generation, "inputs": listing})
+            self._is_complete = True
         if inputs:
             self.journal.write_note(_LATEST_INPUTS, inputs)
 
@@ -160,15 +163,6 @@ class StoreWriter:
         return (
             self._is_complete and self.journal.note(_LATEST_INPUTS) == inputs and self._is_indexed()
         )
-
-    def _describe(self, shard_of: str | None, listing: Json, unread: Account) -> None:
-        for folder, sealed in self._sealed_stores():
-            remove_chunks(folder, keep=sealed["chunks"])
-        remove_spills(self.folder)
-        common = {"complete": True, "settings": self._settings, "shard_of": shard_of}
-        common["unread"] = unread.to_json()
-        self._write_manifests(common | {"generation": self.generation, "inputs": listing})
-        self._is_complete = True
 
     def _write_manifests(self, common: Json) -> None:
         STORE.write(self.folder / MANIFEST, common | self._sealed)
@@ -181,13 +175,10 @@ class StoreWriter:
         spills = [
             WordSpill(spill_path(self.folder, each), 0, each.size) for each in self.spills.values()
         ]
-        sums = (
-            self.generation + 1,
-            spills,
-            [chunk for _, chunk in self._chunks()],
-            self.word_bytes,
+        generation, older = self.generation + 1, [chunk for _, chunk in self._chunks()]
+        return seal(
+            self.folder, generation, spills, older, self.word_bytes, pool, scratch, show_progress
         )
-        return asdict(seal(self.folder, *sums, pool, scratch, show_progress=show_progress))
 
     def _chunks(self) -> Iterator[tuple[Path, Chunk]]:
         for folder, sealed in self._sealed_stores():
@@ -365,11 +356,8 @@ class GroupWriter(StoreWriter):
             return old
         make_folder(folder)
         write_unfinished(folder, self._settings, group=value)
-        generation = self.generation + 1
-        sealed = seal(
-            folder, generation, spills, older, word_bytes, pool, scratch, show_progress=False
-        )
-        return old | {"read": read.to_json(), **asdict(sealed)}
+        sealed = seal(folder, self.generation + 1, spills, older, word_bytes, pool, scratch)
+        return old | {"read": read.to_json(), **sealed}
 
     def _write_manifests(self, common: Json) -> None:
         for value, group in self.on_record().items():
@@ -428,10 +416,6 @@ def remove_chunks(folder: Path, keep: Iterable[Json] = ()) -> None:
 
 def remove_spills(folder: Path) -> None:
     delete_named(folder / SPILLS, _SPILL)
-
-
-def remove_old_scratch(folder: Path) -> None:
-    delete_named(folder / OLD_SCRATCH, _OLD_SCRATCH_FILE)
 
 
 def remove_store(folder: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mmbpe.runtime.files import atomic_write
 from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.profiling.memory import MemoryGauge
+from mmbpe.runtime.profiling import MemoryGauge
 
 MERGES_IN_A_BUCKET = 500
 

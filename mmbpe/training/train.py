@@ -21,9 +21,8 @@ from mmbpe.runtime.files import (
 )
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.runtime.pool.pool import Pool
-from mmbpe.runtime.pool.start import start_workers
-from mmbpe.runtime.profiling.memory import MemoryGauge
-from mmbpe.runtime.profiling.profiles import profiled
+from mmbpe.runtime.pool.processes import start_workers
+from mmbpe.runtime.profiling import MemoryGauge, profiled
 from mmbpe.runtime.progress import show_progress
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import counted

@@ -20,7 +20,7 @@ from support import real_texts
 import mmbpe
 from mmbpe import Loader
 from mmbpe.cache.read import tokens
-from mmbpe.loader.order import integer_weights, interleave, shares_of, shuffled
+from mmbpe.loader.schedule import integer_weights, interleave, shares_of, shuffled
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import mmbpe
 from mmbpe.runtime import budget
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import GIB, MIB, parse_size
 

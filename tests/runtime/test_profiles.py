@@ -8,7 +8,7 @@ import pytest
 from support import MMBPE, real_texts, run_cli
 
 import mmbpe
-from mmbpe.runtime.profiling.memory import History, Sample, tracing
+from mmbpe.runtime.profiling import History, Sample, tracing
 from mmbpe.runtime.sizes import MIB
 
 

@@ -17,7 +17,7 @@ from mmbpe.corpus.options import ReadKeywords, ReadOptions
 from mmbpe.errors import UsageError
 from mmbpe.keywords import keywords_checked
 from mmbpe.runtime.files import StrPath, explained_os_errors
-from mmbpe.runtime.profiling.profiles import profile_paths, profiled
+from mmbpe.runtime.profiling import profile_paths, profiled
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of

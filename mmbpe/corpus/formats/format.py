@@ -28,6 +28,10 @@ class Format(ABC):
         Yield what comes before a bad record first, so that none past a limit is reported.
         """
 
+    def read_blocks(self, context: ReadContext, blocks: Iterator[bytes]) -> Iterator[Batch]:
+        """For a format that is recognised in mid-read: as `read`, from the inflated blocks."""
+        raise NotImplementedError
+
     def split(self, context: ReadContext, cutter: CutFinder | None) -> Iterator[Span]:
         """Cut a large file into spans of about `PIECE_BYTES`. Its columns are chosen here, once."""
         yield context.span()

@@ -49,7 +49,15 @@ _SAMPLE_TEXT = "txt"
 
 class Tar(Format):
     def read(self, context: ReadContext) -> Iterator[Batch]:
-        return documents_in_tar(context, context.inflated_blocks())
+        return self.read_blocks(context, context.inflated_blocks())
+
+    def read_blocks(self, context: ReadContext, blocks: Iterator[bytes]) -> Iterator[Batch]:
+        members = _members(context, blocks)
+        if not context.parsing.layout:
+            members = _laid_out(context, members)
+        if context.parsing.layout == SAMPLES:
+            return record_batches(context, _samples(context, members), "sample")
+        return gathered(_files(context, _taken(context, members)))
 
     def split(self, context: ReadContext, cutter: CutFinder | None) -> Iterator[Span]:
         """One that is not compressed is divided between its members, or its samples."""
@@ -81,15 +89,6 @@ def holds_samples(tar: Source, options: ReadOptions) -> bool:
     except Error:  # whoever reads it says so, after the work before it
         return False
     return context.parsing.layout == SAMPLES
-
-
-def documents_in_tar(context: ReadContext, blocks: Iterator[bytes]) -> Iterator[Batch]:
-    members = _members(context, blocks)
-    if not context.parsing.layout:
-        members = _laid_out(context, members)
-    if context.parsing.layout == SAMPLES:
-        return record_batches(context, _samples(context, members), "sample")
-    return gathered(_files(context, _taken(context, members)))
 
 
 def _members(context: ReadContext, blocks: Iterator[bytes]) -> Iterator[TarMember]:

@@ -89,10 +89,8 @@ def _read_as(
             raise found.refusal(name) if found else Error(f"{name} is not text. {remedy}")
         pass_over_type(context.account, name, found)
     elif format == "tar":
-        from mmbpe.corpus.formats.tar import documents_in_tar
-
         context.parsing = context.parsing._replace(format=format, is_guess=False)
-        yield from documents_in_tar(context, blocks)
+        yield from format_named(format).read_blocks(context, blocks)
     elif context.source.is_stream:  # what has been read of it cannot be read again
         format = "jsonl" if format == "json" else format
         raise Error(f"{name} looks like {format}. Pass --format {format}, or else --format text.")

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from mmbpe.errors import Error
-from mmbpe.runtime import budget
+from mmbpe.runtime import budget, profiling
 from mmbpe.runtime.budget import Needs, Shares, Shortfall, raised_by
-from mmbpe.runtime.profiling import profiles
 from mmbpe.runtime.run_options import RunOptions
 
 Task = TypeVar("Task")
@@ -60,9 +59,9 @@ class Pool(ABC):
         self, job: Callable[[Task], Result], feed: "_Feed[Task]", ahead: bool = False
     ) -> Iterator[tuple[Task, Result]]:
         guarded = _Guarded(job, self.shares)
-        measured = profiles.measuring(guarded, on_cluster=self._options.ray is not None)
+        measured = profiling.measuring(guarded, on_cluster=self._options.ray is not None)
         for task, reported in self._run(measured, feed, ahead):
-            outcome = profiles.collected(reported)
+            outcome = profiling.collected(reported)
             if isinstance(outcome, Exception):
                 feed.failures.append(outcome)
                 feed.again.append(task)

@@ -1,4 +1,4 @@
-"""A pool of worker processes on this machine.
+"""Starts the pool for a job: by default, one of worker processes on this machine.
 
 Workers speak pickle over pipes. The command forks them where that is safe. Otherwise they are fresh
 interpreters that import nobody's `__main__`, so the library works from any script or notebook.
@@ -10,18 +10,17 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from mmbpe.errors import Error
-from mmbpe.runtime import progress
+from mmbpe.runtime import profiling, progress
 from mmbpe.runtime.budget import Needs, Shares, share_machine, why_fewer_workers
 from mmbpe.runtime.interrupts import next_from
 from mmbpe.runtime.pool.pool import Pool, Result, Task
 from mmbpe.runtime.pool.worker import Message, can_fork, new_worker, send_pickled
-from mmbpe.runtime.profiling import profiles
 from mmbpe.runtime.run_options import RunOptions
 
 Worker = TypeVar("Worker")
@@ -198,7 +197,7 @@ class ProcessPool(Pool):
             if request is None:  # it died while idle
                 raise outcome
             under_way -= 1 + (self._dispatcher.withdraw() if is_death else 0)
-            if not profiles.failed(outcome):
+            if not profiling.failed(outcome):
                 fill()  # before the driver turns to the result
             yield request.task, outcome
         self._send_job(None)  # frees what the job holds
@@ -213,3 +212,21 @@ class ProcessPool(Pool):
             self._finished.append(reply)
         else:
             progress.advance(reply.body)
+
+
+@contextmanager
+def start_workers(options: RunOptions, needs: Needs) -> Iterator[Pool]:
+    """A pool that fits the budget. No worker outlives the block."""
+    with ExitStack() as stack:
+        pool: Pool
+        if options.ray is None:
+            pool = ProcessPool(options, needs)
+        else:
+            from mmbpe.runtime.ray.session import connected
+
+            stack.enter_context(connected(options.ray))
+            from mmbpe.runtime.ray.cluster_pool import RayPool  # Ray is now known to be there
+
+            pool = RayPool(options, needs)
+        stack.callback(pool.stop)
+        yield pool

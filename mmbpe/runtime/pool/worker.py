@@ -84,14 +84,12 @@ def serve() -> None:
                 job = None  # the old one goes before the new one comes
                 job = pickle.loads(body)
             else:
-                send(replies, Message.OUTCOME, _outcome(job, body, replies))
+                with progress.gathering(partial(send, replies, Message.PROGRESS)):
+                    outcome = job(pickle.loads(body))
+                send(replies, Message.OUTCOME, outcome)
+                del outcome  # it must not be held during the next task
     except BrokenPipeError:
         os._exit(0)
-
-
-def _outcome(job: Any, task: bytes, replies: IO[bytes]) -> object:
-    with progress.gathering(partial(send, replies, Message.PROGRESS)):
-        return job(pickle.loads(task))
 
 
 def _receive(pipe: IO[bytes], requests: "queue.SimpleQueue[tuple[Message, bytes]]") -> None:

@@ -17,10 +17,9 @@ from ray.cloudpickle import CloudPickler
 from ray.exceptions import RayError, RayTaskError
 
 from mmbpe.errors import DataWarning, Error
-from mmbpe.runtime import progress
+from mmbpe.runtime import profiling, progress
 from mmbpe.runtime.budget import PROCESS_BYTES, Needs, Shares, budget_of, too_small
 from mmbpe.runtime.pool.pool import Pool, Result, Task
-from mmbpe.runtime.profiling import profiles
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.version import VERSION
@@ -150,7 +149,7 @@ class RayPool(Pool):
                     continue
                 else:
                     outcome = _lost_again(error)
-            if not profiles.failed(outcome):
+            if not profiling.failed(outcome):
                 fill()  # before the driver turns to the result
             yield attempt.task, outcome
 
@@ -264,7 +263,7 @@ def run_task(request: bytes, references: "list[ray.ObjectRef[Pickled]]") -> Repl
         _expiry = threading.Timer(_SECONDS_TO_KEEP_A_JOB, _kept.clear)
         _expiry.daemon = True
         _expiry.start()
-    if profiles.failed(outcome):
+    if profiling.failed(outcome):
         return Reply(outcome, 0, [path for path in paths + task.paths if not os.path.exists(path)])
     return Reply(outcome, done, [])
 

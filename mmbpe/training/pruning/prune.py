@@ -12,8 +12,8 @@ from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import StrPath, require_writable_folder, user_cache_folder, user_path
 from mmbpe.runtime.integrity import json_checksum
-from mmbpe.runtime.pool.start import start_workers
-from mmbpe.runtime.profiling.profiles import profiled
+from mmbpe.runtime.pool.processes import start_workers
+from mmbpe.runtime.profiling import profiled
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS

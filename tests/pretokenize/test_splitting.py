@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from patterns.regexes import (
+from pretokenize.regexes import (
     accepted_by_tokenizers,
     our_words,
     random_regex,

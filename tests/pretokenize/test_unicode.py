@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from patterns.regexes import our_words, their_words
+from pretokenize.regexes import our_words, their_words
 
 from mmbpe.pretokenize import unicode
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import tokenizers
-from patterns.regexes import our_words, their_words
+from pretokenize.regexes import our_words, their_words
 
 import mmbpe
 from mmbpe.pretokenize.regex import backtracking

@@ -9,7 +9,7 @@ from support import wait_until
 import mmbpe
 from mmbpe.jobs.journal import Journal
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 

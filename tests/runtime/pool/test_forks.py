@@ -16,7 +16,7 @@ import psutil
 from mmbpe.runtime import interpreter
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.run_options import RunOptions
-from mmbpe.runtime.pool.start import start_workers
+from mmbpe.runtime.pool.processes import start_workers
 
 def two_workers():
     return start_workers(RunOptions(workers=2), Needs(driver=1, tables=1))

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from patterns.regexes import our_words, random_regex, random_texts, their_words, tiktoken_matches
+from pretokenize.regexes import our_words, random_regex, random_texts, their_words, tiktoken_matches
 from support import odd_texts
 
 from mmbpe.errors import Error, UsageError

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from patterns.regexes import LETTERS, accepted_by_tokenizers, random_regex
+from pretokenize.regexes import LETTERS, accepted_by_tokenizers, random_regex
 from support import ODD_PIECES, odd_text, real_texts
 
 from mmbpe.pretokenize.cuts import Cutter

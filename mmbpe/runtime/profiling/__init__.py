@@ -1,1 +1,0 @@
-"""`--cpu-profile`, `--memory-profile` and the memory gauge."""
