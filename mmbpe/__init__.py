@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mmbpe.tokenizer.id_map import id_map
     from mmbpe.tokenizer.tokenizer import TokenBatch, Tokenizer
     from mmbpe.training.bpe.trainer import Trainer
-    from mmbpe.training.pruning.prune import prune
+    from mmbpe.training.prune import prune
     from mmbpe.training.train import train
 
 __version__ = VERSION
@@ -53,7 +53,7 @@ _HOMES = {
     "encode": "cache.build.encode",
     "id_map": "tokenizer.id_map",
     "ingest": "store.ingest",
-    "prune": "training.pruning.prune",
+    "prune": "training.prune",
     "train": "training.train",
 }
 

@@ -14,9 +14,9 @@ from bench.lab import Lab
 from bench.measure import Failure
 from bench.results import Outcome, Row
 from mmbpe.store.contents import Contents
-from mmbpe.tokenizer.extension import base_for_extension
 from mmbpe.tokenizer.tokenizer import model_of
-from mmbpe.training.bpe.merging import Speller
+from mmbpe.training.bpe.word_files import Speller
+from mmbpe.training.start import base_for_extension
 
 _MEBIBYTES = 512
 _MERGES = VOCAB_SIZE - 257

@@ -55,7 +55,7 @@ def command(
     from mmbpe.corpus.options import ReadOptions
     from mmbpe.evaluation.evaluate import candidates_of, evaluate
     from mmbpe.evaluation.page import PAGE_BEGINNING, page
-    from mmbpe.evaluation.score_tables import ScoreTables
+    from mmbpe.evaluation.scores import ScoreTables
     from mmbpe.runtime.run_options import RunOptions
 
     storage_options = reading.pop("storage_options")

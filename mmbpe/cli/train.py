@@ -152,6 +152,6 @@ def prune_command(tokenizer: str, stores: tuple[str, ...], output: str, **keywor
     Every byte stays, as do the special tokens and whatever a kept token is built from. Make the
     stores with `mmbpe ingest --template TOKENIZER`.
     """
-    from mmbpe.training.pruning.prune import prune
+    from mmbpe.training.prune import prune
 
     prune(tokenizer, list(stores), output, **keywords)

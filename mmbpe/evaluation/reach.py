@@ -32,30 +32,30 @@ def unreachable_ids(tokenizer: Tokenizer) -> list[int]:
         id_: decoder_of(tokenizer).token(id_) for id_ in model.ids.values() if id_ not in others
     }
     spellings = model.spellings()
-    doubtful: dict[int, tuple[bytes, bytes]] = {}  # how its whole characters are typed, and spelled
+    unproven: dict[int, tuple[bytes, bytes]] = {}  # how its whole characters are typed, and spelled
     unreachable = []
     for id_, is_own_encoding in _own_encodings(model, [*texts], spellings, texts):
         inner = _whole_characters(texts[id_])
         if inner is None or not is_own_encoding:
             unreachable.append(id_)
         elif inner and spellings[id_]:
-            doubtful[id_] = inner, _whole_characters(spellings[id_]) or b""
+            unproven[id_] = inner, _whole_characters(spellings[id_]) or b""
     splitter = Splitter(model.rules)
     for before, after in product(_NEIGHBOURS, repeat=2):
-        ids = [*doubtful]
+        ids = [*unproven]
         for first in range(0, len(ids), _TOKENS_AT_A_TIME):
             part = ids[first : first + _TOKENS_AT_A_TIME]
-            batch = batch_of([before + doubtful[id_][0] + after for id_ in part])
+            batch = batch_of([before + unproven[id_][0] + after for id_ in part])
             words = splitter.split(batch.data, batch.offsets, False)
             bounds = words.bounds.tolist()
             ends = [0, *words.run_ends[words.document_ends - 1].tolist()]
             for id_, start, end in zip(part, ends, ends[1:], strict=False):
                 if any(
-                    doubtful[id_][1] in words.data[bounds[k] : bounds[k + 1]]
+                    unproven[id_][1] in words.data[bounds[k] : bounds[k + 1]]
                     for k in range(start, end)
                 ):
-                    del doubtful[id_]
-    return sorted([*unreachable, *doubtful])
+                    del unproven[id_]
+    return sorted([*unreachable, *unproven])
 
 
 def _own_encodings(

@@ -1,1 +1,1 @@
-"""`mmbpe.train`: what every learner shares, and a package for each algorithm."""
+"""`mmbpe.train` and `mmbpe.prune`: making a vocabulary from the words of stores."""

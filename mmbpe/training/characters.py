@@ -6,8 +6,8 @@ from mmbpe.kernels.alphabet import count_characters
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.words import WordList
-from mmbpe.training.bpe.scripts import mask_of
-from mmbpe.training.weighted_chunks import WeightedChunk, shared_out
+from mmbpe.training.bpe.limits import mask_of
+from mmbpe.training.mix import WeightedChunk, shared_out
 
 _CODE_POINTS = 0x110000
 

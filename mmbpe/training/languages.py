@@ -20,8 +20,7 @@ from mmbpe.store.contents import Contents, is_store
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.training.characters import characters_in
-from mmbpe.training.mix import Mix, Part
-from mmbpe.training.weighted_chunks import WeightedChunk, chunks_of
+from mmbpe.training.mix import Mix, Part, WeightedChunk, chunks_of
 
 MOST_LANGUAGES = 1 << 14  # with their parallel texts, they are numbered in 15 bits
 NO_DEV = "none"

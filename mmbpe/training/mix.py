@@ -1,25 +1,34 @@
-"""The stores that a tokenizer is trained on, with their weights."""
+"""The stores that a tokenizer is trained on, and their chunks, with their weights."""
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from decimal import Context
 from fractions import Fraction
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, reduce
+from itertools import chain, islice, pairwise
 from operator import mul
-from typing import Any, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from mmbpe.corpus.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.wording import contrasted
+from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json, json_checksum
+from mmbpe.runtime.pool.pool import Pool
+from mmbpe.store.chunks import Chunk
 from mmbpe.store.contents import Contents
 from mmbpe.store.store import Store
-from mmbpe.store.store_layout import MOST_FILES_LISTED, MOST_TEXT_BYTES
+from mmbpe.store.store_layout import CHUNKS, MOST_FILES_LISTED, MOST_TEXT_BYTES
+from mmbpe.store.words import WordList
 from mmbpe.tokenizer.conventions import Conventions
-from mmbpe.training.weighted_chunks import WeightedChunk, chunks_of
+
+Item = TypeVar("Item")
 
 _One: TypeAlias = StrPath | tuple[StrPath, float]
 Stores: TypeAlias = _One | Iterable[_One] | Mapping[Any, float]
@@ -27,6 +36,55 @@ Stores: TypeAlias = _One | Iterable[_One] | Mapping[Any, float]
 _FLOAT_ERROR = Fraction(1, 10**14)
 _MOST_DIGITS, _LEAST_DIGITS = 12, 4  # of a weight that has to be rounded
 _BALANCE_STEPS = 1000  # a balancing weight is 1 or more, so this rounds it by 0.05% at most
+
+
+@dataclass(frozen=True)
+class WeightedChunk:
+    """A chunk, with the factor for its counts and what pruning leaves of it."""
+
+    folder: Path
+    chunk: Chunk
+    factor: int = 1
+    above: int = 0  # keeps the words that count more than this,
+    ties: int = 0  # and the first this many of those that count just as much
+    text: int = 0  # parity-aware BPE counts each language, and each parallel text, by itself
+    pages: range | None = None  # if only some are meant
+
+    def read(self) -> Iterator[WordList]:
+        pages = self.pages or range(self.chunk.pages)
+        return islice(self._all_pages(), pages.start, pages.stop)
+
+    def divided(self, parts: int) -> list["WeightedChunk"]:
+        """Into stretches of whole pages, as many as `parts` if it has enough."""
+        if (parts := min(parts, self.chunk.pages)) <= 1:
+            return [self]
+        bounds = [self.chunk.pages * part // parts for part in range(parts + 1)]
+        return [replace(self, pages=range(*ends)) for ends in pairwise(bounds)]
+
+    def _all_pages(self) -> Iterator[WordList]:
+        ties = self.ties
+        for page in self.chunk.read(self.folder):
+            page = page._replace(counts=page.counts * self.factor)
+            if self.above:
+                keep = page.counts > self.above
+                tied = np.flatnonzero(page.counts == self.above)[:ties]
+                keep[tied] = True
+                ties -= len(tied)
+                page = page.where(keep)
+            yield page
+
+
+def chunks_of(store: Contents, factor: int) -> list[WeightedChunk]:
+    chunks = (chunk for chunk in store.chunks if chunk.distinct_words)
+    return [WeightedChunk(store.folder / CHUNKS, chunk, factor) for chunk in chunks]
+
+
+def shared_out(
+    items: Iterable[Item], workers: int, source_of: Callable[[Item], WeightedChunk]
+) -> list[list[Item]]:
+    """At most one list of items for each worker, with sources of about equal size."""
+    by_size = sorted(items, key=lambda item: source_of(item).chunk.symbols)
+    return [by_size[worker::workers] for worker in range(min(workers, len(by_size)))]
 
 
 class Part(NamedTuple):
@@ -95,6 +153,10 @@ class Mix:
         cutoffs = [(part.store.read.cutoff, part.weight) for part in self.parts]
         return max((cutoff * weight for cutoff, weight in cutoffs if cutoff), default=None)
 
+    @property
+    def symbols(self) -> int:
+        return sum(source.chunk.symbols for source in self.sources)
+
     def sources_of(self, part: Part) -> list[WeightedChunk]:
         return chunks_of(part.store, int(part.weight * self.scale))
 
@@ -115,6 +177,14 @@ class Mix:
             }
             for part in self.parts
         ]
+
+
+def summed_in_shares(
+    count: Callable[[list[WeightedChunk]], Int64s], sources: list[WeightedChunk], pool: Pool
+) -> Int64s:
+    """The sum of what each worker counts in its share of the sources."""
+    shares = shared_out(sources, pool.shares.workers, lambda source: source)
+    return reduce(np.add, (counts for _, counts in pool.map(count, shares)))
 
 
 def _balanced(parts: list[Part], alpha: float) -> list[Part]:
@@ -149,7 +219,7 @@ def _check_rules(parts: list[Part]) -> None:
 
 def _within_64_bits(parts: list[Part]) -> list[Part]:
     """The parts, with their weights rounded if the counts would overflow at the exact ones."""
-    sizes = [sum(chunk.word_bytes for chunk in part.store.chunks) for part in parts]
+    sizes = [part.text_bytes for part in parts]
     exact = [part.weight for part in parts]
     rounded = (
         [Fraction(Context(digits).divide(each.numerator, each.denominator)) for each in exact]

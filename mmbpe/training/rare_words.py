@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +16,7 @@ from mmbpe.runtime.files import attempt_path
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.chunks import write_chunk
 from mmbpe.store.words import ALL_HASHES, HashRange, WordList, summed
-from mmbpe.training.mix import Mix
-from mmbpe.training.weighted_chunks import WeightedChunk
+from mmbpe.training.mix import Mix, WeightedChunk
 
 
 class KeptWords(NamedTuple):
@@ -25,7 +25,9 @@ class KeptWords(NamedTuple):
     dropped_share: float  # of the text's bytes
 
 
-def prune(mix: Mix, min_count: int, max_words: int | None, pool: Pool, scratch: Path) -> KeptWords:
+def drop_rare_words(
+    mix: Mix, min_count: int, max_words: int | None, pool: Pool, scratch: Path
+) -> KeptWords:
     """Among words that tie for the last places, those first in the store's order stay."""
     sources = mix.sources
     if len(mix.parts) > 1:
@@ -43,7 +45,7 @@ def prune(mix: Mix, min_count: int, max_words: int | None, pool: Pool, scratch: 
             break
         room -= words_by_count[count]
 
-    tied = dict(pool.map(_WordsCounting(above), sources)) if ties else {}
+    tied = dict(pool.map(partial(_words_counting, above), sources)) if ties else {}
     pruned = []
     for source in sources:
         pruned.append(replace(source, above=above, ties=min(ties, tied.get(source, 0))))
@@ -71,12 +73,8 @@ class _SumRange:
                 yield from (wanted.select(page, source.chunk.hash_range) for page in source.read())
 
 
-@dataclass(frozen=True)
-class _WordsCounting:
-    count: int
-
-    def __call__(self, source: WeightedChunk) -> int:
-        return _histogram(source)[self.count]
+def _words_counting(count: int, source: WeightedChunk) -> int:
+    return _histogram(source)[count]
 
 
 def _histogram(source: WeightedChunk) -> Counter[int]:

@@ -13,17 +13,20 @@ from mmbpe.tokenizer.chat_templates import read_chat_template
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import TokenizerSource
-from mmbpe.training.bpe.limits import Limits, make_plain
-from mmbpe.training.bpe.scripts import script_names
+from mmbpe.training.bpe.limits import Limits, make_plain, script_names
 from mmbpe.training.languages import NO_DEV, Parity
 from mmbpe.training.mix import Mix
-from mmbpe.training.unigram.seed import seed_limits, seed_size
 
 Algorithm: TypeAlias = Literal["bpe", "unigram"]
 
 _FOR_EXTEND = ("keep_merges", "add_tokens", "script", "change_splitting")
 _FOR_PARITY = ("parity_dev", "global_merges")
 _FOR_BPE = ("extend", *_FOR_EXTEND, "parity", *_FOR_PARITY)
+
+# Unigram's seed is a larger BPE vocabulary.
+_SEED_FACTOR = 3  # a larger seed takes longer, and gave more held-out tokens
+MOST_PIECE_CHARACTERS = 16  # unless --max-token-bytes is given
+_MOST_PIECE_BYTES = 1024  # whatever is given, so that a piece fits in the lattice's window
 
 
 class TrainKeywords(TypedDict, total=False):
@@ -172,11 +175,18 @@ class Settings:
 
     @property
     def bpe_limits(self) -> Limits:
-        return seed_limits(self.limits) if self.algorithm == "unigram" else self.limits
+        if self.algorithm == "bpe":
+            return self.limits
+        most_bytes = self.limits.max_token_bytes or 4 * MOST_PIECE_CHARACTERS
+        return replace(self.limits, max_token_bytes=min(most_bytes, _MOST_PIECE_BYTES))
 
     @property
     def prunes(self) -> bool:
         return self.min_word_count is not None or self.max_words is not None
+
+
+def seed_size(vocab_size: int) -> int:
+    return min(_SEED_FACTOR * vocab_size, MOST_IDS)
 
 
 def check_combination(options: Mapping[str, Any]) -> None:

@@ -16,7 +16,6 @@ from mmbpe.runtime.files import (
     delete,
     require_writable_file,
     require_writable_folder,
-    user_cache_folder,
     user_path,
 )
 from mmbpe.runtime.integrity import json_checksum
@@ -32,17 +31,16 @@ from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer, model_of
 from mmbpe.training import workspace
 from mmbpe.training.bpe.checkpoint import Learned
-from mmbpe.training.bpe.rounds import Rounds
-from mmbpe.training.bpe.token_room import TokenRoom
+from mmbpe.training.bpe.rounds import Rounds, TokenMemory
 from mmbpe.training.characters import frequent_characters
 from mmbpe.training.languages import Languages, Parity, dev_paths
 from mmbpe.training.mix import Mix, Stores
 from mmbpe.training.outcome import Outcome
-from mmbpe.training.rare_words import prune
+from mmbpe.training.rare_words import drop_rare_words
 from mmbpe.training.report import Report
 from mmbpe.training.settings import Settings, TrainKeywords, asked_sizes, check_combination
 from mmbpe.training.start import require_same_splitting, starting_model
-from mmbpe.training.unigram.outcome import narrowed
+from mmbpe.training.unigram import narrowed
 
 log = logging.getLogger(__name__)
 
@@ -130,14 +128,12 @@ def train(
     report_path = None if report is None else user_path(report)
     if report_path is not None:
         require_writable_file(report_path)
-    if work_dir is None:
-        work_dir = folder.parent if folder else user_cache_folder()
 
     with MemoryGauge() if report else nullcontext() as gauge:
         training = _Training(
             settings, mix, base, add_tokens, hot_pairs, run, Report(gauge, mix.scale), dev
         )
-        tokenizers = training.run(user_path(work_dir), folder, report_path, overwrite)
+        tokenizers = training.run(work_dir, folder, report_path, overwrite)
     return tokenizers if isinstance(vocab_size, Iterable) else tokenizers[0]
 
 
@@ -154,12 +150,12 @@ class _Training:
     languages: Languages | None = None
 
     def run(
-        self, work_dir: Path, output: Path | None, report: Path | None, overwrite: bool
+        self, work_dir: StrPath | None, output: Path | None, report: Path | None, overwrite: bool
     ) -> list[Tokenizer]:
         sizes = self.settings.vocab_sizes
         first_size = self.base.vocab_size if self.base else 0
         disk_bytes = workspace.disk_needs(self.mix, first_size, prunes=self.settings.prunes)
-        with workspace.entered(work_dir, self._name(output), disk_bytes) as place:
+        with workspace.entered(work_dir, output, self._name(output), disk_bytes) as place:
             if parity := self.settings.parity:
                 self.languages = Languages.of(
                     self.mix, parity, self.dev, place.scratch, self.options
@@ -193,7 +189,7 @@ class _Training:
             pruned = None
             if settings.prunes:
                 least = settings.min_word_count or 1
-                pruned = prune(mix, least, settings.max_words, pool, place.scratch)
+                pruned = drop_rare_words(mix, least, settings.max_words, pool, place.scratch)
             sources = pruned.sources if pruned else mix.sources
             characters = []
             if (self.base.unit if self.base else settings.unit) == "unicode":
@@ -216,7 +212,7 @@ class _Training:
                 vocab_size=vocab_size,
                 least_count=max(settings.min_frequency * mix.scale, 1),
                 most_hot_pairs=self.hot_pairs,
-                room=TokenRoom(
+                room=TokenMemory(
                     pool.shares.driver - standing, vocab_size, len(settings.vocab_sizes)
                 ),
                 pool=pool,

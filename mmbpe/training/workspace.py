@@ -8,14 +8,21 @@ from typing import NamedTuple
 
 from mmbpe.errors import Error
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.files import delete, explained_os_errors, locked_scratch, require_writable_folder
+from mmbpe.runtime.files import (
+    StrPath,
+    delete,
+    explained_os_errors,
+    locked_scratch,
+    require_writable_folder,
+    user_cache_folder,
+    user_path,
+)
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
 from mmbpe.tokenizer.encoder import encoder_memory
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.pages import symbol_dtype
-from mmbpe.training.mix import Mix
-from mmbpe.training.weighted_chunks import WeightedChunk
+from mmbpe.training.mix import Mix, WeightedChunk
 
 # For each token:
 _ROUNDS_BYTES = 340  # its spelling, merge and place in the learner, and its part of a checkpoint
@@ -55,7 +62,7 @@ def memory_needs(
 
 
 def useful_workers(mix: Mix) -> int:
-    return _symbols(mix) // _SYMBOLS_WORTH_A_WORKER + 1
+    return mix.symbols // _SYMBOLS_WORTH_A_WORKER + 1
 
 
 def standing_memory(mix: Mix, vocab_sizes: Sequence[int], base: Model | None) -> int:
@@ -76,12 +83,17 @@ def disk_needs(mix: Mix, first_vocab_size: int, *, prunes: bool) -> int:
     words = sum(source.chunk.distinct_words for source in mix.sources)
     per_symbol = symbol_dtype(first_vocab_size).itemsize + _SPILL_BYTES_PER_SYMBOL
     summed_copy = sum(source.chunk.size for source in mix.sources) * (prunes and len(mix.parts) > 1)
-    return per_symbol * _symbols(mix) + 8 * words + summed_copy
+    return per_symbol * mix.symbols + 8 * words + summed_copy
 
 
 @contextmanager
-def entered(work_dir: Path, run_name: str, disk_bytes: int) -> Iterator[Workspace]:
-    """A run's own folder in `work_dir`. Its checkpoint and words stay if the run fails."""
+def entered(
+    given: StrPath | None, output: Path | None, run_name: str, disk_bytes: int
+) -> Iterator[Workspace]:
+    """A run's own folder, in the `given` one. Its checkpoint and words stay if the run fails."""
+    if given is None:
+        given = output.parent if output else user_cache_folder()
+    work_dir = user_path(given)
     folder = work_dir.absolute() / f".mmbpe-train-{run_name}"
     checkpoint, lock = folder / "checkpoint.json", folder.with_suffix(".lock")
     try:
@@ -110,7 +122,3 @@ def _require_room(work_dir: Path, disk_bytes: int) -> None:
             f"{work_dir} has {format_size(free)} of free space, and training needs about "
             f"{format_size(disk_bytes)}. Free some, or choose another --work-dir."
         )
-
-
-def _symbols(mix: Mix) -> int:
-    return sum(source.chunk.symbols for source in mix.sources)

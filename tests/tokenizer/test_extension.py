@@ -6,8 +6,8 @@ import tokenizers
 
 from mmbpe import DataWarning, Tokenizer, UsageError
 from mmbpe.pretokenize.rules import SplitRules
-from mmbpe.tokenizer.extension import base_for_extension
 from mmbpe.tokenizer.token_names import BYTE_NAMES
+from mmbpe.training.start import base_for_extension
 
 RULES = SplitRules.from_pattern("cl100k", ["<|endoftext|>", "<new>"])
 

@@ -15,7 +15,7 @@ from mmbpe.corpus.formats import format
 from mmbpe.corpus.sources import decoding
 from mmbpe.store import chunks
 from mmbpe.training import workspace
-from mmbpe.training.bpe import cutting, fragment_table, pair_counting, ranking, rounds, summing
+from mmbpe.training.bpe import fragments, pair_counting, rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore:The pairs ran out")
 
@@ -83,7 +83,7 @@ def test_more_workers_than_chunks_sift_pairs_and_sum_fragments(tmp_path, monkeyp
 def test_cramped_tables_and_wide_ids_change_nothing(tmp_path, monkeypatch):
     """Every table overflows, and the ids outgrow the 16 bits of the scratch files."""
     texts = [rare_words(40_000).decode()]
-    cramped = {pair_counting: 1 << 19, ranking: 1 << 20, cutting: 1 << 21, summing: 1 << 21}
+    cramped = {pair_counting: 1 << 19, fragments: 1 << 21}
     for module, memory in cramped.items():
         monkeypatch.setattr(module, "table_memory", lambda memory=memory: memory)
     monkeypatch.setattr(rounds, "release_freed_memory", lambda: False)  # so that none is lent
@@ -100,7 +100,7 @@ def test_cold_pairs_that_pass_for_hot_change_nothing(tmp_path, monkeypatch, limi
     store = mmbpe.ingest(texts=real_texts(30), output=tmp_path / "store", pattern="gpt2")
     output, report = tmp_path / "tokenizer", tmp_path / "report.json"
     usual = fragment_symbols()
-    monkeypatch.setattr(fragment_table, "_MOST_FILTER_BITS", 3)
+    monkeypatch.setattr(fragments, "_MOST_FILTER_BITS", 3)
     assert fragment_symbols() > usual
     theirs = {"max_token_length": 5} if limits else {}
     assert_same_model(output, hugging_face_model(real_texts(30), 1500, **theirs))

@@ -11,7 +11,7 @@ from support import odd_texts, real_texts, run_cli
 
 import mmbpe
 from mmbpe.tokenizer.segmenters import Bpe
-from mmbpe.training.pruning.usage import Usage
+from mmbpe.training.prune import Usage
 
 WIDE = [*real_texts(5), *odd_texts(0, 300)]
 NARROW = [real_texts(1)[0], "é 中文 " * 40]

@@ -8,7 +8,7 @@ import mmbpe
 from mmbpe.training.bpe import checkpoint, rounds
 from mmbpe.training.bpe.checkpoint import CHECKPOINT, Learned
 from mmbpe.training.bpe.rounds import Rounds
-from mmbpe.training.weighted_chunks import WeightedChunk
+from mmbpe.training.mix import WeightedChunk
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from support import run_cli
 
 import mmbpe
 from mmbpe.training.bpe import rounds
-from mmbpe.training.bpe.scripts import pieces_of
+from mmbpe.training.bpe.limits import pieces_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
 

@@ -19,7 +19,7 @@ from mmbpe.kernels.lattice import ONE_USE, WINDOW, Lattice
 from mmbpe.kernels.piece_trie import build_trie
 from mmbpe.runtime.arrays import view
 from mmbpe.tokenizer.exporting import export_tokenizer
-from mmbpe.training.unigram.narrowing import Narrowing
+from mmbpe.training.unigram import Narrowing
 
 TEXTS = [*odd_texts(0, 200), *real_texts(9)[7:], " a  b ", "<0x41> <unk>", "=" * 501]
 

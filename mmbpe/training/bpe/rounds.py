@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmbpe.errors import Error
 from mmbpe.kernels.learner import BYTES_PER_RECORD, BYTES_PER_SYMBOL
 from mmbpe.kernels.pair_heap import LAST_KEY
 from mmbpe.kernels.vocabulary import Vocabulary
@@ -15,23 +16,27 @@ from mmbpe.runtime.files import delete
 from mmbpe.runtime.interpreter import release_freed_memory
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.pool.processes import ProcessPool
+from mmbpe.runtime.sizes import MIB, counted, format_size
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.checkpoint import Learned
-from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair, Stepper
-from mmbpe.training.bpe.cutting import CutWords
-from mmbpe.training.bpe.fragment_table import Cutting
-from mmbpe.training.bpe.merging import Merging
-from mmbpe.training.bpe.pair_counting import CountPairs, PairSpill, weight_to_hold
-from mmbpe.training.bpe.parity import WorstLanguage
-from mmbpe.training.bpe.ranking import Pairs, rank_pairs
-from mmbpe.training.bpe.scripts import first_bytes_of, tokens_with
-from mmbpe.training.bpe.summing import Summed, combine, summed_in_workers
-from mmbpe.training.bpe.token_room import TokenRoom
-from mmbpe.training.bpe.word_files import portions_of
+from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair, Stepper, WorstLanguage
+from mmbpe.training.bpe.fragments import Cutting, CutWords, Summed, combine, summed_in_workers
+from mmbpe.training.bpe.limits import first_bytes_of, tokens_with
+from mmbpe.training.bpe.pair_counting import (
+    CountPairs,
+    Pairs,
+    PairSpill,
+    rank_pairs,
+    weight_to_hold,
+)
+from mmbpe.training.bpe.word_files import Merging, portions_of
 from mmbpe.training.languages import Languages
+from mmbpe.training.mix import WeightedChunk
 from mmbpe.training.report import MERGES_IN_A_BUCKET, Report
-from mmbpe.training.weighted_chunks import WeightedChunk
 from mmbpe.training.workspace import Workspace, vocabulary_copy_memory
+
+_ORDINARY_TOKEN_BYTES = 16  # on average; the memory set aside for each token covers that
+_GROWTH_IN_A_ROUND = 2 * MIB
 
 _MEMORY_TO_RECORDS = 3  # at the least
 _RECORDS_PER_HOT_PAIR, _LEAST_RECORDS = 3, 4096
@@ -40,7 +45,42 @@ _FIRST_HOT_PAIRS = 128
 _LEAST_SYMBOLS_WORTH_A_ROUND = 2 << 20
 _LEAST_SYMBOLS_WORTH_A_SIEVE = 8 << 20
 # When the words are so much larger than the tables, a round tries more hot pairs than can fit.
-_PASS_TO_TABLES_FOR_BOLDNESS, _BOLD_GROWTH = 16, 7
+_COSTLY_PASS_RATIO, _COSTLY_PASS_GROWTH = 16, 7
+
+
+class TokenMemory:
+    """The tokens' text is not known beforehand. Long ones take a part of the rounds' `memory`."""
+
+    def __init__(self, memory: int, vocab_size: int, tokenizers: int) -> None:
+        self._memory, self._vocab_size = memory, vocab_size
+        self._ordinary = _ORDINARY_TOKEN_BYTES * vocab_size
+        # In each tokenizer, a name takes up to two bytes for a byte of the token.
+        self._most = self._ordinary + memory // (1 + 2 * tokenizers)
+        self._tokens = self._round_ends_at = 0
+        self.size = 0  # of all learned tokens
+
+    def begin_round(self) -> int:
+        """The memory that the tokens leave to this round."""
+        covered = max(self.size, self._ordinary)
+        self._round_ends_at = covered + _GROWTH_IN_A_ROUND + self._memory // 16
+        return self._memory - (covered - self._ordinary)
+
+    @property
+    def left_in_round(self) -> int:
+        """Bytes of tokens. The token that takes more is the round's last."""
+        return min(self._round_ends_at, self._most) - self.size
+
+    def add(self, tokens: list[bytes]) -> None:
+        self.size += sum(map(len, tokens))
+        self._tokens += len(tokens)
+        if self.size > self._most:
+            # No budget is named, since the tokens to come may be longer still.
+            raise Error(
+                f"The memory budget is too small for tokens this long: after "
+                f"{counted(self._tokens, 'merge')} they hold {format_size(self.size)}, and the "
+                f"last one {format_size(len(tokens[-1]))}. They fit with --max-token-bytes "
+                f"{self._most // self._vocab_size}; or give more --memory, and training goes on."
+            )
 
 
 @dataclass
@@ -52,7 +92,7 @@ class Rounds:
     vocab_size: int
     least_count: int
     most_hot_pairs: int | None
-    room: TokenRoom
+    room: TokenMemory
     pool: Pool
     place: Workspace
     report: Report
@@ -190,15 +230,15 @@ class Rounds:
 
     def _plan(self, symbols: int) -> tuple[int, int]:
         """How many symbols of fragments to gather, and how many hot pairs to begin with."""
-        self._meant_to_finish = self._is_bold = False
+        self._meant_to_finish = self._pass_is_costly = False
         if self.most_hot_pairs is not None:
             return self._most_symbols(), min(self.most_hot_pairs, self._most_records // 2)
         # Merging is serial and slows outside the processor's cache, so more rounds can be quicker.
         share = symbols // max(8, 2 * self.pool.shares.workers)
         worth = max(share, _LEAST_SYMBOLS_WORTH_A_ROUND)
         capacity = min(self._most_symbols(), worth)
-        self._is_bold = symbols > _PASS_TO_TABLES_FOR_BOLDNESS * capacity * len(self._portions)
-        if self._is_bold and not self.learned:
+        self._pass_is_costly = symbols > _COSTLY_PASS_RATIO * capacity * len(self._portions)
+        if self._pass_is_costly and not self.learned:
             self._hot_guess = 2 * _FIRST_HOT_PAIRS
         hot = capacity
         if symbols > capacity:
@@ -209,10 +249,9 @@ class Rounds:
             self._meant_to_finish = to_finish <= self._hot_guess * 3 // 2
             hot = to_finish if self._meant_to_finish else self._hot_guess
         hot = min(hot, self._most_records // 2)
-        if self._is_bold and not self._chooser.needs_exact_counts:  # few records, many symbols
-            self._most_records = min(
-                self._most_records, _RECORDS_PER_HOT_PAIR * hot + _LEAST_RECORDS
-            )
+        if self._pass_is_costly and not self._chooser.needs_exact_counts:
+            few = _RECORDS_PER_HOT_PAIR * hot + _LEAST_RECORDS  # to make room for many symbols
+            self._most_records = min(self._most_records, few)
         return min(self._most_symbols(), worth), hot
 
     def _most_symbols(self) -> int:
@@ -220,8 +259,8 @@ class Rounds:
 
     def _guess_again(self, tried: int, hot: int, filled: float, overlap: float) -> None:
         growth = 2 if hot < tried else min(2 / max(filled, 0.01) ** 0.5, 8)
-        if self._is_bold:
-            growth = _BOLD_GROWTH
+        if self._pass_is_costly:
+            growth = _COSTLY_PASS_GROWTH
         self._hot_guess = self.learned.hot_guess = max(int(hot * growth * overlap), 2)
 
     def _collect(self, cutting: Cutting, hot: int) -> Summed:

@@ -20,7 +20,7 @@ from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import Tokenizer
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.limits import Limits
-from mmbpe.training.bpe.merging import Speller
+from mmbpe.training.bpe.word_files import Speller
 from mmbpe.training.characters import character_counts, most_frequent
 from mmbpe.training.settings import require_unit
 

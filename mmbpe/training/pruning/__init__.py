@@ -1,1 +1,0 @@
-"""Shrinks a finished vocabulary to what some stores use."""

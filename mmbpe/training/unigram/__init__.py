@@ -1,1 +1,0 @@
-"""Unigram: takes its candidates from BPE, and narrows them down by expectation-maximization."""
