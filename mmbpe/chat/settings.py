@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mmbpe.errors import UsageError
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json, json_checksum
-from mmbpe.tokenizer.chat_templates import read_chat_template
+from mmbpe.tokenizer.conventions import read_chat_template
 from mmbpe.tokenizer.model import Model
 
 TRAIN_ON = ("assistant", "last", "all")

@@ -58,13 +58,9 @@ class Measures(NamedTuple):
     uses: list[TokenUse]  # by tokenizer
 
 
-def standing_memory(tokenizers: list[Tokenizer]) -> int:
+def _standing_memory(tokenizers: list[Tokenizer]) -> int:
     """Of the encoders and decoders, without their caches of words."""
     return 2 * sum(encoder_memory(model_of(tokenizer)) for tokenizer in tokenizers)
-
-
-def least_table_memory(tokenizers: list[Tokenizer]) -> int:
-    return standing_memory(tokenizers) + _BATCH_MEMORY + _LEAST_WORD_CACHE * len(tokenizers)
 
 
 @dataclass
@@ -75,7 +71,7 @@ class Measure:
     _meters: list["_TokenMeter"] = field(default_factory=list)
 
     def __call__(self, task: EvalTask) -> Measures:
-        room = budget.table_memory() - standing_memory(self.tokenizers) - _BATCH_MEMORY
+        room = budget.table_memory() - _standing_memory(self.tokenizers) - _BATCH_MEMORY
         cache_bytes = min(room // len(self.tokenizers), _MOST_WORD_CACHE)
         if not self._meters or cache_bytes < self._meters[0].cache_bytes:
             self._meters.clear()  # the old ones go before the new ones come
@@ -126,11 +122,8 @@ class _TextMeter:
         self._ended_in_word = False
 
     def add(self, batch: Batch) -> Batch:
-        weights, codes, offsets = (
-            _weights(batch),
-            np.frombuffer(batch.data, np.uint8),
-            batch.offsets,
-        )
+        weights, offsets = _weights(batch), batch.offsets
+        codes = np.frombuffer(batch.data, np.uint8)
         if batch.data.isascii():
             in_word = ~class_mask("whitespace").take(codes)
         else:
@@ -212,7 +205,9 @@ def evaluate(
     """`corpora` come with their names. `baseline` is the place of one of `candidates`."""
     tokenizers = [candidate.tokenizer for candidate in candidates]
     counts = sum(8 * tokenizer.vocab_size for tokenizer in tokenizers) * (len(corpora) + 2)
-    own = Needs(driver=standing_memory(tokenizers) + counts, tables=least_table_memory(tokenizers))
+    standing = _standing_memory(tokenizers)
+    tables = standing + _BATCH_MEMORY + _LEAST_WORD_CACHE * len(tokenizers)
+    own = Needs(driver=standing + counts, tables=tables)
     refuse_idle_options([corpus for _, corpus in corpora])
     audits = [Audit(corpus.options.on_error) for _, corpus in corpora]
     surveys = [corpus.survey(run, own) for _, corpus in corpora]

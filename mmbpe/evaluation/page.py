@@ -74,14 +74,9 @@ class Mark(NamedTuple):
 
 def page(evaluation: Evaluation) -> bytes:
     tables = ScoreTables(evaluation)
-    counted_candidates = [
-        (
-            Candidate(tables.tokenizer_name(score.candidate.name), score.candidate.tokenizer),
-            score.use.counts,
-        )
-        for score in evaluation.totals
-    ]
-    candidates = [candidate for candidate, _ in counted_candidates]
+    given = [score.candidate for score in evaluation.totals]
+    candidates = [Candidate(tables.tokenizer_name(name), tokenizer) for name, tokenizer in given]
+    counts = [score.use.counts for score in evaluation.totals]
     details = tables.details()
     text = evaluation.totals[0].text
     groups = evaluation.groups()
@@ -113,12 +108,12 @@ def page(evaluation: Evaluation) -> bytes:
         _grid(_compression(scores, tables.input_name(scores[0].input)) for scores in charted),
         tag("h2", "Token lengths"),
         legend,
-        _grid(_lengths(counted_candidates)),
+        _grid(_lengths(candidates, counts)),
         tag("h2", "The longest tokens"),
-        _side_by_side(candidates, (_longest(*pair) for pair in counted_candidates)),
+        _side_by_side(candidates, map(_longest, candidates, counts)),
         tag("h2", "Unused tokens"),
         _note("Tokens that this text never needs, from the lowest id."),
-        _side_by_side(candidates, (_unused(*pair) for pair in counted_candidates)),
+        _side_by_side(candidates, map(_unused, candidates, counts)),
         tag("h2", "Unreachable tokens"),
         _note("Tokens that no text gives, so that a model never learns them."),
         _side_by_side(candidates, map(_some_tokens, candidates, evaluation.unreachable)),
@@ -169,7 +164,7 @@ def _compression(scores: list[Score], caption: str) -> Markup:
     return _figure(caption, chart)
 
 
-def _lengths(counted_candidates: list[tuple[Candidate, Int64s]]) -> list[Markup]:
+def _lengths(candidates: list[Candidate], counts: list[Int64s]) -> list[Markup]:
     def shares(candidate: Candidate, weights: Int64s | None) -> list[Mark]:
         lengths = np.minimum(candidate.tokenizer.token_byte_lengths, _LONGEST_CHARTED)
         by_length = np.bincount(lengths, weights, _LONGEST_CHARTED + 1)[1:]
@@ -179,8 +174,8 @@ def _lengths(counted_candidates: list[tuple[Candidate, Int64s]]) -> list[Markup]
         ]
 
     label = f"bytes ({_LONGEST_CHARTED} stands for {_LONGEST_CHARTED} or more)"
-    in_vocabulary = [shares(candidate, None) for candidate, _ in counted_candidates]
-    in_text = [shares(candidate, counts) for candidate, counts in counted_candidates]
+    in_vocabulary = [shares(candidate, None) for candidate in candidates]
+    in_text = list(map(shares, candidates, counts))
     return [
         _figure("In the vocabulary", line_chart(in_vocabulary, label, "% of tokens")),
         _figure("In the encoded text", line_chart(in_text, label, "% of tokens")),

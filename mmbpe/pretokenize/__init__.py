@@ -1,1 +1,1 @@
-"""Splitting text into the words that BPE merges stay inside."""
+"""Normalizing text, and splitting it into the words that tokens stay inside."""

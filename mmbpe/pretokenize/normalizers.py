@@ -5,7 +5,8 @@ The stretches are `data[bounds[i]:bounds[i + 1]]`. What needs no change is retur
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from base64 import b64decode
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Literal, TypeAlias
@@ -13,10 +14,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.kernels import character_map as kernel
 from mmbpe.kernels.normal_forms import DoubtFinder
 from mmbpe.kernels.whitespace import mark_spaces
-from mmbpe.pretokenize.character_map import map_growth, mapper
-from mmbpe.pretokenize.limits import MOST_STAGES, admit_growth
+from mmbpe.pretokenize.limits import MOST_REGEXES, MOST_STAGES, admit_growth, require_within
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import (
     COLLAPSE_SPACES,
@@ -31,13 +32,21 @@ from mmbpe.pretokenize.rules import (
     acts_on_the_start,
 )
 from mmbpe.pretokenize.unicode import CODE_POINTS, ClassName, class_ranges, lowercase_forms
-from mmbpe.runtime.arrays import Int32s, bounds_of, view
+from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 
 Stretches: TypeAlias = tuple[bytes, Int32s]
 _Form: TypeAlias = Literal["NFC", "NFD", "NFKC", "NFKD"]
 
 _BYTES_WORTH_A_SLICE = 100
 _DOTTED_I = "İ"  # the one letter whose lowercase is two characters
+
+_LARGEST_TABLE = 2_000_000
+_LONGEST_REPLACED = 128
+_CLUSTER_PARTS: dict[ClassName, int] = {
+    "extend": kernel.EXTENDS,
+    "prepend": kernel.PREPENDS,
+    "control": kernel.CONTROL,
+}
 
 
 def _trim_end(text: bytes) -> bytes:
@@ -260,3 +269,68 @@ def _lowercase(text: str) -> str:
 def _whitespace() -> str:
     runs = class_ranges("whitespace")
     return "".join(chr(code) for first, last in runs for code in range(first, last + 1))
+
+
+@lru_cache(maxsize=8)
+def mapper(normalizer: CharacterMap) -> kernel.CharacterMapper:
+    """Raises ValueError for a table that is damaged."""
+    trie, texts = _trie_and_texts(normalizer)
+    clusters = np.zeros(0 if normalizer.longest_match else CODE_POINTS, np.uint8)
+    for name, kind in _CLUSTER_PARTS.items():
+        for first, last in class_ranges(name):
+            clusters[first : last + 1] = kind
+    kept = sorted(map(str.encode, normalizer.kept), key=len, reverse=True)
+    return kernel.CharacterMapper(trie, texts, clusters.tobytes(), kept)
+
+
+@lru_cache(maxsize=8)
+def later_bytes(normalizer: CharacterMap) -> frozenset[int]:
+    """The bytes that begin a character other than the first, in some text that is replaced."""
+    trie, _ = _trie_and_texts(normalizer)
+    later = list(_levels(trie))[1:]
+    found = {byte for nodes in later for byte in np.unique(trie[nodes] & 0xFF).tolist()}
+    return frozenset(found.difference(range(0x80, 0xC0)))
+
+
+def _levels(trie: Int64s) -> Iterator[Int64s]:
+    """The nodes that one byte leads to, those that two bytes do, and so on."""
+    children = _children(trie)
+    labelled = np.flatnonzero((trie & 0x80000000 == 0) & (trie & 0xFF > 0))
+    bases, nodes = labelled ^ trie[labelled] & 0xFF, np.zeros(1, np.int64)
+    while len(nodes := labelled[np.isin(bases, children[nodes])]):
+        yield nodes
+
+
+@lru_cache(maxsize=MOST_REGEXES)
+def map_growth(normalizer: CharacterMap) -> int:
+    """The most bytes that it makes of one."""
+    trie, texts = _trie_and_texts(normalizer)
+    growth = 1
+    children, ends = _children(trie), np.flatnonzero(np.frombuffer(texts, np.uint8) == 0)
+    for size, nodes in enumerate(_levels(trie), 1):  # with no end, if the trie has a cycle
+        require_within(_LONGEST_REPLACED, size, "The character map replaces a text of {} bytes")
+        places = trie[children[nodes[trie[nodes] & 0x100 > 0]]] & 0x7FFFFFFF
+        longest = int((ends[ends.searchsorted(places)] - places).max(initial=0))
+        growth = max(growth, -(-longest // size))
+    return growth
+
+
+def _children(trie: Int64s) -> Int64s:
+    """By node, where its value is. A child is at that place xor its byte."""
+    return np.arange(len(trie)) ^ (trie >> 10 << ((trie & 0x200) >> 6))
+
+
+def _trie_and_texts(normalizer: CharacterMap) -> tuple[Int64s, bytes]:
+    table = b64decode(normalizer.table, validate=True)
+    require_within(_LARGEST_TABLE, len(table), "The character map has {} bytes")
+    size = int.from_bytes(table[:4], "little")
+    texts = table[4 + size :]
+    if size and not size % 4 and texts.endswith(b"\0"):
+        trie = np.frombuffer(table, "<u4", size // 4, 4).astype(np.int64)
+        leaves = _children(trie)[trie & 0x80000100 == 0x100]
+        places = trie[leaves[leaves < len(trie)]] & 0x7FFFFFFF
+        if len(places) == len(leaves) and (places < len(texts)).all():
+            texts.decode()
+            if not (np.frombuffer(texts, np.uint8)[places] & 0xC0 == 0x80).any():
+                return trie, texts
+    raise ValueError("its precompiled_charsmap is invalid")

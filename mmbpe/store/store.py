@@ -16,7 +16,7 @@ from typing import TypeVar
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.database import verify_rows
-from mmbpe.pretokenize.wording import in_words
+from mmbpe.pretokenize.rules import in_words
 from mmbpe.runtime.files import StrPath, atomic_write, make_folder, user_path
 from mmbpe.runtime.integrity import Json, faults_of
 from mmbpe.runtime.sizes import counted

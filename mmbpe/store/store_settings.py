@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmbpe.errors import Error, UsageError
-from mmbpe.pretokenize.rules import SENTENCEPIECE_START, SplitRules
-from mmbpe.pretokenize.wording import contrasted
+from mmbpe.pretokenize.rules import SENTENCEPIECE_START, SplitRules, contrasted
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.run_options import RunOptions, strings
 from mmbpe.runtime.sizes import format_size

@@ -7,13 +7,12 @@ from mmbpe.errors import warn
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.run_options import RunOptions
-from mmbpe.tokenizer.conventions import Conventions
+from mmbpe.tokenizer.conventions import Conventions, named_ids
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.post_processor import named_ids
 from mmbpe.tokenizer.segmenters import Unigram
+from mmbpe.tokenizer.token_bounds import rules_for_training
 from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of
-from mmbpe.tokenizer.word_rules import rules_for_training
 
 
 def from_template(

@@ -12,8 +12,8 @@ from mmbpe.pretokenize.rules import Transform
 from mmbpe.pretokenize.splitter import Splitter, Words, rules_memory
 from mmbpe.runtime.arrays import Int32s, Integers, bounds_of, id_dtype, view
 from mmbpe.runtime.sizes import MIB
+from mmbpe.tokenizer.conventions import frame_ids
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.post_processor import frame_ids
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.token_bounds import encoding_rules
 from mmbpe.tokenizer.token_names import spelling_of

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.regex.pattern import compiled
-from mmbpe.pretokenize.rules import Split
-from mmbpe.pretokenize.wording import in_words
+from mmbpe.pretokenize.rules import Split, in_words
 from mmbpe.runtime.files import StrPath, atomic_write, make_folder, user_path
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_file
 from mmbpe.tokenizer.formats.folder import write_folder
-from mmbpe.tokenizer.formats.hf_rules_reader import GPT2_SPLIT
-from mmbpe.tokenizer.formats.ranked_tokens import OtherIds
-from mmbpe.tokenizer.formats.sentencepiece_writer import model_to_sentencepiece
+from mmbpe.tokenizer.formats.hf_rules import GPT2_SPLIT
+from mmbpe.tokenizer.formats.named_vocabulary import OtherIds
+from mmbpe.tokenizer.formats.sentencepiece import model_to_sentencepiece
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer
 
@@ -40,20 +39,27 @@ def export_tokenizer(
         _write_file(path, hf_json.model_to_json(model))
     elif format == "hf":
         tokenizer.save(path, overwrite=overwrite)
-    elif format == "gpt2":
-        _export_gpt2(tokenizer, path, inexact, overwrite)
-    elif format == "tiktoken":
-        _export_tiktoken(model, path, inexact)
-    elif format == "sentencepiece":
+    elif format in FORMATS:
         try:
-            data, odd = model_to_sentencepiece(model)
+            if format == "gpt2":
+                _export_gpt2(tokenizer, path, inexact, overwrite)
+            elif format == "tiktoken":
+                _export_tiktoken(model, path, inexact)
+            else:
+                _export_sentencepiece(model, path, inexact)
         except OtherIds as reason:
-            raise _cannot_hold(format, str(reason)) from None
-        if odd:
-            _differs(f"SentencePiece's ids can differ for text with {'; or '.join(odd)}.", inexact)
-        _write_file(path, [data])
+            raise Error(
+                f"The {format} format would change this tokenizer's ids: {reason}. Use --format hf."
+            ) from None
     else:
         raise UsageError(f"A tokenizer exports as {', '.join(FORMATS)}, not as {format}.")
+
+
+def _export_sentencepiece(model: Model, path: Path, inexact: bool) -> None:
+    data, odd = model_to_sentencepiece(model)
+    if odd:
+        _differs(f"SentencePiece's ids can differ for text with {'; or '.join(odd)}.", inexact)
+    _write_file(path, [data])
 
 
 def _export_gpt2(tokenizer: Tokenizer, folder: Path, inexact: bool, overwrite: bool) -> None:
@@ -61,10 +67,10 @@ def _export_gpt2(tokenizer: Tokenizer, folder: Path, inexact: bool, overwrite: b
     bpe = model.bpe("The gpt2 format")
     merges = gpt2_files.merges_to_text(model)
     if merges is None:
-        raise _cannot_hold("gpt2", "merges.txt cannot hold tokens with a space or a line end")
-    _require_bytes_and_patterns("gpt2", model)
+        raise OtherIds("merges.txt cannot hold tokens with a space or a line end")
+    _require_bytes_and_patterns(model)
     if bpe.ignore_merges:
-        raise _cannot_hold("gpt2", "it sets ignore_merges")
+        raise OtherIds("it sets ignore_merges")
     if (folder / hf_json.FILE_NAME).exists():
         raise Error(f"{folder} holds a tokenizer.json, which would be lost. Choose another folder.")
     files: dict[str, Iterable[bytes]] = {
@@ -83,18 +89,15 @@ def _export_gpt2(tokenizer: Tokenizer, folder: Path, inexact: bool, overwrite: b
 
 def _export_tiktoken(model: Model, path: Path, inexact: bool) -> None:
     model.bpe("The tiktoken format")
-    _require_bytes_and_patterns("tiktoken", model)
+    _require_bytes_and_patterns(model)
     match model.rules.steps:
         case [Split(pattern)]:
             pass
         case steps:
-            raise _cannot_hold("tiktoken", f"it splits in {len(steps)} stages, and not in one")
+            raise OtherIds(f"it splits in {len(steps)} stages, and not in one")
     if model.byte_coverage < 256:
-        raise _cannot_hold("tiktoken", f"only {model.byte_coverage} of the 256 bytes have a token")
-    try:
-        data = tiktoken_file.model_to_tiktoken(model)
-    except OtherIds as reason:
-        raise _cannot_hold("tiktoken", str(reason)) from None
+        raise OtherIds(f"only {model.byte_coverage} of the 256 bytes have a token")
+    data = tiktoken_file.model_to_tiktoken(model)
     tokens, whole = model.rules.added_tokens, _matching_gaps_too(pattern)
     if whole is None:
         _differs("tiktoken drops the text between this pattern's matches.", inexact)
@@ -121,17 +124,15 @@ def _matching_gaps_too(pattern: str) -> str | None:
     return rf"(?:{pattern})|(?:(?!{pattern})[\s\S])+"
 
 
-def _require_bytes_and_patterns(format: str, model: Model) -> None:
+def _require_bytes_and_patterns(model: Model) -> None:
     if model.unit != "byte":
-        raise _cannot_hold(format, "its unit is unicode, and the format is byte-level")
+        raise OtherIds("its unit is unicode, and the format is byte-level")
     if model.rules.normalizers:
-        raise _cannot_hold(format, f"it has a normalizer ({in_words(model.rules)})")
+        raise OtherIds(f"it has a normalizer ({in_words(model.rules)})")
     if not all(isinstance(step, Split) for step in model.rules.steps):
-        raise _cannot_hold(
-            format, "it has add_prefix_space, Metaspace or another step that is no regex"
-        )
+        raise OtherIds("it has add_prefix_space, Metaspace or another step that is no regex")
     if model.unknown is not None and model.byte_coverage < 256:
-        raise _cannot_hold(format, "it has an unk_token")
+        raise OtherIds("it has an unk_token")
 
 
 def _differs(how: str, inexact: bool) -> None:
@@ -139,12 +140,6 @@ def _differs(how: str, inexact: bool) -> None:
     if not inexact:
         raise Error(f"{how} Use --format hf, or pass --inexact to export it all the same.")
     warn(how)
-
-
-def _cannot_hold(format: str, reason: str) -> Error:
-    return Error(
-        f"The {format} format would change this tokenizer's ids: {reason}. Use --format hf."
-    )
 
 
 def _write_file(path: Path, parts: Iterable[bytes]) -> None:

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.presets import PRESETS
-from mmbpe.pretokenize.rules import Split, SplitRules
-from mmbpe.pretokenize.wording import in_words
+from mmbpe.pretokenize.rules import Split, SplitRules, in_words
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.formats import gpt2_files, hf_json, hub, llama_ranks, tekken, tiktoken_file
@@ -22,10 +21,10 @@ from mmbpe.tokenizer.formats.folder import (
     read_record,
 )
 from mmbpe.tokenizer.formats.hf_classes import RENUMBERING
+from mmbpe.tokenizer.formats.hf_config import SideFiles, read_side_files, side_paths
 from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, as_folder, is_loaded_object
 from mmbpe.tokenizer.formats.named_vocabulary import Malformed, reading
-from mmbpe.tokenizer.formats.sentencepiece_reader import is_model_file, model_from_sentencepiece
-from mmbpe.tokenizer.formats.side_files import SideFiles, read_side_files, side_paths
+from mmbpe.tokenizer.formats.sentencepiece import is_model_file, model_from_sentencepiece
 from mmbpe.tokenizer.loading_budget import LoadingBudget, check_limits
 from mmbpe.tokenizer.model import Model
 

@@ -11,16 +11,15 @@ from mmbpe.kernels.pairs import MOST_IDS
 from mmbpe.pretokenize.limits import LONGEST_SOUGHT_TOKEN, MOST_GROWTH, require_within
 from mmbpe.pretokenize.normalizers import growth_of, token_spellings
 from mmbpe.pretokenize.rules import MarkSpaces, Replace, SplitRules
-from mmbpe.pretokenize.splitter import Splitter
-from mmbpe.pretokenize.token_finder import trie_nodes
+from mmbpe.pretokenize.splitter import Splitter, trie_nodes
 from mmbpe.runtime.budget import PROCESS_BYTES, budget_of
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, format_size, size_option
+from mmbpe.tokenizer.conventions import frame
 from mmbpe.tokenizer.formats.named_vocabulary import size_of_json
-from mmbpe.tokenizer.formats.sentencepiece_reader import is_model_file
+from mmbpe.tokenizer.formats.sentencepiece import is_model_file
 from mmbpe.tokenizer.formats.tiktoken_file import holds_ranks
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.post_processor import frame
 from mmbpe.tokenizer.segmenters import Unigram
 
 _MOST_ADDED_BYTES = 1_000_000

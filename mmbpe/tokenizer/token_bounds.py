@@ -1,7 +1,8 @@
 """Where a token must end, by the vocabulary alone: between characters that no token joins.
 
 Llama 2, Mistral, Gemma and every SentencePiece file have no splitting step, so a document is one
-word. These bounds give the word cache words to remember, and a long document places to be cut.
+word. These bounds give the word cache words to remember, a long document places to be cut, and
+training words to count.
 """
 
 import re
@@ -9,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmbpe.pretokenize.cuts import Cutter
+from mmbpe.pretokenize.cuts import Cutter, seam_at
 from mmbpe.pretokenize.normalizers import code_points
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import MarkSpaces, Split, SplitRules
-from mmbpe.pretokenize.seams import seam_at
 from mmbpe.pretokenize.splitter import Splitter
 from mmbpe.runtime.arrays import Int64s
+from mmbpe.tokenizer.decoder import space_mark
 from mmbpe.tokenizer.model import Model, short_slices
 from mmbpe.tokenizer.segmenters import Bpe, Unigram
 from mmbpe.tokenizer.token_names import name_of, spelling_of
@@ -25,6 +26,8 @@ _BEFORE_A_MARK = re.compile(f"(?<=([^{_MARK}])){_MARK}")
 _MOST_JOINED_TO_MARKS = 100
 _BYTES_SEARCHED_AT_A_TIME = 4096
 _MOST_SEAMS_TRIED = 200
+
+_MOST_SPANNING = 0.01  # of the tokens. Gemma has one that spans words.
 
 
 def encoding_rules(model: Model) -> SplitRules:
@@ -118,3 +121,30 @@ def _joined_pairs(model: Model) -> Int64s:
 def _alphabet_of(model: Model) -> str:
     names = (name for name in model.ids if len(name) == 1 and name not in model.special_ids)
     return "".join(name for name in names if spelling_of(name, model.unit))
+
+
+def rules_for_training(model: Model) -> SplitRules:
+    """The model's rules, and a cut before each word if only its vocabulary keeps words apart.
+
+    So it is with Llama 2: SentencePiece cut words while training, and needs no cut to encode.
+    """
+    rules, probe = model.rules, b"ab cd"
+    # A search for all the added tokens may take more memory than the job has yet been granted.
+    short = (token for token in rules.added_tokens if len(token.content) <= len(probe))
+    splitter = Splitter(rules.with_tokens(short))
+    if len(splitter.split(probe, np.array([0, len(probe)], np.int32)).bounds) > 2:
+        return rules
+    mark = marking.mark if (marking := space_mark(rules)) else " "
+    texts = (token.decode(errors="replace") for token in model.spellings())
+    spanning = sum(mark in text.lstrip(mark) for text in texts)
+    if spanning > _MOST_SPANNING * model.vocab_size:
+        return rules
+    return replace(rules, steps=(*rules.steps, cut_between_words(mark)))
+
+
+def cut_between_words(mark: str) -> Split:
+    """Before the `mark` that stands for each word's space, and around other whitespace."""
+    space = mark if mark == " " else re.escape(mark)
+    letter = rf"[^{space}\s]"
+    words = compiled(rf"{space}?{letter}+|{space}+(?!{letter})|{space}+|\s+")
+    return Split(words.portable)

@@ -15,6 +15,7 @@ from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
+from mmbpe.tokenizer.conventions import frame_ids, framed
 from mmbpe.tokenizer.decoder import Decoder, DecodeStream, byte_lengths
 from mmbpe.tokenizer.encoder import AllowSpecial, BatchEncoder
 from mmbpe.tokenizer.formats.folder import save_folder
@@ -23,7 +24,6 @@ from mmbpe.tokenizer.loading import load_model, refuse_unused
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.offsets import OffsetFinder
-from mmbpe.tokenizer.post_processor import frame_ids, framed
 from mmbpe.tokenizer.texts import batches_of, utf8_of
 
 # The most that remembered words may take. The table starts small and grows with the text.

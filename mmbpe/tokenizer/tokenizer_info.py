@@ -1,11 +1,11 @@
 """`mmbpe info` and `mmbpe verify` for a tokenizer."""
 
 from mmbpe.errors import Error
-from mmbpe.pretokenize.wording import in_words
+from mmbpe.pretokenize.rules import in_words
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer.conventions import frame
 from mmbpe.tokenizer.formats.folder import check_listed_file, read_record
-from mmbpe.tokenizer.post_processor import frame
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.tokenizer import Tokenizer
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmbpe.errors import Error, UsageError, require_at_least
-from mmbpe.pretokenize.wording import contrasted
+from mmbpe.pretokenize.rules import contrasted
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.runtime.run_options import RunOptions

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmbpe.corpus.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.errors import Error, UsageError, warn
-from mmbpe.pretokenize.wording import contrasted
+from mmbpe.pretokenize.rules import contrasted
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json, json_checksum

@@ -7,8 +7,10 @@ import base64
 import heapq
 import logging
 import operator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +21,7 @@ from mmbpe.errors import Error, UsageError, warn
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pairs import BREAK
 from mmbpe.keywords import keywords_checked
-from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Split, SplitRules
-from mmbpe.pretokenize.wording import contrasted
+from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Split, SplitRules, contrasted
 from mmbpe.runtime.arrays import Int64s, bounds_of, view
 from mmbpe.runtime.budget import Needs, table_memory
 from mmbpe.runtime.files import StrPath, require_writable_folder, user_path
@@ -32,15 +33,15 @@ from mmbpe.runtime.progress import BYTES, advance, show_progress
 from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
+from mmbpe.tokenizer.conventions import named_ids
 from mmbpe.tokenizer.decoder import space_mark
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
 from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.post_processor import named_ids
 from mmbpe.tokenizer.segmenters import Bpe, Unigram
+from mmbpe.tokenizer.token_bounds import rules_for_training
 from mmbpe.tokenizer.tokenizer import Tokenizer, TokenizerSource, as_tokenizer, model_of
-from mmbpe.tokenizer.word_rules import rules_for_training
 from mmbpe.training import workspace
 from mmbpe.training.mix import Mix, Stores, WeightedChunk, summed_in_shares
 from mmbpe.training.report import as_number
@@ -102,8 +103,8 @@ def prune(
         with start_workers(run, _memory_needs(model, mix)) as pool:
             parts = parts_of(model)
             _require_size(model, parts, vocab_size)
-            usage = Usage(mix, rules, pool, place.checkpoint, progress)
-            small, before, after = _shrunk(model, parts, usage, vocab_size)
+            uses_of = partial(_token_uses, mix, rules, pool, place.checkpoint, progress)
+            small, before, after = _shrunk(model, parts, uses_of, vocab_size)
         old, new = (Fraction(int(uses.sum()), mix.scale) for uses in (before, after))
         meta = {
             "settings": {"prune": model.fingerprint, "vocab_size": vocab_size},
@@ -127,10 +128,10 @@ def prune(
 
 
 def _shrunk(
-    model: Model, parts: Parts, usage: "Usage", vocab_size: int
+    model: Model, parts: Parts, uses_of: Callable[[Model], Int64s], vocab_size: int
 ) -> tuple[Model, Int64s, Int64s]:
     """With the uses of the tokens before and after."""
-    before = uses = usage.of(model)
+    before = uses = uses_of(model)
     while True:
         size = vocab_size
         if isinstance(model.segmenter, Unigram):
@@ -138,7 +139,7 @@ def _shrunk(
             step = min(len(model.ids) * _KEPT_PERCENT // 100, 2 * int(np.count_nonzero(uses)))
             size = max(step, vocab_size)
         model = restricted(model, choose(model, parts, uses, size))
-        uses = usage.of(model)
+        uses = uses_of(model)
         if size == vocab_size:
             return model, before, uses
         parts = parts_of(model)
@@ -190,41 +191,29 @@ def rules_for_words(model: Model, store: SplitRules) -> SplitRules:
     )
 
 
-@dataclass
-class Usage:
-    """Every count goes to the `checkpoint`, so that a restart makes none of them again."""
-
-    mix: Mix
-    rules: SplitRules  # from `rules_for_words`
-    pool: Pool
-    checkpoint: Path
-    progress: bool
-
-    def of(self, model: Model) -> Int64s:
-        """By id, in the weighted counts of the mix."""
-        known = USAGE.read(self.checkpoint) if self.checkpoint.exists() else {}
-        if model.fingerprint not in known:
-            job = _CountTokens(replace(model, rules=self.rules))
-            with show_progress("Counting", self.mix.symbols, BYTES, enabled=self.progress):
-                uses = summed_in_shares(job, self.mix.sources, self.pool)
-            known[model.fingerprint] = base64.b64encode(uses.astype("<i8").data).decode()
-            USAGE.write(self.checkpoint, known)
-        return np.frombuffer(base64.b64decode(known[model.fingerprint]), "<i8").astype(np.int64)
+def _token_uses(
+    mix: Mix, rules: SplitRules, pool: Pool, checkpoint: Path, progress: bool, model: Model
+) -> Int64s:
+    """By id, in weighted counts. They go to the `checkpoint`, so that a restart has them."""
+    known = USAGE.read(checkpoint) if checkpoint.exists() else {}
+    if model.fingerprint not in known:
+        job = partial(_count_tokens, replace(model, rules=rules))
+        with show_progress("Counting", mix.symbols, BYTES, enabled=progress):
+            uses = summed_in_shares(job, mix.sources, pool)
+        known[model.fingerprint] = base64.b64encode(uses.astype("<i8").data).decode()
+        USAGE.write(checkpoint, known)
+    return np.frombuffer(base64.b64decode(known[model.fingerprint]), "<i8").astype(np.int64)
 
 
-@dataclass(frozen=True)
-class _CountTokens:
-    model: Model
-
-    def __call__(self, sources: list[WeightedChunk]) -> Int64s:
-        encoder = BatchEncoder(self.model, min(table_memory(), _MOST_CACHE_BYTES))
-        uses = np.zeros(self.model.vocab_size, np.int64)
-        for source in sources:
-            for words in source.read():
-                ids, ends = encoder.encode(Batch(words.data, words.bounds), allow_special=False)
-                np.add.at(uses, ids, np.repeat(words.counts, np.diff(ends)))
-            advance(source.chunk.symbols)
-        return uses
+def _count_tokens(model: Model, sources: list[WeightedChunk]) -> Int64s:
+    encoder = BatchEncoder(model, min(table_memory(), _MOST_CACHE_BYTES))
+    uses = np.zeros(model.vocab_size, np.int64)
+    for source in sources:
+        for words in source.read():
+            ids, ends = encoder.encode(Batch(words.data, words.bounds), allow_special=False)
+            np.add.at(uses, ids, np.repeat(words.counts, np.diff(ends)))
+        advance(source.chunk.symbols)
+    return uses
 
 
 def parts_of(model: Model) -> Parts:

@@ -9,7 +9,7 @@ from mmbpe.kernels.pairs import MOST_IDS
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.run_options import strings
-from mmbpe.tokenizer.chat_templates import read_chat_template
+from mmbpe.tokenizer.conventions import read_chat_template
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit
 from mmbpe.tokenizer.tokenizer import TokenizerSource

@@ -9,17 +9,21 @@ from dataclasses import replace
 import numpy as np
 
 from mmbpe.errors import UsageError, require_at_least, warn
-from mmbpe.pretokenize.rules import AddedToken, SplitRules
-from mmbpe.pretokenize.wording import contrasted
+from mmbpe.pretokenize.rules import AddedToken, SplitRules, contrasted
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import counted
-from mmbpe.tokenizer import post_processor
-from mmbpe.tokenizer.chat_templates import CHATML, CHATML_TOKENS
-from mmbpe.tokenizer.conventions import DEFAULT_TEMPLATE
+from mmbpe.tokenizer.conventions import (
+    CHATML,
+    CHATML_TOKENS,
+    DEFAULT_TEMPLATE,
+    FIRST,
+    frame,
+    named_ids,
+    template_processor,
+)
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.post_processor import named_ids
+from mmbpe.tokenizer.token_bounds import rules_for_training
 from mmbpe.tokenizer.token_names import BYTE_NAMES_IN_GPT2_ORDER, FALLBACK_NAMES
-from mmbpe.tokenizer.word_rules import rules_for_training
 from mmbpe.training.mix import Mix
 from mmbpe.training.settings import Settings
 
@@ -93,13 +97,13 @@ def with_chosen_conventions(model: Model, settings: Settings) -> Model:
 def _post_processor(model: Model, settings: Settings) -> Json | None:
     """The model's own if it adds the tokens already. Else what it adds stays."""
     own = model.conventions.post_processor
-    before, after = post_processor.frame(own)
+    before, after = frame(own)
     first = [_role(model, "bos")] if settings.auto_bos else []
     last = [_role(model, "eos")] if settings.auto_eos else []
     first, last = first * (before[:1] != first), last * (after[-1:] != last)
     if not first and not last:
         return own
-    return post_processor.template([*first, *before, post_processor.FIRST, *after, *last])
+    return template_processor([*first, *before, FIRST, *after, *last])
 
 
 def _role(model: Model, role: str) -> str:

@@ -18,7 +18,7 @@ from mmbpe.pretokenize.normalizers import normalize_texts
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.splitter import Splitter
-from mmbpe.tokenizer.formats.hf_rules_reader import read_rules
+from mmbpe.tokenizer.formats.hf_rules import read_rules
 
 LLAMA_2 = norm.Sequence([norm.Prepend("▁"), norm.Replace(" ", "▁")])
 NORMALIZERS = [

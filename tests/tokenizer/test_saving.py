@@ -18,7 +18,7 @@ from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Replace, SplitRules, Transform
 from mmbpe.runtime.files import require_writable_folder
 from mmbpe.tokenizer.exporting import export_tokenizer
-from mmbpe.tokenizer.formats.hf_rules_reader import split_before
+from mmbpe.tokenizer.formats.hf_rules import split_before
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer_info import verify_tokenizer
 

@@ -11,7 +11,7 @@ from support import odd_texts, real_texts, run_cli
 
 import mmbpe
 from mmbpe.tokenizer.segmenters import Bpe
-from mmbpe.training.prune import Usage
+from mmbpe.training.mix import summed_in_shares
 
 WIDE = [*real_texts(5), *odd_texts(0, 300)]
 NARROW = [real_texts(1)[0], "é 中文 " * 40]
@@ -118,15 +118,15 @@ def test_a_store_that_splits_otherwise(made):
 
 def test_a_restart_counts_nothing_again(made, tmp_path, monkeypatch):
     old, store = made["unigram"]
-    calm, count, sizes = mmbpe.prune(old, store, vocab_size=500), Usage._count, []
+    calm, sizes = mmbpe.prune(old, store, vocab_size=500), []
 
-    def stopping(self, model):
-        sizes.append(model.vocab_size)
+    def stopping(*arguments):
+        sizes.append(len(uses := summed_in_shares(*arguments)))
         if len(sizes) == 3:
             raise KeyboardInterrupt
-        return count(self, model)
+        return uses
 
-    monkeypatch.setattr(Usage, "_count", stopping)
+    monkeypatch.setattr("mmbpe.training.prune.summed_in_shares", stopping)
     with pytest.raises(KeyboardInterrupt):
         mmbpe.prune(old, store, vocab_size=500, work_dir=tmp_path)
     assert (

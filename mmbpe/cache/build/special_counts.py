@@ -9,7 +9,7 @@ import numpy as np
 
 from mmbpe.corpus.batch import Batch
 from mmbpe.errors import Error, warn
-from mmbpe.pretokenize.token_finder import AddedTokenSearch, TextRuns
+from mmbpe.pretokenize.splitter import AddedTokenSearch, TextRuns
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import counted

@@ -14,7 +14,7 @@ import regex
 
 from mmbpe.pretokenize import unicode
 from mmbpe.pretokenize.regex import syntax
-from mmbpe.pretokenize.regex.classes import Classes
+from mmbpe.pretokenize.regex.automaton import Classes
 from mmbpe.pretokenize.regex.cursor import BadPattern
 from mmbpe.runtime.arrays import Int32s, bounds_of
 

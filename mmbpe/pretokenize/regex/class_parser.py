@@ -1,7 +1,14 @@
-r"""Reads the parts of a regex that stand for one character: a, \n, \p{L}, [^\s\d]."""
+r"""Reads the parts of a regex that stand for one character: a, \n, \p{L}, [^\s\d].
+
+Under (?i), tiktoken folds one character to one. Oniguruma also folds one to several, ß to ss, and
+back.
+"""
+
+from functools import cache
 
 from mmbpe.pretokenize import unicode
 from mmbpe.pretokenize.regex.cursor import Cursor, spell_code, spell_set
+from mmbpe.pretokenize.regex.syntax import Chain, Choice, Node, OneOf, chain, choice
 from mmbpe.pretokenize.unicode import CharacterSet, complement, property_set
 
 # Engines disagree on \w. These say what tokenizers means by it, inside brackets and outside.
@@ -12,6 +19,8 @@ _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "a": 7, "e": 27}
 _SHORTHANDS = {"s": "space", "d": "digit", "w": "word", "h": "xdigit"}
 _POSIX = "alnum|alpha|ascii|blank|cntrl|digit|graph|lower|print|punct|space|upper|word|xdigit"
 _NOT_IN_TIKTOKEN = {*_POSIX.split("|"), "unknown", "surrogate"}
+
+_LONGEST_FOLD = 3
 
 
 def read_class_escape(cursor: Cursor, *, in_brackets: bool) -> CharacterSet | None:
@@ -175,3 +184,57 @@ def _read_inner_class(cursor: Cursor) -> CharacterSet | None:
         characters, negated = read_brackets(cursor)
         return complement(characters) if negated else characters
     return read_class_escape(cursor, in_brackets=True)
+
+
+def _any_case(character: str) -> OneOf:
+    return OneOf(unicode.set_of(unicode.cases_of(character)))
+
+
+def simply_folded(text: str) -> Node:
+    return chain(*map(_any_case, text))
+
+
+def _key(text: str) -> str:
+    return "".join(unicode.cases_of(character)[0] for character in text)
+
+
+@cache
+def _characters_by_fold() -> dict[str, str]:
+    characters: dict[str, str] = {}
+    for character, fold in unicode.long_folds().items():
+        characters[_key(fold)] = characters.get(_key(fold), "") + character
+    return characters
+
+
+def fully_folded(text: str) -> Node:
+    """Like Oniguruma, takes the folds from left to right, and none that overlap."""
+    parts: list[Node] = []
+    while text:
+        size, part = 1, simply_folded(text[0])
+        if fold := unicode.long_folds().get(text[0]):
+            part = choice(part, simply_folded(fold))
+        for length in range(min(_LONGEST_FOLD, len(text)), 1, -1):
+            if characters := _characters_by_fold().get(_key(text[:length])):
+                size = length
+                part = choice(simply_folded(text[:length]), OneOf(unicode.set_of(characters)))
+                break
+        parts.append(part)
+        text = text[size:]
+    return chain(*parts)
+
+
+def long_folds_in(characters: unicode.CharacterSet) -> list[Node]:
+    """The texts of several characters that a class with these members also matches."""
+    folds = unicode.long_folds()
+    found = [fold for one, fold in folds.items() if unicode.contains(characters, ord(one))]
+    return [simply_folded(fold) for fold in dict.fromkeys(found)]
+
+
+def spell(node: Node) -> str:
+    """A tree of folded characters as a regex that needs no (?i)."""
+    if isinstance(node, Chain):
+        return "".join(map(spell, node.parts))
+    if isinstance(node, Choice):
+        return f"(?:{'|'.join(map(spell, node.parts))})"
+    assert isinstance(node, OneOf)
+    return spell_set(node.characters)

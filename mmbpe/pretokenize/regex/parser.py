@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 from mmbpe.pretokenize import unicode
 from mmbpe.pretokenize.limits import MOST_REGEX_PARTS, require_within
-from mmbpe.pretokenize.regex import caseless
 from mmbpe.pretokenize.regex.class_parser import (
     WORD,
+    fully_folded,
+    long_folds_in,
     read_brackets,
     read_character,
     read_class_escape,
+    simply_folded,
+    spell,
 )
 from mmbpe.pretokenize.regex.cursor import Cursor, spell_set
 from mmbpe.pretokenize.regex.syntax import (
@@ -227,8 +230,8 @@ class _Parser(Cursor):
 
     def _atom(self) -> Node:
         start = self.at
-        forms = _short_forms(oniguruma=self.oniguruma, multiline=self.flags.multiline)
-        for short, form in forms.items():
+        of_tiktoken = _MULTILINE_FORMS if self.flags.multiline else _TIKTOKEN_FORMS
+        for short, form in (_ONIGURUMA_FORMS if self.oniguruma else of_tiktoken).items():
             if self.take(short):
                 self.respell(start, form)
                 self.needs_cases_spelled |= self.flags.ignore_case and "[" in form
@@ -305,11 +308,11 @@ class _Parser(Cursor):
         characters = unicode.in_any_case(members) if self.flags.ignore_case else members
         node: Node = OneOf(unicode.complement(characters) if negated else characters)
         if self.flags.ignore_case:
-            if not negated and (folds := caseless.long_folds_in(characters)):
+            if not negated and (folds := long_folds_in(characters)):
                 self.needs_cases_spelled = True
                 node = choice(node, *folds) if self.oniguruma else node
             if self.spell_cases and node != OneOf(members):
-                self.respell(start, caseless.spell(node))
+                self.respell(start, spell(node))
         return node
 
     def _literal(self, start: int) -> Node:
@@ -323,16 +326,10 @@ class _Parser(Cursor):
         while letter := self.take_match(rf"[^\W\d](?!{_QUANTIFIER})"):
             text += letter[0]
             self.count(1)
-        node = caseless.simply_folded(text)
-        if (fully_folded := caseless.fully_folded(text)) != node:
+        node = simply_folded(text)
+        if (folded := fully_folded(text)) != node:
             self.needs_cases_spelled = True
-            node = fully_folded if self.oniguruma else node
+            node = folded if self.oniguruma else node
         if self.spell_cases:
-            self.respell(start, caseless.spell(node))
+            self.respell(start, spell(node))
         return node
-
-
-def _short_forms(*, oniguruma: bool, multiline: bool) -> dict[str, str]:
-    if oniguruma:
-        return _ONIGURUMA_FORMS
-    return _MULTILINE_FORMS if multiline else _TIKTOKEN_FORMS

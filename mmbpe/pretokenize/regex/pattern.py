@@ -7,15 +7,17 @@ import numpy as np
 
 from mmbpe.kernels.scan import RetryScanner, Scanner
 from mmbpe.pretokenize.limits import MOST_REGEXES
-from mmbpe.pretokenize.regex.automaton import Automaton, build_automaton, determinized
-from mmbpe.pretokenize.regex.classes import Classes
+from mmbpe.pretokenize.regex.automaton import (
+    Automaton,
+    Classes,
+    TooComplex,
+    build_automaton,
+    determinized,
+)
 from mmbpe.pretokenize.regex.cursor import BadPattern
-from mmbpe.pretokenize.regex.nfa import TooComplex
-from mmbpe.pretokenize.regex.one_pass import build_one_pass
-from mmbpe.pretokenize.regex.one_pass_tables import one_pass_scanner
+from mmbpe.pretokenize.regex.one_pass import build_one_pass, one_pass_scanner
 from mmbpe.pretokenize.regex.parser import parse
-from mmbpe.pretokenize.regex.reach import reach_behind, reading_ahead
-from mmbpe.pretokenize.regex.syntax import parts_of, widths
+from mmbpe.pretokenize.regex.syntax import parts_of, reach_behind, reading_ahead, widths
 from mmbpe.runtime.arrays import Int32s, view
 
 if TYPE_CHECKING:

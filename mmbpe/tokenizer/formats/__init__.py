@@ -1,1 +1,1 @@
-"""The files that hold a tokenizer, one module a format."""
+"""Reads and writes the files that hold a tokenizer, and fetches them from the Hub."""

@@ -1,9 +1,10 @@
 """Hugging Face's tokenizer.json."""
 
 import json
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,13 @@ from mmbpe.errors import Error, warn
 from mmbpe.pretokenize.rules import AddedToken
 from mmbpe.runtime.arrays import Int32s
 from mmbpe.runtime.integrity import Json
-from mmbpe.tokenizer.conventions import Conventions
-from mmbpe.tokenizer.formats import hf_unigram, tekken
-from mmbpe.tokenizer.formats.hf_rules_reader import read_rules
-from mmbpe.tokenizer.formats.hf_rules_writer import (
+from mmbpe.tokenizer.conventions import Conventions, with_current_ids
+from mmbpe.tokenizer.formats import tekken
+from mmbpe.tokenizer.formats.hf_rules import (
     decoder_json,
     normalizer_json,
     pre_tokenizer_json,
+    read_rules,
 )
 from mmbpe.tokenizer.formats.json_stream import JsonStream, json_stream
 from mmbpe.tokenizer.formats.named_vocabulary import (
@@ -36,14 +37,39 @@ from mmbpe.tokenizer.formats.named_vocabulary import (
     vocabulary_members,
     without_first_comma,
 )
-from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.post_processor import with_current_ids
-from mmbpe.tokenizer.segmenters import Bpe, Segmenter
+from mmbpe.tokenizer.model import Model, short_slices
+from mmbpe.tokenizer.segmenters import Bpe, Segmenter, Unigram
 from mmbpe.tokenizer.token_names import FALLBACK_NAMES
 
 FILE_NAME = "tokenizer.json"
 
 _MODEL_END = b"\n  }\n}\n"
+
+
+@dataclass
+class Pieces:
+    """The vocabulary of a Unigram model."""
+
+    names: list[str]
+    scores: "array[float]"
+
+    def ids(self) -> dict[str, int]:
+        ids = dict(zip(self.names, range(len(self.names)), strict=True))
+        if len(ids) < len(self.names):
+            twice = next(name for id_, name in enumerate(self.names) if ids[name] != id_)
+            raise Unsupported(f"the piece {twice!r} twice")
+        return ids
+
+    def segmenter(self, settings: Json) -> Unigram:
+        scores = np.array(self.scores, np.float64)
+        if not (np.abs(scores) < 1e100).all():
+            raise Malformed("a score is not a finite number")
+        return Unigram(scores, bool(settings.get("single_precision")))
+
+    def unknown(self, unk_id: int | None) -> str | None:
+        if unk_id is not None and not 0 <= unk_id < len(self.names):
+            raise Malformed(f"its unk_id {unk_id} is not in the vocabulary")
+        return None if unk_id is None else self.names[unk_id]
 
 
 def read_document(path: Path) -> Any:
@@ -70,12 +96,20 @@ def _read_model(stream: JsonStream) -> Any:
             for ids in stream.slices():
                 model[key].update(ids)
         elif key == "vocab" and stream.peek() == "[":
-            model[key] = hf_unigram.read_pieces(stream)
+            model[key] = _read_pieces(stream)
         elif key == "merges":
             model[key] = list(_read_merges(stream, model.get("vocab", {})))
         else:
             model[key] = stream.value()
     return model
+
+
+def _read_pieces(stream: JsonStream) -> Pieces:
+    pieces = Pieces([], array("d"))
+    for entries in stream.slices():
+        pieces.names += [name for name, _ in entries]
+        pieces.scores.extend([score for _, score in entries])
+    return pieces
 
 
 def _read_merges(stream: JsonStream, ids: dict[str, int]) -> Iterator[Int32s | list[str]]:
@@ -96,7 +130,7 @@ def model_from_json(document: Json, conventions: Conventions, path: Path) -> Mod
     _refuse_what_changes_ids(document, path)
     size_of_json([document.get("normalizer"), document.get("pre_tokenizer")])
     unit, rules = read_rules(document)
-    pieces = part["vocab"] if isinstance(part["vocab"], hf_unigram.Pieces) else None
+    pieces = part["vocab"] if isinstance(part["vocab"], Pieces) else None
     ids: dict[str, int] = pieces.ids() if pieces else part["vocab"]
     tokens = _add_tokens(document.get("added_tokens") or [], ids, path)
     names = names_by_id(ids)
@@ -176,7 +210,6 @@ def json_bytes(value: object) -> bytes:
 
 def model_to_json(model: Model) -> Iterator[bytes]:
     added = sorted(zip(model.added_ids, model.rules.added_tokens, strict=True))
-    is_bpe = isinstance(model.segmenter, Bpe)
     settings = json_bytes(
         {
             "version": "1.0",
@@ -188,17 +221,27 @@ def model_to_json(model: Model) -> Iterator[bytes]:
             "post_processor": with_current_ids(model.conventions.post_processor, model.ids),
             "decoder": decoder_json(model),
             "model": {
-                **(_bpe_settings(model) if is_bpe else hf_unigram.settings(model)),
+                **_model_settings(model),
                 **({"user_symbols": True} if model.rules.user_symbols else {}),
             },
         }
     )
     yield settings.removesuffix(_MODEL_END)
-    yield from _vocab_and_merges(model) if is_bpe else map(str.encode, hf_unigram.vocab_text(model))
+    if isinstance(model.segmenter, Unigram):
+        yield from _scored_pieces(model, model.segmenter)
+    else:
+        yield from _vocab_and_merges(model)
     yield _MODEL_END
 
 
-def _bpe_settings(model: Model) -> Json:
+def _model_settings(model: Model) -> Json:
+    if isinstance(segmenter := model.segmenter, Unigram):
+        return {
+            "type": "Unigram",
+            "unk_id": model.unknown_id,
+            "byte_fallback": model.byte_fallback,
+            **({"single_precision": True} if segmenter.single_precision else {}),
+        }
     return {
         "type": "BPE",
         "dropout": None,
@@ -207,8 +250,17 @@ def _bpe_settings(model: Model) -> Json:
         "end_of_word_suffix": None,
         "fuse_unk": model.fuse_unknown,
         "byte_fallback": model.byte_fallback,
-        "ignore_merges": model.bpe().ignore_merges,
+        "ignore_merges": segmenter.ignore_merges,
     }
+
+
+def _scored_pieces(model: Model, unigram: Unigram) -> Iterator[bytes]:
+    yield b',\n    "vocab": ['
+    for part in short_slices(model.name_lengths[: len(unigram.scores)]):
+        names = (json.encoder.encode_basestring(name or "") for name in model.names[part])
+        lines = map("\n      [{}, {!r}]".format, names, unigram.scores[part].tolist())
+        yield (("," if part.start else "") + ",".join(lines)).encode()
+    yield b"\n    ]"
 
 
 def _vocab_and_merges(model: Model) -> Iterator[bytes]:
@@ -238,7 +290,7 @@ def _kind_by_fields(model: Json) -> str:
     """Early files do not say."""
     if "merges" in model:
         return "BPE"
-    if isinstance(model["vocab"], hf_unigram.Pieces):
+    if isinstance(model["vocab"], Pieces):
         return "Unigram"
     return "WordPiece" if "max_input_chars_per_word" in model else "WordLevel"
 

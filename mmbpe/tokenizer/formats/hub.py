@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from mmbpe.errors import Error
-from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, side_files, tiktoken_file
+from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_file
 
 _MODEL_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@\w[\w./-]*)?", re.ASCII)
 # The first of these sets of files that a model has is its tokenizer.
@@ -92,9 +92,9 @@ class _Repository:
 
     def fetch_side_files(self, snapshot: Path) -> None:
         """A snapshot never changes, so the Hub is asked only once about each of its files."""
-        wanted = side_files.FILE_NAMES[0]
+        wanted = hf_config.SIDE_NAMES[0]
         try:
-            for wanted in side_files.FILE_NAMES:
+            for wanted in hf_config.SIDE_NAMES:
                 if not self._is_known(wanted, snapshot.name):
                     self._fetch_into(snapshot, wanted)
             if (snapshot / hf_config.TEMPLATE_NAME).exists():

@@ -1,12 +1,13 @@
-"""The vocabulary and merges that a file names by strings: read, and written a slice at a time."""
+"""What the formats share: their errors, and a vocabulary and merges that are named by strings."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from heapq import heapify, heappop, heappush
 from itertools import chain, count
 from operator import add, eq
 from pathlib import Path
-from typing import Any
+from typing import Any, AnyStr
 
 import numpy as np
 
@@ -22,6 +23,8 @@ _MOST_UNUSED_IDS = 1 << 20
 _DEEPEST_NESTING = 32
 _TOO_DEEP = f"Its JSON nests more than {_DEEPEST_NESTING} deep, which is the limit."
 
+_LONGEST_TOKEN = 65_536
+
 
 class Malformed(Exception):
     """The file breaks the rules of its own format. The message says how."""
@@ -29,6 +32,10 @@ class Malformed(Exception):
 
 class Unsupported(Exception):
     """The file asks for something that would change ids. The message names it."""
+
+
+class OtherIds(Exception):
+    """A format cannot give the tokenizer's ids. The message says why."""
 
 
 @contextmanager
@@ -154,3 +161,34 @@ def merge_pairs(
 def without_first_comma(texts: Iterator[bytes]) -> Iterator[bytes]:
     for number, text in enumerate(filter(None, texts)):
         yield text if number else text.removeprefix(b",")
+
+
+def last_parts(token: AnyStr, ranks: Mapping[AnyStr, float]) -> tuple[AnyStr, AnyStr] | None:
+    """The two parts from which the token comes about, if it does.
+
+    tiktoken and SentencePiece list no merges: any two neighbours that spell a token are joined,
+    those of the lowest rank first. Yet wherever a token comes about, no merge has crossed its
+    ends, so it comes about from the same two parts as it does alone. One merge for each token
+    therefore gives the same ids.
+    """
+    count = size = len(token)
+    if size > _LONGEST_TOKEN:
+        require_within(_LONGEST_TOKEN, size, "A ranked token has a length of {}")
+    # By the start of each part, its end, and the start of the part before it.
+    ends, starts = list(range(1, size + 2)), list(range(-1, size))
+    get = ranks.get
+    pairs = [
+        (r, at, at + 2) for at in range(size - 1) if (r := get(token[at : at + 2])) is not None
+    ]
+    heapify(pairs)
+    while count > 2 and pairs:
+        _, start, end = heappop(pairs)
+        if ends[middle := ends[start]] != end:  # one of the two has joined another since
+            continue
+        ends[start], ends[middle], starts[end] = end, -1, start
+        count -= 1
+        if start and (rank := get(token[starts[start] : end])) is not None:
+            heappush(pairs, (rank, starts[start], end))
+        if end < size and (rank := get(token[start : ends[end]])) is not None:
+            heappush(pairs, (rank, start, ends[end]))
+    return (token[: ends[0]], token[ends[0] :]) if count == 2 else None

@@ -8,8 +8,13 @@ import numpy as np
 
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.arrays import Int32s
-from mmbpe.tokenizer.formats.named_vocabulary import Malformed, Unsupported, names_by_id
-from mmbpe.tokenizer.formats.ranked_tokens import OtherIds, last_parts
+from mmbpe.tokenizer.formats.named_vocabulary import (
+    Malformed,
+    OtherIds,
+    Unsupported,
+    last_parts,
+    names_by_id,
+)
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.token_names import name_of

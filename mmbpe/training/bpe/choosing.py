@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,13 +32,21 @@ class Candidates(NamedTuple):
     overlap: float = 1  # how many rankings hold a pair, on average
 
 
-class Stepper(Protocol):
-    """What the rounds need of a `Learner`."""
+class TakingTurns:
+    """A `ParityLearner` that is told before each step whose turn it is."""
 
-    last_count: int
+    def __init__(self, learner: ParityLearner, set_turn: Callable[[], None]) -> None:
+        self._learner, self._set_turn = learner, set_turn
+        self.last_count = 0
 
-    def records(self) -> int: ...
-    def step(self) -> int: ...
+    def records(self) -> int:
+        return self._learner.records()
+
+    def step(self) -> int:
+        self._set_turn()
+        key = self._learner.step()
+        self.last_count = self._learner.last_count
+        return key
 
 
 class Chooser(ABC):
@@ -66,7 +74,7 @@ class Chooser(ABC):
         """For each ranking, the best cold pair, which a merge has to beat."""
 
     @abstractmethod
-    def learner(self, fragments: Summed, floors: list[CountedPair]) -> Stepper: ...
+    def learner(self, fragments: Summed, floors: list[CountedPair]) -> Learner | TakingTurns: ...
 
     def end_round(self, *, has_learned: bool) -> None:  # noqa: B027
         """`has_learned` is False if the round fell back on the best candidate."""
@@ -98,23 +106,6 @@ class BestPair(Chooser):
 
     def learner(self, fragments: Summed, floors: list[CountedPair]) -> Learner:
         return Learner(*fragments.page, self.vocabulary, *floors[0])
-
-
-class TakingTurns:
-    """A `ParityLearner` that is told before each step whose turn it is."""
-
-    def __init__(self, learner: ParityLearner, set_turn: Callable[[], None]) -> None:
-        self._learner, self._set_turn = learner, set_turn
-        self.last_count = 0
-
-    def records(self) -> int:
-        return self._learner.records()
-
-    def step(self) -> int:
-        self._set_turn()
-        key = self._learner.step()
-        self.last_count = self._learner.last_count
-        return key
 
 
 class WorstLanguage(Chooser):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mmbpe.errors import Error
-from mmbpe.kernels.learner import BYTES_PER_RECORD, BYTES_PER_SYMBOL
+from mmbpe.kernels.learner import BYTES_PER_RECORD, BYTES_PER_SYMBOL, Learner
 from mmbpe.kernels.pair_heap import LAST_KEY
 from mmbpe.kernels.vocabulary import Vocabulary
 from mmbpe.runtime import progress
@@ -19,7 +19,7 @@ from mmbpe.runtime.pool.processes import ProcessPool
 from mmbpe.runtime.sizes import MIB, counted, format_size
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.checkpoint import Learned
-from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair, Stepper, WorstLanguage
+from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair, TakingTurns, WorstLanguage
 from mmbpe.training.bpe.fragments import Cutting, CutWords, Summed, combine, summed_in_workers
 from mmbpe.training.bpe.limits import first_bytes_of, tokens_with
 from mmbpe.training.bpe.pair_counting import (
@@ -291,7 +291,9 @@ class Rounds:
             self.learned.save_if_due(self.place.checkpoint)
         return False
 
-    def _some_merges(self, learner: Stepper, most: int) -> tuple[list[int], list[int], bool]:
+    def _some_merges(
+        self, learner: Learner | TakingTurns, most: int
+    ) -> tuple[list[int], list[int], bool]:
         """Their keys and counts, and whether no pair beats the floor. Memory may end them early."""
         keys: list[int] = []
         counts: list[int] = []

@@ -1,10 +1,10 @@
-"""Reads the `normalizer` and `pre_tokenizer` of a tokenizer.json as `SplitRules`."""
+"""`SplitRules` to and from the `normalizer`, `pre_tokenizer` and `decoder` of a tokenizer.json."""
 
 import re
 from collections.abc import Iterator
 
-from mmbpe.pretokenize.character_map import mapper
 from mmbpe.pretokenize.limits import MOST_REGEX_PARTS, MOST_REGEXES, MOST_STAGES, require_within
+from mmbpe.pretokenize.normalizers import mapper
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.regex.cursor import BadPattern
 from mmbpe.pretokenize.regex.pattern import Pattern, compiled
@@ -23,7 +23,9 @@ from mmbpe.pretokenize.rules import (
 )
 from mmbpe.pretokenize.unicode import ClassName, class_ranges
 from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer.decoder import space_mark
 from mmbpe.tokenizer.formats.named_vocabulary import Malformed, Unsupported
+from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit
 
 GPT2_SPLIT = Split(PRESETS["gpt2"][0])
@@ -204,3 +206,84 @@ def _escaped(text: str) -> str:
 def _text(value: str) -> str:
     """`value`, or an error if it is not valid text."""
     return value.encode().decode()
+
+
+def normalizer_json(model: Model) -> Json | None:
+    return _sequence("normalizers", list(map(_one_normalizer_json, model.rules.normalizers)))
+
+
+def pre_tokenizer_json(model: Model) -> Json | None:
+    steps = [step for step in model.rules.steps if not isinstance(step, SplitByteNames)]
+
+    def take_last(step: Split | MarkSpaces) -> bool:
+        return steps[-1:] == [step] and bool(steps.pop())
+
+    # Tools know ByteLevel and Metaspace best, so each stands for all the steps that it can.
+    last = []
+    if model.unit == "byte":
+        use_regex = take_last(GPT2_SPLIT)
+        last = [_byte_level(add_prefix_space=take_last(PREFIX_SPACE), use_regex=use_regex)]
+        last += [_split_json(s.pattern) for s in model.rules.steps if isinstance(s, SplitByteNames)]
+    parts: list[Json] = []
+    for previous, step in zip([None, *steps], steps, strict=False):
+        if isinstance(step, MarkSpaces):
+            metaspace = {"replacement": step.mark, "prepend_scheme": step.prefix, "split": False}
+            parts.append({"type": "Metaspace", **metaspace})
+        elif isinstance(previous, MarkSpaces) and step == split_before(previous.mark):
+            parts[-1]["split"] = True
+        elif isinstance(step, SplitAtWhitespace):
+            parts.append({"type": "WhitespaceSplit"})
+        else:
+            parts.append(_split_json(step.pattern))
+    return _sequence("pretokenizers", [*parts, *last])
+
+
+def decoder_json(model: Model) -> Json | None:
+    parts: list[Json] = [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if model.unit == "byte":
+        parts = [_byte_level(add_prefix_space=True, use_regex=True)]
+    if marking := space_mark(model.rules):
+        # SentencePiece-style files replace first. Where the mark is no token it comes in bytes.
+        is_token = marking.mark in model.character_ids
+        parts.insert(
+            0 if is_token else len(parts), _one_normalizer_json(Replace(marking.mark, " "))
+        )
+        if marking.prefix != "never":
+            parts.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return _sequence("decoders", parts)
+
+
+def _sequence(members: str, parts: list[Json]) -> Json | None:
+    if len(parts) > 1:
+        return {"type": "Sequence", members: parts}
+    return parts[0] if parts else None
+
+
+def _split_json(regex: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+
+
+def _byte_level(*, add_prefix_space: bool, use_regex: bool) -> Json:
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": add_prefix_space,
+        "trim_offsets": True,
+        "use_regex": use_regex,
+    }
+
+
+def _one_normalizer_json(normalizer: Normalizer) -> Json:
+    match normalizer:
+        case Prepend(text):
+            return {"type": "Prepend", "prepend": text}
+        case Replace(old, new, is_regex):
+            pattern = {"Regex" if is_regex else "String": old}
+            return {"type": "Replace", "pattern": pattern, "content": new}
+        case CharacterMap(table, longest_match, kept):
+            own = {"longest_match": True, "kept": list(kept)} if longest_match else {}
+            return {"type": "Precompiled", "precompiled_charsmap": table, **own}
+        case Transform("StripLeft" | "StripRight" as name):
+            left = name == "StripLeft"
+            return {"type": "Strip", "strip_left": left, "strip_right": not left}
+        case _:
+            return {"type": normalizer.name}
