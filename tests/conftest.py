@@ -20,3 +20,19 @@ def small_tasks(monkeypatch):
     """Pieces of about 2 KB, and a task for each, so that a small corpus has many."""
     monkeypatch.setattr("mmbpe.corpus.formats.format.PIECE_BYTES", 2048)
     monkeypatch.setattr("mmbpe.corpus.plan.MOST_PIECES", 1)
+
+
+@pytest.fixture
+def quick_recovery(monkeypatch):
+    """For a job that is killed many times. No power is cut, so nothing need reach the disk, and no
+    journal is damaged, so its rows can be copied without a process that might crash for it."""
+    from mmbpe.jobs.database import Database
+
+    def salvage(path, copy, kind):
+        copy.unlink(missing_ok=True)
+        with Database(copy, kind, writable=True) as new, Database(path, kind) as old:
+            new.write([row] for row in old.items(b""))
+            assert len(new) == len(old)
+
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr("mmbpe.jobs.database.salvage", salvage)

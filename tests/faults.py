@@ -5,9 +5,40 @@ import itertools
 import os
 import resource
 import signal
+import subprocess
 import sys
 
+import psutil
+
 FILE_OPERATIONS = ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir")
+
+
+_STALLED = """
+import os, pkgutil, select, sys
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as `main` would, before numpy is imported
+from mmbpe.cli import main
+owner, _, name = sys.argv.pop(1).rpartition(".")
+owner = pkgutil.resolve_name(owner)
+method = getattr(owner, name)
+
+def call_and_stall(*arguments):
+    setattr(owner, name, method)
+    method(*arguments)
+    print("stalled", flush=True)
+    while not select.select([sys.stdin], [], [], 0.05)[0]:
+        pass
+
+setattr(owner, name, call_and_stall)
+main()
+"""
+
+
+def stalled_command(method, *arguments):
+    """`mmbpe`, standing still after its first call of `method` until `communicate` is called."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = psutil.Popen([sys.executable, "-c", _STALLED, method, *arguments], text=True, **pipes)
+    assert process.stdout.readline() == "stalled\n"
+    return process
 
 
 def forked(function, *arguments):

@@ -17,7 +17,7 @@ from bench.contest import Contender, compete
 from bench.data import Data
 from bench.jobs.common import SEPARATOR, documents
 from bench.lab import Lab
-from bench.measure import Failure, measure
+from bench.measure import Failure, _Sampler, measure
 from bench.options import Options
 from bench.report.pages import between_markers
 from bench.report.tables import full_report, headline, target_cells
@@ -86,15 +86,25 @@ def test_a_failing_case_stops_no_other_and_a_rerun_keeps_the_rest(tmp_path, monk
     assert (status, [outcome.targets[0].ratio for outcome in found.values()]) == (0, [3, 2])
 
 
-def test_the_peak_sums_over_the_children(tmp_path):
+def test_the_peak_sums_over_the_children(tmp_path, monkeypatch):
     program = """
-import os, time
+import os, signal, time
 own = 60 << 20
 child = os.fork()
+signal.alarm(60)
 held = b"x" * own
-time.sleep(1)
+while not os.path.exists("seen"):
+    time.sleep(0.01)
 child and os.wait()
 """
+    find_children = _Sampler._find_children
+
+    def after_each_sample(sampler):
+        find_children(sampler)
+        if sampler.peak > 120 << 20:
+            (tmp_path / "seen").touch()
+
+    monkeypatch.setattr(_Sampler, "_find_children", after_each_sample)
     peak = measure([sys.executable, "-c", program], tmp_path, {}).peak_bytes
     assert 120 << 20 < peak < 160 << 20
 

@@ -3,10 +3,8 @@
 import json
 import os
 import signal
-import subprocess
 import time
 
-import psutil
 import pytest
 from cache.caches import (
     documents,
@@ -16,8 +14,16 @@ from cache.caches import (
     segments_in,
     write_jsonl,
 )
-from faults import files_limited_to, flip_a_byte, forked, killed_at_every_point, status_of
-from support import MMBPE, real_texts
+from faults import (
+    files_limited_to,
+    flip_a_byte,
+    forked,
+    killed_at_every_point,
+    stalled_command,
+    status_of,
+    truncate,
+)
+from support import real_texts
 
 import mmbpe
 from mmbpe.cache.cache_info import is_cache, verify_cache
@@ -32,6 +38,7 @@ def data(tmp_path, small_tasks):
 
 
 @pytest.mark.parametrize(("kill", "stride"), [(signal.SIGKILL, 1), (signal.SIGINT, 3)])
+@pytest.mark.usefixtures("quick_recovery")
 def test_a_kill_before_any_file_operation_loses_nothing(
     encode, oracle, tmp_path, small_tasks, kill, stride
 ):
@@ -53,16 +60,13 @@ def test_a_killed_command_leaves_no_worker_and_resumes(
     encode, tokenizer_file, tmp_path, root, kill
 ):
     data = write_jsonl(tmp_path / "a.jsonl", real_texts(40))
-    data.write_bytes(data.read_bytes() * (50_000_000 // data.stat().st_size))
-    command = [*MMBPE, "encode", data, "-t", tokenizer_file, "--cache-dir", root, "--workers", "2"]
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    done = []  # two workers' segments are committed before a third appears
-    while len(done) < 3 and process.poll() is None:
-        done += set(root.glob("shared/*/segments/*")) - set(done)
-        time.sleep(0.001)
-    workers, written = process.children(), {path: path.stat().st_mtime_ns for path in done}
+    data.write_bytes(data.read_bytes() * (30_000_000 // data.stat().st_size))
+    command = ["encode", data, "-t", tokenizer_file, "--cache-dir", root, "--workers", "2"]
+    process = stalled_command("mmbpe.jobs.journal.Journal.commit", *command)
+    written = {path: path.stat().st_mtime_ns for path in root.glob("shared/*/segments/*")}
+    workers = process.children()
     process.send_signal(kill)
-    assert b"Traceback" not in process.communicate()[1]  # the pipe ends when the workers do
+    assert "Traceback" not in process.communicate()[1]  # the pipe ends when the workers do
     assert len(workers) == 2
     cache = encode([data])
     assert any(path.stat().st_mtime_ns == moment for path, moment in written.items())
@@ -112,10 +116,6 @@ def test_a_full_disk_keeps_the_work_done(encode, oracle, tmp_path, small_tasks, 
     assert not list(root.glob("shared/builds/*"))
     assert ids_of(encode(inputs)) == expected_ids(oracle, ["a", long])
     assert set(touched["read"]) == {"b.jsonl"}
-
-
-def truncate(path):
-    os.truncate(path, path.stat().st_size // 2)
 
 
 @pytest.mark.parametrize("harm", [flip_a_byte, truncate, os.unlink])

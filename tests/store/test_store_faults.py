@@ -4,21 +4,19 @@ import gzip
 import json
 import shutil
 import signal
-import subprocess
-import time
 
-import psutil
 import pytest
 from faults import (
     files_limited_to,
     flip_a_byte,
     forked,
     killed_at_every_point,
+    stalled_command,
     status_of,
     truncate,
 )
 from stores import counts_in, expected_counts, files_in, rare_words
-from support import MMBPE, real_texts, run_cli
+from support import real_texts, run_cli, wait_until
 
 import mmbpe
 from mmbpe.corpus.piece import Piece
@@ -51,6 +49,7 @@ def data(tmp_path, small_tasks):
 
 @pytest.mark.parametrize(("kill", "stride"), [(signal.SIGKILL, 1), (signal.SIGINT, 3)])
 @pytest.mark.parametrize("grows", [False, True])
+@pytest.mark.usefixtures("quick_recovery")
 def test_a_kill_before_any_file_operation_loses_nothing(data, tmp_path, kill, stride, grows):
     def before(folder):
         if grows:
@@ -72,6 +71,7 @@ def test_a_kill_before_any_file_operation_loses_nothing(data, tmp_path, kill, st
         assert not verify_store(folder)
 
 
+@pytest.mark.usefixtures("quick_recovery")
 def test_a_stop_between_any_two_transactions_loses_nothing(data, tmp_path, monkeypatch):
     write, left = Database.write, [0]
 
@@ -97,9 +97,8 @@ def test_a_killed_command_leaves_no_worker_and_resumes(tmp_path, victim):
     path, folder = tmp_path / "a.txt", tmp_path / "store"
     path.write_bytes(rare_words(100_000) * 50)
     command = ["ingest", path, "-o", folder, "--pattern", "gpt2", "--workers", "2"]
-    process = psutil.Popen([*MMBPE, *command], stderr=subprocess.PIPE, text=True)
-    while not any(folder.glob(".mmbpe-scratch/*")) and process.poll() is None:
-        time.sleep(0.001)
+    process = stalled_command("mmbpe.runtime.pool.processes.Dispatcher.offer", *command)
+    wait_until(lambda: any(folder.glob(".mmbpe-scratch/*")))
     workers = process.children()
     target = workers[0] if victim == "worker" else process
     target.send_signal(signal.SIGINT if victim == "interrupt" else signal.SIGKILL)

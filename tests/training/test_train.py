@@ -41,6 +41,7 @@ def stopped(store, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("kill", "stride"), [(signal.SIGKILL, 1), (signal.SIGINT, 3)])
+@pytest.mark.usefixtures("quick_recovery")
 def test_a_kill_before_any_file_operation_loses_nothing(store, tmp_path, kill, stride):
     def job(folder):
         return mmbpe.train(store, folder / "tok", vocab_size=300, hot_pairs=30)

@@ -8,6 +8,7 @@ from support import wait_until
 
 import mmbpe
 from mmbpe.jobs.journal import Journal
+from mmbpe.jobs.run import Job
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.run_options import RunOptions
@@ -41,21 +42,25 @@ def test_tasks_that_wait_for_dead_workers_end_in_an_error():
 def test_tasks_that_finish_during_a_commit_share_the_next(tmp_path, monkeypatch):
     corpus = tmp_path / "corpus.txt"
     corpus.write_text(("one two three " * 70 + "\n") * 50_000)
-    commit, sizes = Journal.commit, []
+    commit, run, sizes, pools = Journal.commit, Job.run, [], []
+
+    def noting_run(job, *arguments):
+        pools.append(job.pool)
+        run(job, *arguments)
 
     def slow_commit(journal, tasks):
         sizes.append(len(tasks := list(tasks)))
-        scratch = next(tmp_path.glob("cache/shared/builds/*/"))
-        if len(sizes) == 1:  # the four tasks under way each write a file, beside the driver's one
-            wait_until(lambda: len(list(scratch.iterdir())) == 5)
+        if len(sizes) == 1:
+            wait_until(lambda: pools[0].has_results_waiting and len(pools[0]._finished) > 1)
         commit(journal, tasks)
 
     store = mmbpe.ingest(texts=["one two three"] * 2, output=tmp_path / "store")
     tokenizer = mmbpe.train(store, vocab_size=264)
+    monkeypatch.setattr(Job, "run", noting_run)
     monkeypatch.setattr(Journal, "commit", slow_commit)
     options = {"lines": True, "add_eos": False, "cache_dir": tmp_path / "cache", "workers": 2}
     cache = mmbpe.encode(corpus, tokenizer, **options)
-    assert max(sizes) > 1
+    assert sizes[1] > 1
     assert len(cache) == 50_000
     (cache.path / "manifest.json").unlink()
     commits = len(sizes)
