@@ -1,4 +1,4 @@
-"""Names a mistyped keyword with the function that the user called."""
+"""Keywords of public functions: names a mistyped one, and lists the values of a repeatable one."""
 
 import functools
 import inspect
@@ -42,3 +42,8 @@ def _keywords_of(function: Callable[..., object]) -> set[str]:
         elif parameter.name not in ("self", "cls"):
             known.add(parameter.name)
     return known
+
+
+def strings(value: str | Iterable[str]) -> tuple[str, ...]:
+    """A repeatable option's values. One string is one value, not its characters."""
+    return (value,) if isinstance(value, str) else tuple(value)

@@ -20,7 +20,7 @@ from mmbpe.cli import commands, main
 from mmbpe.jobs.database import Database, is_disk_full
 from mmbpe.runtime.files import atomic_write
 from mmbpe.runtime.profiling import MemoryGauge
-from mmbpe.store.store_layout import STORE
+from mmbpe.store.layout import STORE
 from mmbpe.training.mix import _ends_in_weight
 
 

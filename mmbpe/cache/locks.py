@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from mmbpe.cache.cache_layout import ENCODING_KEY, FORMAT, SHARED, KeyFolder
+from mmbpe.cache.layout import ENCODING_KEY, FORMAT, SHARED, KeyFolder
 from mmbpe.errors import Error
 from mmbpe.jobs.journal import Journal
 from mmbpe.runtime.files import locked, locked_scratch, make_folder, remove_abandoned_scratch

@@ -9,14 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmbpe.cache.cache_layout import (
-    FORMAT,
-    MANIFEST,
-    OWN_SEGMENTS,
-    SOURCES,
-    TOKEN_LENGTHS,
-    KeyFolder,
-)
+from mmbpe.cache import layout
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.corpus.account import Account
 from mmbpe.errors import Error
@@ -82,8 +75,8 @@ class Manifest:
 
     def segment_folder(self, cache: Path) -> Path:
         if self.portable:
-            return cache / OWN_SEGMENTS
-        return KeyFolder(cache.parent, self.encoding_key).segments
+            return cache / layout.OWN_SEGMENTS
+        return layout.KeyFolder(cache.parent, self.encoding_key).segments
 
     def write(self, cache: Path) -> None:
         """Into a folder that is yet to be given its name."""
@@ -97,28 +90,28 @@ class Manifest:
             "runs": [[numbers[run.segment], *run[1:]] for run in self.runs],
             "segments": [segment._asdict() for segment in self.segments],
         }
-        (cache / MANIFEST).write_bytes(FORMAT.dumps(record))
+        (cache / layout.MANIFEST).write_bytes(layout.FORMAT.dumps(record))
 
     @classmethod
     def read(cls, cache: Path) -> "Manifest":
-        if not (cache / MANIFEST).is_file():
-            if (cache / TOKEN_LENGTHS).is_file():
-                raise FORMAT.damaged(cache / MANIFEST, "the file is missing")
+        if not (cache / layout.MANIFEST).is_file():
+            if (cache / layout.TOKEN_LENGTHS).is_file():
+                raise layout.FORMAT.damaged(cache / layout.MANIFEST, "the file is missing")
             raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
         record: Json = {"sources": None, "chat": None, "special_tokens": None, "portable": False}
-        record |= FORMAT.read(cache / MANIFEST)
+        record |= layout.FORMAT.read(cache / layout.MANIFEST)
         segments = [Segment(**segment) for segment in record["segments"]]
         record["runs"] = [Run(segments[number], *bounds) for number, *bounds in record["runs"]]
         return cls(**{field.name: record[_key_of(field.name)] for field in fields(cls)})
 
     def verify_token_lengths(self, cache: Path) -> None:
         size = self.vocab_size * LENGTH.itemsize
-        FORMAT.check_file(cache / TOKEN_LENGTHS, size, self.token_lengths_checksum)
+        layout.FORMAT.check_file(cache / layout.TOKEN_LENGTHS, size, self.token_lengths_checksum)
 
     def verify_sources(self, cache: Path, *, only_size: bool = False) -> None:
         if self.sources:
             checksum = None if only_size else self.sources["checksum"]
-            FORMAT.check_file(cache / SOURCES, self.sources["size"], checksum)
+            layout.FORMAT.check_file(cache / layout.SOURCES, self.sources["size"], checksum)
 
     def check_for_use(self, cache: Path, *, even_if_read_only: bool) -> None:
         """Refuse a damaged cache at the cost of a `stat` a segment, and note the use.
@@ -133,18 +126,18 @@ class Manifest:
                 f"The ids of {cache} belong in {folder}, which is missing. "
                 "To move a cache, use `mmbpe export --format mmbpe`, and copy all that it writes."
             )
-        checked = (cache / MANIFEST).stat().st_mtime_ns
-        read_changed = even_if_read_only or os.access(cache / MANIFEST, os.W_OK)
+        checked = (cache / layout.MANIFEST).stat().st_mtime_ns
+        read_changed = even_if_read_only or os.access(cache / layout.MANIFEST, os.W_OK)
         self.verify_sources(cache, only_size=True)
-        if self.sources and read_changed and (cache / SOURCES).stat().st_mtime_ns >= checked:
+        if self.sources and read_changed and (cache / layout.SOURCES).stat().st_mtime_ns >= checked:
             self.verify_sources(cache)
         for segment in self.segments:
             path = segment.path_in(folder)
-            FORMAT.check_file(path, segment.size)
+            layout.FORMAT.check_file(path, segment.size)
             if read_changed and path.stat().st_mtime_ns >= checked:
                 segment.verify(folder)
         with suppress(OSError):
-            os.utime(cache / MANIFEST)
+            os.utime(cache / layout.MANIFEST)
 
 
 def _key_of(field: str) -> str:

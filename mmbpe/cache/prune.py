@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmbpe.cache.build.memos import forget_pruned
-from mmbpe.cache.cache_info import (
+from mmbpe.cache.info import (
     UNREADABLE,
     UNUSED,
     InventoryEntry,
@@ -16,7 +16,7 @@ from mmbpe.cache.cache_info import (
     total_size,
     users_of_files,
 )
-from mmbpe.cache.cache_layout import SHARED, KeyFolder
+from mmbpe.cache.layout import SHARED, KeyFolder
 from mmbpe.cache.locks import folder_locked, index_files, keys_being_built
 from mmbpe.cache.read.tokens import close_segments
 from mmbpe.errors import Error

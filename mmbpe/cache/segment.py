@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mmbpe.cache.cache_layout import FORMAT, SEGMENT_SUFFIX
+from mmbpe.cache.layout import FORMAT, SEGMENT_SUFFIX
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.integrity import OutputFile
 from mmbpe.runtime.sizes import MIB

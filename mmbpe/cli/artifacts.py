@@ -29,7 +29,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "merges.txt", "meta.json", "*.tiktoken")
 @options.tokenizer_pattern
 def info_command(path: str, as_json: bool, top: int | None, pattern: str | None) -> None:
     """Describe a store, a tokenizer or a token cache."""
-    from mmbpe.cache.cache_info import describe_cache
+    from mmbpe.cache.info import describe_cache
     from mmbpe.store.store import Store, describe_store
     from mmbpe.tokenizer.tokenizer import as_tokenizer
     from mmbpe.tokenizer.tokenizer_info import describe_tokenizer
@@ -89,7 +89,7 @@ def _plain(value: object) -> str:
 @click.pass_context
 def verify_command(context: click.Context, path: str) -> None:
     """Check every file of a store, a token cache or a tokenizer against its checksum."""
-    from mmbpe.cache.cache_info import verify_cache
+    from mmbpe.cache.info import verify_cache
     from mmbpe.store.store import verify_store
     from mmbpe.tokenizer.tokenizer_info import verify_tokenizer
 
@@ -173,7 +173,7 @@ def export_command(
 
 def kind_of(source: str) -> Literal["store", "cache", "tokenizer"]:
     """What is no folder is left to the tokenizer loader, which also takes Hub names."""
-    from mmbpe.cache.cache_info import is_cache
+    from mmbpe.cache.info import is_cache
     from mmbpe.store.contents import is_store
 
     path = user_path(source)

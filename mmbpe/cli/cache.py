@@ -16,7 +16,7 @@ from mmbpe.runtime.files import user_path
 from mmbpe.runtime.sizes import counted, format_size, parse_size
 
 if TYPE_CHECKING:
-    from mmbpe.cache.cache_info import InventoryEntry
+    from mmbpe.cache.info import InventoryEntry
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
 _EXPLANATIONS = {
@@ -92,8 +92,8 @@ def cache_command() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 def list_caches(cache_dir: str | None, as_json: bool) -> None:
     """Show what each cache came from, its size and its last use."""
-    from mmbpe.cache.cache_info import take_inventory, total_size
-    from mmbpe.cache.cache_layout import cache_folder
+    from mmbpe.cache.info import take_inventory, total_size
+    from mmbpe.cache.layout import cache_folder
 
     root = cache_folder(cache_dir)
     entries = take_inventory(root)[::-1]
@@ -130,7 +130,7 @@ def prune_caches(
     With no choice given, this deletes only what unfinished builds left. It never deletes what a
     running build or another cache uses, nor a file that mmbpe did not write.
     """
-    from mmbpe.cache.cache_layout import cache_folder
+    from mmbpe.cache.layout import cache_folder
     from mmbpe.cache.prune import prune
 
     if everything and (caches or older_than is not None or max_size is not None):

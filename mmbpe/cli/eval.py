@@ -56,7 +56,7 @@ def command(
     from mmbpe.evaluation.evaluate import candidates_of, evaluate
     from mmbpe.evaluation.page import PAGE_BEGINNING, page
     from mmbpe.evaluation.scores import ScoreTables
-    from mmbpe.runtime.run_options import RunOptions
+    from mmbpe.runtime.budget import RunOptions
 
     storage_options = reading.pop("storage_options")
     read_options = ReadOptions(**reading)

@@ -24,10 +24,9 @@ from mmbpe.corpus.sources.remote.addresses import protocol_of, shown
 from mmbpe.corpus.sources.source import Source, in_turn
 from mmbpe.corpus.spool import Spooler
 from mmbpe.errors import UsageError
-from mmbpe.runtime.budget import Needs, alone_in_budget
+from mmbpe.runtime.budget import Needs, RunOptions, alone_in_budget
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Hasher, json_checksum
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
 _LISTING_BYTES = 8 * MIB

@@ -24,11 +24,10 @@ from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.pretokenize.normalizers import class_mask, code_points
 from mmbpe.runtime import budget
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
-from mmbpe.runtime.budget import Needs
+from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.progress import BYTES, show_progress
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
 from mmbpe.tokenizer.loading import UnusedPattern

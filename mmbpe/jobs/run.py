@@ -20,11 +20,11 @@ from mmbpe.corpus.plan import BYTES_TO_OPEN, group_pieces
 from mmbpe.jobs.journal import Journal
 from mmbpe.jobs.work import Done, Work, is_worth_relaying, relayed
 from mmbpe.runtime import progress
+from mmbpe.runtime.budget import RunOptions
 from mmbpe.runtime.integrity import Hasher, Json
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.replay import Replay
-from mmbpe.runtime.run_options import RunOptions
 
 
 class Policy(ABC):

@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
@@ -125,18 +126,13 @@ def relayed(work: Work[Any], piece: Piece, pool: Pool) -> Done | None:
         return None
 
 
-@dataclass
-class _RunPart:
-    work: Work[Any]
-    piece: Piece
-
-    def __call__(self, part: tuple[int, Path]) -> tuple[Path, Any]:
-        """An error is a result too, and waits its turn: the file's first fault is the one named."""
-        try:
-            with self.work.new_output() as (path, out), part[1].open("rb") as file:
-                return path, self.work.run(spooled_batches(file), [self.piece], out)
-        except Error as error:
-            return part[1], error.with_traceback(None)  # its frames hold the tables
+def _run_part(work: Work[Any], piece: Piece, part: tuple[int, Path]) -> tuple[Path, Any]:
+    """An error is a result too, and waits its turn: the file's first fault is the one named."""
+    try:
+        with work.new_output() as (path, out), part[1].open("rb") as file:
+            return path, work.run(spooled_batches(file), [piece], out)
+    except Error as error:
+        return part[1], error.with_traceback(None)  # its frames hold the tables
 
 
 def _parts(work: Work[Any], read: PieceReader, pool: Pool) -> Iterator[tuple[BinaryIO, Any]]:
@@ -153,7 +149,8 @@ def _parts(work: Work[Any], read: PieceReader, pool: Pool) -> Iterator[tuple[Bin
 
     finished: dict[int, tuple[Path, Any]] = {}
     following = 0
-    job, parts = _RunPart(work.for_parts(), read.pieces[0]), _spooled(work, until_failure())
+    job = partial(_run_part, work.for_parts(), read.pieces[0])
+    parts = _spooled(work, until_failure())
     for (number, spool), outcome in pool.map(job, enumerate(parts), ahead=True):
         finished[number] = outcome
         delete(spool)
@@ -176,8 +173,7 @@ def _spooled(work: Work[Any], batches: Iterator[Batch]) -> Iterator[Path]:
             writer = SpoolWriter(out.file, hashes=False)
             for batch in chain([first], batches):
                 writer.write(batch)
-                if writer.size >= work.part_bytes and not (
-                    batch.unfinished and ends_with_a_document
-                ):
+                may_end = not (batch.unfinished and ends_with_a_document)
+                if may_end and writer.size >= work.part_bytes:
                     break
         yield path

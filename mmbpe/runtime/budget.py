@@ -1,4 +1,4 @@
-"""Shares the memory budget, and the cores of this machine, between the driver and its workers."""
+"""How a job is run: its options, and the shares of memory and cores for the driver and workers."""
 
 import math
 import os
@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from mmbpe.errors import Error
-from mmbpe.runtime.run_options import RunOptions
+from mmbpe.errors import Error, require_at_least
 from mmbpe.runtime.sizes import MIB, counted, format_size, parse_size, size_option
 
 # What a process takes before any work: Python, numpy, the kernels and the allocator's slack.
@@ -20,6 +19,21 @@ SO_FAR = "That is for the input so far: a longer record or word further on would
 _SHARE_OF_AVAILABLE = 0.75
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """None of these changes a job's result."""
+
+    memory: int | str | None = None
+    workers: int | None = None
+    ray: str | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "--workers", self.workers)
+        if self.memory is not None:
+            parse_size(self.memory, "--memory")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 from mmbpe.runtime.arrays import bounds_of
 from mmbpe.runtime.files import atomic_write, explained_os_errors
 from mmbpe.runtime.integrity import file_checksum
-from mmbpe.store.store_layout import STORE
+from mmbpe.store.layout import STORE
 from mmbpe.store.words import NO_WORDS, HashRange, WordList
 
 # A page holds the words that start within this many symbols: a word's bytes and one for its end.

@@ -11,7 +11,7 @@ from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.store.chunks import Chunk
-from mmbpe.store.store_layout import CHUNKS, DATABASE, GROUPS, MANIFEST, MOST_FILES_LISTED, STORE
+from mmbpe.store.layout import CHUNKS, DATABASE, GROUPS, MANIFEST, MOST_FILES_LISTED, STORE
 from mmbpe.store.words import WordList
 
 

@@ -18,16 +18,15 @@ from mmbpe.jobs.run import Job, Policy, start_job
 from mmbpe.jobs.work import Done
 from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.splitter import Splitter, rules_memory
-from mmbpe.runtime.budget import Needs
+from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.profiling import profile_paths, profiled
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted
+from mmbpe.store.layout import GROUPS
 from mmbpe.store.opening import opened_for_writing
+from mmbpe.store.settings import rules_and_settings, stored_settings
 from mmbpe.store.store import Store
-from mmbpe.store.store_layout import GROUPS
-from mmbpe.store.store_settings import rules_and_settings, stored_settings
 from mmbpe.store.word_counting import CountGroups, CountWords, WordLimitCutter
 from mmbpe.store.writer import GroupWriter, StoreWriter
 

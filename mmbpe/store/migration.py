@@ -22,7 +22,7 @@ from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime.files import delete, move
 from mmbpe.runtime.integrity import Damaged, Json, OutputFile
 from mmbpe.runtime.sizes import MIB
-from mmbpe.store.store_layout import CHUNKS, DATABASE, SEALED, SPILLS, STORE, spill_path
+from mmbpe.store.layout import CHUNKS, DATABASE, SEALED, SPILLS, STORE, spill_path
 from mmbpe.store.words import add_or_spill, spill_words, unpack_words
 
 _KEY_BYTES = {b"b": 18, b"c": 33, b"f": 17, b"p": 17, b"s": 5, b"u": 9}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from mmbpe.kernels.word_counts import WordCounts
@@ -14,14 +15,14 @@ from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import MIB
 from mmbpe.runtime.spill import PARTITION_BITS
 from mmbpe.store.chunks import Chunk, words_of_chunks, write_chunk
-from mmbpe.store.store_layout import CHUNKS, DATABASE, STORE
+from mmbpe.store.layout import CHUNKS, DATABASE, STORE
 from mmbpe.store.word_index import ChunkIndex, FrequentWords, write_index
 from mmbpe.store.words import (
     ALL_HASHES,
     HashRange,
-    MergeSpills,
     WordList,
     WordSpill,
+    merge_spills,
     spilled_words,
     summed,
 )
@@ -95,7 +96,7 @@ def _without_small_spills(
         return list(sizes)
     groups = max(math.ceil(sum(small.values()) / _BYTES_IN_MERGED_SPILL), pool.shares.workers)
     listed = list(small)
-    merged = pool.map(MergeSpills(scratch), (listed[group::groups] for group in range(groups)))
+    merged = pool.map(partial(merge_spills, scratch), (listed[k::groups] for k in range(groups)))
     return [spill for spill in sizes if spill not in small] + [spill for _, spill in merged]
 
 

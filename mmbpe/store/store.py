@@ -21,7 +21,7 @@ from mmbpe.runtime.files import StrPath, atomic_write, make_folder, user_path
 from mmbpe.runtime.integrity import Json, faults_of
 from mmbpe.runtime.sizes import counted
 from mmbpe.store.contents import Contents
-from mmbpe.store.store_layout import CHUNKS, DATABASE, MANIFEST, STORE
+from mmbpe.store.layout import CHUNKS, DATABASE, MANIFEST, STORE
 from mmbpe.store.word_index import FrequentWords, indexed_count, indexed_ranking
 from mmbpe.store.words import HASH_BITS, HashRange, hash_of
 
@@ -64,7 +64,7 @@ class Store:
         """
         if not isinstance(word, str):
             raise UsageError(f"count takes a word as a string, not {type(word).__name__}.")
-        return count_word(self._folder, word.encode(errors="surrogatepass"))
+        return _count_word(self._folder, word.encode(errors="surrogatepass"))
 
     def most_common(self, n: int | None = None) -> list[tuple[str, int]]:
         """The `n` most frequent words with their counts, or all. Ties come in a fixed order.
@@ -72,13 +72,13 @@ class Store:
         >>> store.most_common(1)
         [(' cat', 2)]
         """
-        return most_common_words(self._folder, None if n is None else operator.index(n))
+        return _most_common_words(self._folder, None if n is None else operator.index(n))
 
     def __fspath__(self) -> str:
         return os.fspath(self._folder)
 
 
-def count_word(folder: Path, word: bytes) -> int:
+def _count_word(folder: Path, word: bytes) -> int:
     def ask(store: Contents) -> int:
         if store.database is not None:
             return indexed_count(folder, store.database, word)
@@ -89,7 +89,7 @@ def count_word(folder: Path, word: bytes) -> int:
     return _asked(folder, ask) if word else 0
 
 
-def most_common_words(folder: Path, most: int | None) -> list[tuple[str, int]]:
+def _most_common_words(folder: Path, most: int | None) -> list[tuple[str, int]]:
     def ask(store: Contents) -> list[tuple[int, bytes]]:
         distinct = store.totals["distinct_words"]
         if (wanted := distinct if most is None else min(most, distinct)) <= 0:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from mmbpe.errors import warn
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
+from mmbpe.runtime.budget import RunOptions
 from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.tokenizer.conventions import Conventions, named_ids
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model

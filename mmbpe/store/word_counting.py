@@ -26,7 +26,7 @@ from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import Sink
 from mmbpe.runtime.integrity import Json, OutputFile
 from mmbpe.runtime.sizes import MIB, format_size
-from mmbpe.store.store_layout import MOST_WORD_BYTES
+from mmbpe.store.layout import MOST_WORD_BYTES
 from mmbpe.store.words import WordList, add_or_spill, spill_words
 
 _MOST_TABLE_BYTES = 128 * MIB  # a larger table saves little, and misses the processor's caches

@@ -20,7 +20,7 @@ from mmbpe.runtime.files import attempt_path, disk_full, explained_os_errors
 from mmbpe.runtime.integrity import Json, file_checksum
 from mmbpe.runtime.sizes import MIB
 from mmbpe.store.chunks import Frame, read_page
-from mmbpe.store.store_layout import CHUNKS, DATABASE, STORE
+from mmbpe.store.layout import CHUNKS, DATABASE, STORE
 from mmbpe.store.words import WordList, hash_of
 
 # Minus the count, a serial number in the store's order, and the word or what stands for it.

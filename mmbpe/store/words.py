@@ -5,7 +5,6 @@ No Python object stands for one word.
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.budget import table_memory
 from mmbpe.runtime.files import Sink, attempt_path, explained_os_errors
 from mmbpe.runtime.spill import PARTITION_BITS, PARTITIONS, append_run, read_blocks
-from mmbpe.store.store_layout import STORE
+from mmbpe.store.layout import STORE
 
 HASH_BITS = 64
 _WORDS_AT_A_TIME = 8192
@@ -178,21 +177,16 @@ def spilled_words(spills: list[WordSpill], wanted: HashRange) -> Iterator[WordLi
             yield wanted.select(words, covering)
 
 
-@dataclass(frozen=True)
-class MergeSpills:
-    """Sums a group of small spills into a new one."""
-
-    scratch: Path
-
-    def __call__(self, spills: list[WordSpill]) -> WordSpill:
-        path = attempt_path(self.scratch, ".spill")
-        table = WordCounts(table_memory())
-        with explained_os_errors(path), path.open("wb") as file:
-            for words in spilled_words(spills, ALL_HASHES):
-                add_or_spill(table, file, *words)
-            spill_words(table, file)
-        progress.keep_alive()
-        return WordSpill(path, 0, path.stat().st_size)
+def merge_spills(scratch: Path, spills: list[WordSpill]) -> WordSpill:
+    """Sum a group of small spills into a new one."""
+    path = attempt_path(scratch, ".spill")
+    table = WordCounts(table_memory())
+    with explained_os_errors(path), path.open("wb") as file:
+        for words in spilled_words(spills, ALL_HASHES):
+            add_or_spill(table, file, *words)
+        spill_words(table, file)
+    progress.keep_alive()
+    return WordSpill(path, 0, path.stat().st_size)
 
 
 def _pack(words: WordList) -> bytes:

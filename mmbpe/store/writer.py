@@ -14,34 +14,14 @@ from mmbpe.corpus.account import Account
 from mmbpe.errors import Error, warn
 from mmbpe.jobs import JOURNAL
 from mmbpe.jobs.journal import Journal, Output
-from mmbpe.runtime import progress
-from mmbpe.runtime.files import (
-    PARTIAL_SUFFIX,
-    delete,
-    delete_named,
-    make_folder,
-    move,
-    remove_if_empty,
-)
+from mmbpe.runtime import files, progress
 from mmbpe.runtime.integrity import Damaged, Json, checksum
 from mmbpe.runtime.pool.pool import Pool
+from mmbpe.store import layout
 from mmbpe.store.chunks import Chunk
 from mmbpe.store.contents import is_store, read_manifest
 from mmbpe.store.sealing import seal
-from mmbpe.store.store_layout import (
-    CHUNKS,
-    DATABASE,
-    GROUPS,
-    MANIFEST,
-    MOST_FILES_LISTED,
-    MOST_TEXT_BYTES,
-    NEW_GROUPS,
-    SEALED,
-    SPILLS,
-    STORE,
-    spill_path,
-)
-from mmbpe.store.store_settings import first_difference
+from mmbpe.store.settings import first_difference
 from mmbpe.store.word_counting import refuse_too_many_groups
 from mmbpe.store.words import WordSpill
 
@@ -70,9 +50,13 @@ class StoreWriter:
     def __init__(self, folder: Path, settings: Json, journal: Journal, manifest: Json) -> None:
         self.folder, self.journal, self._settings = folder, journal, settings
         self._is_complete: bool = manifest["complete"]
-        self._sealed: Json = journal.note(SEALED) or {"generation": 0, "chunks": [], "read": {}}
+        self._sealed: Json = journal.note(layout.SEALED) or {
+            "generation": 0,
+            "chunks": [],
+            "read": {},
+        }
         if self.generation < manifest.get("generation", 0):
-            raise STORE.damaged(journal.path, f"it is older than {MANIFEST}")
+            raise layout.STORE.damaged(journal.path, f"it is older than {layout.MANIFEST}")
         self._listed = manifest.get("inputs")
         self.spills = {
             output.task: output
@@ -93,7 +77,9 @@ class StoreWriter:
             chunk.check(folder)
         for output in list(self.spills.values()):
             try:
-                STORE.check_file(spill_path(self.folder, output), output.size, output.checksum)
+                layout.STORE.check_file(
+                    layout.spill_path(self.folder, output), output.size, output.checksum
+                )
             except Damaged as damage:
                 self.forget(output.task)
                 warn(
@@ -102,14 +88,14 @@ class StoreWriter:
                 )
 
     def accept(self, output: Output, path: Path) -> None:
-        if self.word_bytes + output.facts["word_bytes"] > MOST_TEXT_BYTES:
+        if self.word_bytes + output.facts["word_bytes"] > layout.MOST_TEXT_BYTES:
             raise Error(
                 f"{output.facts['name']}: the counts add up to more than 64 bits hold. "
                 "Divide them all by a common factor."
             )
         self._mark_unfinished()
-        (self.folder / SPILLS).mkdir(exist_ok=True)
-        move(path, spill_path(self.folder, output))
+        (self.folder / layout.SPILLS).mkdir(exist_ok=True)
+        files.move(path, layout.spill_path(self.folder, output))
         self.spills[output.task] = output
         self.word_bytes += output.facts["word_bytes"]
 
@@ -132,7 +118,7 @@ class StoreWriter:
         sealed = self._seal_spills(pool, scratch, show_progress)
         (read := self.unsealed_account()).add(self._sealed["read"])
         self._sealed = {"generation": self.generation + 1, "read": read.to_json(), **sealed}
-        self.journal.write_note(SEALED, self._sealed)
+        self.journal.write_note(layout.SEALED, self._sealed)
         self.spills = {}
 
     def unsealed_account(self) -> Account:
@@ -165,7 +151,7 @@ class StoreWriter:
         )
 
     def _write_manifests(self, common: Json) -> None:
-        STORE.write(self.folder / MANIFEST, common | self._sealed)
+        layout.STORE.write(self.folder / layout.MANIFEST, common | self._sealed)
 
     def _sealed_stores(self) -> list[tuple[Path, Json]]:
         """Each folder that has chunks, with the record of them."""
@@ -173,7 +159,8 @@ class StoreWriter:
 
     def _seal_spills(self, pool: Pool, scratch: Path, show_progress: bool) -> Json:
         spills = [
-            WordSpill(spill_path(self.folder, each), 0, each.size) for each in self.spills.values()
+            WordSpill(layout.spill_path(self.folder, each), 0, each.size)
+            for each in self.spills.values()
         ]
         generation, older = self.generation + 1, [chunk for _, chunk in self._chunks()]
         return seal(
@@ -182,7 +169,7 @@ class StoreWriter:
 
     def _chunks(self) -> Iterator[tuple[Path, Chunk]]:
         for folder, sealed in self._sealed_stores():
-            yield from ((folder / CHUNKS, Chunk(**chunk)) for chunk in sealed["chunks"])
+            yield from ((folder / layout.CHUNKS, Chunk(**chunk)) for chunk in sealed["chunks"])
 
     def _is_indexed(self) -> bool:
         return self.generation > 0 and all(starmap(self._has_index, self._sealed_stores()))
@@ -191,21 +178,21 @@ class StoreWriter:
     def _has_index(folder: Path, sealed: Json) -> bool:
         if index := sealed.get("index"):
             with suppress(Damaged):
-                STORE.check_file(folder / DATABASE, index["size"], index["checksum"])
+                layout.STORE.check_file(folder / layout.DATABASE, index["size"], index["checksum"])
                 return True
         return False
 
     def _listing(self) -> Json:
-        listed = islice(self.inputs(), MOST_FILES_LISTED)
+        listed = islice(self.inputs(), layout.MOST_FILES_LISTED)
         count = total = 0
         for output in self.journal.outputs():
             count += output.facts["files"]
             total = (total + output.facts["digests"]) % _DIGEST_MODULUS
-        files = [
+        inputs = [
             {"path": path, "size": size, "digest": f"{digest:032x}"}
             for path, size, digest, _ in listed
         ]
-        return {"count": count, "digest": f"{total:032x}", "files": files}
+        return {"count": count, "digest": f"{total:032x}", "files": inputs}
 
     def _mark_unfinished(self) -> None:
         if self._is_complete:
@@ -215,7 +202,7 @@ class StoreWriter:
 
 def write_unfinished(folder: Path, settings: Json, generation: int = 0, **more: object) -> Json:
     manifest = {"complete": False, "settings": settings, "generation": generation, **more}
-    STORE.write(folder / MANIFEST, manifest)
+    layout.STORE.write(folder / layout.MANIFEST, manifest)
     return manifest
 
 
@@ -224,7 +211,7 @@ def writing(
     folder: Path, settings: Json, scratch: Path, kind: type[StoreWriter]
 ) -> Iterator[StoreWriter]:
     """Hold the store's lock. A new store in which nothing got counted is removed again."""
-    make_folder(folder)
+    files.make_folder(folder)
     manifest = read_manifest(folder) if is_store(folder) else write_unfinished(folder, settings)
     if "group" in manifest:
         raise Error(f"{folder} was made by --group-by. To add to it, give -o {folder.parent}.")
@@ -241,8 +228,8 @@ def writing(
         if not manifest["complete"]:  # sealing replaces the ledger
             manifest = write_unfinished(folder, manifest["settings"], generation)
     if manifest.get("generation") and not (folder / JOURNAL).exists():
-        raise STORE.damaged(folder / JOURNAL, "the file is missing")
-    journal, is_empty = Journal(folder, STORE), False
+        raise layout.STORE.damaged(folder / JOURNAL, "the file is missing")
+    journal, is_empty = Journal(folder, layout.STORE), False
     try:
         is_empty = not journal.path.exists()
         with journal.in_use(), journal.opened():
@@ -319,7 +306,11 @@ class GroupWriter(StoreWriter):
     @property
     def _root(self) -> Path:
         """Where the stores lie. Those of a replacement are moved out of it once all are whole."""
-        return self.folder.parent if self.folder.name == GROUPS else self.folder / NEW_GROUPS
+        return (
+            self.folder.parent
+            if self.folder.name == layout.GROUPS
+            else self.folder / layout.NEW_GROUPS
+        )
 
     @property
     def _groups(self) -> dict[str, Json]:
@@ -349,12 +340,12 @@ class GroupWriter(StoreWriter):
         for output in self.spills.values():
             if section := output.facts["groups"].get(value):
                 start, end, more_word_bytes, documents, size = section
-                spills.append(WordSpill(spill_path(self.folder, output), start, end))
+                spills.append(WordSpill(layout.spill_path(self.folder, output), start, end))
                 word_bytes += more_word_bytes
                 read.add(Account(records=documents, documents=documents, bytes=size))
         if not spills and self._has_index(folder, old):
             return old
-        make_folder(folder)
+        files.make_folder(folder)
         write_unfinished(folder, self._settings, group=value)
         sealed = seal(folder, self.generation + 1, spills, older, word_bytes, pool, scratch)
         return old | {"read": read.to_json(), **sealed}
@@ -364,19 +355,19 @@ class GroupWriter(StoreWriter):
             path = self._root / group["folder"]
             if value not in self._groups and _is_own(path, value, group):  # its input was left out
                 remove_store(path)
-                remove_if_empty(path)
+                files.remove_if_empty(path)
         self.journal.write_note(_FOLDERS, {})
         # A shard may lack a value, so the stores of one value cannot be checked for a missing one.
         settings = self._settings | {"reading": self._settings["reading"] | {"shard": None}}
         for value, group in self._groups.items():
             own = {"group": value, "settings": settings, "shard_of": None}
-            STORE.write(self._root / group["folder"] / MANIFEST, common | group | own)
-        STORE.write(self.folder / MANIFEST, common)
+            layout.STORE.write(self._root / group["folder"] / layout.MANIFEST, common | group | own)
+        layout.STORE.write(self.folder / layout.MANIFEST, common)
 
 
 def groups_on_record(folder: Path) -> dict[str, Json]:
     """The stores of the job whose journal is in `folder`, however damaged they are."""
-    journal = Journal(folder, STORE)
+    journal = Journal(folder, layout.STORE)
     if journal.path.exists():
         with suppress(Damaged), journal.in_use(), journal.opened():
             return GroupWriter(folder, {}, journal, {"complete": False}).on_record()
@@ -395,7 +386,7 @@ def _is_own(path: Path, value: str, group: Json, *, is_on_record: bool = True) -
     try:
         manifest = read_manifest(path)
     except Damaged:
-        return is_on_record or not (is_store(path) or (path / MANIFEST).exists())
+        return is_on_record or not (is_store(path) or (path / layout.MANIFEST).exists())
     except Error:
         return False
     is_as_sealed = not manifest["complete"] or manifest["chunks"] == group["chunks"]
@@ -411,18 +402,18 @@ def _require_free(path: Path, value: str, group: Json) -> None:
 
 
 def remove_chunks(folder: Path, keep: Iterable[Json] = ()) -> None:
-    delete_named(folder / CHUNKS, _CHUNK, {chunk["name"] for chunk in keep})
+    files.delete_named(folder / layout.CHUNKS, _CHUNK, {chunk["name"] for chunk in keep})
 
 
 def remove_spills(folder: Path) -> None:
-    delete_named(folder / SPILLS, _SPILL)
+    files.delete_named(folder / layout.SPILLS, _SPILL)
 
 
 def remove_store(folder: Path) -> None:
     """All but the lock, the scratch folder and a user's own files. The manifest goes last."""
     remove_chunks(folder)
     remove_spills(folder)
-    for path in Journal(folder, STORE).files:
-        delete(path)
-    for name in (DATABASE, f".{MANIFEST}{PARTIAL_SUFFIX}", MANIFEST):
-        delete(folder / name)
+    for path in Journal(folder, layout.STORE).files:
+        files.delete(path)
+    for name in (layout.DATABASE, f".{layout.MANIFEST}{files.PARTIAL_SUFFIX}", layout.MANIFEST):
+        files.delete(folder / name)

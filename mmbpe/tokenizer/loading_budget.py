@@ -12,8 +12,7 @@ from mmbpe.pretokenize.limits import LONGEST_SOUGHT_TOKEN, MOST_GROWTH, require_
 from mmbpe.pretokenize.normalizers import growth_of, token_spellings
 from mmbpe.pretokenize.rules import MarkSpaces, Replace, SplitRules
 from mmbpe.pretokenize.splitter import Splitter, trie_nodes
-from mmbpe.runtime.budget import PROCESS_BYTES, budget_of
-from mmbpe.runtime.run_options import RunOptions
+from mmbpe.runtime.budget import PROCESS_BYTES, RunOptions, budget_of
 from mmbpe.runtime.sizes import MIB, format_size, size_option
 from mmbpe.tokenizer.conventions import frame
 from mmbpe.tokenizer.formats.named_vocabulary import size_of_json

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.pretokenize.rules import contrasted
+from mmbpe.runtime.budget import RunOptions
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import json_checksum
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import counted
 from mmbpe.store.contents import Contents, is_store
 from mmbpe.tokenizer.model import Model

@@ -23,8 +23,8 @@ from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.chunks import Chunk
 from mmbpe.store.contents import Contents
+from mmbpe.store.layout import CHUNKS, MOST_FILES_LISTED, MOST_TEXT_BYTES
 from mmbpe.store.store import Store
-from mmbpe.store.store_layout import CHUNKS, MOST_FILES_LISTED, MOST_TEXT_BYTES
 from mmbpe.store.words import WordList
 from mmbpe.tokenizer.conventions import Conventions
 

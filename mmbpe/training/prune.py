@@ -23,14 +23,13 @@ from mmbpe.kernels.pairs import BREAK
 from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Split, SplitRules, contrasted
 from mmbpe.runtime.arrays import Int64s, bounds_of, view
-from mmbpe.runtime.budget import Needs, table_memory
+from mmbpe.runtime.budget import Needs, RunOptions, table_memory
 from mmbpe.runtime.files import StrPath, require_writable_folder, user_path
 from mmbpe.runtime.integrity import StoredFormat, json_checksum
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.profiling import profiled
 from mmbpe.runtime.progress import BYTES, advance, show_progress
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
 from mmbpe.tokenizer.conventions import named_ids

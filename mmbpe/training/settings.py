@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from mmbpe.errors import UsageError, require_at_least
 from mmbpe.kernels.pairs import MOST_IDS
+from mmbpe.keywords import strings
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.run_options import strings
 from mmbpe.tokenizer.conventions import read_chat_template
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit

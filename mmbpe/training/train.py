@@ -11,6 +11,7 @@ from typing import Unpack, overload
 from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.rules import SplitRules
+from mmbpe.runtime.budget import RunOptions
 from mmbpe.runtime.files import (
     StrPath,
     delete,
@@ -23,7 +24,6 @@ from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.profiling import MemoryGauge, profiled
 from mmbpe.runtime.progress import show_progress
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import counted
 from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.loading_budget import LoadingBudget

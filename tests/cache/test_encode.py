@@ -24,7 +24,7 @@ from support import peak_memory, real_texts, run_cli
 
 import mmbpe
 from mmbpe.cache.build import find
-from mmbpe.cache.cache_info import describe_cache
+from mmbpe.cache.info import describe_cache
 from mmbpe.corpus.formats import text as text_format
 
 

@@ -26,8 +26,8 @@ from faults import (
 from support import real_texts
 
 import mmbpe
-from mmbpe.cache.cache_info import is_cache, verify_cache
 from mmbpe.cache.export.token_files import export_cache
+from mmbpe.cache.info import is_cache, verify_cache
 
 TEXTS = documents(7, 30)
 

@@ -9,7 +9,7 @@ from cache.caches import documents, expected_ids, files_in, ids_of, segments_in,
 from click.testing import CliRunner
 
 import mmbpe
-from mmbpe.cache.cache_info import verify_cache
+from mmbpe.cache.info import verify_cache
 from mmbpe.cli import commands
 
 DAY = 86400

@@ -17,9 +17,9 @@ from support import run_cli
 
 import mmbpe
 from mmbpe.cache.build import encoding_work, special_counts
-from mmbpe.cache.cache_info import describe_cache
 from mmbpe.cache.export import chunks
 from mmbpe.cache.export.token_files import export_cache
+from mmbpe.cache.info import describe_cache
 from mmbpe.corpus.batch import batch_of
 from mmbpe.corpus.formats.json import JsonLines
 from mmbpe.corpus.piece import Piece

@@ -22,8 +22,8 @@ from corpus_support import (
 )
 
 import mmbpe
-from mmbpe.cache.cache_layout import SOURCES
 from mmbpe.cache.document_sources import stretch_of
+from mmbpe.cache.layout import SOURCES
 from mmbpe.corpus.sources import decoding
 from mmbpe.corpus.sources import tar as tar_members
 from mmbpe.errors import DataWarning, Error

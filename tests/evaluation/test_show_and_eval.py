@@ -18,7 +18,7 @@ from mmbpe.evaluation.display import token_lines, visible
 from mmbpe.evaluation.evaluate import evaluate
 from mmbpe.evaluation.reach import unreachable_ids
 from mmbpe.evaluation.scores import Candidate
-from mmbpe.runtime.run_options import RunOptions
+from mmbpe.runtime.budget import RunOptions
 
 SCRIPT = "<script>alert(1)</script>"
 TEXTS = {

@@ -2,7 +2,7 @@ import psutil
 
 from mmbpe.jobs.database import Database
 from mmbpe.runtime.sizes import MIB
-from mmbpe.store.store_layout import STORE
+from mmbpe.store.layout import STORE
 
 ROWS, COLUMNS = 48, 64
 

@@ -8,9 +8,8 @@ import pytest
 
 import mmbpe
 from mmbpe.runtime import budget
-from mmbpe.runtime.budget import Needs
+from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.pool.processes import start_workers
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import GIB, MIB, parse_size
 
 NEEDS = Needs(driver=10 * MIB, tables=10 * MIB, reserve=10 * MIB)

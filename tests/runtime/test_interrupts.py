@@ -49,7 +49,7 @@ WAITS = {
     "workers": """
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.pool.processes import start_workers
-from mmbpe.runtime.run_options import RunOptions
+from mmbpe.runtime.budget import RunOptions
 with start_workers(RunOptions(workers=2), Needs(driver=1, tables=1)) as pool:
     list(pool.map(time.sleep, [1000, 1000]))
 """,

@@ -11,7 +11,7 @@ from mmbpe.cache.build.assembly import Assembly
 from mmbpe.cache.build.encoding_work import EncodeDocuments
 from mmbpe.cache.build.find import CacheFinder, contents_of
 from mmbpe.cache.build.reusing import Reusing
-from mmbpe.cache.cache_layout import OWN_FILES, SOURCES, TOKEN_LENGTHS
+from mmbpe.cache.layout import OWN_FILES, SOURCES, TOKEN_LENGTHS
 from mmbpe.cache.locks import building, clear_up_after, folder_locked, shared_journal
 from mmbpe.cache.manifest import LENGTH, Manifest
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of

@@ -8,7 +8,7 @@ from mmbpe.cache.build.builder import CacheBuilder
 from mmbpe.cache.build.chat_reading import for_chats, messages_column
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.find import CacheFinder
-from mmbpe.cache.cache_layout import KeyFolder, cache_folder
+from mmbpe.cache.layout import KeyFolder, cache_folder
 from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.chat.settings import ChatSettings
 from mmbpe.corpus.corpus import Corpus, refuse_idle_options
@@ -16,9 +16,9 @@ from mmbpe.corpus.formats.registry import FORMATS
 from mmbpe.corpus.options import ReadKeywords, ReadOptions
 from mmbpe.errors import UsageError
 from mmbpe.keywords import keywords_checked
+from mmbpe.runtime.budget import RunOptions
 from mmbpe.runtime.files import StrPath, explained_os_errors
 from mmbpe.runtime.profiling import profile_paths, profiled
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of
 

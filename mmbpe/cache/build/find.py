@@ -16,8 +16,8 @@ from mmbpe.cache.build.encoding_work import least_table_memory
 from mmbpe.cache.build.memos import Memo, memorize, recall
 from mmbpe.cache.build.migration import Reread, Rereader
 from mmbpe.cache.build.special_counts import SpecialCounts
-from mmbpe.cache.cache_info import is_cache
-from mmbpe.cache.cache_layout import FORMAT, KeyFolder
+from mmbpe.cache.info import is_cache
+from mmbpe.cache.layout import FORMAT, KeyFolder
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of
 from mmbpe.corpus.account import Account
@@ -27,9 +27,8 @@ from mmbpe.errors import warn
 from mmbpe.jobs.journal import Journal
 from mmbpe.jobs.run import Job, in_chunks, start_job
 from mmbpe.pretokenize.cuts import Cutter
-from mmbpe.runtime.budget import Needs
+from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.integrity import Damaged, Json, json_checksum
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, counted, format_size
 from mmbpe.tokenizer.encoder import encoder_memory
 from mmbpe.tokenizer.token_bounds import cutter_of

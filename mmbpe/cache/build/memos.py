@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mmbpe.cache.cache_layout import CACHE_NAME, CHECKSUM, MANIFEST, KeyFolder
+from mmbpe.cache.layout import CACHE_NAME, CHECKSUM, MANIFEST, KeyFolder
 from mmbpe.runtime.integrity import Json
 
 

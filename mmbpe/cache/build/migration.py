@@ -14,9 +14,9 @@ import numpy as np
 
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.special_counts import RunningCounts, SpecialCounter, SpecialCounts
-from mmbpe.cache.cache_info import is_cache
-from mmbpe.cache.cache_layout import KeyFolder
 from mmbpe.cache.export.chunks import chunks_of
+from mmbpe.cache.info import is_cache
+from mmbpe.cache.layout import KeyFolder
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
 from mmbpe.corpus.account import Account

@@ -8,21 +8,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from mmbpe.cache.cache_info import verify_cache
 from mmbpe.cache.export.chunks import chunks_of, document_bounds, spans
 from mmbpe.cache.export.portable import write_portable
+from mmbpe.cache.info import verify_cache
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, runs_of
 from mmbpe.errors import Error, UsageError, warn
+from mmbpe.runtime import files
 from mmbpe.runtime.arrays import Int64s, Integers
-from mmbpe.runtime.files import (
-    StrPath,
-    atomic_write,
-    drafting,
-    explained_os_errors,
-    make_folder,
-    names_a_folder,
-    user_path,
-)
 
 _GROUP_TOKENS = 1 << 21
 _NAME_IN_A_FOLDER = "tokens"
@@ -40,7 +32,10 @@ def write_parquet(cache: TokenCache, path: Path) -> list[Path]:
     runs = runs_of(cache)
     fields = [("input_ids", pa.list_(pa.int32())), ("assistant_masks", pa.list_(pa.int8()))]
     schema = pa.schema(fields[: 1 + runs.has_mask])
-    with atomic_write(path) as file, parquet.ParquetWriter(file, schema, compression="zstd") as out:
+    with (
+        files.atomic_write(path) as file,
+        parquet.ParquetWriter(file, schema, compression="zstd") as out,
+    ):
         for bounds in _row_groups(cache):
             start, stop = int(bounds[0]), int(bounds[-1])
             columns = [runs.ids(start, stop).astype(np.int32)]
@@ -66,9 +61,9 @@ def _row_groups(cache: TokenCache) -> Iterator[Int64s]:
 
 
 def export_cache(
-    cache: TokenCache | StrPath,
+    cache: TokenCache | files.StrPath,
     format: str,
-    path: StrPath,
+    path: files.StrPath,
     *,
     drop_mask: bool = False,
     overwrite: bool = False,
@@ -76,8 +71,8 @@ def export_cache(
     """Check the cache, write it in `format` at `path`, and return the files written."""
     if format not in CACHE_FORMATS:
         raise UsageError(f"A cache exports to {', '.join(CACHE_FORMATS)}, not to {format}.")
-    cache, target = as_cache(cache), user_path(path)
-    if names_a_folder(path) and format != "mmbpe":
+    cache, target = as_cache(cache), files.user_path(path)
+    if files.names_a_folder(path) and format != "mmbpe":
         if format in ("nanogpt", "llmc"):
             raise UsageError(
                 f"{target} is a folder. Give a name in it, such as {target / 'train'}."
@@ -93,8 +88,8 @@ def export_cache(
         )
     for damage in verify_cache(cache.path):
         raise damage
-    with explained_os_errors(target):
-        make_folder(target.parent)
+    with files.explained_os_errors(target):
+        files.make_folder(target.parent)
         if format == "llmc":  # whose files differ in number from one export to the next
             return _llmc(cache, target, overwrite)
         return CACHE_FORMATS[format](cache, target)
@@ -112,7 +107,7 @@ def _megatron(cache: TokenCache, path: Path) -> list[Path]:
     code, dtype = (8, "<u2") if cache.vocab_size < _MEGATRON_UINT16_BELOW else (4, "<i4")
     documents = len(cache)
     id_size = np.dtype(dtype).itemsize
-    with drafting(data) as drafts:
+    with files.drafting(data) as drafts:
         with drafts.open(index) as file:
             file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, documents, documents + 1))
             _write(file, map(_megatron_lengths, document_bounds(cache)), "<i4")
@@ -142,7 +137,7 @@ def _nanogpt(cache: TokenCache, path: Path) -> list[Path]:
             f"nanoGPT's format holds 65,536 ids, and this vocabulary has {cache.vocab_size:,}. "
             "Export to llmc, megatron or datatrove."
         )
-    with atomic_write(path) as file:
+    with files.atomic_write(path) as file:
         _write(file, _delimited(cache, in_front=False), "<u2")
     return [path]
 
@@ -168,7 +163,7 @@ def _llmc(cache: TokenCache, path: Path, overwrite: bool = False) -> list[Path]:
             "Choose another name, or pass --overwrite to delete that export."
         )
     magic_and_version = _LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize]
-    with drafting(paths[0]) as drafts:
+    with files.drafting(paths[0]) as drafts:
         for shard, shard_path in enumerate(paths):
             left = min(_LLMC_SHARD_TOKENS, total - shard * _LLMC_SHARD_TOKENS)
             with drafts.open(shard_path) as file:
@@ -191,7 +186,7 @@ def _datatrove(cache: TokenCache, path: Path) -> list[Path]:
     name = _tokenizer_name(cache, metadata)
     tokens = len(cache.tokens)
     text = f"{name}|{cache.dtype.itemsize}\n{tokens}\n{_metric(tokens)}T"
-    with drafting(data) as drafts:
+    with files.drafting(data) as drafts:
         with drafts.open(data) as file:
             _write(file, _ids(cache), cache.dtype.str)
         with drafts.open(index) as file:

@@ -8,8 +8,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from mmbpe.cache.cache_layout import SOURCES, TOKEN_LENGTHS
 from mmbpe.cache.document_sources import DocumentSource, records_before_shard, stretch_of
+from mmbpe.cache.layout import SOURCES, TOKEN_LENGTHS
 from mmbpe.cache.manifest import LENGTH, Manifest
 from mmbpe.cache.read.tokens import RunReader, Tokens, position_in
 from mmbpe.errors import Error

@@ -19,7 +19,7 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from mmbpe.cache.cache_layout import FORMAT
+from mmbpe.cache.layout import FORMAT
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.segment import BLOCK_TOKENS, OFFSET, Segment
 from mmbpe.runtime.arrays import Int64s, Integers

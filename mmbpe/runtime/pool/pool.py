@@ -3,13 +3,12 @@
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from mmbpe.errors import Error
 from mmbpe.runtime import budget, profiling
-from mmbpe.runtime.budget import Needs, Shares, Shortfall, raised_by
-from mmbpe.runtime.run_options import RunOptions
+from mmbpe.runtime.budget import Needs, RunOptions, Shares, Shortfall, raised_by
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -56,9 +55,9 @@ class Pool(ABC):
             self._needs = needs
 
     def _until_failure(
-        self, job: Callable[[Task], Result], feed: "_Feed[Task]", ahead: bool = False
+        self, job: Callable[[Task], Result], feed: "_Feed[Task]", ahead: bool
     ) -> Iterator[tuple[Task, Result]]:
-        guarded = _Guarded(job, self.shares)
+        guarded = partial(_guarded, job, self.shares)
         measured = profiling.measuring(guarded, on_cluster=self._options.ray is not None)
         for task, reported in self._run(measured, feed, ahead):
             outcome = profiling.collected(reported)
@@ -110,20 +109,14 @@ class _Feed(Iterator[Task]):
         raise StopIteration
 
 
-@dataclass
-class _Guarded(Generic[Task, Result]):
+def _guarded(job: Callable[[Task], Result], shares: Shares, task: Task) -> Result | Exception:
     """A job as a worker runs it: within its share of memory, with a failure as a value."""
-
-    job: Callable[[Task], Result]
-    shares: Shares
-
-    def __call__(self, task: Task) -> Result | Exception:
-        try:
-            with budget.within(self.shares):
-                return self.job(task)
-        except Shortfall as shortfall:
-            return Shortfall(shortfall.size, shortfall.reason)  # without the frames and their data
-        except (Error, OSError, MemoryError) as error:
-            return error
-        except Exception:  # a bug; as text, since not every exception survives pickling
-            return RuntimeError(f"A task failed:\n{traceback.format_exc()}")
+    try:
+        with budget.within(shares):
+            return job(task)
+    except Shortfall as shortfall:
+        return Shortfall(shortfall.size, shortfall.reason)  # without the frames and their data
+    except (Error, OSError, MemoryError) as error:
+        return error
+    except Exception:  # a bug; as text, since not every exception survives pickling
+        return RuntimeError(f"A task failed:\n{traceback.format_exc()}")

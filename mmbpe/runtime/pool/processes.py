@@ -17,11 +17,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from mmbpe.errors import Error
 from mmbpe.runtime import profiling, progress
-from mmbpe.runtime.budget import Needs, Shares, share_machine, why_fewer_workers
+from mmbpe.runtime.budget import Needs, RunOptions, Shares, share_machine, why_fewer_workers
 from mmbpe.runtime.interrupts import next_from
 from mmbpe.runtime.pool.pool import Pool, Result, Task
 from mmbpe.runtime.pool.worker import Message, can_fork, new_worker, send_pickled
-from mmbpe.runtime.run_options import RunOptions
 
 Worker = TypeVar("Worker")
 

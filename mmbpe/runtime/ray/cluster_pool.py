@@ -18,9 +18,8 @@ from ray.exceptions import RayError, RayTaskError
 
 from mmbpe.errors import DataWarning, Error
 from mmbpe.runtime import profiling, progress
-from mmbpe.runtime.budget import PROCESS_BYTES, Needs, Shares, budget_of, too_small
+from mmbpe.runtime.budget import PROCESS_BYTES, Needs, RunOptions, Shares, budget_of, too_small
 from mmbpe.runtime.pool.pool import Pool, Result, Task
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.version import VERSION
 

@@ -9,11 +9,10 @@ from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.kernels.learner import Learner
 from mmbpe.kernels.pair_heap import LAST_KEY
 from mmbpe.kernels.pairs import MOST_IDS
-from mmbpe.keywords import keywords_checked
+from mmbpe.keywords import keywords_checked, strings
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.arrays import bounds_of
-from mmbpe.runtime.run_options import strings
-from mmbpe.store.store_layout import MOST_TEXT_BYTES
+from mmbpe.store.layout import MOST_TEXT_BYTES
 from mmbpe.store.words import WordList
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.token_names import Unit

@@ -15,7 +15,7 @@ from threading import Thread
 import psutil
 from mmbpe.runtime import interpreter
 from mmbpe.runtime.budget import Needs
-from mmbpe.runtime.run_options import RunOptions
+from mmbpe.runtime.budget import RunOptions
 from mmbpe.runtime.pool.processes import start_workers
 
 def two_workers():
@@ -60,7 +60,7 @@ def test_a_fork_holds_no_lock_and_opens_the_database_anew(tmp_path):
     script = """
         import fcntl
         from mmbpe.jobs.database import Database
-        from mmbpe.store.store_layout import STORE
+        from mmbpe.store.layout import STORE
 
         def look_up(key):
             with Database(Path("db"), STORE) as database:

@@ -9,9 +9,8 @@ from support import wait_until
 import mmbpe
 from mmbpe.jobs.journal import Journal
 from mmbpe.jobs.run import Job
-from mmbpe.runtime.budget import Needs
+from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.pool.processes import start_workers
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
 NEEDS = Needs(driver=10 * MIB, tables=10 * MIB, reserve=10 * MIB)

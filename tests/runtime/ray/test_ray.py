@@ -20,11 +20,10 @@ from support import real_texts, run_cli, wait_until
 
 import mmbpe
 from mmbpe.runtime import budget, progress
-from mmbpe.runtime.budget import Needs
+from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.ray import session
 from mmbpe.runtime.ray.session import LOOPBACK, offline_environment, offline_node, short_temp_folder
-from mmbpe.runtime.run_options import RunOptions
 from mmbpe.runtime.sizes import MIB
 
 NEEDS = Needs(driver=MIB, tables=8 * MIB, reserve=MIB)

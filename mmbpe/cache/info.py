@@ -5,19 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from mmbpe.cache.cache_layout import (
-    CACHE_NAME,
-    CHECKSUM,
-    ENCODING_KEY,
-    FORMAT,
-    MANIFEST,
-    OWN_FILES,
-    OWN_SEGMENTS,
-    SEGMENT_SUFFIX,
-    SHARED,
-    TOKEN_LENGTHS,
-    KeyFolder,
-)
+from mmbpe.cache import layout
 from mmbpe.cache.manifest import Manifest
 from mmbpe.errors import Error
 from mmbpe.runtime.files import StrPath, user_path
@@ -30,21 +18,23 @@ def is_cache(path: StrPath) -> bool:
     """Whether `path` is a cache, sound or damaged."""
     folder = user_path(path)
     try:
-        return (folder / TOKEN_LENGTHS).is_file() or FORMAT.is_named_in(folder / MANIFEST)
+        return (folder / layout.TOKEN_LENGTHS).is_file() or layout.FORMAT.is_named_in(
+            folder / layout.MANIFEST
+        )
     except OSError:
         return False
 
 
 def is_portable(cache: Path) -> bool:
     """Whether a cache, sound or damaged, is an export that holds its own segments."""
-    return (cache / OWN_SEGMENTS).is_dir()
+    return (cache / layout.OWN_SEGMENTS).is_dir()
 
 
 def describe_cache(path: StrPath) -> Json:
     cache = user_path(path).resolve()
     manifest = Manifest.read(cache)
     for segment in manifest.segments:
-        FORMAT.check_file(segment.path_in(manifest.segment_folder(cache)), segment.size)
+        layout.FORMAT.check_file(segment.path_in(manifest.segment_folder(cache)), segment.size)
     shard, special = manifest.shard, manifest.special_tokens or {}
     return {
         "documents": manifest.documents,
@@ -109,13 +99,17 @@ class InventoryEntry:
     def is_half_deleted(self) -> bool:
         if self.manifest is None:
             return not self.files
-        own = len(OWN_FILES) - (not self.manifest.sources)
+        own = len(layout.OWN_FILES) - (not self.manifest.sources)
         return len(self.files) < own + len(self.manifest.segments)
 
 
-def key_folders_in(root: Path) -> list[KeyFolder]:
-    folders = sorted((root / SHARED).glob("*"))
-    return [KeyFolder(root, path.name) for path in folders if ENCODING_KEY.fullmatch(path.name)]
+def key_folders_in(root: Path) -> list[layout.KeyFolder]:
+    folders = sorted((root / layout.SHARED).glob("*"))
+    return [
+        layout.KeyFolder(root, path.name)
+        for path in folders
+        if layout.ENCODING_KEY.fullmatch(path.name)
+    ]
 
 
 def take_inventory(root: Path) -> list[InventoryEntry]:
@@ -125,8 +119,8 @@ def take_inventory(root: Path) -> list[InventoryEntry]:
     for key_folder in key_folders_in(root):
         unused = [
             path
-            for path in key_folder.segments.glob(f"*{SEGMENT_SUFFIX}")
-            if CHECKSUM.fullmatch(path.stem) and path not in used
+            for path in key_folder.segments.glob(f"*{layout.SEGMENT_SUFFIX}")
+            if layout.CHECKSUM.fullmatch(path.stem) and path not in used
         ]
         if files := _sizes(unused):
             entries.append(
@@ -146,16 +140,18 @@ def total_size(entries: list[InventoryEntry]) -> int:
 
 def _is_own_cache(path: Path) -> bool:
     """A stopped prune may have left nothing but its folder."""
-    is_emptied = bool(CACHE_NAME.fullmatch(path.name)) and path.is_dir() and not any(path.glob("*"))
+    is_emptied = (
+        bool(layout.CACHE_NAME.fullmatch(path.name)) and path.is_dir() and not any(path.glob("*"))
+    )
     return not path.is_symlink() and (is_cache(path) or is_emptied) and not is_portable(path)
 
 
 def _cache_entry(path: Path) -> InventoryEntry:
-    own = [path / name for name in reversed(OWN_FILES)]
+    own = [path / name for name in reversed(layout.OWN_FILES)]
     try:
         manifest = Manifest.read(path)
     except Error as error:
-        name = CACHE_NAME.fullmatch(path.name)
+        name = layout.CACHE_NAME.fullmatch(path.name)
         is_damaged = name and (isinstance(error, Damaged) or not is_cache(path))
         kind = DAMAGED if is_damaged else UNREADABLE
         return InventoryEntry(kind, path, name[1] if name else None, _newest(own), _sizes(own))

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmbpe.errors import Error, UsageError
+from mmbpe.keywords import strings
 from mmbpe.pretokenize.rules import SENTENCEPIECE_START, SplitRules, contrasted
+from mmbpe.runtime.budget import RunOptions
 from mmbpe.runtime.integrity import Json
-from mmbpe.runtime.run_options import RunOptions, strings
 from mmbpe.runtime.sizes import format_size
 from mmbpe.store.contents import read_manifest
 from mmbpe.tokenizer.token_names import BYTE_NAMES, FALLBACK_NAMES
