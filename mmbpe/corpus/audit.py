@@ -50,7 +50,7 @@ class Audit:
             file.pieces = piece.index + 1
         if file.seen == file.pieces:
             self.judge(source, self._open.pop(source.location).account)
-        if self.total.lacking and self.total.records >= _RECORDS_TO_SHOW_A_COLUMN:
+        if not self.total.documents and self.total.records >= _RECORDS_TO_SHOW_A_COLUMN:
             self._require_columns()
 
     def recall(self, source: Source, read: Json) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from mmbpe.corpus.context import peek
-from mmbpe.corpus.formats.registry import FORMATS, HEAD_BYTES, compression_of, kind_of
+from mmbpe.corpus.data_files import is_side_file
+from mmbpe.corpus.formats.registry import HEAD_BYTES, compression_of, kind_of
 from mmbpe.corpus.memory import MemoryClaims
 from mmbpe.corpus.sources.decoding import inflate
 from mmbpe.corpus.sources.folders import Folder
@@ -36,6 +37,11 @@ def is_packed_copy(packed: Source, unpacked: Source | Folder) -> bool:
     return any(likenesses)
 
 
+def first_name_in(archive: Source) -> str:
+    """Of the file or folder that unpacking it makes first."""
+    return next(_members(archive), ("",))[0].partition("/")[0]
+
+
 def _inflated(packed: Source) -> Iterator[bytes]:
     head, blocks = peek(packed.blocks())
     compression = compression_of(head)
@@ -56,7 +62,7 @@ def _file_likenesses(packed: Source, unpacked: Source) -> list[bool]:
 
 
 def _members(archive: Source) -> Iterator[tuple[str, int]]:
-    if kind_of(archive.name).type is FORMATS["tar"]:
+    if kind_of(archive.name).is_tar:
         from mmbpe.corpus.sources.tar import Forwards, headers_in, path_of
 
         headers = headers_in(Forwards(_inflated(archive)), archive.name, must_end=True)
@@ -65,7 +71,7 @@ def _members(archive: Source) -> Iterator[tuple[str, int]]:
         from mmbpe.corpus.sources.zip import files_in
 
         members = ((entry.path, entry.size) for entry in files_in(archive))
-    return ((path, size) for path, size in members if "__MACOSX" not in path and "/._" not in path)
+    return (each for each in members if not any(map(is_side_file, each[0].split("/"))))
 
 
 def _has_member(unpacked: Source | Folder, path: str, size: int) -> bool:

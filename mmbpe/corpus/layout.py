@@ -55,12 +55,16 @@ class Layout:
     wants: Literal["records", "text", None]  # where the options tell
     kind: str = LOOSE
     splits: set[str] = field(default_factory=set)  # that it has. A card adds its own.
+    cards: set[str] = field(default_factory=set)  # the folders whose cards choose their splits
     first_names: list[str] = field(default_factory=list)
     warning: str | None = None
     _files: Counter[_Role] = field(default_factory=Counter)
     _bytes: Counter[_Role] = field(default_factory=Counter)
     _extensions: Counter[str] = field(default_factory=Counter)
-    _named: dict[_Role, set[str | None]] = field(default_factory=dict)  # the splits of the files
+    _named: Counter[str] = field(default_factory=Counter)  # the bytes of each split that names show
+    _unnamed: Counter[_Role] = field(default_factory=Counter)  # the bytes of the files in none
+    _named_roles: set[_Role] = field(default_factory=set)
+    _shard_folders: set[str] = field(default_factory=set)
     _has_build_file: bool = False
     _chosen: Collection[str] | None = None  # of the splits that names show
     _labels: Collection[str] = ()  # the extensions that go with a sample's text
@@ -75,31 +79,57 @@ class Layout:
             self._extensions[kind.extension] += 1
         if role in ("code", "text") and path.count("/") < 2 and _BUILD_FILE.fullmatch(path):
             self._has_build_file = True
-        named = self._named.setdefault(role, set())
-        if role in ("table", "json") or (role != "code" and None not in named):
-            named.add(split_of(path))
+        if role == "archive":
+            self._shard_folders.add(path.rpartition("/")[0])
+        if role != "code" and not self._has_card(path):
+            if split := split_of(path):
+                self._named[split] += size
+                self._named_roles.add(role)
+            else:
+                self._unnamed[role] += size
 
     def decide(self, *, has_sample_shards: bool = False) -> None:
         files, size = self._files, self._bytes
         records, code = size["table"] + size["json"] + size["archive"], files["code"]
         is_beside = size["code"] < records or (files["table"] and code <= _FEW_SCRIPTS)
+        is_split = self._has_train_and_more() and self._is_all_in_splits()
         is_few = code <= _MOST_SCRIPTS and (
             code <= files["table"]
             or 10 * size["code"] < records
-            or (is_beside and not self._has_build_file)
+            or ((is_beside or is_split) and not self._has_build_file)
         )
         is_mostly_code = size["table"] + size["archive"] <= max(MIB, size.total() // 100)
-        if self.splits:
+        is_code = code and (self.wants == "text" or (not is_few and self.wants is None))
+        if self.cards and ("" in self.cards or not (is_code and self._has_build_file)):
             self.kind = DATASET
+        elif is_code and (self.wants or self._has_build_file):
+            self.kind = REPOSITORY
         elif has_sample_shards or self._has_samples():
             self.kind = SAMPLES
-        elif code and (self.wants == "text" or (not is_few and self.wants is None)):
-            is_sure = self.wants or self._has_build_file or is_mostly_code
-            self.kind = REPOSITORY if is_sure else LOOSE
+        elif is_code:
+            self.kind = REPOSITORY if is_mostly_code else LOOSE
         elif records and (self.wants == "records" or is_few) and (code or not files["text"]):
             self.kind = DATASET
-        if self.kind != REPOSITORY and not self.splits:
+        if self.kind != REPOSITORY and self._named:
             self._find_splits()
+
+    def _has_card(self, path: str) -> bool:
+        ends = (0, *(slash.end() for slash in re.finditer("/", path))) if self.cards else ()
+        return any(path[:end] in self.cards for end in ends)
+
+    def _has_train_and_more(self) -> bool:
+        """Among many texts, some have such a word in their titles by chance."""
+        is_meant = (
+            self._named_roles & {"table", "json"} or self._named.total() > self._unnamed.total()
+        )
+        return TRAIN in self._named and len(self._named) > 1 and bool(is_meant)
+
+    def _is_all_in_splits(self) -> bool:
+        """But for notes: a few files of no known format, and small ones such as labels."""
+        has_notes = self._files["other"] <= _MOST_SCRIPTS and self._named_roles != {"other"}
+        rest = {role: n for role, n in self._unnamed.items() if role != "other" or not has_notes}
+        is_small = 20 * sum(rest.values()) <= self._named.total()
+        return is_small and not rest.keys() & {"table", "archive"}
 
     def _has_samples(self) -> bool:
         """Unpacked ones, each with its text in a file of its own."""
@@ -110,22 +140,19 @@ class Layout:
         return self._extensions[".json"] in (0, self._extensions[".txt"])
 
     def _find_splits(self) -> None:
-        """By the names, if each file of data has one."""
-        roles: set[_Role] = {"table", "json", "archive", "text"}
-        has_notes = self._files["other"] <= _MOST_SCRIPTS and any(map(self._files.get, roles))
-        roles |= set() if has_notes else {"other"}
-        named = {split for role in roles for split in self._named.get(role, ())}
-        if None not in named and named:
-            self.splits = {split for split in named if split}
-            # Whoever names a folder of one split means that split.
-            is_only = len(named) == 1 and not self.asked
-            self._chosen = None if is_only else chosen_splits(self.splits, self.asked, self.name)
-            self.kind = DATASET if self.kind == LOOSE and len(named) > 1 else self.kind
-        elif TRAIN in (some := self._named.get("table", set())) and len(some - {None}) > 1:
-            self.warning = (
-                f"{self.name} has files named for splits, and others that are not, so all are "
-                "read. To read only some, name their folders or give a glob."
-            )
+        """By the names, if each file of data has one, or if --split asks for some."""
+        named, is_all = self._named.keys(), self._is_all_in_splits()
+        if not is_all and not self._has_train_and_more():
+            return
+        self.splits |= named
+        if is_all and len(named) > 1 and self.kind == LOOSE:
+            self.kind = DATASET
+        if "all" in self.asked or (len(named) == 1 and not self.asked and not self.cards):
+            return  # whoever names a folder of one split means that split
+        if is_all or self.asked:
+            self._chosen = chosen_splits(self.splits, self.asked, self.name)
+        else:
+            self.warning = mixed_splits(self.name)
 
     @property
     def takes_all(self) -> bool:
@@ -136,18 +163,22 @@ class Layout:
     def verdict(self, path: str) -> Verdict:
         role = _role_of(path, kind := kind_of(path))
         if self.kind == REPOSITORY:
-            if kind.type and kind.type.memory:
-                return Verdict("table in a source repository")
+            if (kind.type and kind.type.memory) or (role == "archive" and self._has_build_file):
+                return Verdict("data in a source repository")
             return Verdict(is_document=kind.format is not None)
         if self.kind == DATASET and role == "code" and self._has_scripts_only():
             return Verdict("script of a dataset")
-        if self.kind == SAMPLES and (
-            kind.extension in self._labels if self._labels else role != "archive"
+        if self.kind == SAMPLES:
+            is_beside = role != "archive" and path.rpartition("/")[0] in self._shard_folders
+            if kind.extension in self._labels if self._labels else is_beside:
+                return Verdict("describes a sample")
+        if (
+            self._chosen is None
+            or (split := split_of(path)) in self._chosen
+            or self._has_card(path)
         ):
-            return Verdict("describes a sample")
-        if self._chosen is not None and (split := split_of(path)) not in self._chosen:
-            return Verdict(f"{SPLIT}{split}" if split else "in no split")
-        return Verdict()
+            return Verdict()
+        return Verdict(f"{SPLIT}{split}" if split else "in no split")
 
     def _has_scripts_only(self) -> bool:
         """A card may list source files as its data."""
@@ -170,6 +201,10 @@ def _role_of_kind(kind: NamedKind) -> _Role:
     return "json" if kind.extension == ".json" else "table"
 
 
+def has_records(path: str) -> bool:
+    return _role_of(path, kind_of(path)) in ("table", "json")
+
+
 def split_of(path: str) -> str | None:
     """By the Hub's conventions for names. A folder's name comes before a file's."""
     if shard := _SHARD.fullmatch(path):
@@ -189,6 +224,13 @@ def chosen_splits(present: Collection[str], asked: Sequence[str], name: str) -> 
     raise Error(
         f"{name} has no split {' or '.join(asked) or TRAIN}. Pass --split with one that it has: "
         f"{', '.join(sorted(present)[:20])}; or all."
+    )
+
+
+def mixed_splits(name: str) -> str:
+    return (
+        f"{name} has files named for splits, and others that are not, so all are read. To leave "
+        "out the other splits, pass --split train."
     )
 
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, Union
 
 from mmbpe.corpus.account import SPLIT, Account
 from mmbpe.corpus.context import pass_over_type
-from mmbpe.corpus.copies import is_packed_copy
+from mmbpe.corpus.copies import first_name_in, is_packed_copy
 from mmbpe.corpus.data_files import SIDE_FILE, DataFiles, Listed, listed_below
 from mmbpe.corpus.formats.registry import FORMATS, kind_of
 from mmbpe.corpus.layout import TRAIN, Layout, chosen_splits, is_among, split_of
@@ -99,7 +99,7 @@ class Listing:
                         found.sources += 1
                         if found.layout:
                             found.layout.see(_inside(source.name, found.root), source.size)
-                            if not first_tar and kind_of(source.name).type is FORMATS["tar"]:
+                            if not first_tar and kind_of(source.name).is_tar:
                                 first_tar = source
                         yield source
                     if found.layout:
@@ -231,13 +231,14 @@ class _Walk:
         self.current.root = len(root)
 
     def _named(self, node: Source | Folder, real: str) -> _Nested[Source]:
-        if isinstance(node, Folder) or _is_zip(node.name):
+        if isinstance(node, Folder) or kind_of(node.name).is_zip:
             root = node.path_of("") if isinstance(node, Folder) else f"{node.name}/"
             self._lay_out(node.name, root)
         elif self.options.splits and (split := split_of(os.path.basename(node.name))):
             self._lay_out(node.name, os.path.dirname(node.name))  # as a shell expands `data/*`
             assert self.current.layout
             self.current.layout.splits.add(split)
+            self.current.layout.cards.add("")
             if not any(asked == "all" or is_among(asked, [split]) for asked in self.options.splits):
                 self.account.pass_over(node.name, SPLIT + split)
                 return
@@ -285,7 +286,7 @@ class _Walk:
                     reason = data.reason_against(entry)
                     is_asked = entry[0] == part[0] in "._" and not entry.startswith(".mmbpe-")
                     is_packed = not rest and not reason and kind_of(entry).is_packed
-                    if is_packed and self._is_copy(entries, entry, part, None):
+                    if is_packed and self._is_copy(folder, entries, entry, part, None):
                         continue
                     if not reason or (reason == SIDE_FILE and is_asked):
                         yield from (self._matches(c, rest) for c in entries.reach_if_there(entry))
@@ -305,7 +306,7 @@ class _Walk:
         found = kind_of(node.name).type
         if not self.files.add(real):
             self.account.pass_over(node.name, _READ)
-        elif _is_zip(node.name):
+        elif kind_of(node.name).is_zip:
             from mmbpe.corpus.sources.zip import folder_in
 
             yield self._folder(folder_in(node, real), card)
@@ -328,7 +329,7 @@ class _Walk:
                     is_file, kind = isinstance(node, Source), kind_of(entry)
                     if card and (reason := card.reason_against(entry, is_file=is_file)):
                         self.account.pass_over(node.name, reason)
-                    elif kind.is_packed and self._is_copy(entries, entry, "*", card):
+                    elif kind.is_packed and self._is_copy(folder, entries, entry, "*", card):
                         continue
                     elif self.may_repeat or kind.is_unreadable or real != folder.real + entry:
                         yield self._visit(node, real, card and card.below(entry))
@@ -341,23 +342,29 @@ class _Walk:
             return _Card(listed, {""})
         assert self.current.layout
         self.current.layout.splits |= splits
+        self.current.layout.cards.add(_inside(folder.path_of(""), self.current.root))
         return _Card(listed, {"", *chosen_splits(splits, self.options.splits, folder.name)})
 
-    def _is_copy(self, entries: Entries, entry: str, pattern: str, card: _Card | None) -> bool:
-        """Passes `entry` over if it is a packed copy of another that matches `pattern`."""
+    def _is_copy(
+        self, folder: Folder, entries: Entries, entry: str, pattern: str, card: _Card | None
+    ) -> bool:
+        """Passes `entry` over if it is a packed copy of what else in `folder` matches `pattern`."""
         stem = entry.rpartition(".")[0]
-        for name in (stem, stem.removesuffix(".tar")):
-            is_read = fnmatch.fnmatch(name, pattern) and not (card and card.reason_against(name))
-            if name in entries.names and is_read and (packed := entries.file(entry)):
-                for unpacked, _ in entries.reach_if_there(name):
-                    if is_packed_copy(packed, unpacked):
-                        self.account.pass_over(packed.name, "packed copy of another")
-                        return True
-        return False
+        others = [
+            unpacked
+            for name in {stem: None, stem.removesuffix(".tar"): None}
+            if name in entries.names and fnmatch.fnmatch(name, pattern)
+            if not (card and card.reason_against(name))
+            for unpacked, _ in entries.reach_if_there(name)
+        ]
+        may_be_spread = kind_of(entry).is_zip and pattern == "*" and not card
+        if not (others or may_be_spread) or not (packed := entries.file(entry)):
+            return False
+        if may_be_spread and first_name_in(packed) in entries.names:  # as `unzip` leaves it
+            others.append(folder)
+        if is_copy := any(is_packed_copy(packed, unpacked) for unpacked in others):
+            self.account.pass_over(packed.name, "packed copy of another")
+        return is_copy
 
     def _is_ignored(self, real: str) -> bool:
         return real.rstrip(os.sep) in self.ignore
-
-
-def _is_zip(name: str) -> bool:
-    return kind_of(name).extension == ".zip"

@@ -145,6 +145,7 @@ class Limit(Step):
                 batch = batch._replace(data=batch.data[:end], offsets=batch.offsets.clip(max=end))
             # What was read beyond the limit is no more part of the corpus than what was not.
             account.records = taken + batch.size + account.reasons.total() - account.skipped
+            account.lacking.clear()
             if batch.size:
                 yield batch._replace(unfinished=False)
             return

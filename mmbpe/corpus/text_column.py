@@ -8,6 +8,7 @@ from itertools import accumulate
 
 from mmbpe.corpus.columns import EACH, PART_TEXT, inside, leaves, plain_name, quoted, steps_of
 from mmbpe.corpus.context import ReadContext
+from mmbpe.corpus.formats.registry import FORMATS
 from mmbpe.corpus.layout import SAMPLES
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import MIB
@@ -141,7 +142,9 @@ class ColumnSurvey:
         for shape in INSTRUCTIONS:
             if self._find(shape[0]) and self._find(shape[-1]):
                 # A field in the middle may first appear in a later record.
-                fields = (self._find(name) or name for name in shape)
+                first, *middle, last = (self._find(name) or name for name in shape)
+                others = {*map(self._find, ("input", "context") if middle else ())} - {*middle}
+                fields = (first, *middle, *sorted(filter(None, others)), last)
                 return (*filter(None, map(self._find, _SYSTEM_PROMPTS)), *fields)
         return tuple(filter(None, map(self._find, USUAL_NAMES)))[:1]
 
@@ -181,7 +184,8 @@ class ColumnSurvey:
         shown = sum(end <= _LONGEST_LIST for end in accumulate(len(name) + 2 for name in names))
         listed = ", ".join(names[:shown]) + (", ..." if len(names) > shown else "")
         hint = "\nIf it holds word counts, pass --format counts." * self._looks_like_counts
-        if self.records == 1 and not hint and not self._context.source.is_named:
+        is_text = "encoding" in FORMATS[self._context.parsing.format].options
+        if self.records == 1 and is_text and not hint and not self._context.source.is_named:
             hint = "\nIf each file is one document, as in source code, pass --format text."
         name = self._context.name
         return Error(f"{name} {problem}. Pass --column; its columns are: {listed}.{hint}")

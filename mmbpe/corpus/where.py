@@ -26,6 +26,8 @@ _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
     ast.GtE: operator.ge,
 }
 _WORDS = {"true": True, "false": False, "null": None}  # as JSON and SQL spell them
+_NULLS = ("", "na", "n/a", "#n/a", "null", "none", r"\n")  # as R, Excel and SQL export a number's
+_NUMBERS = {"true": True, "false": False, **dict.fromkeys(_NULLS, float("nan"))}
 _LONGEST, _DEEPEST = 100_000, 100
 
 
@@ -80,7 +82,8 @@ class Expression:
     def holds(self, values: Values) -> NDArray[np.bool_]:
         """For each record."""
         try:
-            return np.asarray(_truth(self._root, lambda test: _tested(test, values)).holds)
+            with np.errstate(invalid="ignore"):  # NaN is a null
+                return np.asarray(_truth(self._root, lambda test: _tested(test, values)).holds)
         except _Incomparable as clash:
             left, right = (repr(value)[:60] for value in clash.args)
             raise Error(f"--where {self.text!r} cannot compare {left} with {right}.") from None
@@ -207,14 +210,14 @@ def _compared(operation: Callable[[Any, Any], bool], left: Any, right: Any) -> b
 def _number(value: Any) -> int | float:
     if not isinstance(value, str):
         return value if isinstance(value, int) else float(value)
-    if (word := value.strip().lower()) in ("true", "false", ""):
-        return word == "true" if word else float("nan")
+    if (word := value.strip().lower()) in _NUMBERS:
+        return _NUMBERS[word]
     return int(word) if word.lstrip("-").isdecimal() else float(word)
 
 
 def _number_or_text(value: Any) -> Any:
     try:
-        return _number(value) if isinstance(value, str) else value
+        return _number(value) if isinstance(value, str) and not value.isalpha() else value
     except ValueError:
         return value
 

@@ -77,6 +77,15 @@ def test_a_record_too_large_to_look_at(tmp_path):
     assert read(path, column="body") == ["it"]
 
 
+def test_a_short_input_is_joined_under_either_name(tmp_path):
+    record = {"instruction": LONG, "input": "so", "response": "ok"}
+    assert read(saved(tmp_path / "a.jsonl", as_jsonl([record]))) == [f"{LONG}\nso\nok"]
+
+
+def test_a_table_with_only_a_header_is_empty(tmp_path):
+    assert read(saved(tmp_path / "a.csv", "id,review\n")) == []
+
+
 def test_a_usual_name_is_waited_for(tmp_path):
     records = [{"url": LONG, "text": None}] * 500 + [{"url": LONG, "text": "it"}]
     with pytest.warns(DataWarning, match="500 bad records"):

@@ -86,7 +86,24 @@ def test_splits_of_saved_datasets_globs_named_files_and_tars(tmp_path):
 def test_files_in_no_split_keep_the_folder_whole(tmp_path):
     files = naming_themselves("other.jsonl", "test.jsonl", "train.jsonl")
     with pytest.warns(DataWarning, match="all are read"):
-        assert read(write(tmp_path, files)) == [*files]
+        assert read(write(tmp_path / "set", files)) == [*files]
+    with pytest.warns(DataWarning, match="all are read"):
+        assert read(saved(tmp_path / "a.tar", as_tar(files))) == [*files]
+    assert read(tmp_path / "set", split="train") == ["train.jsonl"]
+
+
+@pytest.mark.parametrize("beside", ["prepare.py", "labels.json", "notes.md"])
+def test_a_script_or_a_note_lets_no_test_split_in(tmp_path, beside):
+    write(tmp_path, {"train.txt": "a" * 99, "test.txt": "b", beside: '["c"]'})
+    assert read(tmp_path) == ["a" * 99]
+    assert len(read(tmp_path, split="all")) == 3 - beside.endswith(".py")
+
+
+def test_a_card_speaks_only_for_its_own_folder(tmp_path):
+    files = naming_themselves("a/x/a-1.jsonl", "a/x/b-1.jsonl", "b/test.jsonl", "b/train.jsonl")
+    write(tmp_path, files | {"a/README.md": CARD})
+    assert read(tmp_path) == ["a/x/a-1.jsonl", "b/train.jsonl"]
+    assert read(tmp_path, split="test") == ["a/x/b-1.jsonl", "b/test.jsonl"]
 
 
 def test_each_file_of_a_repository_is_a_document(tmp_path):
@@ -148,6 +165,16 @@ def test_a_sample_is_one_document(tmp_path, monkeypatch, fields, is_small):
         assert read(write(tmp_path / "unpacked", samples(*fields))) == captions
 
 
+def test_shards_hide_no_other_folder_and_labels_are_no_text(tmp_path):
+    shard = as_tar(samples("jpg", "txt", count=2))
+    write(tmp_path / "mixed", {"a/0.tar": shard, "b/book.txt": "book"})
+    assert read(tmp_path / "mixed") == ["boat number 0", "boat number 1", "book"]
+    write(tmp_path / "repo", {"0.tar": shard, "a.py": "a" * 9999, "pyproject.toml": "b"})
+    assert read(tmp_path / "repo") == ["a" * 9999, "b"]
+    with pytest.raises(Error, match='no text, only "cls"'):
+        read(saved(tmp_path / "0.tar", as_tar(samples("cls", "jpg"))))
+
+
 @pytest.mark.parametrize("repeats", [1, 200_000])
 @pytest.mark.parametrize("suffix", [".gz", ".zst"])
 def test_a_packed_copy_counts_once(tmp_path, suffix, repeats):
@@ -163,7 +190,7 @@ def test_a_packed_copy_counts_once(tmp_path, suffix, repeats):
     assert read(tmp_path) == ["b"] + ["a"] * repeats
 
 
-@pytest.mark.parametrize("name", ["books.zip", "books.tar.gz"])
+@pytest.mark.parametrize("name", ["books.zip", "books.tar.gz", "download.zip"])
 def test_an_archive_beside_its_folder_counts_once(tmp_path, name):
     files = {"books/a.txt": b"one", "books/b.txt": b"two"}
     packed = as_zip(files) if name.endswith("zip") else gzip.compress(as_tar(files))

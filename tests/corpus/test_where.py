@@ -109,6 +109,14 @@ def test_a_mistyped_column_or_value_stops(tmp_path, form):
         read(path, where="lang > 3")
 
 
+def test_sparse_columns_do_not_stop(tmp_path):
+    rows = [{"text": "a", "flagged": True}, *[{"text": "b"}] * 9]
+    path = saved(tmp_path / "a.jsonl", as_jsonl(rows))
+    assert read(path, where="flagged is None", max_docs=2) == ["b", "b"]
+    path = saved(tmp_path / "a.csv", "text,score\na,NA\nb,4\nc,\\N\n")
+    assert read(path, where="not score < 3") == ["b"]
+
+
 @pytest.mark.parametrize(
     "where",
     [

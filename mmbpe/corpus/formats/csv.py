@@ -90,7 +90,7 @@ class Csv(Format):
             head = head.rstrip().removesuffix(f"\n{fence[1]}") if is_all else head
         if header := _find_header(head, context.parsing, is_all=is_all):
             if not context.parsing.whole_records:
-                _choose_columns(context, header, head)
+                _choose_columns(context, header, head, is_all=is_all)
             records = _records(context, blocks, header, fence and fence[1])
             yield from record_batches(context, records, "line")
 
@@ -184,7 +184,7 @@ def _is_cut_off(row: _Row) -> bool:
     return isinstance(row, csv.Error) and "end of data" in str(row)
 
 
-def _choose_columns(context: ReadContext, header: _Header, head: str) -> None:
+def _choose_columns(context: ReadContext, header: _Header, head: str, *, is_all: bool) -> None:
     rows = [row for line, row in header.dialect.first_rows(head).items() if line > header.line]
     cells = [[*zip(header.names, row, strict=False)] for row in rows]
     advice = "If it has no header, pass --no-header, and a number as --column"
@@ -199,6 +199,8 @@ def _choose_columns(context: ReadContext, header: _Header, head: str) -> None:
                 f"{context.name}, line {header.line} may be a title or data, and not the header. "
                 f"Name the text's column with --column, and check --delimiter. {advice}."
             )
+    if not rows and is_all and len(header.names) > 1:  # an empty part, as Spark writes one
+        return
     survey = ColumnSurvey(context)
     survey.see(dict.fromkeys(header.names, ""))
     for row in cells:

@@ -174,6 +174,14 @@ class NamedKind(NamedTuple):
         return self.type.name if self.type and self.type.role == "format" else None
 
     @property
+    def is_tar(self) -> bool:
+        return self.type is FORMATS["tar"]
+
+    @property
+    def is_zip(self) -> bool:
+        return self.extension == ".zip"
+
+    @property
     def is_packed(self) -> bool:
         return bool(self.compression or (self.type and self.type.role == "archive"))
 

@@ -26,7 +26,9 @@ from mmbpe.corpus.layout import (
     SAMPLES,
     TRAIN,
     Layout,
+    has_records,
     is_among,
+    mixed_splits,
     sample_fields,
     sample_key,
     split_of,
@@ -148,27 +150,28 @@ class _SplitWatch:
 
     def __init__(self, context: ReadContext) -> None:
         self._context = context
-        self._seen: set[str | None] = {None} if context.parsing.layout == REPOSITORY else set()
+        self._seen: set[str | None] = set()
 
     def see(self, path: str) -> str | None:
         """The reason for passing the file over, if there is one."""
-        asked = self._context.parsing.splits
-        if "all" in asked or (not asked and None in self._seen):
+        context, seen, asked = self._context, self._seen, self._context.parsing.splits
+        if "all" in asked or context.parsing.layout == REPOSITORY:
             return None
         split = split_of(path)
         if asked:
-            return (
-                None
-                if any(is_among(each, [split or TRAIN]) for each in asked)
-                else SPLIT + (split or TRAIN)
-            )
-        if split or kind_of(path).format:
-            self._seen.add(split)
-        if len(self._seen) > 1 and None not in self._seen:
-            splits = " and ".join(sorted(map(str, self._seen)))
-            raise Error(
-                f"{self._context.name} holds the splits {splits}. Pass --split train, or all."
-            )
+            is_asked = any(is_among(each, [split or TRAIN]) for each in asked)
+            return None if is_asked else SPLIT + (split or TRAIN)
+        if split not in seen and (
+            has_records(path) or (None not in seen and (split or kind_of(path).format))
+        ):
+            seen.add(split)
+            if len(seen) > 1 and None not in seen:
+                splits = " and ".join(sorted(map(str, seen)))
+                raise Error(
+                    f"{context.name} holds the splits {splits}. Pass --split train, or all."
+                )
+            if len(seen) > 2 and TRAIN in seen:
+                context.account.warn("splits", mixed_splits(context.name))
         return None
 
 
@@ -232,7 +235,13 @@ def _samples(context: ReadContext, members: Iterable[TarMember]) -> Records:
     if isinstance(first[1], dict) and _SAMPLE_TEXT in first[1] and not context.parsing.columns:
         context.parsing = context.parsing._replace(columns=(_SAMPLE_TEXT,), columns_chosen=True)
         return chain([first], records)
-    return surveyed(context, chain([first], records))
+    chosen = surveyed(context, chain([first], records))
+    if context.account.wordless:
+        raise Error(
+            f"The samples of {context.name} hold no text, only {context.account.wordless[0]}. "
+            "Leave it out, or name a field with --column."
+        )
+    return chosen
 
 
 def _sample(context: ReadContext, files: Iterable[TarMember]) -> object:
