@@ -24,7 +24,7 @@ from mmbpe.tokenizer.tokenizer import Tokenizer, decoder_of
 
 _TITLE = "Tokenizer comparison"
 
-COLOURS = 8
+_COLOURS = 8
 
 _WIDTH, _HEIGHT = 560, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 540, 14, 272  # the edges of the plot
@@ -235,7 +235,7 @@ def _side_by_side(candidates: Sequence[Candidate], panels: Iterable[Markup]) -> 
 
 
 def _name(index: int, candidate: Candidate) -> Markup:
-    return tag("span", candidate.name, class_=f"name series-{index % COLOURS}")
+    return tag("span", candidate.name, class_=f"name series-{index % _COLOURS}")
 
 
 def _figure(caption: str, chart: Markup) -> Markup:
@@ -281,7 +281,7 @@ def line_chart(
     for index, line in enumerate(series):
         path = tag("polyline", points=" ".join(f"{x_at(x)},{y_at(y)}" for x, y, _ in line))
         dots = (tag("circle", tag("title", tip), cx=x_at(x), cy=y_at(y), r=3) for x, y, tip in line)
-        parts.append(tag("g", path, *dots, class_=f"series-{index % COLOURS}"))
+        parts.append(tag("g", path, *dots, class_=f"series-{index % _COLOURS}"))
     box = f"0 0 {_WIDTH} {_HEIGHT}"
     return tag("svg", *parts, viewBox=box, role="img", aria_label=f"{y_label} by {x_label}")
 

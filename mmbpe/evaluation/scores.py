@@ -18,7 +18,7 @@ from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.tokenizer import Tokenizer, model_of
 
 # Sizes that people choose, and enough between them to draw a curve.
-_SIZES = sorted(
+_CURVE_SIZES = sorted(
     step * 10**power for step in (10, 12, 16, 20, 24, 32, 40, 50, 64, 80) for power in range(1, 6)
 )
 
@@ -53,7 +53,7 @@ def compression_curve(model: Model, token_counts: Int64s) -> list[Point]:
         counts[right] += counts[merged]
         size, tokens = size - 1, tokens + counts[merged]
         totals[size] = tokens
-    sizes = sorted({size, *filter(totals.__contains__, _SIZES), model.vocab_size})
+    sizes = sorted({size, *filter(totals.__contains__, _CURVE_SIZES), model.vocab_size})
     return [Point(size, totals[size]) for size in sizes]
 
 

@@ -98,7 +98,7 @@ def _proven(source: str, left: str, right: str) -> tuple[bool, bool]:
     return (proofs.independent[pair], proofs.parted[pair]) if proofs else (False, False)
 
 
-def steps_allow(steps: Sequence[Step], left: str, right: str, parted_by: int | None) -> bool:
+def _steps_allow(steps: Sequence[Step], left: str, right: str, parted_by: int | None) -> bool:
     """Whether the steps make the same words if the text is cut between two characters.
 
     `parted_by` is the index of a step that the caller will show to end a word there.
@@ -139,9 +139,9 @@ class SeamProver:
         )
 
     def allows(self, seam: Seam, parted_by: int | None = None) -> bool:
-        """Whether a cut here leaves the words as they are. See `steps_allow` for `parted_by`."""
+        """Whether a cut here leaves the words as they are. See `_steps_allow` for `parted_by`."""
         pair = self.meeting(seam)
-        return pair is not None and steps_allow(self._rules.steps, *pair, parted_by)
+        return pair is not None and _steps_allow(self._rules.steps, *pair, parted_by)
 
     def meeting(self, seam: Seam) -> tuple[str, str] | None:
         """The characters that the steps get on each side, if all before them allows a cut."""
@@ -322,7 +322,9 @@ class Cutter(PickledWithoutCaches):
         if classes.count > MOST_CLASSES:
             return None
         examples, steps = classes.examples(), self.rules.steps
-        allowed = [steps_allow(steps, left, right, None) for left in examples for right in examples]
+        allowed = [
+            _steps_allow(steps, left, right, None) for left in examples for right in examples
+        ]
         return SeamSearch(classes.by_code_point(), classes.count, np.array(allowed, np.uint8))
 
     def _settled_cut(self, text: bytes, index: int, step: Split) -> int | None:

@@ -88,7 +88,7 @@ def growth_of(normalizer: Normalizer) -> int:
             shortest = compiled(old).shortest_match if is_regex else len(old.encode())
             return -(-len(new.encode()) // shortest)
         case CharacterMap():
-            return map_growth(normalizer)
+            return _map_growth(normalizer)
     return 1
 
 
@@ -302,7 +302,7 @@ def _levels(trie: Int64s) -> Iterator[Int64s]:
 
 
 @lru_cache(maxsize=MOST_REGEXES)
-def map_growth(normalizer: CharacterMap) -> int:
+def _map_growth(normalizer: CharacterMap) -> int:
     """The most bytes that it makes of one."""
     trie, texts = _trie_and_texts(normalizer)
     growth = 1

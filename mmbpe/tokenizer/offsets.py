@@ -67,7 +67,7 @@ class Traced(NamedTuple):
         return self.rewritten(text, old, new)
 
 
-def normalize_traced(normalizers: Iterable[Normalizer], traced: Traced) -> Traced:
+def _normalize_traced(normalizers: Iterable[Normalizer], traced: Traced) -> Traced:
     for normalizer in normalizers:
         traced = _apply(normalizer, traced)
     return traced
@@ -182,7 +182,7 @@ class OffsetFinder:
         """The normalized stretches, each with the span of the added token that ends it."""
         in_raw, in_normalized = encoder.splitter.searches(allowed)
         for raw, raw_span in self._cut(traced, in_raw, self._token_spellings[0]):
-            normal = normalize_traced(self._rules.normalizers, raw)
+            normal = _normalize_traced(self._rules.normalizers, raw)
             for run, span in self._cut(normal, in_normalized, self._token_spellings[1]):
                 yield run, span or raw_span
 

@@ -3,19 +3,18 @@
 import numpy as np
 
 from mmbpe.kernels.alphabet import count_characters
+from mmbpe.pretokenize.unicode import CODE_POINTS
 from mmbpe.runtime.arrays import Int64s, view
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.store.words import WordList
 from mmbpe.training.bpe.limits import mask_of
 from mmbpe.training.mix import WeightedChunk, shared_out
 
-_CODE_POINTS = 0x110000
-
 
 def frequent_characters(
     sources: list[WeightedChunk], most: int | None, pool: Pool, scripts: tuple[str, ...] = ()
 ) -> list[int]:
-    counts = np.zeros(_CODE_POINTS, np.int64)
+    counts = np.zeros(CODE_POINTS, np.int64)
     shares = shared_out(sources, pool.shares.workers, lambda source: source)
     for _, (codes, part) in pool.map(characters_in, shares):
         counts[codes] += part
@@ -35,7 +34,7 @@ def most_frequent(counts: Int64s, most: int | None) -> list[int]:
 
 def characters_in(sources: list[WeightedChunk]) -> tuple[Int64s, Int64s]:
     """The code points that occur, and their weighted counts."""
-    counts = np.zeros(_CODE_POINTS, np.int64)
+    counts = np.zeros(CODE_POINTS, np.int64)
     for source in sources:
         for page in source.read():
             part = character_counts(page)

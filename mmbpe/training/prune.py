@@ -89,7 +89,7 @@ def prune(
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     mix, vocab_size = Mix(stores), operator.index(vocab_size)
     model = model_of(as_tokenizer(tokenizer, pattern, LoadingBudget(run), for_ids=False))
-    rules = rules_for_words(model, mix.rules)
+    rules = _rules_for_words(model, mix.rules)
     folder = None if output is None else user_path(output).absolute()
     if folder is not None:
         require_writable_folder(folder)
@@ -137,7 +137,7 @@ def _shrunk(
             # Which pieces stand in for a lost one is only known by counting again.
             step = min(len(model.ids) * _KEPT_PERCENT // 100, 2 * int(np.count_nonzero(uses)))
             size = max(step, vocab_size)
-        model = restricted(model, choose(model, parts, uses, size))
+        model = _restricted(model, choose(model, parts, uses, size))
         uses = uses_of(model)
         if size == vocab_size:
             return model, before, uses
@@ -150,7 +150,7 @@ def _require_size(model: Model, parts: Parts, vocab_size: int) -> None:
             f"--vocab-size {vocab_size} is more than the tokenizer's "
             f"{counted(len(model.ids), 'token')}. To grow it, use `mmbpe train --extend`."
         )
-    if vocab_size < (least := len(required_ids(model, parts))):
+    if vocab_size < (least := len(_required_ids(model, parts))):
         raise UsageError(
             f"--vocab-size {vocab_size} is too small: the alphabet and the special tokens take "
             f"{least} ids. Ask for at least that many."
@@ -169,7 +169,7 @@ def _memory_needs(model: Model, mix: Mix) -> Needs:
     )
 
 
-def rules_for_words(model: Model, store: SplitRules) -> SplitRules:
+def _rules_for_words(model: Model, store: SplitRules) -> SplitRules:
     """What a store's words still have to go through to become the tokenizer's words."""
     tokenizer = model.rules
     if tokenizer.splits_like(store) or rules_for_training(model).splits_like(store):
@@ -244,7 +244,7 @@ def parts_of(model: Model) -> Parts:
     return parts
 
 
-def required_ids(model: Model, parts: Parts) -> set[int]:
+def _required_ids(model: Model, parts: Parts) -> set[int]:
     """The bytes, the added tokens, those with a role, and characters that have no fallback."""
     marking, has_fallback = space_mark(model.rules), min(model.byte_ids) >= 0
     characters = [
@@ -271,7 +271,7 @@ def choose(model: Model, parts: Parts, uses: Int64s, vocab_size: int) -> NDArray
     Again and again, the cheapest token goes that no other is built from, and its parts take over
     its uses. A use costs one more token, or for a character as many as it has further bytes.
     """
-    required, counts = required_ids(model, parts), uses.tolist()
+    required, counts = _required_ids(model, parts), uses.tolist()
     extra = {id_: len(character.encode()) - 1 for character, id_ in model.character_ids.items()}
     dependents = [0] * model.vocab_size
     for some in parts:
@@ -295,7 +295,7 @@ def choose(model: Model, parts: Parts, uses: Int64s, vocab_size: int) -> NDArray
     return stays
 
 
-def restricted(model: Model, stays: NDArray[np.bool_]) -> Model:
+def _restricted(model: Model, stays: NDArray[np.bool_]) -> Model:
     """`model` with only these tokens, in their old order and with no gaps."""
     segmenter = model.segmenter
     if isinstance(segmenter, Bpe):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -32,7 +32,8 @@ def drop_rare_words(
     sources = mix.sources
     if len(mix.parts) > 1:
         ranges = ALL_HASHES.parts(max(source.chunk.bits for source in sources))
-        sources = [source for _, source in sorted(pool.map(_SumRange(sources, scratch), ranges))]
+        sums = pool.map(partial(_sum_range, sources, scratch), ranges)
+        sources = [source for _, source in sorted(sums)]
     words_by_count: Counter[int] = Counter()
     for _, histogram in pool.map(_histogram, sources):
         words_by_count += histogram
@@ -57,20 +58,14 @@ def drop_rare_words(
     return KeptWords(pruned, words_by_count.total() - kept_words, 1 - kept_bytes / mix.text_bytes)
 
 
-@dataclass(frozen=True)
-class _SumRange:
-    sources: list[WeightedChunk]
-    folder: Path
-
-    def __call__(self, hash_range: HashRange) -> WeightedChunk:
-        words = summed(self._words_in, hash_range, WordCounts(table_memory()))
-        path = attempt_path(self.folder, ".npy.zst")
-        return WeightedChunk(self.folder, write_chunk(path, hash_range, words))
-
-    def _words_in(self, wanted: HashRange) -> Iterator[WordList]:
-        for source in self.sources:
+def _sum_range(sources: list[WeightedChunk], folder: Path, hash_range: HashRange) -> WeightedChunk:
+    def words_in(wanted: HashRange) -> Iterator[WordList]:
+        for source in sources:
             if wanted.overlaps(source.chunk.hash_range):
                 yield from (wanted.select(page, source.chunk.hash_range) for page in source.read())
+
+    words = summed(words_in, hash_range, WordCounts(table_memory()))
+    return WeightedChunk(folder, write_chunk(attempt_path(folder, ".npy.zst"), hash_range, words))
 
 
 def _words_counting(count: int, source: WeightedChunk) -> int:

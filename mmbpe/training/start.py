@@ -61,7 +61,7 @@ def starting_model(
         model = base_for_extension(
             base, rules.with_tokens(tokens), settings.keep_merges, characters
         )
-    return with_chosen_conventions(model.with_roles(**roles), settings)
+    return _with_chosen_conventions(model.with_roles(**roles), settings)
 
 
 def _splits_as_base(base: Model, rules: SplitRules) -> bool:
@@ -80,7 +80,7 @@ def require_same_splitting(base: Model, rules: SplitRules) -> None:
     )
 
 
-def with_chosen_conventions(model: Model, settings: Settings) -> Model:
+def _with_chosen_conventions(model: Model, settings: Settings) -> Model:
     """The options that change no merge take the place of what a template or a base gave."""
     chosen = model.conventions
     if settings.chat_template is not None:

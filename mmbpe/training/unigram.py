@@ -10,6 +10,7 @@ import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ from mmbpe.training.workspace import Workspace
 _PIECES_AT_A_TIME = 8192
 
 _MOST_TEXT_BITS = 45  # with the 16 bits of a use and with rounding, a sum stays within 63
-_COPIES = 3  # of the arrays in a worker: as they are sent, in the job, and in the kernel
+_ARRAY_COPIES = 3  # of the arrays in a worker: as they are sent, in the job, and in the kernel
 _BYTES_PER_PAGE_SYMBOL = 16
 
 ESTIMATE = StoredFormat("mmbpe unigram estimate", 1, "Delete it, and the EM steps start again.")
@@ -103,28 +104,22 @@ def _characters_in(spelling: bytes) -> int:
     return len(spelling.decode(errors="replace"))
 
 
-@dataclass(frozen=True)
-class CountUses:
-    """Gives the uses by piece, in the kernel's fixed point."""
-
-    start: Model
-    trie: Int32s
-    probabilities: Float64s
-    shift: int
-
-    def __call__(self, sources: list[WeightedChunk]) -> Int64s:
-        tables = _COPIES * (self.trie.nbytes + 2 * self.probabilities.nbytes)
-        page = _BYTES_PER_PAGE_SYMBOL * max(source.chunk.longest_word for source in sources)
-        candidates = counted(len(self.probabilities), "candidate piece")
-        claim(page + tables - table_memory(), f"for {candidates}")
-        alphabet, lattice = self.start.alphabet(), Lattice(self.trie, self.probabilities)
-        for source in sources:
-            for words in source.read():
-                symbols = view(alphabet.spell_words(words.data, words.bounds), np.int32)
-                # Rounded up, so that no word is left out.
-                lattice.add_words(symbols, -(-words.counts >> self.shift))
-            progress.advance(source.chunk.symbols)
-        return view(lattice.uses, np.int64)
+def _expected_uses(
+    start: Model, trie: Int32s, probabilities: Float64s, shift: int, sources: list[WeightedChunk]
+) -> Int64s:
+    """The E step, by piece, in the kernel's fixed point."""
+    tables = _ARRAY_COPIES * (trie.nbytes + 2 * probabilities.nbytes)
+    page = _BYTES_PER_PAGE_SYMBOL * max(source.chunk.longest_word for source in sources)
+    candidates = counted(len(probabilities), "candidate piece")
+    claim(page + tables - table_memory(), f"for {candidates}")
+    alphabet, lattice = start.alphabet(), Lattice(trie, probabilities)
+    for source in sources:
+        for words in source.read():
+            symbols = view(alphabet.spell_words(words.data, words.bounds), np.int32)
+            # Rounded up, so that no word is left out.
+            lattice.add_words(symbols, -(-words.counts >> shift))
+        progress.advance(source.chunk.symbols)
+    return view(lattice.uses, np.int64)
 
 
 @dataclass
@@ -180,7 +175,7 @@ class Narrowing:
         self.report.end_round(0, pieces=pieces)
 
     def _estimate(self, trie: Int32s) -> None:
-        job = CountUses(self.seed.start, trie, self._probabilities(), self._shift)
+        job = partial(_expected_uses, self.seed.start, trie, self._probabilities(), self._shift)
         total = summed_in_shares(job, self.sources, self.pool)
         self._uses = total / (ONE_USE * self._unit / 2**self._shift)
 

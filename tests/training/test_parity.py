@@ -58,23 +58,23 @@ def dev(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_against_the_naive_twin(tmp_path, seed):
+def test_against_the_naive_reference(tmp_path, seed):
     rng = random.Random(seed)
     languages = [random_counts(rng) for _ in range(rng.randint(1, 4))]
     merges, limits = rng.randint(1, 40), random_limits(rng)
     limits["global_merges"] = rng.choice([0, 0, 4])
-    stores, twin, options = stores_of(languages, tmp_path), {}, {}
+    stores, for_naive, options = stores_of(languages, tmp_path), {}, {}
     if seed % 2:
-        twin["dev"] = [about_as_long(random_counts(rng)) for _ in languages]
-        options["parity_dev"] = stores_of(twin["dev"], tmp_path, "dev")
+        for_naive["dev"] = [about_as_long(random_counts(rng)) for _ in languages]
+        options["parity_dev"] = stores_of(for_naive["dev"], tmp_path, "dev")
         for n in rng.sample(range(len(languages)), rng.randrange(len(languages))):
-            twin["dev"][n], options["parity_dev"][n] = None, "none"
+            for_naive["dev"][n], options["parity_dev"][n] = None, "none"
     else:
-        twin["targets"] = [rng.choice([1, 1, 1.5, 0.7]) for _ in languages]
-        stores = list(zip(stores, twin["targets"], strict=True))
+        for_naive["targets"] = [rng.choice([1, 1, 1.5, 0.7]) for _ in languages]
+        stores = list(zip(stores, for_naive["targets"], strict=True))
     if seed % 3 == 0:
-        twin["taken"], options["special"] = {b"aa", b"ab"}, ["aa", "ab"]
-    expected = naive.train_for_parity(languages, merges, **limits, **twin)
+        for_naive["taken"], options["special"] = {b"aa", b"ab"}, ["aa", "ab"]
+    expected = naive.train_for_parity(languages, merges, **limits, **for_naive)
     size = FIRST_MERGE_ID + len(options.get("special", [])) + merges
     for hot in (None, 1, 8):
         trained = mmbpe.train(

@@ -28,13 +28,13 @@ def test_against_naive(tmp_path, seed):
     first, *others = (random_counts(rng, rng.choice(["ab жя", "aab é—ж", "ab"])) for _ in range(3))
     base = mmbpe.train(store_of(first, tmp_path / "first"), vocab_size=257 + 8)
     stores = [store_of(counts, tmp_path / f"other{n}") for n, counts in enumerate(others)]
-    twin, old = {"base": merges_of(base), "keeps": is_cyrillic}, len(merges_of(base))
+    for_naive, old = {"base": merges_of(base), "keeps": is_cyrillic}, len(merges_of(base))
     for hot in (None, 1, 4):
         options = {"extend": base, "add_tokens": 20, "script": "Cyrl", "hot_pairs": hot}
         grown = mmbpe.train(stores[0], **options)
-        assert merges_of(grown)[old:] == naive.train(others[0], 20, **twin)[0]
+        assert merges_of(grown)[old:] == naive.train(others[0], 20, **for_naive)[0]
         grown = mmbpe.train(stores, parity=True, **options)
-        assert merges_of(grown)[old:] == naive.train_for_parity(others, 20, **twin)
+        assert merges_of(grown)[old:] == naive.train_for_parity(others, 20, **for_naive)
 
 
 @pytest.mark.parametrize("unit", ["byte", "unicode"])

@@ -1,4 +1,4 @@
-"""`train --algorithm unigram`, against its naive twin and the libraries that load its result."""
+"""`train --algorithm unigram`, against its reference and the libraries that load its result."""
 
 import json
 import math
@@ -84,7 +84,7 @@ def test_a_long_word_is_cut_at_the_same_places_wherever_it_stands(length):
 
 
 @pytest.mark.parametrize(("unit", "alphabet_size"), [("byte", None), ("unicode", 40)])
-def test_against_the_naive_twin(unit, alphabet_size, tmp_path):
+def test_against_the_naive_reference(unit, alphabet_size, tmp_path):
     texts = [real_texts(3)[2][:2500], *odd_texts(1, 30), " Donaudampfschifffahrtskapitän" * 9]
     store = mmbpe.ingest(texts=texts, output=tmp_path / "store")
     counts = counts_in(store)

@@ -50,7 +50,7 @@ NAME, CHARACTER_MAP, DUMMY_PREFIX, REMOVE_EXTRA_SPACES, ESCAPE_SPACES = 1, 2, 3,
 UNIGRAM, BPE = 1, 2
 _DEFAULT_PIECES = {"bos_token": b"<s>", "eos_token": b"</s>", "pad_token": b"<pad>"}
 
-WITHOUT_EXTRA_SPACES = (TRIM_START, TRIM_END, COLLAPSE_SPACES)
+_WITHOUT_EXTRA_SPACES = (TRIM_START, TRIM_END, COLLAPSE_SPACES)
 
 _MARK = "▁"
 
@@ -136,7 +136,7 @@ def _normalizers(spec: dict[int, Any], symbols: list[str]) -> tuple[Normalizer, 
         mapper(character_map)  # checks it
         normalizers.append(character_map)
     if spec.get(REMOVE_EXTRA_SPACES, True):
-        normalizers += WITHOUT_EXTRA_SPACES
+        normalizers += _WITHOUT_EXTRA_SPACES
     mark = "▁" if spec.get(ESCAPE_SPACES, True) else " "
     if spec.get(DUMMY_PREFIX, True):
         normalizers.append(Prepend(mark))
@@ -256,7 +256,7 @@ def _normalizer_spec(
         table = first.table
         if not first.longest_match:
             differences.append("combining marks")
-    removes_spaces = take(*WITHOUT_EXTRA_SPACES)
+    removes_spaces = take(*_WITHOUT_EXTRA_SPACES)
     if not removes_spaces and (take(COLLAPSE_SPACES) | take(SplitAtWhitespace())):
         removes_spaces = True
         differences.append("whitespace at its ends, or other whitespace than spaces")

@@ -32,7 +32,7 @@ from mmbpe.training.bpe.pages import (
 )
 from mmbpe.training.bpe.word_files import Portion
 
-FEWER_HOT_PAIRS = 5 / 6  # what is left of them when the fragments are too many
+_FEWER_HOT_PAIRS = 5 / 6  # what is left of them when the fragments are too many
 
 _FRAGMENTS_IN_A_PAGE = 1 << 14
 _LEAST_FILTER_BITS, _MOST_FILTER_BITS = 11, 22
@@ -145,13 +145,13 @@ class _Cutter:
             while self._is_full() or not counts.add(*page, self._hot_pairs):
                 self.has_filled = True
                 if self._job.cutting.needed_ids is None:
-                    self._lower_hot(min(self._forecast(), FEWER_HOT_PAIRS))
+                    self._lower_hot(min(self._forecast(), _FEWER_HOT_PAIRS))
                 self._end_section(text)
             self._writer.add_places(*(view(each, np.int32) for each in counts.places()))
             self._seen += len(page.symbols)
             if not self._has_forecast and counts.symbols() > self._most * _FORECAST_AT:
                 self._has_forecast = True
-                if (share := self._forecast()) < FEWER_HOT_PAIRS:  # else they may well fit
+                if (share := self._forecast()) < _FEWER_HOT_PAIRS:  # else they may well fit
                     self._lower_hot(share)
         self._end_section(text)
 
@@ -208,7 +208,7 @@ class _Sum:
                 waiting.append((text, page))
             elif self._symbols + counts.symbols() <= self._most_symbols:
                 continue
-            self.hot = int(self.hot * FEWER_HOT_PAIRS)
+            self.hot = int(self.hot * _FEWER_HOT_PAIRS)
             self._hot_pairs = self._cutting.hot_pairs(self.hot)
             self._set_aside()
             waiting += reversed(self.pages)

@@ -95,7 +95,7 @@ class CountPairs:
         return PairSpill(path, size, pairs, symbols, text, total)
 
 
-def pair_hashes(keys: Int64s) -> NDArray[np.uint64]:
+def _pair_hashes(keys: Int64s) -> NDArray[np.uint64]:
     return keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -106,11 +106,11 @@ def _spill(table: PairCounts | PairGrid, file: BinaryIO) -> tuple[int, int]:
     def pack(rows: Integers) -> bytes:
         return b"".join((keys.take(rows).data, counts.take(rows).data))
 
-    append_run(file, pair_hashes(keys), pack, _LEAST_PAIRS_IN_BLOCK)
+    append_run(file, _pair_hashes(keys), pack, _LEAST_PAIRS_IN_BLOCK)
     return len(keys), int(counts.sum())
 
 
-def spilled_pairs(spill: PairSpill, partitions: range) -> Iterator[tuple[Int64s, Int64s]]:
+def _spilled_pairs(spill: PairSpill, partitions: range) -> Iterator[tuple[Int64s, Int64s]]:
     """The keys and counts of some partitions, from every run of a spill file."""
     _PAIRS.check_file(spill.path, spill.size)
     for data, first, last in read_blocks(spill.path, partitions, _PAIRS):
@@ -209,9 +209,9 @@ class _RankPartitions:
     ) -> Iterator[Pairs]:
         """The exact counts of the pairs whose hash leaves `remainder`, in halves if need be."""
         for spill in self.spills[text]:
-            for keys, counts in spilled_pairs(spill, partitions):
+            for keys, counts in _spilled_pairs(spill, partitions):
                 if modulus > 1:
-                    keep = (pair_hashes(keys) >> 24) % modulus == remainder
+                    keep = (_pair_hashes(keys) >> 24) % modulus == remainder
                     keys, counts = keys[keep], counts[keep]
                 if table.add_all(keys, counts) < len(keys):
                     table.drain()
