@@ -3,14 +3,13 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from bench.environments import ORACLE, peer_version
+from bench.jobs.common import files_of
 from bench.lab import Command, Lab
 from bench.measure import Failure, Measurement
 from bench.results import Row, fastest_peer
-from bench.setting import hardware
 from mmbpe.runtime.files import scratch_folder
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 Check = Callable[[Row, Path], None]
 RUNS = 3
 PRINTED = "printed.txt"
-_SLOW_PEER_FACTOR = 1.5
+_SLOW_PEER_FACTOR = 1.15
 _LONG_RUN_SECONDS = 60
 
 
@@ -41,28 +40,14 @@ class Contender:
 
 
 def compete(lab: Lab, contenders: list[Contender], inputs: list[Path]) -> list[Row]:
-    """A row for each contender. A peer may fail; if we or the oracle do, so does the case."""
-    contenders = [each for each in contenders if each.name.partition(",")[0] not in lab.left_out]
-
-    def memo_key(peer: Contender) -> object:
-        identities = [lab.data.identity(path) for path in inputs]
-        return [peer.steps, peer_version(peer.name), identities, hardware()]
-
-    rows = []
-    for contender in contenders:
-        may_reuse = contender.is_peer and lab.reuse_slow_peers
-        if may_reuse and (earlier := lab.data.recall(memo_key(contender))):
-            rows.append(replace(Row(**earlier), reused=True))
-        else:
-            rows.append(Row(contender.name, contender.is_peer))
-            _run(lab, contender, rows[-1], inputs)
-
-    repeated = []
-    for contender, row in zip(contenders, rows, strict=True):
-        if not contender.once and deserves_repeats(row, rows):
-            repeated.append((contender, row))
-        elif row.is_peer and not row.error:
-            lab.data.remember(memo_key(contender), asdict(row))
+    """A row for each contender. A peer may fail; if we do, so does the case."""
+    rows = [Row(contender.name, contender.is_peer) for contender in contenders]
+    entries = list(zip(contenders, rows, strict=True))
+    for contender, row in entries:
+        _run(lab, contender, row, inputs)
+    repeated = [
+        (each, row) for each, row in entries if not each.once and deserves_repeats(row, rows)
+    ]
     for _ in range(RUNS - 1):
         for contender, row in repeated:
             _run(lab, contender, row, inputs)
@@ -71,15 +56,16 @@ def compete(lab: Lab, contenders: list[Contender], inputs: list[Path]) -> list[R
 
 def deserves_repeats(row: Row, rows: list[Row]) -> bool:
     """Judged on the first runs."""
-    if row.error or row.reused or row.seconds > _LONG_RUN_SECONDS:
+    if row.error or row.seconds > _LONG_RUN_SECONDS:
         return False
     fastest = fastest_peer(rows)
     return not (row.is_peer and fastest and row.seconds > _SLOW_PEER_FACTOR * fastest.seconds)
 
 
 def _run(lab: Lab, contender: Contender, row: Row, inputs: list[Path]) -> None:
-    for path in inputs:  # each time, since some systems drop the pages that lie unused
-        _read_into_page_cache(path)
+    for corpus in inputs:  # each time, since some systems drop the pages that lie unused
+        for path in files_of(corpus):
+            _read_into_page_cache(path)
     try:
         with scratch_folder(lab.scratch / "run") as folder:
             runs, answer = _run_steps(lab, contender, folder)
@@ -96,7 +82,7 @@ def _run(lab: Lab, contender: Contender, row: Row, inputs: list[Path]) -> None:
                 if contender.check:
                     contender.check(row, folder)
     except Failure as failure:
-        if not row.is_peer or row.name == ORACLE:
+        if not row.is_peer:
             raise Failure(f"{row.name}: {failure}") from None
         row.error = str(failure)
         log.info("  %s failed: %s", row.name, failure)

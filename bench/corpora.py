@@ -17,39 +17,45 @@ _PROSE_PACKAGES = (
     *(f"manpages-{language}" for language in ("zh", "ja", "ru", "de")),
     *(f"fortunes-{language}" for language in ("zh", "ru", "de")),
 )
+_ENGLISH_PACKAGES = ("anarchism", "linux-doc-6.1", "perl-doc", "postgresql-doc-15")
+_ENGLISH_CHARACTERS, _PAGE_CHARACTERS = 600_000_000, 4000
 _NOT_PROSE = {".index", ".svg", ".css"}
-_LANGUAGE_IN_PATH = re.compile(
-    r"/(?:html|man)/([a-z]{2})(?:[-_][A-Z]{2})?/|/fortunes[-/](de|ru)/|/freedict-(deu|jpn)-"
-    r"|/fortunes/(chinese|song100|tang300)"
-)
-_SAME_LANGUAGE = {"deu": "de", "jpn": "ja", "chinese": "zh", "song100": "zh", "tang300": "zh"}
 _LEAST_CHARACTERS = 16_000
 _RARE_WORDS_IN_A_DOCUMENT = 1000
 
 
 def prose(scratch: Path) -> list[str]:
     """Dictionaries, books and manuals in some 25 languages, shuffled."""
-    return [text for _, text in tagged_prose(scratch)]
-
-
-def tagged_prose(scratch: Path) -> list[tuple[str, str]]:
-    """Each document of the prose after its language, which a rule derives from the file's path."""
-    with _unpacked(_PROSE_PACKAGES, scratch) as root:
-        files = [path for path in sorted(root.rglob("*")) if _holds_prose(path)]
-        documents = [
-            (language_of(path.relative_to(root).as_posix()), part)
-            for path in files
-            for part in cut_into_documents(_prose_of(path))
-        ]
+    documents = _documents_of(_PROSE_PACKAGES, scratch)
     random.Random(0).shuffle(documents)
     return documents
 
 
-def language_of(path: str) -> str:
-    """A page that was left untranslated, or a bilingual dictionary, has just one label too."""
-    match = _LANGUAGE_IN_PATH.search(path)
-    code = match[match.lastindex or 0] if match else "en"
-    return _SAME_LANGUAGE.get(code, code)
+def english(scratch: Path) -> Iterator[str]:
+    """A few manuals and books, cut to the length of web pages, shuffled and repeated.
+
+    As in a crawl of terabytes, nearly every word has been seen before.
+    """
+    pages = [
+        text[start : start + _PAGE_CHARACTERS]
+        for text in filter(_is_running_english, _documents_of(_ENGLISH_PACKAGES, scratch))
+        for start in range(0, len(text), _PAGE_CHARACTERS)
+    ]
+    chance, left = random.Random(0), _ENGLISH_CHARACTERS
+    while True:
+        chance.shuffle(pages)
+        for page in pages:
+            if (left := left - len(page)) < 0:
+                return
+            yield page
+
+
+def _is_running_english(text: str) -> bool:
+    """No table, listing or translation."""
+    start = text[:2000]
+    letters = sum(each.isalpha() or each == " " for each in start)
+    is_running = letters > 0.88 * len(start) and "   " not in start[:300]
+    return is_running and len(text.encode()) < 1.02 * len(text)
 
 
 def code(scratch: Path) -> Iterator[str]:
@@ -65,10 +71,7 @@ def code(scratch: Path) -> Iterator[str]:
 
 
 def tail(prose_text: str, rare_words: int) -> Iterator[str]:
-    """Rare words, each spliced from two of the prose, in turn with words of Zipf's frequencies.
-
-    A shorter tail is the start of a longer one.
-    """
+    """Rare words, each spliced from two of the prose, in turn with words of Zipf's frequencies."""
     stock = sorted({match[0] for match in re.finditer(r"[^\W\d_]{3,9}", prose_text)})
     chance = random.Random(0)
     chance.shuffle(stock)
@@ -83,6 +86,12 @@ def tail(prose_text: str, rare_words: int) -> Iterator[str]:
 def cut_into_documents(text: str) -> Iterator[str]:
     """Each ends with the first line end past the least length."""
     return (match[0] for match in re.finditer(rf"(?s).{{{_LEAST_CHARACTERS}}}[^\n]*\n?|.+", text))
+
+
+def _documents_of(packages: tuple[str, ...], scratch: Path) -> list[str]:
+    with _unpacked(packages, scratch) as root:
+        files = filter(_holds_prose, sorted(root.rglob("*")))
+        return [part for path in files for part in cut_into_documents(_prose_of(path))]
 
 
 @contextmanager

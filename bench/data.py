@@ -5,20 +5,28 @@ import hashlib
 import json
 import logging
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import zstandard
+
 from bench import corpora
-from bench.jobs.common import SEPARATOR, batches, documents
+from bench.jobs.common import SEPARATOR, documents, files_of
 from mmbpe.runtime.files import atomic_write
 from mmbpe.runtime.integrity import Json, json_checksum
 
 log = logging.getLogger(__name__)
 
-_SLICED_TAIL = 20
+_CORPORA: dict[str, Callable[[Path], Iterable[str]]] = {
+    "english": corpora.english,
+    "prose": corpora.prose,
+    "code": corpora.code,
+}
+_SHARDS = 4
+_RARE_WORDS = 20_000_000
 _ROWS_IN_A_GROUP = 1000
 
 
@@ -31,69 +39,68 @@ class Data:
         (self.folder / "remembered").mkdir(parents=True, exist_ok=True)
 
     def file(self, name: str) -> Path:
-        """A corpus (prose, code, cjk, tailN) in one of the forms of `_write`."""
+        """A corpus in a form of `_write`, as in prose.jsonl.gz, or its start: prose-100MB.txt."""
         path = self.folder / name
         if not path.exists():
             log.info("Building %s", name)
             corpus, _, form = name.partition(".")
             texts = self._source(corpus) if form == "txt" else documents(self.file(f"{corpus}.txt"))
-            with atomic_write(path) as file:
-                _write(texts, form, file)
+            if form == "shards":
+                self._write_shards(list(texts), path)
+            else:
+                with atomic_write(path) as file:
+                    _write(texts, form, file)
         return path
 
-    def languages(self) -> list[Path]:
-        """The documents of prose, in a file for each language."""
-        folder = self.folder / "prose-languages"
-        if not folder.exists():
-            log.info("Building %s", folder.name)
-            kept = sum(1 for _ in documents(self.file("prose.txt")))
-            by_language = defaultdict(list)
-            for language, text in corpora.tagged_prose(self.root)[:kept]:
-                by_language[language].append(text)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                (draft := Path(scratch, "draft")).mkdir()
-                for language, texts in by_language.items():
-                    with (draft / f"{language}.txt").open("wb") as file:
-                        _write(texts, "txt", file)
-                draft.rename(folder)
-        return sorted(folder.iterdir())
+    def _write_shards(self, texts: list[str], folder: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            (draft := Path(scratch, "draft")).mkdir()
+            size = -(-len(texts) // _SHARDS)
+            for number in range(_SHARDS):
+                with (draft / f"{number}.jsonl.zst").open("wb") as file:
+                    _write(texts[number * size :][:size], "jsonl.zst", file)
+            draft.rename(folder)
+
+    def text_of(self, corpus: Path) -> Path:
+        """The same documents as plain text."""
+        return self.file(f"{corpus.name.partition('.')[0]}.txt")
 
     def identity(self, path: Path) -> Json:
         def read() -> Json:
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256")
-            return {"bytes": status.st_size, "sha256": digest.hexdigest()}
+            digest = hashlib.sha256()
+            for file in files_of(path):
+                with file.open("rb") as content:
+                    hashlib.file_digest(content, lambda: digest)
+            return {"bytes": size, "sha256": digest.hexdigest()}
 
-        status = path.stat()
-        return self.remembered([str(path), status.st_size, status.st_mtime_ns], read)
+        size = sum(file.stat().st_size for file in files_of(path))
+        return self.remembered([str(path), size, path.stat().st_mtime_ns], read)
 
     def remembered(self, key: object, compute: Callable[[], Json]) -> Json:
-        return self.recall(key) or self.remember(key, compute())
-
-    def recall(self, key: object) -> Json | None:
-        path = self._memo(key)
-        return json.loads(path.read_bytes()) if path.exists() else None
-
-    def remember(self, key: object, answer: Json) -> Json:
-        with atomic_write(self._memo(key)) as file:
-            file.write(json.dumps(answer).encode())
-        return answer
-
-    def _memo(self, key: object) -> Path:
-        return self.folder / "remembered" / f"{json_checksum(key)}.json"
+        path = self.folder / "remembered" / f"{json_checksum(key)}.json"
+        if not path.exists():
+            answer = compute()
+            with atomic_write(path) as file:
+                file.write(json.dumps(answer).encode())
+        return cast(Json, json.loads(path.read_bytes()))
 
     def _source(self, corpus: str) -> Iterable[str]:
-        millions = int(corpus.removeprefix("tail")) if corpus.startswith("tail") else None
+        whole, _, part = corpus.partition("-")
+        if part:
+            return _start(self.file(f"{whole}.txt"), float(part.removesuffix("MB")))
         if self.megabytes:
-            whole = Data(self.root).file(f"tail{_SLICED_TAIL}.txt" if millions else f"{corpus}.txt")
-            share = millions / _SLICED_TAIL if millions else 1
-            return next(batches(documents(whole), int(self.megabytes * share * 1e6)))
-        if millions:
-            return corpora.tail(self.file("prose.txt").read_bytes().decode(), millions * 10**6)
-        if corpus == "cjk":
-            files = (path for path in self.languages() if path.stem in ("ja", "zh"))
-            return (text for path in files for text in documents(path))
-        return corpora.prose(self.root) if corpus == "prose" else corpora.code(self.root)
+            return _start(Data(self.root).file(f"{corpus}.txt"), self.megabytes)
+        if corpus == "tail":
+            return corpora.tail(self.file("prose.txt").read_bytes().decode(), _RARE_WORDS)
+        return _CORPORA[corpus](self.root)
+
+
+def _start(corpus: Path, megabytes: float) -> Iterator[str]:
+    left = megabytes * 1e6
+    for text in documents(corpus):
+        yield text
+        if (left := left - len(text.encode())) <= 0:
+            return
 
 
 def _write(texts: Iterable[str], form: str, file: BinaryIO) -> None:
@@ -108,25 +115,20 @@ def _write(texts: Iterable[str], form: str, file: BinaryIO) -> None:
         case "jsonl.gz":
             with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
                 _write(texts, "jsonl", cast(BinaryIO, compressed))
+        case "jsonl.zst":
+            _write(texts, "jsonl", lines := BytesIO())
+            file.write(zstandard.compress(lines.getbuffer()))
         case "zstd.parquet":
-            _write_parquet(texts, _ROWS_IN_A_GROUP, file, "zstd")
-        case "parquet":
-            _write_parquet(texts, _ROWS_IN_A_GROUP, file)
-        case "group.parquet":
-            _write_parquet(texts, None, file)
+            _write_parquet(texts, file)
         case _:
             raise ValueError(f"no corpus has the form {form}")
 
 
-def _write_parquet(
-    texts: Iterable[str], rows_in_a_group: int | None, file: BinaryIO, compression: str = "snappy"
-) -> None:
+def _write_parquet(texts: Iterable[str], file: BinaryIO) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     remaining = iter(texts)
-    with pq.ParquetWriter(
-        file, pa.schema({"text": pa.string()}), compression=compression
-    ) as writer:
-        while group := list(islice(remaining, rows_in_a_group)):
+    with pq.ParquetWriter(file, pa.schema({"text": pa.string()}), compression="zstd") as writer:
+        while group := list(islice(remaining, _ROWS_IN_A_GROUP)):
             writer.write_table(pa.table({"text": group}), row_group_size=len(group))

@@ -13,18 +13,28 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 OURS = "mmbpe"
 ORACLE = "tokenizers 0.23"
-RELEASE = "e001091"  # the commit of the last release
+RELEASE = "5002f48"  # the commit of the last release
 _NUMPY = "numpy==2.4.6"
-_READERS = ("pyarrow==27.0.0", "isal==1.9.1", "orjson>=3.10")  # for an encoder's input
+_READERS = (
+    "pyarrow==27.0.0",
+    "isal==1.9.1",
+    "orjson>=3.10",
+    "zstandard==0.26.0",
+)  # for an encoder's input
 PEERS = {
     "datasets": ["datasets==5.2.0", "transformers==5.27.1", "jinja2==3.1.6"],
+    "datatrove": [
+        "datatrove==0.10.1",
+        "tokenizers==0.23.3",
+        "pyarrow==27.0.0",
+        "orjson>=3.10",
+        "regex",
+    ],
     "gigabpe": ["gigabpe==0.1.0"],
     "gigatoken": ["gigatoken==0.10.0", "awkward==2.15.1", _NUMPY, *_READERS],
     "ffbpe": ["ffbpe==0.1.10", _NUMPY],
-    "rustbpe": ["rustbpe==0.1.0"],
-    "sentencepiece": ["sentencepiece==0.2.3", _NUMPY],
     "snaptokens": ["snaptokens==0.2.6", *_READERS],
-    "tiktoken": ["tiktoken==0.14.0", _NUMPY, *_READERS[1:]],
+    "tiktoken": ["tiktoken==0.14.0", _NUMPY],
     ORACLE: ["tokenizers==0.23.3"],
     "tokenizers 1.0": ["tokenizers==1.0.0", *_READERS],
 }
@@ -32,15 +42,20 @@ PACKAGE_SOURCES = ["mmbpe", "pyproject.toml", "setup.py"]
 
 
 def peer_version(peer: str) -> str:
+    return PEERS[_package(peer)][0].partition("==")[2]
+
+
+def _package(peer: str) -> str:
     """A name may go on, after a comma, with the way that the peer is run."""
-    return PEERS[peer.partition(",")[0]][0].partition("==")[2]
+    return peer.partition(",")[0]
 
 
 def install_peer(data: Path, peer: str) -> Path:
     """The Python of an environment that holds `peer`."""
     if peer == RELEASE:
         return _install(data, peer, [str(_export(data, peer))], peer)
-    return _install(data, peer, PEERS[peer], " ".join(PEERS[peer]))
+    name = _package(peer)
+    return _install(data, name, PEERS[name], " ".join(PEERS[name]))
 
 
 def install_checkout(data: Path) -> Path:
@@ -56,8 +71,7 @@ def install_checkout(data: Path) -> Path:
             shutil.copy(ROOT / name, Path(copy) / name)
             if name != "README.md":  # which every run rewrites
                 digest.update(name.encode() + (ROOT / name).read_bytes())
-        tools = ["matplotlib>=3.9", "moto[s3]>=5.1", "flask>=3", "flask-cors>=5"]
-        return _install(data, OURS, [f"{copy}[s3]", *tools], digest.hexdigest())
+        return _install(data, OURS, [copy, "matplotlib>=3.9"], digest.hexdigest())
 
 
 def git(*arguments: str) -> str:

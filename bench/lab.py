@@ -6,6 +6,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import ZipFile
 
 from bench.data import Data
 from bench.environments import ORACLE, OURS, ROOT, install_peer, peer_version
@@ -15,6 +16,7 @@ from mmbpe.runtime.integrity import Json
 log = logging.getLogger(__name__)
 
 Command = list[str]
+_DOWNLOAD_LLAMA = ("download", "-q", "--no-deps", "llama-models==0.3.0")
 _RUN_A_JOB = (
     "import sys; sys.path.append({root!r}); "
     "from bench.jobs.{module} import {function} as job; "
@@ -30,8 +32,6 @@ def cli(*arguments: object) -> Command:
 class Lab:
     data: Data
     scratch: Path  # emptied for each case
-    reuse_slow_peers: bool = False
-    left_out: frozenset[str] = frozenset()  # peers that are not timed
 
     def job(self, tool: str, name: str, /, **arguments: object) -> Command:
         """The command that calls `name`, a "module.function" of bench.jobs, in a tool's Python."""
@@ -44,16 +44,14 @@ class Lab:
         return [*self._python(tool), *cli(*arguments)[1:]]
 
     def _python(self, tool: str) -> Command:
-        if tool in self.left_out:  # its commands are made, and never run
-            return [tool]
         return [sys.executable] if tool == OURS else [str(install_peer(self.data.root, tool)), "-I"]
 
     def run(self, command: Command, folder: Path | None = None) -> Measurement:
         environment = {
             name: value for name, value in os.environ.items() if not name.startswith("MMBPE_")
         }
-        folder = folder or self.scratch
-        return measure(command, folder, environment | {"MMBPE_HOME": str(folder / "home")})
+        environment["MMBPE_HOME"] = str(self.scratch / "home")  # so each case starts cold
+        return measure(command, folder or self.scratch, environment)
 
     def ask(self, command: Command, folder: Path | None = None) -> Json:
         """What a command prints as JSON."""
@@ -67,21 +65,27 @@ class Lab:
             self.run(self.job(ORACLE, "oracle.fetch_gpt2", folder=folder))
         return folder
 
-    def expected_ids(
-        self,
-        corpus: Path,
-        tokenizer: Path | None = None,
-        *,
-        limit: int | None = None,
-        pattern: str | None = None,
-    ) -> Json:
-        """The hash of the oracle's ids for the first `limit` documents, by default with GPT-2."""
-        file = (tokenizer or self.gpt2()) / "tokenizer.json"
+    def llama3(self) -> Path:
+        """The folder of Llama 3's tokenizer.json, made from the ranks in Meta's package."""
+        folder = self.data.root / "llama3"
+        if not (folder / "tokenizer.json").exists():
+            wheels = self.data.root / "llama-models"
+            self.run([sys.executable, "-m", "pip", *_DOWNLOAD_LLAMA, "-d", str(wheels)])
+            with ZipFile(next(wheels.glob("*.whl"))) as wheel:
+                ranks = wheel.extract("llama_models/llama3/tokenizer.model", wheels)
+            folder.mkdir(exist_ok=True)
+            self.run(self.job(ORACLE, "oracle.convert_llama3", ranks_file=ranks, folder=folder))
+        return folder
+
+    def expected_ids(self, corpus: Path, tokenizer: Path, limit: int | None = None) -> Json:
+        """The hash of the oracle's ids for the first `limit` documents."""
+        file = tokenizer / "tokenizer.json"
 
         def encode() -> Json:
             log.info("Encoding %s with %s, to check our ids", corpus.name, ORACLE)
-            arguments = {"corpus": corpus, "tokenizer": file, "limit": limit, "pattern": pattern}
-            return self.ask(self.job(ORACLE, "oracle.ids", **arguments))
+            return self.ask(
+                self.job(ORACLE, "oracle.ids", corpus=corpus, tokenizer=file, limit=limit)
+            )
 
         inputs = [self.data.identity(corpus), self.data.identity(file)]
-        return self.data.remembered([*inputs, peer_version(ORACLE), limit, pattern], encode)
+        return self.data.remembered([*inputs, peer_version(ORACLE), limit], encode)

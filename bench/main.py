@@ -12,7 +12,7 @@ from bench import results
 from bench.cases.case import Case
 from bench.cases.catalog import CASES
 from bench.data import Data
-from bench.environments import ORACLE, RELEASE, ROOT, install_peer
+from bench.environments import OURS, ROOT, install_peer
 from bench.lab import Lab
 from bench.measure import Failure
 from bench.options import Options
@@ -36,10 +36,12 @@ def main(options: Options) -> int:
         return 0
     data = Data(options.data, options.scale)
     results_file = (data.folder if options.scale else ROOT / "bench") / "results.json"
-    failed = [] if options.render else _run_all(cases, data, results_file, options)
-    if not options.prepare:
-        render(results.load(results_file), data.folder if options.scale else ROOT)
-        log.info("The tables and the chart now show %s", results_file)
+    try:
+        failed = [] if options.render else _run_all(cases, data, results_file, options)
+    finally:  # so that an interrupted run shows the cases that it finished
+        if results_file.exists() and not options.prepare:
+            render(results.load(results_file), data.folder if options.scale else ROOT)
+            log.info("The tables and the chart now show %s", results_file)
     log.info("Done. Failed cases: %s", " ".join(failed) or "none")
     return 1 if failed else 0
 
@@ -55,12 +57,6 @@ def choose(patterns: list[str]) -> dict[str, Case]:
     return chosen
 
 
-def left_out(case: Case, named: tuple[str, ...]) -> frozenset[str]:
-    """The oracle and the release stay, since outputs are checked against them."""
-    peers = frozenset(case.peers) - {ORACLE, RELEASE}
-    return frozenset() if peers.isdisjoint(named) else peers.difference(named)
-
-
 def without_paths(message: str) -> str:
     """`message` with only the last part of each absolute path."""
     return re.sub(r"(?<![\w.])(?:/[^\s/'\"]+)+/", "", message)
@@ -74,12 +70,12 @@ def _run_all(cases: dict[str, Case], data: Data, results_file: Path, options: Op
             log.info("%s: %s", name, case.title)
             started = time.monotonic()
             with scratch_folder(data.folder / "scratch") as scratch:
-                lab = Lab(data, scratch, options.reuse_slow_peers, left_out(case, options.peers))
+                lab = Lab(data, scratch)
                 outcome = _run(case, lab, options.prepare)
             if outcome.error:
                 failed.append(name)
             if not options.prepare:
-                outcomes = results.load(results_file) | {name: outcome}
+                outcomes = _of_this_version(results.load(results_file)) | {name: outcome}
                 results.save(results_file, {n: outcomes[n] for n in CASES if n in outcomes})
             for target in outcome.targets:
                 log.info("  %s: %s (%s), %s", *target_cells(target))
@@ -87,13 +83,21 @@ def _run_all(cases: dict[str, Case], data: Data, results_file: Path, options: Op
     return failed
 
 
+def _of_this_version(outcomes: dict[str, Outcome]) -> dict[str, Outcome]:
+    """So that no table mixes the figures of two releases."""
+    return {
+        name: outcome
+        for name, outcome in outcomes.items()
+        if not outcome.setting or outcome.setting["versions"][OURS] == mmbpe.__version__
+    }
+
+
 def _run(case: Case, lab: Lab, only_prepare: bool) -> Outcome:
     try:
-        peers = tuple(peer for peer in case.peers if peer not in lab.left_out)
-        for peer in peers:
+        for peer in case.peers:
             install_peer(lab.data.root, peer)
         files = [lab.data.file(name) for name in case.inputs]
-        before = setting(peers, {file.name: lab.data.identity(file) for file in files})
+        before = setting(case.peers, {file.name: lab.data.identity(file) for file in files})
         if case.prepare:
             case.prepare(lab, *files)
         outcome = Outcome() if only_prepare else case.run(lab, *files)

@@ -4,8 +4,6 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.environments import PEERS
-
 _QUICK_MEGABYTES = 3.0
 
 
@@ -17,9 +15,7 @@ class Options:
     prepare: bool
     render: bool
     list_cases: bool
-    reuse_slow_peers: bool
     current_python: bool
-    peers: tuple[str, ...] = ()
 
 
 def parse_options() -> Options:
@@ -44,21 +40,11 @@ def parse_options() -> Options:
     for name, purpose in {
         "--prepare": "make the environments, corpora and expected ids, and time nothing",
         "--render": "only rewrite the tables and the chart from the results",
-        "--reuse-slow-peers": "do not repeat a peer's run that was too slow to get three",
         "--current-python": "measure the mmbpe that this Python imports, and do not install it",
     }.items():
         add(name, action="store_true", help=purpose)
-    add(
-        "--peers",
-        type=lambda names: tuple(names.split(",")),
-        default=(),
-        metavar="A,B",
-        help="in a case that has any of these peers, leave out the others",
-    )
     add("--list", dest="list_cases", action="store_true", help="print the names of the cases")
     options = Options(**vars(parser.parse_args()))
     if options.scale is not None and options.scale <= 0:
         parser.error("--scale must be above 0")
-    if unknown := {*options.peers} - {*PEERS}:
-        parser.error(f"no peer is named {min(unknown)}. The peers are: {', '.join(PEERS)}")
     return options

@@ -10,7 +10,7 @@ from bench.environments import OURS
 from mmbpe.runtime.files import atomic_write
 from mmbpe.runtime.integrity import Json
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass
@@ -25,7 +25,6 @@ class Row:
     output: Json = field(default_factory=dict)  # hashes and counts, of the first run
     note: str = ""
     error: str = ""
-    reused: bool = False
     cpu_times: list[float] = field(default_factory=list)  # of whole processes
     driver_share: float = 0  # of the first run's CPU time
 
@@ -47,18 +46,16 @@ class Target:
     name: str
     ratio: float
     limit: float
-    at_least: bool = False
 
     @property
     def is_met(self) -> bool:
-        return self.ratio >= self.limit if self.at_least else self.ratio <= self.limit
+        return self.ratio <= self.limit
 
 
 @dataclass
 class Outcome:
     rows: list[Row] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
-    profile: Json = field(default_factory=dict)  # from `mmbpe train --report`
     error: str = ""
     title: str = ""
     setting: Json = field(default_factory=dict)  # commit, date, hardware, versions and inputs

@@ -43,7 +43,7 @@ def setting(peers: tuple[str, ...], inputs: Json) -> Json:
             OURS: mmbpe.__version__,
             "Python": platform.python_version(),
             **{name: version(name) for name in _OUR_DEPENDENCIES},
-            **{peer: peer_version(peer) for peer in peers if peer != RELEASE},
+            **{peer.partition(",")[0]: peer_version(peer) for peer in peers if peer != RELEASE},
         },
         "inputs": inputs,
     }

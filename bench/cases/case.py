@@ -7,7 +7,6 @@ from pathlib import Path
 from bench.lab import Command, cli
 from bench.measure import Failure
 from bench.results import Outcome, Row, Target, fastest_peer, our_row
-from mmbpe.runtime.sizes import MIB
 
 VOCAB_SIZE = 32_000
 
@@ -23,19 +22,12 @@ class Case:
     prepare: Callable[..., object] | None = None  # slow work whose answer is remembered
 
 
-def ingest(
-    corpus: Path | str, *options: object, pattern: str = "gpt2", store: object = "store"
-) -> Command:
-    return cli("ingest", corpus, "-o", store, "--pattern", pattern, *options)
+def ingest(corpus: Path, *options: object) -> Command:
+    return cli("ingest", corpus, "-o", "store", "--pattern", "gpt2", *options)
 
 
-def train(
-    *options: object,
-    store: object = "store",
-    output: object = "tokenizer",
-    vocab_size: int = VOCAB_SIZE,
-) -> Command:
-    return cli("train", store, "-o", output, "--vocab-size", vocab_size, *options)
+def train(*options: object, store: Path | str = "store") -> Command:
+    return cli("train", store, "-o", "tokenizer", "--vocab-size", VOCAB_SIZE, *options)
 
 
 def encode(corpus: Path, tokenizer: Path, *options: object) -> Command:
@@ -50,15 +42,5 @@ def against_fastest_peer(rows: list[Row], limit: float) -> Target:
     return time_ratio(our_row(rows), peer, limit)
 
 
-def against_peer_too(rows: list[Row], name: str) -> list[Target]:
-    """To be faster than the named peer, unless it is the fastest and so has a target already."""
-    named = (row for row in rows if row.name == name and not row.error)
-    return [time_ratio(our_row(rows), peer, 1) for peer in named if peer is not fastest_peer(rows)]
-
-
-def time_ratio(row: Row, other: Row, limit: float, *, at_least: bool = False) -> Target:
-    return Target(f"{row.name} ÷ {other.name}, time", row.seconds / other.seconds, limit, at_least)
-
-
-def within_budget(row: Row, mebibytes: int) -> Target:
-    return Target(f"{row.name}, peak ÷ {mebibytes}M", row.peak_bytes / (mebibytes * MIB), 1)
+def time_ratio(row: Row, other: Row, limit: float) -> Target:
+    return Target(f"{row.name} ÷ {other.name}, time", row.seconds / other.seconds, limit)

@@ -1,101 +1,71 @@
-"""Every case, in the order of a full run: the speed targets first."""
+"""Every case, in the order of a full run: the most important first."""
 
 from functools import partial
 
-from bench.cases import (
-    budget,
-    chat,
-    encoders,
-    encoding,
-    parity,
-    release,
-    remote,
-    scaling,
-    sentencepiece_files,
-    training,
-    unigram,
-    variants,
-)
-from bench.cases.case import VOCAB_SIZE, Case
+from bench.cases import chat, encoding, library, release, tail, training
+from bench.cases.case import Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
 
-_PROSE, _CODE = ("prose.txt",), ("code.txt",)
-_TIKTOKEN = ("tiktoken", ORACLE)
+_PROSE = ("prose.txt",)
+# gigatoken is faster with the whole file on some jobs, and with batches on others.
+_ENCODERS = ("gigatoken, whole file", "gigatoken", "tokenizers 1.0", "snaptokens")
 
 
-def _train(corpus: str, limit: float, vocab_size: int = VOCAB_SIZE) -> Case:
-    run = partial(training.against_peers, limit=limit, vocab_size=vocab_size)
-    size = "" if vocab_size == VOCAB_SIZE else f", {vocab_size:,} tokens"
-    return Case(f"Train on {corpus}{size}", run, (f"{corpus}.txt",), (*training.TRAINERS, ORACLE))
+def _encode(
+    title: str,
+    file: str,
+    tokenizer: encoding.TokenizerOf,
+    limit: float,
+    peers: tuple[str, ...] = _ENCODERS,
+) -> Case:
+    run = partial(encoding.against_peers, tokenizer_of=tokenizer, peers=peers, limit=limit)
+    prepare = partial(encoding.prepare, tokenizer_of=tokenizer)
+    return Case(f"Encode {title}", run, (file,), (*peers, ORACLE), prepare)
 
 
-def _encode(title: str, file: str, limit: float, *, is_large: bool = False) -> Case:
-    run = partial(encoders.against_peers, limit=limit, is_large=is_large)
-    prepare = partial(encoders.prepare, is_large=is_large)
-    return Case(f"Encode {title}", run, (file,), encoders.peers_of(is_large=is_large), prepare)
+def _train(title: str, file: str, limit: float, *peers: str) -> Case:
+    run = partial(training.against_peers, peers=peers, limit=limit)
+    return Case(f"Ingest and train {title}", run, (file,), peers, training.prepare)
 
 
-def _scaling(command: str) -> Case:
-    run = partial(scaling.many_workers, command=command)
-    return Case(f"Many workers for `{command}` on tail", run, ("tail20.txt",), (ORACLE,))
-
-
-def _workers(corpus: str) -> Case:
-    title = f"Two workers on {corpus}"
-    return Case(title, variants.workers, (f"{corpus}.txt",), (ORACLE,), Lab.expected_ids)
-
-
-def _unigram(corpus: str, file: str, mebibytes: int) -> Case:
-    run = partial(unigram.in_budget, mebibytes=mebibytes)
-    return Case(f"Unigram on {corpus} in {mebibytes}M", run, (file,), (ORACLE,))
-
-
-def _against_release(corpus: str) -> Case:
-    title = f"Ingest, train and encode {corpus}, against {RELEASE}"
-    return Case(title, release.three_commands, (f"{corpus}.txt",), (RELEASE,))
+def _against_release(title: str, file: str) -> Case:
+    return Case(f"Ingest and encode {title}", release.reading, (file,), (RELEASE,))
 
 
 CASES = {
-    "train-prose": _train("prose", 0.33),
-    "train-large": _train("prose", 0.4, 200_000),
-    "train-code": _train("code", 0.4),
-    "train-characters": Case(
-        "BPE of characters on the start of prose",
-        training.against_sentencepiece,
-        _PROSE,
-        ("sentencepiece",),
-    ),
-    "encode-prose": _encode("prose", "prose.txt", 0.75),
-    "encode-code": _encode("code", "code.txt", 0.75),
     "encode-parquet": _encode(
-        "prose from Parquet, 150,000 tokens", "prose.zstd.parquet", 0.75, is_large=True
+        "English from zstd Parquet, Llama 3", "english.zstd.parquet", Lab.llama3, 1.1
     ),
-    "encode-gzip": _encode("prose from one `.jsonl.gz`", "prose.jsonl.gz", 0.85),
-    "encode-cjk": _encode("Chinese and Japanese", "cjk.txt", 1),
-    **{f"scaling-{command}": _scaling(command) for command in ("ingest", "train", "encode")},
-    "encode-xlm-r": Case(
-        "Encode prose with XLM-R", sentencepiece_files.xlm_r, _PROSE, ("sentencepiece", ORACLE)
+    "encode-zstd": _encode(
+        "English from four `.jsonl.zst`, Llama 3", "english.shards", Lab.llama3, 1.1
     ),
-    "encode-mistral": Case(
-        "Encode prose with Mistral's .model",
-        sentencepiece_files.mistral,
+    "encode-english": _encode("English text, GPT-2", "english.txt", Lab.gpt2, 1.1),
+    "encode-prose": _encode("prose, GPT-2", "prose.txt", Lab.gpt2, 0.75),
+    "encode-code": _encode("code, GPT-2", "code.txt", Lab.gpt2, 0.8),
+    "encode-gzip": _encode("prose from one `.jsonl.gz`, GPT-2", "prose.jsonl.gz", Lab.gpt2, 0.75),
+    "one-line": Case("Encode one line, Llama 3", release.one_line, (), (RELEASE, ORACLE)),
+    "train-english": _train("English", "english.txt", 0.55, "gigatoken", "gigabpe", "ffbpe"),
+    "train-prose": _train("prose", "prose.txt", 0.42, "gigabpe"),
+    "train-code": _train("code", "code.txt", 0.45, "gigatoken"),
+    "pipelines": _encode(
+        "60 MB of English from Parquet, Llama 3",
+        "english-60MB.zstd.parquet",
+        Lab.llama3,
+        1,
+        encoding.PIPELINES,
+    ),
+    "many-workers": Case(
+        "64 workers on tail", tail.many_workers, ("tail.txt",), (ORACLE,), tail.prepare
+    ),
+    "release-prose": _against_release("100 MB of prose", "prose-100MB.txt"),
+    "release-code": _against_release("300 MB of code", "code-300MB.txt"),
+    "release-files": Case(
+        "Ingest and encode 100,000 files of 150 bytes",
+        release.small_files,
         _PROSE,
-        ("sentencepiece",),
-    ),
-    "batch": Case(
-        "`encode_batch` on one core", encoding.batch, _PROSE, _TIKTOKEN, Lab.expected_ids
-    ),
-    "short-string": Case("`encode` of one short string", encoding.short_strings, (), _TIKTOKEN),
-    "short-lines": Case("`encode` of a line of prose", encoding.short_strings, _PROSE, _TIKTOKEN),
-    "short-decode": Case("`decode` of a line of prose", encoding.short_lists, _PROSE, _TIKTOKEN),
-    "patterns": Case("Other patterns on prose", variants.patterns, _PROSE, (ORACLE,)),
-    "workers-prose": _workers("prose"),
-    "help": Case("Start-up", variants.start_up),
-    "formats": Case(
-        "Ingest prose from other formats",
-        variants.formats,
-        (*_PROSE, "prose.jsonl", "prose.parquet", "prose.group.parquet"),
+        (RELEASE,),
+        release.write_small_files,
     ),
     "chat": Case(
         "Encode 100,000 conversations",
@@ -104,31 +74,18 @@ CASES = {
         (chat.PEER, ORACLE),
         chat.write_chats,
     ),
-    "bucket": Case("Ingest prose from a bucket", remote.bucket, ("prose.jsonl",)),
-    "cache-hit": Case("A cache hit on code", encoding.cache_hit, _CODE),
-    "loader": Case("A batch of 12 by 1,024 tokens", encoding.loader, _PROSE),
-    "tail": Case(
-        "Train on tail in 256M", budget.tail, ("tail20.txt", "tail20.lines"), ("gigabpe", ORACLE)
-    ),
-    "superbpe": Case("SuperBPE on prose in 512M", budget.superbpe, _PROSE),
-    "parity": Case(
-        "Parity-aware BPE on prose in 512M", parity.against_peer, _PROSE, (ORACLE,), parity.prepare
-    ),
-    "unigram": Case(
-        "Unigram on the start of prose", unigram.against_sentencepiece, _PROSE, (unigram.PEER,)
-    ),
-    "unigram-prose": _unigram("prose", "prose.txt", 256),
-    "unigram-tail": _unigram("tail", "tail20.txt", 512),
-    "tail-growth": Case("Ten times the tail in 512M", budget.growth, ("tail5.txt", "tail50.txt")),
-    "workers-code": _workers("code"),
-    "release-prose": _against_release("prose"),
-    "release-code": _against_release("code"),
-    "release-reads": Case("Bytes that `ingest` reads", release.bytes_read, _PROSE, (RELEASE,)),
-    "release-files": Case(
-        "100,000 files of 150 bytes",
-        release.small_files,
+    "budget": Case("Tail in 256M", tail.in_budget, ("tail.txt",), (ORACLE,), tail.prepare),
+    "short-encode": Case(
+        "`encode` of a line of prose",
+        partial(library.short, method="encode"),
         _PROSE,
-        (RELEASE, ORACLE),
-        release.write_small_files,
+        ("tiktoken",),
     ),
+    "short-decode": Case(
+        "`decode` of a line of prose",
+        partial(library.short, method="decode"),
+        _PROSE,
+        ("tiktoken",),
+    ),
+    "loader": Case("A batch of 12 by 1,024 tokens", library.loader, ("prose-100MB.txt",)),
 }

@@ -1,35 +1,18 @@
-"""Checks of what a run left in its folder. A wrong answer of ours fails the case."""
+"""What a run left in its folder, to compare. A wrong answer of ours fails the case."""
 
-import json
 from hashlib import sha256
 from pathlib import Path
 
-from bench.contest import PRINTED, Check
-from bench.environments import ORACLE, OURS
+from bench.cases.case import VOCAB_SIZE
+from bench.contest import PRINTED
+from bench.environments import OURS
 from bench.lab import Lab
 from bench.measure import Failure
-from bench.results import Row
 from mmbpe.runtime.integrity import Json
 
-SAMPLE_DOCUMENTS = 500
 _STORE_FIGURES = ("documents", "bytes", "words", "distinct_words")
-
-
-def merges_in(folder: Path) -> list[str]:
-    lines = (folder / "merges.txt").read_text("utf-8").splitlines()
-    return lines[1:] if lines and lines[0].startswith("#version") else lines
-
-
-def hash_merges(merges: list[str]) -> Json:
-    return {"merges": len(merges), "merges_sha256": sha256("\n".join(merges).encode()).hexdigest()}
-
-
-def describe_model(folder: Path) -> Json:
-    """Hashes of what merges.txt and vocab.json say, whatever their layout."""
-    vocabulary = json.dumps(json.loads((folder / "vocab.json").read_bytes()), sort_keys=True)
-    return hash_merges(merges_in(folder)) | {
-        "vocab_sha256": sha256(vocabulary.encode()).hexdigest()
-    }
+# gigabpe leaves out the bytes that it never saw, and so has room for a few more than this.
+_MERGES = VOCAB_SIZE - 256 - 1
 
 
 def require_equal(ours: Json, expected: Json, source: str) -> None:
@@ -42,38 +25,16 @@ def require_equal(ours: Json, expected: Json, source: str) -> None:
         raise Failure(f"the output differs from that of {source}: {'; '.join(differences)}")
 
 
-def same_ids(expected: Json) -> Check:
-    """For a job that answers with the hash of its ids."""
-
-    def check(row: Row, folder: Path) -> None:
-        require_equal(row.output, expected, ORACLE)
-        row.note = f"ids of {ORACLE}"
-
-    return check
+def hash_merges(folder: Path) -> Json:
+    lines = (folder / "merges.txt").read_text("utf-8").splitlines()
+    merges = (lines[1:] if lines and lines[0].startswith("#version") else lines)[:_MERGES]
+    return {"merges": len(merges), "merges_sha256": sha256("\n".join(merges).encode()).hexdigest()}
 
 
-def same_cache(lab: Lab, expected: Json, limit: int | None = None) -> Check:
-    def check(row: Row, folder: Path) -> None:
-        cache = (folder / PRINTED).read_text()
-        row.output = lab.ask(lab.job(OURS, "library.cache_ids", path=cache, limit=limit), folder)
-        same_ids(expected)(row, folder)
-        if limit:
-            row.note += f" on the first {expected['documents']:,} documents"
-
-    return check
-
-
-def same_stores(lab: Lab) -> Check:
-    """Every store that this check sees must have the counts of the first."""
-    seen: list[Row] = []
-
-    def check(row: Row, folder: Path) -> None:
-        row.output = store_figures(lab, folder)
-        seen.append(row)
-        require_equal(row.output, seen[0].output, seen[0].name)
-        row.note = "{words:,} words, {distinct_words:,} distinct".format(**row.output)
-
-    return check
+def cache_ids(lab: Lab, folder: Path, limit: int | None = None, tool: str = OURS) -> Json:
+    """The hash of the first `limit` documents of the cache whose path the run printed."""
+    cache = (folder / PRINTED).read_text()
+    return lab.ask(lab.job(tool, "library.cache_ids", path=cache, limit=limit), folder)
 
 
 def store_figures(lab: Lab, folder: Path, tool: str = OURS) -> Json:

@@ -1,76 +1,70 @@
-"""The library's encoding against tiktoken's, and using what was encoded."""
+"""`mmbpe encode` against each peer's fastest ways to do the same job."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from bench.cases.case import against_fastest_peer, encode, time_ratio
-from bench.cases.checks import require_equal, same_ids
-from bench.contest import Contender, compete
-from bench.environments import OURS
-from bench.lab import Lab, cli
-from bench.results import Outcome
+from bench.cases.checks import cache_ids, require_equal
+from bench.contest import Check, Contender, compete
+from bench.environments import ORACLE, OURS, peer_version
+from bench.lab import Lab
+from bench.measure import Failure
+from bench.results import Outcome, Row
+from mmbpe.runtime.integrity import Json
+
+TokenizerOf = Callable[[Lab], Path]
+
+PIPELINES = ("datasets", "datatrove")  # what people run today
+_JOBS = {
+    "gigatoken": "encode.gigatoken",
+    "gigatoken, whole file": "encode.gigatoken_file",
+    "snaptokens": "encode.snaptokens",
+    "tokenizers 1.0": "encode.tokenizers",
+    "datasets": "pipelines.datasets_map",
+    "datatrove": "pipelines.datatrove",
+}
+_SAMPLE_DOCUMENTS = 500
 
 
-def batch(lab: Lab, corpus: Path) -> Outcome:
-    ours, peer = _with_tiktoken(lab, "library.encode_batch", corpus)
-    ours.check = peer.check = same_ids(lab.expected_ids(corpus))
-    rows = compete(lab, [ours, peer], [corpus])
-    return Outcome(rows, [against_fastest_peer(rows, 0.25)])
+def against_peers(
+    lab: Lab, corpus: Path, *, tokenizer_of: TokenizerOf, peers: tuple[str, ...], limit: float
+) -> Outcome:
+    tokenizer = tokenizer_of(lab)
+    _, whole = prepare(lab, corpus, tokenizer_of=tokenizer_of)
+
+    def count(row: Row, folder: Path) -> None:
+        if row.output["tokens"] != whole["tokens"]:
+            raise Failure(f"it gave {row.output['tokens']:,} tokens, not {whole['tokens']:,}")
+        row.note = "as many tokens"
+
+    check = same_ids(lab, corpus, tokenizer_of)
+    contenders = [Contender(OURS, {"encode": encode(corpus, tokenizer)}, check=check)]
+    for peer in peers:
+        job = lab.job(peer, _JOBS[peer], corpus=corpus, folder=tokenizer)
+        once = peer in PIPELINES
+        contenders.append(Contender(peer, {"encode": job}, is_peer=True, once=once, check=count))
+    ours, *others = rows = compete(lab, contenders, [corpus])
+    if peers == PIPELINES:
+        return Outcome(rows, [time_ratio(ours, row, limit) for row in others if not row.error])
+    return Outcome(rows, [against_fastest_peer(rows, limit)])
 
 
-def short_strings(lab: Lab, corpus: Path | None = None) -> Outcome:
-    return _short_calls(lab, "encode", corpus)
+def same_ids(lab: Lab, corpus: Path, tokenizer_of: TokenizerOf) -> Check:
+    sample, whole = prepare(lab, corpus, tokenizer_of=tokenizer_of)
+
+    def check(row: Row, folder: Path) -> None:
+        require_equal(cache_ids(lab, folder, _SAMPLE_DOCUMENTS), sample, ORACLE)
+        row.output = cache_ids(lab, folder)
+        require_equal(row.output, whole, "gigatoken")
+        row.note = f"ids of {ORACLE} on the first {_SAMPLE_DOCUMENTS} documents, gigatoken's on all"
+
+    return check
 
 
-def short_lists(lab: Lab, corpus: Path) -> Outcome:
-    return _short_calls(lab, "decode", corpus)
-
-
-def _short_calls(lab: Lab, method: str, corpus: Path | None) -> Outcome:
-    rows = compete(lab, _with_tiktoken(lab, f"library.{method}_short", corpus, method), [])
-    require_equal(rows[0].output, rows[1].output, "tiktoken")
-    rows[0].note = "ids of tiktoken"
-    return Outcome(rows, [against_fastest_peer(rows, 1)])
-
-
-def cache_hit(lab: Lab, corpus: Path) -> Outcome:
-    def call(name: str, *, is_loaded: bool = True, once: bool = False) -> Contender:
-        arguments = {"corpus": corpus, "gpt2": lab.gpt2(), "cache_dir": lab.scratch / "cache"}
-        job = lab.job(OURS, "library.encode_corpus", is_loaded=is_loaded, **arguments)
-        return Contender(name, {"encode": job}, once=once)
-
-    calls = [
-        call("first call", once=True),
-        call("hit"),
-        call("hit that also loads the tokenizer", is_loaded=False),
-    ]
-    first, *hits = rows = compete(lab, calls, [corpus])
-    for hit in hits:
-        require_equal(hit.output, first.output, "the first call")
-        hit.note = "the same cache, from a new process"
-    return Outcome(rows, [time_ratio(hits[0], first, 0.02)])
-
-
-def loader(lab: Lab, corpus: Path) -> Outcome:
-    cache = lab.scratch / lab.run(encode(corpus, lab.gpt2())).output.strip()
-    file = lab.scratch / "train.bin"
-    lab.run(cli("export", cache, "--format", "nanogpt", "-o", file))
-    contenders = [
-        Contender("Loader", {"load": lab.job(OURS, "library.loader", cache=cache)}),
-        Contender("nanoGPT's slicing", {"load": lab.job(OURS, "library.memmap_slices", file=file)}),
-    ]
-    ours, slicing = rows = compete(lab, contenders, [])
-    require_equal(ours.output, slicing.output, slicing.name)
-    return Outcome(rows, [time_ratio(ours, slicing, 1)])
-
-
-def _with_tiktoken(
-    lab: Lab, job: str, corpus: Path | None, step: str = "encode"
-) -> list[Contender]:
-    return [
-        Contender(
-            tool,
-            {step: lab.job(tool, job, tool=tool, corpus=corpus, gpt2=lab.gpt2())},
-            is_peer=tool != OURS,
-        )
-        for tool in (OURS, "tiktoken")
-    ]
+def prepare(lab: Lab, corpus: Path, *, tokenizer_of: TokenizerOf) -> tuple[Json, Json]:
+    """The hashes of the ids of the first documents, and of all."""
+    tokenizer, text = tokenizer_of(lab), lab.data.text_of(corpus)
+    job = lab.job("gigatoken", "encode.gigatoken_ids", corpus=text, folder=tokenizer)
+    key = [*map(lab.data.identity, (text, tokenizer / "tokenizer.json")), peer_version("gigatoken")]
+    whole = lab.data.remembered(key, lambda: lab.ask(job))
+    return lab.expected_ids(text, tokenizer, _SAMPLE_DOCUMENTS), whole

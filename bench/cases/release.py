@@ -1,75 +1,71 @@
 """This checkout against the released version, on the same input and with the same output."""
 
 import shutil
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
-from bench.cases.case import VOCAB_SIZE, time_ratio
-from bench.cases.checks import describe_model, require_equal, store_figures
-from bench.contest import PRINTED, Check, Contender, compete
-from bench.environments import OURS, RELEASE
-from bench.jobs.common import SEPARATOR, batches, documents
-from bench.lab import Lab
+from bench.cases.case import time_ratio
+from bench.cases.checks import cache_ids, require_equal, store_figures
+from bench.contest import Contender, compete
+from bench.environments import ORACLE, OURS, RELEASE
+from bench.jobs.common import SEPARATOR
+from bench.lab import Command, Lab
 from bench.results import Outcome, Row, Target
 from mmbpe.runtime.integrity import Json
 
-_TOOLS = (RELEASE, OURS)  # the release comes first, since its output is the one expected
-_REPEATED_CHARACTERS = 200_000
+_LINE = "The quick brown fox jumps over the lazy dog."
 _SMALL_FILES, _SMALL_FILE_BYTES, _FILES_IN_A_FOLDER = 100_000, 150, 1000
 _SMALL_FILES_FOR_A_MEGABYTE = 100
-_SMALL_FILE_LIMITS = {"ingest": 0.2, "ingest again": 0.1, "encode": 0.2}
 
 
-def three_commands(lab: Lab, corpus: Path) -> Outcome:
-    """As in the README."""
-    steps: dict[str, Sequence[object]] = {
-        "ingest": ["ingest", corpus, "-o", "store", "--memory", "512M"],
-        "train": ["train", "store", "-o", "tokenizer", "--vocab-size", VOCAB_SIZE],
-        "encode": ["encode", corpus, "-t", "tokenizer"],
-    }
-    released, ours = _run_both(lab, steps, [corpus], "counts, merges and ids")
-    return Outcome([ours, released], [time_ratio(ours, released, 1)])
+def one_line(lab: Lab) -> Outcome:
+    """This is all start-up. The first use of a tokenizer has a row of its own."""
+    corpus = lab.scratch / "line.txt"
+    corpus.write_text(_LINE + SEPARATOR)
+    expected = lab.expected_ids(corpus, lab.llama3())
+
+    def contender(name: str, tool: str) -> Contender:
+        def check(row: Row, folder: Path) -> None:
+            row.output = cache_ids(lab, folder, tool=tool)
+            require_equal(row.output, expected, ORACLE)
+            row.note = f"ids of {ORACLE}"
+
+        steps = {"encode": _encode(lab, tool, corpus, lab.llama3())}
+        return Contender(name, steps, once=name != tool, check=check)
+
+    first_use = contender(f"{OURS}, first use", OURS)
+    rows = compete(lab, [first_use, contender(OURS, OURS), contender(RELEASE, RELEASE)], [])
+    return Outcome(rows, [time_ratio(rows[1], rows[2], 0.5)])
 
 
-def bytes_read(lab: Lab, prose: Path) -> Outcome:
-    """Few words are distinct, so that reading the counts back adds little to reading the input."""
-    sample = next(batches(documents(prose), _REPEATED_CHARACTERS))
-    block = "".join(text + SEPARATOR for text in sample).encode()
-    corpus = lab.scratch / "repeated.txt"
-    with corpus.open("wb") as file:
-        file.writelines([block] * (prose.stat().st_size // len(block) or 1))
-    check, contenders = _same_output(lab, ["ingest"], "counts"), []
-    for tool in _TOOLS:
-        command = lab.cli(tool, "ingest", corpus, "-o", "store")
-        job = lab.job(OURS, "system.bytes_read", command=command)
-        contenders.append(Contender(tool, {"ingest": job}, once=True, check=check))
-    released, ours = compete(lab, contenders, [corpus])
-    for row in (released, ours):
-        row.output["share_read"] = row.output["bytes_read"] / corpus.stat().st_size
-        row.note += f"; read {row.output['share_read']:.2f} times the input"
-    target = Target("mmbpe, bytes read ÷ input", ours.output["share_read"], 1.3)
-    return Outcome([ours, released], [target])
+def reading(lab: Lab, corpus: Path) -> Outcome:
+    """Each version reads back what it wrote, so the formats may differ."""
+    expected: Json = {}
 
+    def check(row: Row, folder: Path) -> None:
+        ids = cache_ids(lab, folder, tool=row.name)
+        row.output = store_figures(lab, folder, row.name) | {"ids": ids}
+        if row.name == RELEASE:
+            expected.update(row.output)
+        require_equal(row.output, expected, RELEASE)
+        row.note = f"counts and ids of {RELEASE}"
 
-def small_files(lab: Lab, prose: Path) -> Outcome:
-    folder = write_small_files(lab, prose)
-    ingest = ["ingest", folder, "-o", "store"]
-    steps: dict[str, Sequence[object]] = {
-        "ingest": ingest,
-        "ingest again": ingest,
-        "encode": ["encode", folder, "-t", lab.gpt2()],
-    }
-    released, ours = _run_both(lab, steps, sorted(folder.glob("*/*")), "counts and ids")
+    def contender(tool: str) -> Contender:
+        ingest = lab.cli(tool, "ingest", corpus, "-o", "store")
+        steps = {"ingest": ingest, "encode": _encode(lab, tool, corpus, lab.gpt2())}
+        return Contender(tool, steps, check=check)
 
     def seconds(row: Row, step: str) -> float:
         return median(run[step] for run in row.steps)
 
-    targets = [
-        Target(f"{step}, mmbpe ÷ {RELEASE}", seconds(ours, step) / seconds(released, step), limit)
-        for step, limit in _SMALL_FILE_LIMITS.items()
-    ]
+    released, ours = compete(lab, [contender(RELEASE), contender(OURS)], [corpus])
+    ratios = {step: seconds(ours, step) / seconds(released, step) for step in ours.steps[0]}
+    targets = [Target(f"`{step}`, {OURS} ÷ {RELEASE}, time", ratios[step], 1) for step in ratios]
     return Outcome([ours, released], targets)
+
+
+def small_files(lab: Lab, prose: Path) -> Outcome:
+    return reading(lab, write_small_files(lab, prose))
 
 
 def write_small_files(lab: Lab, prose: Path) -> Path:
@@ -88,35 +84,6 @@ def write_small_files(lab: Lab, prose: Path) -> Path:
     return Path(shutil.move(unfinished, folder))
 
 
-def _run_both(
-    lab: Lab, steps: Mapping[str, Sequence[object]], inputs: list[Path], compared: str
-) -> list[Row]:
-    check = _same_output(lab, list(steps), compared)
-    contenders = [
-        Contender(tool, {name: lab.cli(tool, *step) for name, step in steps.items()}, check=check)
-        for tool in _TOOLS
-    ]
-    return compete(lab, contenders, inputs)
-
-
-def _same_output(lab: Lab, steps: Sequence[str], compared: str) -> Check:
-    """Each version reads what it wrote, so the formats may differ."""
-    expected: Json = {}
-
-    def check(row: Row, folder: Path) -> None:
-        found = store_figures(lab, folder, row.name)
-        if "train" in steps:
-            found |= describe_model(folder / "tokenizer")
-        if "encode" in steps:
-            cache = (folder / PRINTED).read_text()
-            job = lab.job(row.name, "library.cache_ids", path=cache, limit=None)
-            found["ids"] = lab.ask(job, folder)
-        row.output |= found
-        if row.name == RELEASE:
-            expected.update(found)
-            row.note = "the reference"
-        else:
-            require_equal(found, expected, RELEASE)
-            row.note = f"{compared} of {RELEASE}"
-
-    return check
+def _encode(lab: Lab, tool: str, corpus: Path, tokenizer: Path) -> Command:
+    no_start_token = ["--no-add-bos"] * (tool == OURS)  # which is the release's default
+    return lab.cli(tool, "encode", corpus, "-t", tokenizer, "--cache-dir", "cache", *no_start_token)

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 SEPARATOR = "<|endoftext|>"
@@ -14,6 +15,11 @@ _BLOCK_BYTES = 1 << 20
 
 def run(job: Callable[..., Answer]) -> None:
     print(json.dumps(job(**json.loads(sys.argv[1]))))
+
+
+def files_of(corpus: str | PathLike[str]) -> list[Path]:
+    """A corpus is a file, or a folder of them."""
+    return sorted(filter(Path.is_file, [Path(corpus), *Path(corpus).rglob("*")]))
 
 
 def documents(path: str | PathLike[str]) -> Iterator[str]:

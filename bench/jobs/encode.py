@@ -1,11 +1,10 @@
 """The peers' encoders. They count their tokens, and write nothing."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from bench.jobs import inputs
-from bench.jobs.common import SEPARATOR, Answer, hash_ids
+from bench.jobs.common import SEPARATOR, Answer, files_of, hash_ids
 
 
 def gigatoken(corpus: str, folder: str) -> Answer:
@@ -43,8 +42,10 @@ def gigatoken_file(corpus: str, folder: str) -> Answer:
 
     if corpus.endswith(".txt"):
         source = TextFileSource([corpus], separator=SEPARATOR)
+    elif corpus.endswith(".parquet"):
+        source = ParquetFileSource([corpus])
     else:
-        source = (ParquetFileSource if corpus.endswith(".parquet") else JsonlFileSource)([corpus])
+        source = JsonlFileSource([str(path) for path in files_of(corpus)])
     encoded = Tokenizer(f"{folder}/tokenizer.json").encode_files(source)
     return {"tokens": len(encoded.layout.content)}
 
@@ -62,46 +63,3 @@ def tokenizers(corpus: str, folder: str) -> Answer:
     encode = Tokenizer.from_file(f"{folder}/tokenizer.json").compile().encode_batch
     encoded = (encode(batch, add_special_tokens=False) for batch in inputs.strings(corpus))
     return {"tokens": sum(sum(map(len, batch)) for batch in encoded)}
-
-
-def tiktoken(corpus: str, folder: str) -> Answer:
-    from concurrent.futures import ThreadPoolExecutor
-
-    encoding = tiktoken_encoding(folder)
-
-    # Its own batch method is such a pool too, but makes a Python int for each token.
-    def count(text: str) -> int:
-        return len(encoding.encode_to_numpy(text, disallowed_special=()))
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return {"tokens": sum(sum(pool.map(count, batch)) for batch in inputs.strings(corpus))}
-
-
-def sentencepiece(corpus: str, model: str) -> Answer:
-    return {"tokens": sum(map(len, _sentencepiece_arrays(corpus, model)))}
-
-
-def sentencepiece_ids(corpus: str, model: str) -> Answer:
-    """Not timed."""
-    return hash_ids(ids.astype("u2") for ids in _sentencepiece_arrays(corpus, model))
-
-
-def _sentencepiece_arrays(corpus: str, model: str) -> Iterator[Any]:
-    from sentencepiece import SentencePieceProcessor
-
-    processor, threads = SentencePieceProcessor(model), len(os.sched_getaffinity(0))
-    for batch in inputs.strings(corpus):
-        yield from processor.encode(batch, return_type="numpy", num_threads=threads)
-
-
-def tiktoken_encoding(gpt2: str) -> Any:
-    from base64 import b64decode
-
-    from tiktoken import Encoding
-    from tiktoken_ext.openai_public import r50k_pat_str
-
-    with open(f"{gpt2}/gpt2.tiktoken") as file:
-        ranks = {b64decode(token): int(rank) for token, rank in map(str.split, file)}
-    return Encoding(
-        "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={SEPARATOR: len(ranks)}
-    )

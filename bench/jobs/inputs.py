@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import IO, TypeVar
 
-from bench.jobs.common import SEPARATOR, batches, documents
+from bench.jobs.common import SEPARATOR, batches, documents, files_of
 
 Item = TypeVar("Item")
 
 _BYTES_AT_A_TIME = 16_000_000
-_ROWS_AT_A_TIME = 1000  # which for prose is about as much
+_ROWS_AT_A_TIME = 4000  # which for English is about as much
 
 
 def strings(corpus: str) -> Iterator[list[str]]:
     if corpus.endswith(".parquet"):
         return _read_ahead(_rows(corpus, "string"))  # type: ignore[arg-type]
-    if corpus.endswith(".jsonl.gz"):
-        return _read_ahead(_records(corpus))
-    return _read_ahead(batches(documents(corpus)))
+    if corpus.endswith(".txt"):
+        return _read_ahead(batches(documents(corpus)))
+    return _read_ahead(_records(corpus))
 
 
 def parquet_bytes(corpus: str) -> Iterator[list[bytes]]:
@@ -51,10 +52,13 @@ def _rows(corpus: str, kind: str) -> Iterator[list[bytes]]:
 
 def _records(corpus: str) -> Iterator[list[str]]:
     import orjson
+    import zstandard
     from isal import igzip
 
-    for block in _blocks(lambda: igzip.open(corpus), b"\n"):
-        yield [orjson.loads(line)["text"] for line in block.split(b"\n")]
+    for path in files_of(corpus):
+        opener = igzip.open if path.suffix == ".gz" else zstandard.open
+        for block in _blocks(partial(opener, path, "rb"), b"\n"):
+            yield [orjson.loads(line)["text"] for line in block.split(b"\n")]
 
 
 def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:

@@ -3,52 +3,22 @@
 import os
 from array import array
 from collections.abc import Callable
-from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any
 
-from bench.jobs.common import Answer, documents, hash_ids
-from bench.jobs.encode import tiktoken_encoding
+from bench.jobs.common import SEPARATOR, Answer, documents, hash_ids
 
-_SENTENCE = "The quick brown fox jumps over the lazy dog."
 _SHORT_CALLS = 50_000
 _BATCHES, _BATCH_SIZE, _BLOCK_SIZE = 5000, 12, 1024
 
 
-def encode_batch(tool: str, corpus: str, gpt2: str) -> Answer:
-    _use_one_core()
-    texts = list(documents(corpus))
-    encoded: Any
-    if tool == "tiktoken":
-        encode = partial(tiktoken_encoding(gpt2).encode_to_numpy, disallowed_special=())
-        started = perf_counter()
-        encoded = list(map(encode, texts))
-    else:
-        tokenizer = _our_tokenizer(gpt2)
-        started = perf_counter()
-        encoded = tokenizer.encode_batch(texts)
-    return {"seconds": perf_counter() - started} | hash_ids(ids.astype("u2") for ids in encoded)
-
-
-def train_for_parity(corpora: list[str], vocab_size: int, memory: str) -> Answer:
-    """Timed from outside, as its peer is. Leaves the stores and the tokenizer."""
-    import mmbpe
-
-    stores = [
-        mmbpe.ingest(corpus, f"{number}.store", pattern="gpt2", memory=memory)
-        for number, corpus in enumerate(corpora)
-    ]
-    mmbpe.train(stores, "tokenizer", vocab_size=vocab_size, parity=True, memory=memory)
-    return {}
-
-
-def encode_short(tool: str, corpus: str | None, gpt2: str) -> Answer:
-    """The time of one call: on one sentence again and again, or on a corpus's short lines."""
+def encode_short(tool: str, corpus: str, gpt2: str) -> Answer:
+    """The time of one call, on a corpus's short lines."""
     _use_one_core()
     texts = _short_texts(corpus)
     is_peer = tool == "tiktoken"
-    encode = tiktoken_encoding(gpt2).encode_ordinary if is_peer else _our_tokenizer(gpt2).encode
+    encode = _tiktoken(gpt2).encode_ordinary if is_peer else _our_tokenizer(gpt2).encode
     encode("Anything that is set up on first use is not timed.")
     started = perf_counter()
     for text in texts:
@@ -57,11 +27,11 @@ def encode_short(tool: str, corpus: str | None, gpt2: str) -> Answer:
     return {"seconds": seconds} | hash_ids(array("H", encode(text)) for text in texts)
 
 
-def decode_short(tool: str, corpus: str | None, gpt2: str) -> Answer:
+def decode_short(tool: str, corpus: str, gpt2: str) -> Answer:
     """The time of one call, on the lists of ids that `encode_short` makes."""
     _use_one_core()
     texts = _short_texts(corpus)
-    tokenizer = tiktoken_encoding(gpt2) if tool == "tiktoken" else _our_tokenizer(gpt2)
+    tokenizer = _tiktoken(gpt2) if tool == "tiktoken" else _our_tokenizer(gpt2)
     encode = tokenizer.encode_ordinary if tool == "tiktoken" else tokenizer.encode
     rows, decode = list(map(encode, texts)), tokenizer.decode
     if list(map(decode, rows)) != texts:
@@ -73,20 +43,9 @@ def decode_short(tool: str, corpus: str | None, gpt2: str) -> Answer:
     return {"seconds": seconds} | hash_ids(array("H", ids) for ids in rows)
 
 
-def _short_texts(corpus: str | None) -> list[str]:
-    if not corpus:
-        return [_SENTENCE] * _SHORT_CALLS
+def _short_texts(corpus: str) -> list[str]:
     lines = (line for text in documents(corpus) for line in text.split("\n"))
     return list(islice((line for line in lines if 20 <= len(line) <= 80), _SHORT_CALLS))
-
-
-def encode_corpus(corpus: str, gpt2: str, cache_dir: str, is_loaded: bool) -> Answer:
-    from mmbpe import encode
-
-    tokenizer = _our_tokenizer(gpt2) if is_loaded else gpt2
-    started = perf_counter()
-    cache = encode([corpus], tokenizer, cache_dir=cache_dir)
-    return {"seconds": perf_counter() - started, "cache": cache.path.name}
 
 
 def cache_ids(path: str, limit: int | None) -> Answer:
@@ -130,6 +89,19 @@ def _our_tokenizer(gpt2: str) -> Any:
     from mmbpe import Tokenizer
 
     return Tokenizer.load(gpt2)
+
+
+def _tiktoken(gpt2: str) -> Any:
+    from base64 import b64decode
+
+    from tiktoken import Encoding
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    with open(f"{gpt2}/gpt2.tiktoken") as file:
+        ranks = {b64decode(token): int(rank) for token, rank in map(str.split, file)}
+    return Encoding(
+        "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={SEPARATOR: len(ranks)}
+    )
 
 
 def _use_one_core() -> None:

@@ -2,25 +2,23 @@
 
 import json
 from array import array
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from itertools import islice
 from pathlib import Path
 
 from bench.jobs.common import SEPARATOR, Answer, batches, byte_spellings, documents, hash_ids
 
+_LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
-def ids(corpus: str, tokenizer: str, limit: int | None, pattern: str | None) -> Answer:
-    from tokenizers import Regex, Tokenizer, pre_tokenizers
+
+def ids(corpus: str, tokenizer: str, limit: int | None) -> Answer:
+    from tokenizers import Tokenizer
 
     oracle = Tokenizer.from_file(tokenizer)
     oracle_size = oracle.get_vocab_size()
-    if pattern:
-        oracle.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(Regex(pattern), "isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
     return hash_ids(
         array("H" if oracle_size <= 1 << 16 else "I", encoding.ids)
         for batch in batches(islice(documents(corpus), limit))
@@ -45,9 +43,32 @@ def fetch_gpt2(folder: str) -> Answer:
     return {}
 
 
-def fetch_xlm_r(folder: str) -> Answer:
-    from huggingface_hub import hf_hub_download
+def convert_llama3(ranks_file: str, folder: str) -> Answer:
+    """Write Meta's ranks as its tokenizer.json has them: each way to join two tokens is a merge."""
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-    for name in ("tokenizer.json", "sentencepiece.bpe.model"):
-        hf_hub_download("FacebookAI/xlm-roberta-base", name, local_dir=folder)
+    spellings = byte_spellings()
+    ranks = {
+        b64decode(token).decode("latin-1").translate(spellings): int(rank)
+        for token, rank in map(str.split, Path(ranks_file).read_text().splitlines())
+    }
+    splits = ((token[:at], token[at:]) for token in ranks for at in range(1, len(token)))
+    merges = sorted(
+        (pair for pair in splits if pair[0] in ranks and pair[1] in ranks),
+        key=lambda pair: (ranks["".join(pair)], ranks[pair[0]], ranks[pair[1]]),
+    )
+    tokenizer = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_LLAMA3_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
+    roles = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
+    reserved = (f"<|reserved_special_token_{number}|>" for number in range(254))
+    tokenizer.add_special_tokens([*roles.values(), *reserved])
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(roles))
+    tokenizer.save(f"{folder}/tokenizer.json")
     return {}

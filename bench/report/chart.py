@@ -57,7 +57,8 @@ def _color(row: Row) -> str:
 def _plot(axes: Axes, title: str, rows: list[Row]) -> None:
     sizes, times = zip(*map(_point, rows), strict=True)
     axes.scatter(sizes, times, c=[_color(row) for row in rows], zorder=3)
-    axes.set(title=title, xlabel="Peak memory, MiB", ylabel="Seconds", xscale="log", yscale="log")
+    axes.set_title(title.replace("`", ""), fontsize=9)
+    axes.set(xlabel="Peak memory, MiB", ylabel="Seconds", xscale="log", yscale="log")
     axes.set_xlim(min(sizes) / _MARGIN, max(sizes) * _MARGIN)
     axes.set_ylim(min(times) / _MARGIN, max(times) * _MARGIN)
     for axis in (axes.xaxis, axes.yaxis):

@@ -1,22 +1,12 @@
 """The results as Markdown."""
 
 from collections.abc import Iterable, Sequence
-from statistics import median
 
+from bench.environments import OURS
 from bench.results import Outcome, Row, Target, fastest_peer, our_row
-from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
 
-HEADLINE_CASES = (
-    "train-prose",
-    "train-large",
-    "train-code",
-    "tail",
-    "encode-prose",
-    "encode-code",
-    "encode-parquet",
-    "encode-gzip",
-)
+_HEADLINE_PREFIXES = ("encode-", "train-")
 
 
 def duration(seconds: float) -> str:
@@ -33,111 +23,90 @@ def target_cells(target: Target) -> list[str]:
     # As many digits as it takes for a near miss not to look like its limit.
     shown = (f"{target.ratio:.{digits}g}" for digits in range(3, 18))
     ratio = next(text for text in shown if target.is_met or float(text) != target.limit)
-    limit = f"{'≥' if target.at_least else '≤'} {target.limit:g}"
+    limit = f"≤ {target.limit:g}"
     return [target.name, ratio, limit, "met" if target.is_met else "**missed**"]
 
 
-def headline_cases(outcomes: dict[str, Outcome]) -> list[tuple[Outcome, Row, Row]]:
-    """Each with our row and that of the fastest peer."""
+def headline_cases(outcomes: dict[str, Outcome]) -> list[Outcome]:
     return [
-        (outcome, our_row(outcome.rows), peer)
-        for outcome in (outcomes[name] for name in HEADLINE_CASES if name in outcomes)
-        if (peer := fastest_peer(outcome.rows))
+        outcome
+        for name, outcome in outcomes.items()
+        if name.startswith(_HEADLINE_PREFIXES) and not outcome.error
     ]
 
 
 def headline(outcomes: dict[str, Outcome]) -> str:
-    lines = []
-    for outcome, ours, peer in headline_cases(outcomes):
-        size = next(iter(outcome.setting["inputs"].values()))["bytes"]
-        ratio = ours.seconds / peer.seconds
-        lines.append(
-            [
-                f"{outcome.title} ({size / 1e6:,.0f} MB)",
-                _costs(ours),
-                f"{peer.name}{', in an earlier run' * peer.reused}: {_costs(peer)}",
-                f"{ratio:.2f}" + (" (we are slower)" if ratio > 1 else ""),
-            ]
-        )
-    return _table(["Job", "mmbpe", "Fastest peer", "Time ÷ peer's"], lines)
-
-
-def _costs(row: Row) -> str:
-    cpu = f" ({_cpu_time(row)} of CPU)" if row.cpu_times else ""
-    return f"{duration(row.seconds)}{cpu}, {memory(row.peak_bytes)}"
-
-
-def _cpu_time(row: Row) -> str:
-    if not row.cpu_times:
-        return ""
-    times_itself = row.times[0] != sum(row.steps[0].values())
-    return duration(row.cpu_seconds) + " in the whole process" * times_itself
+    """For the README: the main jobs, and what people run today."""
+    lines = [_comparison(outcome) for outcome in headline_cases(outcomes)]
+    if today := outcomes.get("pipelines"):
+        lines += [_comparison(today, row) for row in today.rows if row.is_peer and not row.error]
+    return _table(["Job", OURS, "Peer", "Time ÷ peer's"], lines)
 
 
 def full_report(outcomes: dict[str, Outcome]) -> str:
-    targets = []
+    main = headline_cases(outcomes)
+    lines = [[*_comparison(outcome), _verdict(outcome.targets[0])] for outcome in main]
+    parts = [_table(["Job", OURS, "Fastest peer", "Time ÷ peer's", "Target"], lines)]
+    others = [
+        [
+            outcome.title * (not place),
+            "; ".join(f"{row.name}: {_costs(row)}" for row in outcome.rows) * (not place),
+            *target_cells(target)[:2],
+            _verdict(target),
+        ]
+        for outcome in outcomes.values()
+        if outcome not in main
+        for place, target in enumerate(outcome.targets)
+    ]
     for outcome in outcomes.values():
-        if outcome.error:
-            targets.append([outcome.title, "", "", "", "**failed**"])
-        targets += [[outcome.title, *target_cells(target)] for target in outcome.targets]
-    parts = ["## Targets", _table(["Case", "Measure", "Measured", "Target", "Result"], targets)]
-    parts.append("## Beside the peers")
-    for name, outcome in outcomes.items():
-        if outcome.error or any(row.is_peer for row in outcome.rows):
-            parts += [f"### {outcome.title}", *_case(name, outcome)]
+        failed = [OURS] if outcome.error else [row.name for row in outcome.rows if row.error]
+        others += [[outcome.title, f"**{name} failed**", "", "", ""] for name in failed]
+    if others:
+        headings = ["Job", "Time and memory", "Measure", "Ratio", "Target"]
+        parts += ["### Other jobs", _table(headings, others)]
+    return "\n\n".join(parts)
+
+
+def losses(outcomes: dict[str, Outcome]) -> str:
+    """Each job on which some peer is faster, or needs less memory."""
+    lines = []
+    for outcome in outcomes.values():
+        if peers := [row for row in outcome.rows if row.is_peer and not row.error]:
+            ours = our_row(outcome.rows)
+            fastest = min(ours, *peers, key=lambda row: row.seconds)
+            least = min(ours, *peers, key=lambda row: row.peak_bytes)
+            time = f"{fastest.name}: {duration(fastest.seconds)} to our {duration(ours.seconds)}"
+            peak = f"{least.name}: {memory(least.peak_bytes)} to our {memory(ours.peak_bytes)}"
+            if fastest.is_peer or least.is_peer:
+                lines.append([outcome.title, time * fastest.is_peer, peak * least.is_peer])
+    return _table(["Job", "Faster", "Less memory"], lines) if lines else "No peer won a job."
+
+
+def _comparison(outcome: Outcome, peer: Row | None = None) -> list[str]:
+    ours, peer = our_row(outcome.rows), peer or fastest_peer(outcome.rows)
+    assert peer, "a case fails if no peer finishes"
+    ratio = ours.seconds / peer.seconds
+    shown = f"{ratio:.2f}" + " (we are slower)" * (ratio > 1)
+    return [outcome.title, _costs(ours), f"{peer.name}: {_costs(peer)}", shown]
+
+
+def _costs(row: Row) -> str:
+    return "failed" if row.error else f"{duration(row.seconds)}, {memory(row.peak_bytes)}"
+
+
+def _verdict(target: Target) -> str:
+    return ", ".join(target_cells(target)[2:])
+
+
+def machine(outcomes: dict[str, Outcome]) -> str:
     settings = {name: outcome.setting for name, outcome in outcomes.items() if outcome.setting}
-    return "\n\n".join([*parts, "## Machine, versions and inputs", *_settings(settings)])
-
-
-def _case(name: str, outcome: Outcome) -> list[str]:
-    command = f"`bench/run {name}`"
-    if outcome.error:
-        return [f"{command} failed: `{outcome.error.replace('`', '')}`"]
-    headings = ["", "Time", "Range", "CPU time", "Runs", "Peak memory", "Output"]
-    parts = [command, _table(headings, map(_row_cells, outcome.rows))]
-    parts += _losses(outcome.rows)
-    if outcome.profile:
-        total = sum(phase["seconds"] for phase in outcome.profile["phases"])
-        shares = ", ".join(
-            f"{phase['name']} {phase['seconds'] / total:.0%}" for phase in outcome.profile["phases"]
-        )
-        parts.append(f"The time of `train` goes to: {shares}.")
-    return parts
-
-
-def _row_cells(row: Row) -> list[str]:
-    if row.error:
-        return [row.name, "failed", "", "", "", "", row.error]
-    time = duration(row.seconds)
-    if len(row.steps[0]) > 1:
-        steps = (f"{s} {duration(median(run[s] for run in row.steps))}" for s in row.steps[0])
-        time += f" ({', '.join(steps)})"
-    spread = f"{duration(min(row.times))} to {duration(max(row.times))}" if row.times[1:] else ""
-    runs = f"{len(row.times)}{', earlier' * row.reused}"
-    return [row.name, time, spread, _cpu_time(row), runs, memory(row.peak_bytes), row.note]
-
-
-def _losses(rows: list[Row]) -> list[str]:
-    peers = [row for row in rows if row.is_peer and not row.error]
-    if not peers:
-        return []
-    ours = our_row(rows)
-    winners = {
-        "is slower than": [row.name for row in peers if row.seconds < ours.seconds],
-        "takes more memory than": [row.name for row in peers if row.peak_bytes < ours.peak_bytes],
-    }
-    losses = [f"{how} {', '.join(names)}" for how, names in winners.items() if names]
-    return [f"Here mmbpe {', and '.join(losses)}."] if losses else []
-
-
-def _settings(settings: dict[str, Json]) -> list[str]:
     cases_by_place: dict[str, list[str]] = {}
     for name, setting in settings.items():
-        machine = setting["hardware"]
+        hardware = setting["hardware"]
         place = (
-            f"commit {setting['commit']} on {setting['date']}; {machine['processor']}, "
-            f"{machine['cores']} cores, {machine['memory_bytes'] / 2**30:.0f} GiB, "
-            f"{machine['system']}"
+            f"commit {setting['commit']} on {setting['date']}; {hardware['processor']}, "
+            f"{hardware['cores']} cores, {hardware['memory_bytes'] / 2**30:.0f} GiB, "
+            f"{hardware['system']}"
         )
         cases_by_place.setdefault(place, []).append(name)
     places = [
@@ -149,15 +118,7 @@ def _settings(settings: dict[str, Json]) -> list[str]:
         for setting in settings.values()
         for tool, version in setting["versions"].items()
     )
-    inputs = dict.fromkeys(
-        (name, f"{file['bytes']:,}", f"`{file['sha256'][:16]}`")
-        for setting in settings.values()
-        for name, file in setting["inputs"].items()
-    )
-    return [
-        "\n".join([*places, f"- Versions: {', '.join(versions)}."]),
-        _table(["Input", "Bytes", "SHA-256 begins"], inputs),
-    ]
+    return "\n".join([*places, f"- Versions: {', '.join(versions)}."])
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

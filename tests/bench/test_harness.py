@@ -12,7 +12,7 @@ sys.path.append(str(Path(__file__).parents[2]))
 
 from bench import corpora, main, results
 from bench.cases.case import Case
-from bench.cases.checks import same_ids
+from bench.cases.checks import require_equal
 from bench.contest import Contender, compete
 from bench.data import Data
 from bench.jobs.common import SEPARATOR, documents
@@ -20,7 +20,7 @@ from bench.lab import Lab
 from bench.measure import Failure, _Sampler, measure
 from bench.options import Options
 from bench.report.pages import between_markers
-from bench.report.tables import full_report, headline, target_cells
+from bench.report.tables import full_report, headline, losses, target_cells
 from bench.results import Outcome, Row, Target
 
 
@@ -41,21 +41,20 @@ def order(lab):
 
 
 def test_the_fast_take_turns_and_a_slow_peer_runs_once(lab):
-    times = {"mmbpe": 20, "gigabpe": 10, "ffbpe": 14, "rustbpe": 16}
+    times = {"mmbpe": 20, "gigabpe": 10, "ffbpe": 11, "gigatoken": 12}
     compete(lab, [claiming(lab, name, seconds) for name, seconds in times.items()], [])
     assert order(lab) == [*times, *["mmbpe", "gigabpe", "ffbpe"] * 2]
 
 
-def test_a_long_run_is_not_repeated_and_is_reused_only_on_request(lab):
-    contenders = [claiming(lab, "gigabpe", 300)]
-    assert not any(compete(lab, contenders, [])[0].reused for _ in range(2))
-    lab.reuse_slow_peers = True
-    (row,) = compete(lab, contenders, [])
-    assert (row.times, row.reused, len(order(lab))) == ([300], True, 2)
+def test_a_long_run_is_not_repeated(lab):
+    (row,) = compete(lab, [claiming(lab, "gigabpe", 300)], [])
+    assert row.times == [300]
 
 
 def test_a_wrong_answer_of_ours_stops_the_case_and_a_broken_peer_does_not(lab):
-    ours = claiming(lab, "mmbpe", 1, check=same_ids({"tokens": 8}))
+    ours = claiming(
+        lab, "mmbpe", 1, check=lambda row, _: require_equal(row.output, {"tokens": 8}, "a")
+    )
     with pytest.raises(Failure, match="tokens is 7, not 8"):
         compete(lab, [ours, claiming(lab, "gigabpe", 1)], [])
     assert order(lab) == ["mmbpe"]
@@ -69,7 +68,7 @@ def test_a_failing_case_stops_no_other_and_a_rerun_keeps_the_rest(tmp_path, monk
         raise Failure(f"{tmp_path}/prose.txt is short")
 
     def run(*names):
-        status = main.main(Options([*names], tmp_path, 1, False, False, False, False, True))
+        status = main.main(Options([*names], tmp_path, 1, False, False, False, True))
         return status, results.load(tmp_path / "first-1-MB" / "results.json")
 
     def finding(ratio):
@@ -84,6 +83,9 @@ def test_a_failing_case_stops_no_other_and_a_rerun_keeps_the_rest(tmp_path, monk
     main.CASES["a"], main.CASES["b"] = finding(3), finding(4)
     status, found = run("a")
     assert (status, [outcome.targets[0].ratio for outcome in found.values()]) == (0, [3, 2])
+    found["b"].setting = {"versions": {"mmbpe": "0.0.1"}}
+    results.save(tmp_path / "first-1-MB" / "results.json", found)
+    assert [*run("a")[1]] == ["a"], "the result of another version goes"
 
 
 def test_the_peak_sums_over_the_children(tmp_path, monkeypatch):
@@ -121,14 +123,6 @@ child and os.wait()
     assert 0.08 <= run.own_cpu_seconds < 0.3 < 0.46 <= run.cpu_seconds
 
 
-def test_only_the_named_peers_run_where_a_case_has_any(lab):
-    case = Case("", print, peers=("gigabpe", "ffbpe", "tokenizers 0.23"))
-    assert not main.left_out(case, ("tiktoken",))
-    lab.left_out = main.left_out(case, ("tiktoken", "ffbpe"))
-    rows = compete(lab, [claiming(lab, name, 100) for name in ("mmbpe", *case.peers)], [])
-    assert [row.name for row in rows] == ["mmbpe", "ffbpe", "tokenizers 0.23"]
-
-
 def test_a_loss_is_reported_as_one():
     rows = [
         Row("mmbpe", False, [9, 3, 4], [1 << 30] * 3, [{}] * 3),
@@ -136,12 +130,11 @@ def test_a_loss_is_reported_as_one():
         Row("slow", True, [8], [1 << 31], [{}]),
     ]
     outcomes = {"encode-code": Outcome(rows, [Target("time", 2, 1)], title="Encode")}
-    report = full_report(outcomes)
-    assert "| Encode | time | 2 | ≤ 1 | **missed** |" in report
-    assert "mmbpe is slower than quick, and takes more memory than quick." in report
-    outcomes["encode-code"].setting = {"inputs": {"code.txt": {"bytes": 10**6}}}
-    assert "| 4.00 s, 1,024 MiB | quick: 2.00 s, 1 MiB | 2.00 (we are slower)" in headline(outcomes)
-    assert target_cells(Target("", 1.6996, 1.7, True))[1:] == ["1.6996", "≥ 1.7", "**missed**"]
+    line = "| Encode | 4.00 s, 1,024 MiB | quick: 2.00 s, 1 MiB | 2.00 (we are slower) |"
+    assert line in headline(outcomes)
+    assert f"{line} ≤ 1, **missed** |" in full_report(outcomes)
+    assert "| quick: 2.00 s to our 4.00 s | quick: 1 MiB to our 1,024 MiB |" in losses(outcomes)
+    assert target_cells(Target("", 1.7004, 1.7))[1:] == ["1.7004", "≤ 1.7", "**missed**"]
 
 
 def test_only_the_text_between_markers_is_replaced():
@@ -152,13 +145,17 @@ def test_only_the_text_between_markers_is_replaced():
 
 def test_every_form_of_a_corpus_holds_the_same_documents(tmp_path):
     import pyarrow.parquet as pq
+    import zstandard
 
     texts = ["a\r\nb", "é" * 700_000, '"\u2028"']
     (tmp_path / "prose.txt").write_bytes("".join(text + SEPARATOR for text in texts).encode())
     data = Data(tmp_path)
     lines = data.file("prose.jsonl").read_bytes().splitlines()
     assert [json.loads(line)["text"] for line in lines] == texts
-    assert pq.read_table(data.file("prose.parquet"))["text"].to_pylist() == texts
+    assert pq.read_table(data.file("prose.zstd.parquet"))["text"].to_pylist() == texts
+    shards = sorted(data.file("prose.shards").iterdir())
+    assert b"".join(zstandard.decompress(s.read_bytes()) for s in shards).splitlines() == lines
+    assert list(documents(data.file("prose-1MB.txt"))) == texts[:2]
     assert list(documents(Data(tmp_path, 0.1).file("prose.txt"))) == texts[:2]
 
 
