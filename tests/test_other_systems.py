@@ -17,7 +17,8 @@ from support import run_cli
 
 import mmbpe
 from mmbpe.cli import commands, main
-from mmbpe.jobs.database import Database, is_disk_full
+from mmbpe.jobs.database import Database
+from mmbpe.jobs.lmdb_files import is_disk_full
 from mmbpe.runtime.files import atomic_write
 from mmbpe.runtime.profiling import MemoryGauge
 from mmbpe.store.layout import STORE
@@ -131,7 +132,7 @@ def test_memory_is_traced_where_there_is_no_pss(pretend, monkeypatch):
     def refused(process):
         raise psutil.AccessDenied(process.pid)
 
-    pretend("darwin", "runtime.profiling.gauge")
+    pretend("darwin", "runtime.profiling")
     monkeypatch.setattr(psutil.Process, "memory_full_info", refused)
     samples = []
     with MemoryGauge(samples.append):

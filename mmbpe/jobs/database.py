@@ -5,7 +5,6 @@ so a full disk is an error and not a SIGBUS. LMDB trusts every byte of its file,
 damaged is first copied by `salvage`.
 """
 
-import errno
 import json
 import os
 import subprocess
@@ -17,11 +16,13 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import lmdb
+import psutil
 import xxhash
 from lmdb import Transaction
 
 from mmbpe.errors import Error
-from mmbpe.runtime.files import DISK_FULL, delete, disk_full, explained_os_errors, move, sync_folder
+from mmbpe.jobs.lmdb_files import close_written, is_disk_full, used_bytes
+from mmbpe.runtime.files import delete, disk_full, explained_os_errors, move, sync_folder
 from mmbpe.runtime.integrity import StoredFormat, file_checksum
 from mmbpe.runtime.pool.worker import not_inherited, python_command
 from mmbpe.runtime.sizes import MIB
@@ -41,7 +42,7 @@ _UNREADABLE = (
     lmdb.PageNotFoundError,
     lmdb.VersionMismatchError,
 )
-_WINDOWS_DISK_FULL = (39, 112)  # ERROR_HANDLE_DISK_FULL and ERROR_DISK_FULL
+
 _CANNOT_WRITE = 3
 _SUM = b"#"
 _CHECKSUM_BYTES = 8
@@ -56,8 +57,6 @@ class _Growth:
     """
 
     def __init__(self) -> None:
-        import psutil
-
         self._process = psutil.Process()
         self.restart()
 
@@ -212,28 +211,6 @@ class Database:
         if is_disk_full(error):
             return disk_full(self.path)
         return Error(f"{self.path}: {error}. Check the path and its permissions.")
-
-
-def used_bytes(environment: lmdb.Environment) -> int:
-    """How long the two header pages say that the file is."""
-    return int((environment.info()["last_pgno"] + 1) * environment.stat()["psize"])
-
-
-def close_written(environment: lmdb.Environment, path: Path) -> None:
-    """Windows makes a file as long as its map, which would change its checksum at every opening."""
-    if sys.platform == "win32":
-        used = used_bytes(environment)
-        environment.close()
-        os.truncate(path, used)
-    else:
-        environment.close()
-
-
-def is_disk_full(error: lmdb.Error) -> bool:
-    # LMDB reports a short write, which is how a disk fills, as an input/output error. On Windows it
-    # passes on the system's own codes, where that number means that access is denied.
-    codes = _WINDOWS_DISK_FULL if sys.platform == "win32" else (errno.EIO, *DISK_FULL)
-    return isinstance(error, lmdb.DiskError) or error.code in codes
 
 
 def salvage(path: Path, copy: Path, kind: StoredFormat) -> None:

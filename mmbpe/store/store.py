@@ -15,7 +15,6 @@ from typing import TypeVar
 
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.jobs import JOURNAL
-from mmbpe.jobs.database import verify_rows
 from mmbpe.pretokenize.rules import in_words
 from mmbpe.runtime.files import StrPath, atomic_write, make_folder, user_path
 from mmbpe.runtime.integrity import Json, faults_of
@@ -148,6 +147,8 @@ def describe_store(path: Path) -> Json:
 
 def verify_store(path: Path) -> list[Error]:
     """An error for each damaged file."""
+    from mmbpe.jobs.database import verify_rows  # which is slow to import
+
     store = Contents.of(path)
     database = store.database or store.ledger or {}
     checks = [partial(STORE.check_file, path / DATABASE, database["size"], database["checksum"])]

@@ -15,7 +15,7 @@ import lmdb
 import numpy as np
 
 from mmbpe.errors import Error
-from mmbpe.jobs.database import close_written, is_disk_full
+from mmbpe.jobs.lmdb_files import close_written, is_disk_full
 from mmbpe.runtime.files import attempt_path, disk_full, explained_os_errors
 from mmbpe.runtime.integrity import Json, file_checksum
 from mmbpe.runtime.sizes import MIB
