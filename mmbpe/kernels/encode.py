@@ -10,6 +10,8 @@ from mmbpe.kernels.best_path import BestPath
 from mmbpe.kernels.buffers import Array
 from mmbpe.kernels.hot_words import HotWords
 from mmbpe.kernels.id_output import IdOutput
+from mmbpe.kernels.merge_list import MergeList
+from mmbpe.kernels.pairs import PairRanks
 from mmbpe.kernels.scan import Scanner
 from mmbpe.kernels.subwords import SubwordCutter
 from mmbpe.kernels.token_ends import token_ends
@@ -38,14 +40,16 @@ class Encoder:
         cache_bytes: i64,
         is_narrow: bool,
         best_path: BestPath | None = None,
+        ranks: PairRanks | None = None,
     ) -> None:
-        """`merges` is as for `MergeList`. A word in `whole_words` is that id, without merging.
+        """`merges` and `ranks` are as for `MergeList`. A word in `whole_words` is that id.
 
         `is_narrow` says that every id fits in 16 bits. With `best_path`, that segments the words in
         place of the merges.
         """
         self.out = IdOutput(is_narrow)
-        self.known = WordIds(alphabet, merges, whole_words, cache_bytes, best_path, self.out)
+        listed = MergeList(merges, ranks)
+        self.known = WordIds(alphabet, listed, whole_words, cache_bytes, best_path, self.out)
         triples = vec[i32](merges)
         ends = token_ends(alphabet, triples)
         self.cutter = SubwordCutter(alphabet, triples, ends)

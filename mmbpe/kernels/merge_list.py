@@ -14,18 +14,25 @@ _POSITION_MASK: Final = (1 << 32) - 1
 _NO_BID: Final = NO_RANK << 32
 
 
+def ranks_of(merges: Array, layout: Array = None) -> PairRanks:
+    """The table of a `MergeList`, which never changes it. So many may share one."""
+    triples = vec[i32](merges)
+    keys = vec[i64]([0] * (len(triples) // 3))
+    for rank in range(len(keys)):
+        keys[rank] = pair_key(i64(triples[3 * rank]), i64(triples[3 * rank + 1]))
+    return PairRanks(keys, layout)
+
+
 @final
 class MergeList:
-    def __init__(self, merges: Array) -> None:
+    def __init__(self, merges: Array, ranks: PairRanks | None = None) -> None:
         """`merges` is int32: the left, right and merged id of each merge, in order of priority."""
         triples = vec[i32](merges)
         count = len(triples) // 3
-        keys = vec[i64]([0] * count)
         self.merged_ids = vec[i32]([0] * count)
         for rank in range(count):
-            keys[rank] = pair_key(i64(triples[3 * rank]), i64(triples[3 * rank + 1]))
             self.merged_ids[rank] = triples[3 * rank + 2]
-        self.ranks = PairRanks(keys)
+        self.ranks = ranks_of(merges) if ranks is None else ranks
         # Where each merge makes the next id, as is usual, the first of them. Else -1.
         self.first_id = i64(triples[2]) if count > 0 else i64(-1)
         for rank in range(count):

@@ -5,7 +5,7 @@ Training keeps words as one stream of symbols (token ids) with a `BREAK` after e
 
 from typing import Final, final
 
-from librt.vecs import vec
+from librt.vecs import append, vec
 from mypy_extensions import i32, i64, u16, u64
 
 from mmbpe.kernels.buffers import Array, assert_within, with_room
@@ -36,8 +36,8 @@ class PairRanks:
     holds `key << ID_BITS | rank`.
     """
 
-    def __init__(self, keys: Array) -> None:
-        """`keys` is int64."""
+    def __init__(self, keys: Array, layout: Array = None) -> None:
+        """`keys` is int64. The `layout` of a table of the same keys spares the search for one."""
         listed = vec[i64](keys)
         bits: i64 = 4
         while i64(4) << bits < 5 * len(listed):
@@ -46,8 +46,18 @@ class PairRanks:
         self.multiplier: u64 = MIX_ONE
         self.found = vec[i32]()
         self.slots, self.pilots = vec[i64](), vec[u16]()
+        if layout is not None:
+            self._place_by(vec[u16](layout), listed, i64(1) << bits)
+            return
         while not self._place_all(listed, i64(1) << bits):
             self.multiplier *= MIX_TWO
+
+    def layout(self) -> vec[u16]:
+        """The pilots, and then the multiplier in four parts."""
+        layout = self.pilots[:]
+        for part in range(i64(4)):
+            layout = append(layout, u16(self.multiplier >> u64(16 * part) & 0xFFFF))
+        return layout
 
     def rank(self, left: i64, right: i64) -> i64:
         """The pair's place, or `NO_RANK`."""
@@ -85,6 +95,16 @@ class PairRanks:
             found[count] = i32(position - 1)
             count += is_found
         return count
+
+    def _place_by(self, layout: vec[u16], keys: vec[i64], size: i64) -> None:
+        buckets = size >> _SLOTS_PER_BUCKET_BITS
+        assert len(layout) == buckets + 4
+        self.slots, self.pilots, self.multiplier = vec[i64]([_EMPTY] * size), layout[:buckets], 0
+        for part in range(i64(4)):
+            self.multiplier |= u64(layout[buckets + part]) << u64(16 * part)
+        for rank in range(len(keys)):
+            slot = _slot_of(keys[rank], self.pilots, self.multiplier, self.shift)
+            self.slots[slot] = keys[rank] << ID_BITS | rank
 
     def _place_all(self, keys: vec[i64], size: i64) -> bool:
         """Returns False in the rare case that some bucket has no pilot."""

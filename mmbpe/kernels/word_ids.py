@@ -11,7 +11,7 @@ from mypy_extensions import i32, i64, u16, u64
 
 from mmbpe.kernels.alphabet import Alphabet
 from mmbpe.kernels.best_path import BestPath
-from mmbpe.kernels.buffers import Array, with_room
+from mmbpe.kernels.buffers import with_room
 from mmbpe.kernels.id_output import STAGED_UNITS, UNITS_AT_ONCE, IdOutput, stage
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.short_words import MOST_SYMBOLS, MOST_WORDS, ShortWords
@@ -35,7 +35,7 @@ class WordIds:
     def __init__(
         self,
         alphabet: Alphabet,
-        merges: Array,
+        merges: MergeList,
         whole_words: dict[bytes, int],
         memory: i64,
         best_path: BestPath | None,
@@ -44,7 +44,7 @@ class WordIds:
         self.out = out
         self.best_path = best_path
         self.alphabet = alphabet
-        self.merges = MergeList(merges)
+        self.merges = merges
         self.whole_words = whole_words
         self.characters: WholeCharacters | None = None
         self.table = WordSlots(memory - memory // 8)

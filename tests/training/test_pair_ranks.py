@@ -22,8 +22,10 @@ PAIR_LISTS = {
 @pytest.mark.parametrize("name", PAIR_LISTS)
 def test_ranks(name):
     pairs = PAIR_LISTS[name]
-    ranks = PairRanks(np.array([pair_key(*pair) for pair in pairs], np.int64))
+    keys = np.array([pair_key(*pair) for pair in pairs], np.int64)
+    ranks = PairRanks(keys)
+    again = PairRanks(keys, np.frombuffer(ranks.layout(), np.uint16))
     expected = {pair: rank for rank, pair in enumerate(pairs)}
     others = [(BREAK, BREAK), (0, BREAK), (BREAK, 0), *((right, left + 1) for left, right in pairs)]
     for pair in pairs + others:
-        assert ranks.rank(*pair) == expected.get(pair, NO_RANK)
+        assert ranks.rank(*pair) == again.rank(*pair) == expected.get(pair, NO_RANK)
