@@ -2,6 +2,10 @@
 
 import sys
 import warnings
+from contextvars import ContextVar
+
+# Whoever must give the same warnings again later sets a list here, which gets their messages.
+warnings_given: ContextVar[list[str]] = ContextVar("warnings_given")
 
 
 class Error(Exception):
@@ -29,6 +33,7 @@ def printable(text: str) -> str:
 
 def warn(message: str) -> None:
     """Give a `DataWarning`, at the line that called into mmbpe."""
+    warnings_given.get([]).append(message)
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("mmbpe."):
         frame, level = frame.f_back, level + 1

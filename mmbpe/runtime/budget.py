@@ -46,6 +46,7 @@ class Needs:
     copied: int = 0  # the part of `driver` that `tables` counts again, and a lone worker shares
     shared: int = 0  # the part of a worker process that is the driver's own pages
     imports: tuple[str, ...] = ()  # what the driver loads before it forks, so that no worker has to
+    inherited: tuple[object, ...] = ()  # what never changes, so that a fork need not be sent it
     most_workers: int | None = None  # as many as the job can keep busy
     reason: str = ""  # what makes the need unusual, as in "for the pages of a.parquet"
 

@@ -12,7 +12,6 @@ from mmbpe.pretokenize.rules import Transform
 from mmbpe.pretokenize.splitter import Splitter, Words, rules_memory
 from mmbpe.runtime.arrays import Int32s, Integers, bounds_of, id_dtype, view
 from mmbpe.runtime.sizes import MIB
-from mmbpe.tokenizer.conventions import frame_ids
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.token_bounds import encoding_rules
@@ -110,9 +109,9 @@ def _kernel_for(model: Model, cache_bytes: int) -> Encoder:
     alphabet, segmenter = model.alphabet(), model.segmenter
     is_narrow = id_dtype(model.vocab_size).itemsize == 2
     if isinstance(segmenter, Bpe):
-        spellings = model.spellings() if segmenter.ignore_merges else []
-        whole_words = {spelling: id_ for id_, spelling in enumerate(spellings) if spelling}
-        return Encoder(alphabet, segmenter.merges.ravel(), whole_words, cache_bytes, is_narrow)
+        merges, ids = segmenter.merges.ravel(), model.whole_word_ids.tolist()
+        whole_words = {spelling_of(model.names[id_] or "", model.unit) or b"": id_ for id_ in ids}
+        return Encoder(alphabet, merges, whole_words, cache_bytes, is_narrow, None, segmenter.ranks)
     names = model.names[: len(segmenter.scores)]
     pieces = [spelling_of(name or "", model.unit) or b"" for name in names]
     # Plain text never yields a special token.
@@ -129,6 +128,13 @@ def _kernel_for(model: Model, cache_bytes: int) -> Encoder:
         segmenter.single_precision,
     )
     return Encoder(alphabet, Bpe().merges.ravel(), {}, cache_bytes, is_narrow, paths)
+
+
+def with_shared_tables(model: Model) -> Model:
+    """Builds what encoders only read, so that the workers forked later have one copy."""
+    if isinstance(model.segmenter, Bpe):
+        _ = model.segmenter.ranks, model.whole_word_ids, model.character_ids
+    return model
 
 
 def encoder_memory(model: Model) -> int:
@@ -155,7 +161,7 @@ def start_token(model: Model, add_bos: bool | None) -> int | None:
     if add_bos and (id_ := model.role_id("bos")) is not None:
         return id_
     try:
-        before, _ = frame_ids(model.conventions.post_processor, model.ids)
+        before, _ = model.frame_ids()
     except Error:
         before = None
     if add_bos and len(before or ()) != 1:

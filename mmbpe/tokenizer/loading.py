@@ -4,14 +4,16 @@ import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
 
-from mmbpe.errors import Error, UsageError, warn
+from mmbpe.errors import Error, UsageError, warn, warnings_given
 from mmbpe.pretokenize.presets import PRESETS
 from mmbpe.pretokenize.rules import Split, SplitRules, in_words
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
 from mmbpe.runtime.integrity import Json
+from mmbpe.tokenizer import tables
 from mmbpe.tokenizer.formats import gpt2_files, hf_json, hub, llama_ranks, tekken, tiktoken_file
 from mmbpe.tokenizer.formats.folder import (
     FORMAT,
@@ -64,15 +66,57 @@ def _load(
     record = read_record(folder)
     if path.is_dir():
         path = _main_file(folder, record)
+    files = _files_with(path)
     if budget is not None:
-        budget.check(path, [*side_paths(folder), *_gpt2_pair(path)])
+        budget.check(path, files)
+    has_json = (folder / hf_json.FILE_NAME).exists()
+    options = [pattern, is_named and is_model_file(path), record, has_json]
+    place = tables.place_of(path, files, options)
+    loaded = tables.recall(place) if place else None
+    if loaded and loaded.facts["path"] in (None, str(path)):
+        for message in loaded.facts["warnings"]:
+            warn(message)
+    else:
+        loaded, read = copy_context().run(_parse, path, pattern, record, is_named)
+        # The tables are of the files that name them, unless one has changed meanwhile.
+        if (
+            place
+            and files >= {*read}
+            and place == tables.place_of(path, _files_with(path), options)
+        ):
+            loaded = tables.keep(place, loaded)
+    if tell:
+        for note in loaded.facts["notes"]:
+            tell(note)
+    return loaded.model, loaded.facts["meta"]
+
+
+def _files_with(path: Path) -> set[Path]:
+    """It and those that may be read with it, whether they exist or not."""
+    return {path, *side_paths(path.parent), *_gpt2_pair(path)}
+
+
+def _parse(
+    path: Path, pattern: str | None, record: Json | None, is_named: bool
+) -> tuple[tables.Loaded, list[Path]]:
+    """With all that must be said of the model, and the files that it was read from."""
+    facts: Json = {"meta": {}, "notes": [], "warnings": []}
+    warnings_given.set(facts["warnings"])
     if path.suffix.lower() == tiktoken_file.SUFFIX:
-        model = _from_ranks(path, path.read_bytes(), pattern)
+        model, files = _from_ranks(path, path.read_bytes(), pattern), [path]
         with reading(path):
             check_limits(model)
-        return model, {}
+    else:
+        model, files = _with_side_files(path, pattern, record, is_named, facts)
+    facts["path"] = str(path) if facts["warnings"] else None  # which they name
+    return tables.Loaded(model, facts), files
+
+
+def _with_side_files(
+    path: Path, pattern: str | None, record: Json | None, is_named: bool, facts: Json
+) -> tuple[Model, list[Path]]:
     is_ours = record is not None and path.name in record["files"]
-    side = read_side_files(folder, is_ours=is_ours)
+    side = read_side_files(path.parent, is_ours=is_ours)
     if is_model_file(path) and side.class_name in RENUMBERING and not is_named:
         raise Error(
             f"The model numbers its tokens as {side.class_name} does, not as {path.name}. For its "
@@ -84,11 +128,11 @@ def _load(
     refuse_unused(pattern, model, path)
     with reading(path):
         check_limits(model)
-    if tell and path.name == hf_json.FILE_NAME:
-        side.note_other_rules(model, tell)
-    if record is None or not is_ours:
-        return model, {}
-    return _as_saved(model, files, record, pattern)
+    if path.name == hf_json.FILE_NAME:
+        side.note_other_rules(model, facts["notes"].append)
+    if record is not None and is_ours:
+        model, facts["meta"] = _as_saved(model, files, record, pattern)
+    return model, files
 
 
 def locate(source: object) -> Path:

@@ -1,6 +1,6 @@
 """A tokenizer as plain data, whatever file it came from: rules, a vocabulary and a segmenter."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import length_hint
@@ -10,13 +10,14 @@ import numpy as np
 
 from mmbpe.errors import UsageError, warn
 from mmbpe.kernels.alphabet import Alphabet
+from mmbpe.kernels.merge_list import MergeList
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.unicode import TABLE_VERSION, UNICODE_VERSION
-from mmbpe.runtime.arrays import Int32s
+from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.integrity import Hasher, Json, checksum, json_checksum
 from mmbpe.runtime.pickling import PickledWithoutCaches
 from mmbpe.runtime.sizes import counted
-from mmbpe.tokenizer.conventions import Conventions
+from mmbpe.tokenizer.conventions import Conventions, frame_ids, named_ids
 from mmbpe.tokenizer.segmenters import Bpe, Segmenter, Unigram
 from mmbpe.tokenizer.token_names import (
     BYTE_NAMES,
@@ -42,7 +43,7 @@ _CHARACTERS_AROUND_A_NAME = 32
 class Model(PickledWithoutCaches):
     unit: Unit
     rules: SplitRules
-    names: tuple[str | None, ...]  # by id, added tokens too; None for an id that is not in use
+    names: Sequence[str | None]  # by id, added tokens too; None for an id that is not in use
     segmenter: Segmenter
     byte_fallback: bool = False  # a character with no id becomes <0xNN> tokens,
     unknown: str | None = None  # or else this token, or else is dropped
@@ -64,7 +65,7 @@ class Model(PickledWithoutCaches):
 
     def __getstate__(self) -> dict[str, Any]:
         """With what an encoder needs of `ids`, which a worker then never builds."""
-        small = ("added_ids", "special_ids", "byte_ids", "name_lengths")
+        small = ("added_ids", "byte_ids", "unknown_id", "name_lengths", "whole_word_ids")
         return super().__getstate__() | {name: getattr(self, name) for name in small}
 
     def bpe(self, needed_by: str = "This") -> Bpe:
@@ -95,8 +96,12 @@ class Model(PickledWithoutCaches):
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        tokens = self.rules.added_tokens
-        return {token.content: self.ids[token.content] for token in tokens if token.special}
+        tokens = zip(self.rules.added_tokens, self.added_ids, strict=True)
+        return {token.content: id_ for token, id_ in tokens if token.special}
+
+    def ids_including(self, names: Iterable[str]) -> Mapping[str, int]:
+        """As `ids` for these names. Special tokens are found without indexing the vocabulary."""
+        return self.special_ids if all(name in self.special_ids for name in names) else self.ids
 
     @cached_property
     def byte_ids(self) -> list[int]:
@@ -111,12 +116,10 @@ class Model(PickledWithoutCaches):
         """The Unicode unit's alphabet. Plain text never yields a special token by way of it."""
         if self.unit == "byte":
             return {}
-        special = self.special_ids
-        return {
-            name: id_ for name, id_ in self.ids.items() if len(name) == 1 and name not in special
-        }
+        ids = np.flatnonzero(self.name_lengths == 1).tolist()
+        return {name: id_ for id_ in ids if (name := self.names[id_] or "") not in self.special_ids}
 
-    @property
+    @cached_property
     def unknown_id(self) -> int | None:
         return None if self.unknown is None else self.ids[self.unknown]
 
@@ -160,6 +163,22 @@ class Model(PickledWithoutCaches):
             spellings[id_] = b""
         return spellings
 
+    @cached_property
+    def whole_word_ids(self) -> Int64s:
+        """The tokens that `ignore_merges` must look up: merging gives the others anyway."""
+        if not isinstance(bpe := self.segmenter, Bpe) or not bpe.ignore_merges:
+            return np.zeros(0, np.int64)
+        alphabet, spellings = self.alphabet(), self.spellings()
+        if not alphabet.is_all_bytes():  # a word may then end as one token that is not its own
+            return np.flatnonzero(list(map(len, spellings)))
+        merges, unmerged = MergeList(bpe.merges.ravel(), bpe.ranks), []
+        for part in short_slices(self.name_lengths):
+            bounds = bounds_of(list(map(len, spellings[part])), np.int32)
+            symbols = view(alphabet.spell_words(b"".join(spellings[part]), bounds), np.int32)
+            _, ids = merges.merge_words(symbols, np.arange(part.start, part.stop, dtype=np.int64))
+            unmerged.append(view(ids, np.int64))
+        return np.concatenate(unmerged)
+
     def ids_apart(self) -> list[int]:
         """The added, unknown and fallback tokens, unless they double as ordinary ones."""
         apart = {*self.added_ids, self.unknown_id}
@@ -183,6 +202,8 @@ class Model(PickledWithoutCaches):
             if len(token) == 1 and name_of(token, "unicode") not in self.character_ids:
                 return None if self.byte_ids[token[0]] < 0 else self.byte_ids[token[0]]
             names = [name_of(token, self.unit)]
+        elif token in self.special_ids:
+            return self.special_ids[token]
         elif token in self.ids and self.ids[token] in self.added_ids:
             names = [token]
         else:
@@ -193,7 +214,12 @@ class Model(PickledWithoutCaches):
         """The id of the `eos`, `bos` or `pad` token."""
         customary = (content for content in _CUSTOMARY[role] if content in self.special_ids)
         name = self.conventions.roles.get(f"{role}_token", next(customary, None))
-        return None if name is None else self.ids.get(name)
+        return None if name is None else self.ids_including([name]).get(name)
+
+    def frame_ids(self) -> tuple[list[int], list[int]]:
+        """The ids that the post-processor puts before a text, and after it."""
+        processor = self.conventions.post_processor
+        return frame_ids(processor, self.ids_including(name for name, _ in named_ids(processor)))
 
     def role_ids(self) -> dict[str, int | None]:
         return {role: self.role_id(role) for role in _CUSTOMARY}

@@ -7,7 +7,9 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mmbpe.runtime.arrays import Int32s
+from mmbpe.kernels.merge_list import ranks_of
+from mmbpe.kernels.pairs import PairRanks
+from mmbpe.runtime.arrays import Int32s, view
 from mmbpe.runtime.pickling import PickledWithoutCaches
 
 UNKNOWN_PENALTY = 10.0  # below the lowest score, in SentencePiece and in Hugging Face
@@ -15,7 +17,7 @@ NO_PIECE = -1e30  # the score of a token that is never looked for in the text
 
 
 @dataclass(frozen=True, eq=False)
-class Bpe:
+class Bpe(PickledWithoutCaches):
     """Joins neighbours, starting from the alphabet: the earliest merge first."""
 
     name: ClassVar[str] = "BPE"
@@ -23,6 +25,16 @@ class Bpe:
     # Rows of left, right and merged id, by priority.
     merges: Int32s = field(default_factory=lambda: np.zeros((0, 3), np.int32))
     ignore_merges: bool = False  # a word that is in the vocabulary is one token, merges or no
+
+    @cached_property
+    def ranks(self) -> PairRanks:
+        """All of a process's encoders share this table, as do the workers that it forks."""
+        return ranks_of(self.merges.ravel(), vars(self).get("layout"))
+
+    @cached_property
+    def layout(self) -> NDArray[np.uint16]:
+        """With this known, `ranks` is quick to build."""
+        return view(self.ranks.layout(), np.uint16)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
-from mmbpe.tokenizer.conventions import frame_ids, framed
+from mmbpe.tokenizer.conventions import framed
 from mmbpe.tokenizer.decoder import Decoder, DecodeStream, byte_lengths
 from mmbpe.tokenizer.encoder import AllowSpecial, BatchEncoder
 from mmbpe.tokenizer.formats.folder import save_folder
@@ -310,7 +310,7 @@ class Tokenizer:
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
-        return frame_ids(self._model.conventions.post_processor, self._model.ids)
+        return self._model.frame_ids()
 
     def _take_encoder(self) -> BatchEncoder:
         try:

@@ -30,7 +30,7 @@ from mmbpe.pretokenize.cuts import Cutter
 from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.integrity import Damaged, Json, json_checksum
 from mmbpe.runtime.sizes import MIB, counted, format_size
-from mmbpe.tokenizer.encoder import encoder_memory
+from mmbpe.tokenizer.encoder import encoder_memory, with_shared_tables
 from mmbpe.tokenizer.token_bounds import cutter_of
 from mmbpe.version import VERSION
 
@@ -196,7 +196,11 @@ class CacheFinder:
         model = self.encoding.model
         copied, tables = encoder_memory(model), least_table_memory(model)
         needs = Needs(
-            driver=_DRIVER_MEMORY + copied, tables=tables, copied=copied, shared=_LIBRARY_BYTES
+            driver=_DRIVER_MEMORY + copied,
+            tables=tables,
+            copied=copied,
+            shared=_LIBRARY_BYTES,
+            inherited=(with_shared_tables(model),),
         )
         return self.corpus.survey(self.running, needs)
 

@@ -20,7 +20,7 @@ from mmbpe.runtime import profiling, progress
 from mmbpe.runtime.budget import Needs, RunOptions, Shares, share_machine, why_fewer_workers
 from mmbpe.runtime.interrupts import next_from
 from mmbpe.runtime.pool.pool import Pool, Result, Task
-from mmbpe.runtime.pool.worker import Message, can_fork, new_worker, send_pickled
+from mmbpe.runtime.pool.worker import Fork, Message, can_fork, new_worker, pickled_job, send_pickled
 
 Worker = TypeVar("Worker")
 
@@ -89,9 +89,12 @@ class _Reply(NamedTuple):
 
 class _Worker:
     def __init__(
-        self, dispatcher: Dispatcher["_Worker", _Request], inbox: "queue.SimpleQueue[_Reply]"
+        self,
+        dispatcher: Dispatcher["_Worker", _Request],
+        inbox: "queue.SimpleQueue[_Reply]",
+        needs: Needs,
     ) -> None:
-        self.process = new_worker()
+        self.process = new_worker(needs.inherited)
         assert self.process.stdin and self.process.stdout
         self._requests, self._replies = self.process.stdin, self.process.stdout
         self._dispatcher, self._inbox = dispatcher, inbox
@@ -168,7 +171,7 @@ class ProcessPool(Pool):
             for module in needs.imports:
                 import_module(module)
         while shares.workers > 1 and len(self._started) < shares.workers:
-            self._started.append(_Worker(self._dispatcher, self._inbox))
+            self._started.append(_Worker(self._dispatcher, self._inbox, needs))
         for worker in self._started:  # only now, since a process with threads is not forked
             worker.listen()
         return shares
@@ -202,7 +205,9 @@ class ProcessPool(Pool):
         self._send_job(None)  # frees what the job holds
 
     def _send_job(self, job: object) -> None:
-        pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)  # once, since it may hold a vocabulary
+        are_forks = all(isinstance(worker.process, Fork) for worker in self._started)
+        # Once, since it may hold a vocabulary.
+        pickled = pickled_job(job, self._needs.inherited if are_forks else ())
         for worker in self._started:
             worker.send_pickled(Message.JOB, pickled)
 

@@ -3,6 +3,7 @@
 import contextvars
 import enum
 import gc
+import io
 import os
 import pickle
 import queue
@@ -12,7 +13,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import IO, Any, NoReturn, Protocol
@@ -42,9 +43,9 @@ def python_command(code: str) -> list[str]:
     ]
 
 
-def new_worker() -> "Fork | subprocess.Popen[bytes]":
+def new_worker(inherited: Sequence[object]) -> "Fork | subprocess.Popen[bytes]":
     if can_fork():
-        return Fork(serve)
+        return Fork(partial(serve, inherited))
     return subprocess.Popen(
         python_command("from mmbpe.runtime.pool.worker import serve; serve()"),
         stdin=subprocess.PIPE,
@@ -63,7 +64,28 @@ def send_pickled(pipe: IO[bytes], kind: Message, body: bytes) -> None:
     pipe.flush()
 
 
-def serve() -> None:
+def pickled_job(job: object, inherited: Sequence[object]) -> bytes:
+    """With numbers in place of what the worker has `inherited`."""
+    numbers = {id(each): number for number, each in enumerate(inherited)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: object) -> int | None:
+            return numbers.get(id(value))
+
+    file = io.BytesIO()
+    (Pickler if numbers else pickle.Pickler)(file, pickle.HIGHEST_PROTOCOL).dump(job)
+    return file.getvalue()
+
+
+def _unpickled_job(body: bytes, inherited: Sequence[object]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> object:
+            return inherited[number]
+
+    return Unpickler(io.BytesIO(body)).load()
+
+
+def serve(inherited: Sequence[object] = ()) -> None:
     """Run tasks from standard input until the driver is gone."""
     interpreter.take_over()
     interpreter.keep_freed_buffers()
@@ -82,7 +104,7 @@ def serve() -> None:
             kind, body = requests.get()
             if kind is Message.JOB:
                 job = None  # the old one goes before the new one comes
-                job = pickle.loads(body)
+                job = _unpickled_job(body, inherited)
             else:
                 with progress.gathering(partial(send, replies, Message.PROGRESS)):
                     outcome = job(pickle.loads(body))

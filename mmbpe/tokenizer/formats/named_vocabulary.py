@@ -145,17 +145,18 @@ def joined_merges(rows: Iterable[Int32s]) -> Int32s:
 
 def vocabulary_members(model: Model, before: bytes, colon: bytes) -> Iterator[bytes]:
     """As `json_members` lays them out."""
+    names = tuple(model.names)
     for part in short_slices(model.name_lengths):
-        yield json_members(model.names, part.start, part.stop, before, colon)
+        yield json_members(names, part.start, part.stop, before, colon)
 
 
 def merge_pairs(
     model: Model, layout: tuple[bytes, bytes, bytes], *, quoted: bool
 ) -> Iterator[bytes]:
     """As `name_pairs` lays them out."""
-    merges = model.bpe().merges
+    merges, names = model.bpe().merges, tuple(model.names)
     for part in short_slices(model.name_lengths[merges[:, 2]]):
-        yield name_pairs(model.names, merges[part].ravel(), layout, quoted)
+        yield name_pairs(names, merges[part].ravel(), layout, quoted)
 
 
 def without_first_comma(texts: Iterator[bytes]) -> Iterator[bytes]:
