@@ -55,7 +55,7 @@ class Layout:
     wants: Literal["records", "text", None]  # where the options tell
     kind: str = LOOSE
     splits: set[str] = field(default_factory=set)  # that it has. A card adds its own.
-    cards: set[str] = field(default_factory=set)  # the folders whose cards choose their splits
+    cards: tuple[str, ...] = ()  # the folders whose cards choose their splits
     first_names: list[str] = field(default_factory=list)
     warning: str | None = None
     _files: Counter[_Role] = field(default_factory=Counter)
@@ -81,7 +81,7 @@ class Layout:
             self._has_build_file = True
         if role == "archive":
             self._shard_folders.add(path.rpartition("/")[0])
-        if role != "code" and not self._has_card(path):
+        if role != "code" and not path.startswith(self.cards):
             if split := split_of(path):
                 self._named[split] += size
                 self._named_roles.add(role)
@@ -100,7 +100,7 @@ class Layout:
         )
         is_mostly_code = size["table"] + size["archive"] <= max(MIB, size.total() // 100)
         is_code = code and (self.wants == "text" or (not is_few and self.wants is None))
-        if self.cards and ("" in self.cards or not (is_code and self._has_build_file)):
+        if "" in self.cards or (self.cards and not (is_code and self._has_build_file)):
             self.kind = DATASET
         elif is_code and (self.wants or self._has_build_file):
             self.kind = REPOSITORY
@@ -113,16 +113,11 @@ class Layout:
         if self.kind != REPOSITORY and self._named:
             self._find_splits()
 
-    def _has_card(self, path: str) -> bool:
-        ends = (0, *(slash.end() for slash in re.finditer("/", path))) if self.cards else ()
-        return any(path[:end] in self.cards for end in ends)
-
     def _has_train_and_more(self) -> bool:
         """Among many texts, some have such a word in their titles by chance."""
-        is_meant = (
-            self._named_roles & {"table", "json"} or self._named.total() > self._unnamed.total()
-        )
-        return TRAIN in self._named and len(self._named) > 1 and bool(is_meant)
+        named = self._named
+        is_meant = self._named_roles & {"table", "json"} or named.total() > self._unnamed.total()
+        return TRAIN in named and len(named) > 1 and bool(is_meant)
 
     def _is_all_in_splits(self) -> bool:
         """But for notes: a few files of no known format, and small ones such as labels."""
@@ -166,23 +161,17 @@ class Layout:
             if (kind.type and kind.type.memory) or (role == "archive" and self._has_build_file):
                 return Verdict("data in a source repository")
             return Verdict(is_document=kind.format is not None)
-        if self.kind == DATASET and role == "code" and self._has_scripts_only():
+        are_scripts = self.wants == "records" or self._files["code"] <= _MOST_SCRIPTS
+        if self.kind == DATASET and role == "code" and are_scripts:  # a card may list code as data
             return Verdict("script of a dataset")
         if self.kind == SAMPLES:
             is_beside = role != "archive" and path.rpartition("/")[0] in self._shard_folders
             if kind.extension in self._labels if self._labels else is_beside:
                 return Verdict("describes a sample")
-        if (
-            self._chosen is None
-            or (split := split_of(path)) in self._chosen
-            or self._has_card(path)
-        ):
+        split = split_of(path)
+        if self._chosen is None or split in self._chosen or path.startswith(self.cards):
             return Verdict()
         return Verdict(f"{SPLIT}{split}" if split else "in no split")
-
-    def _has_scripts_only(self) -> bool:
-        """A card may list source files as its data."""
-        return self.wants == "records" or self._files["code"] <= _MOST_SCRIPTS
 
 
 def _role_of(path: str, kind: NamedKind) -> _Role:

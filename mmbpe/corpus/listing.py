@@ -93,7 +93,8 @@ class Listing:
             walk = _Walk(files, folders, ignored, self.account, self._options, storage)
             for name in names:
                 with explained_os_errors(shown(name)):
-                    self.inputs.append(found := walk.begin())
+                    walk.current = found = _Input()
+                    self.inputs.append(found)
                     first_tar = None
                     for source in _flattened(walk.input(name)):
                         found.sources += 1
@@ -176,10 +177,6 @@ class _Walk:
     # Until a file is named, matched or linked to, each is met only in its folder, and so only once.
     may_repeat: bool = False
 
-    def begin(self) -> _Input:
-        self.current = _Input()
-        return self.current
-
     def input(self, name: str) -> _Nested[Source]:
         if protocol_of(name):
             yield self._address(name)
@@ -238,7 +235,7 @@ class _Walk:
             self._lay_out(node.name, os.path.dirname(node.name))  # as a shell expands `data/*`
             assert self.current.layout
             self.current.layout.splits.add(split)
-            self.current.layout.cards.add("")
+            self.current.layout.cards = ("",)
             if not any(asked == "all" or is_among(asked, [split]) for asked in self.options.splits):
                 self.account.pass_over(node.name, SPLIT + split)
                 return
@@ -342,7 +339,7 @@ class _Walk:
             return _Card(listed, {""})
         assert self.current.layout
         self.current.layout.splits |= splits
-        self.current.layout.cards.add(_inside(folder.path_of(""), self.current.root))
+        self.current.layout.cards += (_inside(folder.path_of(""), self.current.root),)
         return _Card(listed, {"", *chosen_splits(splits, self.options.splits, folder.name)})
 
     def _is_copy(

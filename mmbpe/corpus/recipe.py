@@ -76,11 +76,8 @@ class Recipe(NamedTuple):
 
 # The fields of `Parsing` that stand for each option, where those are not just its namesake.
 _FIELDS_OF_OPTION = {"column": ("columns",), "where": ("values",), "split": ("splits",)}
-_UNNAMED = {
-    "is_forced",
-    "layout",
-    "presumed_column",
-}  # these lift refusals, or follow from the file
+# These lift refusals, or follow from the file.
+_UNNAMED = {"is_forced", "layout", "presumed_column"}
 
 
 @lru_cache(maxsize=64)

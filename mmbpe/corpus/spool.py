@@ -28,9 +28,7 @@ class Spooler:
     def __init__(self, folder: Path, options: ReadOptions, cutter: CutFinder | None) -> None:
         self._folder, self._options, self._cutter = folder, options, cutter
         self._numbers, whole = count(), contract.PIECE_BYTES
-        self._takes_all = all(
-            step.columns for step in asked_for(options).steps
-        )  # of what it spools
+        self._takes_all = all(step.columns for step in asked_for(options).steps)
         # A part ends early where a limit may have been reached, so that no more is asked for.
         self._most_bytes = min(options.byte_limit or whole, whole)
         self._most_documents = options.max_docs or whole
@@ -120,10 +118,8 @@ class Spooler:
             if not lines:
                 first = replace(piece.context(), is_preview=context.is_preview)
                 format.choose_columns(first)
-                recipe, piece = (
-                    recipe._replace(parsing=first.parsing),
-                    replace(piece, spooled=first.account),
-                )
+                recipe = recipe._replace(parsing=first.parsing)
+                piece = replace(piece, spooled=first.account)
             yield replace(piece, recipe=recipe, records_before=lines)
             lines += written
 

@@ -209,9 +209,8 @@ def _choose_columns(context: ReadContext, header: _Header, head: str, *, is_all:
     try:
         columns = survey.choose()
     except Error as error:
-        raise (
-            Error(f"{error}\n{advice}.") if header.line and not header.is_named else error
-        ) from None
+        is_unsure = header.line and not header.is_named
+        raise (Error(f"{error}\n{advice}.") if is_unsure else error) from None
     for column in columns:
         if header.names.count(column) > 1:
             raise Error(f"{context.name} has several columns named {quoted([column])}. Rename one.")

@@ -52,9 +52,8 @@ class Parquet(Format):
 
             for group, rejection in in_turn(groups, lambda _: context.source, reads):
                 if rejection:
-                    context.leave_out(
-                        count := pages[1] if pages else table.rows_in(group), rejection
-                    )
+                    count = pages[1] if pages else table.rows_in(group)
+                    context.leave_out(count, rejection)
                     number += count
                 for rows in () if rejection else table.rows(group, leaves, pages):
                     yield from tables.text_batches(context, rows, number)

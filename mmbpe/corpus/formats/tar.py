@@ -115,12 +115,8 @@ def _members(context: ReadContext, blocks: Iterator[bytes]) -> Iterator[TarMembe
 def _reason_against(path: str) -> str | None:
     if any(map(is_side_file, path.split("/"))):
         return SIDE_FILE
-    found = kind_of(path).type
-    return (
-        "not text"
-        if found and found.is_unreadable and found.role != "dump" and not found.reader
-        else None
-    )
+    kind = kind_of(path)
+    return "not text" if kind.is_unreadable and not kind.is_tar else None
 
 
 def _laid_out(context: ReadContext, members: Iterator[TarMember]) -> Iterator[TarMember]:
@@ -157,13 +153,13 @@ class _SplitWatch:
         context, seen, asked = self._context, self._seen, self._context.parsing.splits
         if "all" in asked or context.parsing.layout == REPOSITORY:
             return None
+        if not asked and None in seen and not has_records(path):
+            return None
         split = split_of(path)
         if asked:
             is_asked = any(is_among(each, [split or TRAIN]) for each in asked)
             return None if is_asked else SPLIT + (split or TRAIN)
-        if split not in seen and (
-            has_records(path) or (None not in seen and (split or kind_of(path).format))
-        ):
+        if split not in seen and (split or kind_of(path).format):
             seen.add(split)
             if len(seen) > 1 and None not in seen:
                 splits = " and ".join(sorted(map(str, seen)))
@@ -189,9 +185,8 @@ def _taken(context: ReadContext, members: Iterable[TarMember]) -> Iterator[TarMe
                 context.account.pass_over(member.name, why)
             else:
                 context.account.files += 1
-                yield (
-                    replace(member, is_document=True) if verdict and verdict.is_document else member
-                )
+                is_document = verdict and verdict.is_document
+                yield replace(member, is_document=True) if is_document else member
 
 
 def _files(context: ReadContext, members: Iterable[TarMember]) -> Iterator[bytes | Iterator[Batch]]:
