@@ -31,9 +31,21 @@ def _gigatoken(corpus: str, folder: str) -> Iterator[Any]:
     parts: Iterator[Any]
     if corpus.endswith(".txt"):
         parts = (BytesSource(block, SEPARATOR) for block in inputs.text_blocks(corpus))
+    elif corpus.endswith(".parquet"):
+        parts = map(_awkward_strings, inputs.arrow_columns(corpus))
     else:
-        parts = (inputs.parquet_bytes if corpus.endswith(".parquet") else inputs.strings)(corpus)
+        parts = inputs.strings(corpus)
     return map(Tokenizer(f"{folder}/tokenizer.json").encode_batch, parts)
+
+
+def _awkward_strings(column: Any) -> Any:
+    """Arrow's own bytes, without the mask of nulls, which gigatoken refuses."""
+    import awkward
+
+    layout = awkward.from_arrow(column).layout
+    while layout.is_option:
+        layout = layout.content
+    return awkward.Array(layout.to_ListOffsetArray64())
 
 
 def gigatoken_file(corpus: str, folder: str) -> Answer:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from bench.jobs.common import SEPARATOR, batches, documents, files_of
 
@@ -15,14 +15,14 @@ _ROWS_AT_A_TIME = 4000  # which for English is about as much
 
 def strings(corpus: str) -> Iterator[list[str]]:
     if corpus.endswith(".parquet"):
-        return _read_ahead(_rows(corpus, "string"))  # type: ignore[arg-type]
+        return _read_ahead(column.to_pylist() for column in _columns(corpus))
     if corpus.endswith(".txt"):
         return _read_ahead(batches(documents(corpus)))
     return _read_ahead(_records(corpus))
 
 
-def parquet_bytes(corpus: str) -> Iterator[list[bytes]]:
-    return _read_ahead(_rows(corpus, "binary"))
+def arrow_columns(corpus: str) -> Iterator[Any]:
+    return _read_ahead(_columns(corpus))
 
 
 def text_blocks(corpus: str) -> Iterator[bytes]:
@@ -43,11 +43,10 @@ def _blocks(opener: Callable[[], IO[bytes]], ending: bytes) -> Iterator[bytes]:
         yield rest
 
 
-def _rows(corpus: str, kind: str) -> Iterator[list[bytes]]:
+def _columns(corpus: str) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
-    for batch in ParquetFile(corpus).iter_batches(_ROWS_AT_A_TIME):
-        yield batch["text"].cast(kind).to_pylist()
+    return (batch["text"] for batch in ParquetFile(corpus).iter_batches(_ROWS_AT_A_TIME))
 
 
 def _records(corpus: str) -> Iterator[list[str]]:
