@@ -19,6 +19,12 @@ def take_over() -> None:
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
 
+def exempt_from_collection() -> None:
+    """What the imports made stays, so no collection need visit it, not even the one at exit."""
+    if _is_own:
+        gc.freeze()
+
+
 def is_own() -> bool:
     return _is_own
 

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
 
 from mmbpe.errors import UsageError, warn
+from mmbpe.runtime import interpreter
 from mmbpe.runtime.files import StrPath, explained_os_errors, require_replaceable, user_path
 from mmbpe.runtime.sizes import MIB
 
@@ -279,6 +280,7 @@ def profiled(job: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Value:
         paths: list[Any] = [keywords.get("cpu_profile"), keywords.get("memory_profile")]
         _require_own_files(keywords)
+        interpreter.exempt_from_collection()
 
         def driver() -> Value:  # a Ctrl-C can make cProfile lose the outermost call: this one
             return job(*arguments, **keywords)

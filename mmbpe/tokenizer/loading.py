@@ -67,17 +67,19 @@ def _load(
     if path.is_dir():
         path = _main_file(folder, record)
     files = _files_with(path)
-    if budget is not None:
-        budget.check(path, files)
     has_json = (folder / hf_json.FILE_NAME).exists()
     options = [pattern, is_named and is_model_file(path), record, has_json]
     place = tables.place_of(path, files, options)
     loaded = tables.recall(place) if place else None
+    need = loaded.facts["need"] if loaded else None
+    if budget is not None:  # with tables too, so that a job is never refused only for lack of them
+        need = budget.check(path, files, need)
     if loaded and loaded.facts["path"] in (None, str(path)):
         for message in loaded.facts["warnings"]:
             warn(message)
     else:
         loaded, read = copy_context().run(_parse, path, pattern, record, is_named)
+        loaded.facts["need"] = need
         # The tables are of the files that name them, unless one has changed meanwhile.
         if (
             place

@@ -37,20 +37,24 @@ class LoadingBudget(NamedTuple):
     options: RunOptions
     besides: int = _ORDINARY_JOB_BYTES  # what the job needs, whatever its tokenizer
 
-    def check(self, path: Path, others: Iterable[Path]) -> None:
-        """`path` is the tokenizer's main file, and `others` may be read with it."""
+    def check(self, path: Path, others: Iterable[Path], need: int | None) -> int | None:
+        """`path` is the tokenizer's main file, and `others` may be read with it.
+
+        Returns their `need`, if that is known by now, which spares a later check their reading.
+        """
         files = [file for file in {path, *others} if file.is_file()]
         if (size := sum(file.stat().st_size for file in files)) < _LEAST_WORTH_A_LOOK:
-            return
+            return need
         if PROCESS_BYTES + _MOST_PER_BYTE * size <= (budget := budget_of(self.options)):
-            return
-        need = sum(_memory_to_load(file, is_main=file == path) for file in files)
+            return need
+        need = need or sum(_memory_to_load(file, is_main=file == path) for file in files)
         if PROCESS_BYTES + need > budget:
             enough = PROCESS_BYTES + _LOADS_IN_A_JOB * need + self.besides
             raise Error(
                 f"The memory budget, {format_size(budget)}, is too small to load {path}. "
                 f"There is room for it with --memory {size_option(enough)}."
             )
+        return need
 
 
 def _holds_ranks(path: Path) -> bool:

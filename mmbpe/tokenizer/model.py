@@ -10,13 +10,13 @@ import numpy as np
 
 from mmbpe.errors import UsageError, warn
 from mmbpe.kernels.alphabet import Alphabet
-from mmbpe.kernels.merge_list import MergeList
+from mmbpe.kernels.encode import Encoder
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.pretokenize.unicode import TABLE_VERSION, UNICODE_VERSION
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
 from mmbpe.runtime.integrity import Hasher, Json, checksum, json_checksum
 from mmbpe.runtime.pickling import PickledWithoutCaches
-from mmbpe.runtime.sizes import counted
+from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.conventions import Conventions, frame_ids, named_ids
 from mmbpe.tokenizer.segmenters import Bpe, Segmenter, Unigram
 from mmbpe.tokenizer.token_names import (
@@ -169,14 +169,18 @@ class Model(PickledWithoutCaches):
         if not isinstance(bpe := self.segmenter, Bpe) or not bpe.ignore_merges:
             return np.zeros(0, np.int64)
         alphabet, spellings = self.alphabet(), self.spellings()
-        if not alphabet.is_all_bytes():  # a word may then end as one token that is not its own
-            return np.flatnonzero(list(map(len, spellings)))
-        merges, unmerged = MergeList(bpe.merges.ravel(), bpe.ranks), []
-        for part in short_slices(self.name_lengths):
-            bounds = bounds_of(list(map(len, spellings[part])), np.int32)
-            symbols = view(alphabet.spell_words(b"".join(spellings[part]), bounds), np.int32)
-            _, ids = merges.merge_words(symbols, np.arange(part.start, part.stop, dtype=np.int64))
-            unmerged.append(view(ids, np.int64))
+        lengths = np.fromiter(map(len, spellings), np.int32)
+        if not alphabet.is_all_bytes():  # a token's length then does not say how much it covers
+            return np.flatnonzero(lengths)
+        merging = Encoder(alphabet, bpe.merges.ravel(), {}, 8 * MIB, False, None, bpe.ranks)
+        unmerged = []
+        for part in short_slices(lengths):  # as one run of words, which are merged side by side
+            own = np.flatnonzero(lengths[part]) + part.start
+            bounds, run = bounds_of(lengths[own], np.int32), np.array([len(own), -1], np.int32)
+            made, _ = merging.encode(b"".join(spellings[part]), bounds, run[:1], run[1:])
+            ids = view(made, np.int32)
+            firsts = bounds_of(self.name_lengths[ids], np.int32).searchsorted(bounds[:-1])
+            unmerged.append(own[ids[firsts] != own])
         return np.concatenate(unmerged)
 
     def ids_apart(self) -> list[int]:

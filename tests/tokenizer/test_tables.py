@@ -169,10 +169,13 @@ def test_warnings_and_notes_come_each_time(tmp_path, parses):
 def test_the_budget_refuses_alike(tmp_path):
     document = trained("byte")
     document["model"]["vocab"] |= {f"x{id_}": id_ for id_ in range(502, 150_000)}
-    Tokenizer.load(folder := written(tmp_path / "tok", document))
-    assert kept()
-    with pytest.raises(mmbpe.Error, match="is too small to load"):
-        as_tokenizer(folder, budget=LoadingBudget(RunOptions(memory="50M")))
+    folder, messages = written(tmp_path / "tok", document), set()
+    for _ in range(2):
+        with pytest.raises(mmbpe.Error, match="is too small to load") as refusal:
+            as_tokenizer(folder, budget=LoadingBudget(RunOptions(memory="50M")))
+        messages.add(str(refusal.value))
+        as_tokenizer(folder, budget=LoadingBudget(RunOptions(memory="200M")))
+    assert len(messages) == len(kept()) == 1
 
 
 def test_damaged_tables_are_rebuilt(folder, tmp_path):
