@@ -9,7 +9,7 @@ import mmap
 import os
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from mmbpe.errors import Error
 from mmbpe.pretokenize.rules import SplitRules
 from mmbpe.runtime.files import atomic_write, user_cache_folder
-from mmbpe.runtime.integrity import Hasher, Json, checksum, file_checksum, json_checksum
+from mmbpe.runtime.integrity import Hasher, Json, file_checksum, json_checksum
 from mmbpe.runtime.sizes import MIB
 from mmbpe.tokenizer.conventions import Conventions
 from mmbpe.tokenizer.model import Model
@@ -67,27 +67,37 @@ def recall(place: Path) -> Loaded | None:
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except (OSError, ValueError):  # an empty file cannot be mapped
         return None
-    if data[:_SEAL_BYTES] != _seal(place, data[_SEAL_BYTES:]):
+    if data[:_SEAL_BYTES] != _seal(place, [body := data[_SEAL_BYTES:]]):
         return None
     with suppress(OSError):
         os.utime(place)  # the least recently used go first
-    return _unpacked(data[_SEAL_BYTES:])
+    end = _LENGTH_BYTES + int.from_bytes(body[:_LENGTH_BYTES])
+    header, buffers = json.loads(bytes(body[_LENGTH_BYTES:end])), []
+    for _, _, size in header["arrays"].values():
+        start = end + -end % _ALIGNMENT
+        buffers.append(body[start : (end := start + size)])
+    return _unpacked(header, buffers)
 
 
 def keep(place: Path, loaded: Loaded) -> Loaded:
     """Write the tables if that can be done. Either way, this gives what `recall` would."""
-    body = _packed(loaded)
+    header, buffers = _packed(loaded)
+    parts: list[bytes | memoryview] = [len(header).to_bytes(_LENGTH_BYTES), header, *buffers]
+    body = [piece for part in parts for piece in (part, bytes(-len(part) % _ALIGNMENT))]
     with suppress(OSError, Error):
         place.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(place, durable=False) as file:  # the checksum tells of a power cut
-            file.writelines([_seal(place, body), body])
+            file.writelines([_seal(place, body), *body])
         _delete_oldest(place.parent)
-    return _unpacked(memoryview(body))
+    return _unpacked(json.loads(header), buffers)
 
 
-def _seal(place: Path, body: bytes | memoryview) -> bytes:
+def _seal(place: Path, body: Iterable[bytes | memoryview]) -> bytes:
     """It covers the name too, so no file passes for another."""
-    return checksum(f"{place.name} {checksum(body)}".encode()).encode()
+    hasher = Hasher(place.name.encode())
+    for part in body:
+        hasher.update(part)
+    return hasher.hexdigest().encode()
 
 
 def _delete_oldest(folder: Path) -> None:
@@ -116,8 +126,11 @@ def _code_checksum() -> str:
     return hasher.hexdigest()
 
 
-def _packed(loaded: Loaded) -> bytes:
+def _packed(loaded: Loaded) -> tuple[bytes, list[memoryview]]:
+    """The header, and the bytes of its arrays."""
     model, segmenter = loaded.model, loaded.model.segmenter
+    values = {name: getattr(model, name) for name in (*_MODEL_FIELDS, *_DERIVED_VALUES)}
+    vars(model).pop("ids", None)  # what follows takes its place in memory
     names = PackedNames.of(model.names)
     arrays: dict[str, NDArray[Any]] = {"text": names.text, "ends": names.ends}
     arrays |= {name: getattr(model, name) for name in _DERIVED_ARRAYS}
@@ -132,22 +145,20 @@ def _packed(loaded: Loaded) -> bytes:
         "rules": model.rules.to_json(),
         "conventions": model.conventions.to_json(),
         "segmenter_flag": flag,
-        **{name: getattr(model, name) for name in (*_MODEL_FIELDS, *_DERIVED_VALUES)},
-        "arrays": {name: [array.dtype.str, array.shape] for name, array in arrays.items()},
+        **values,
+        "arrays": {
+            name: [each.dtype.str, each.shape, each.nbytes] for name, each in arrays.items()
+        },
     }
-    text = json.dumps(header).encode()
-    parts = [len(text).to_bytes(_LENGTH_BYTES), text, *map(np.ndarray.tobytes, arrays.values())]
-    return b"".join(piece for part in parts for piece in (part, bytes(-len(part) % _ALIGNMENT)))
+    buffers = [array.ravel().view(np.uint8).data.toreadonly() for array in arrays.values()]
+    return json.dumps(header).encode(), buffers
 
 
-def _unpacked(body: memoryview) -> Loaded:
-    end = _LENGTH_BYTES + int.from_bytes(body[:_LENGTH_BYTES])
-    header = json.loads(bytes(body[_LENGTH_BYTES:end]))
-    arrays: dict[str, NDArray[Any]] = {}
-    for name, (dtype, shape) in header["arrays"].items():
-        start = end + -end % _ALIGNMENT
-        arrays[name] = np.frombuffer(body, dtype, np.prod(shape), start).reshape(shape)
-        end = start + arrays[name].nbytes
+def _unpacked(header: Json, buffers: list[memoryview]) -> Loaded:
+    arrays = {
+        name: np.frombuffer(buffer, dtype).reshape(shape)
+        for (name, (dtype, shape, _)), buffer in zip(header["arrays"].items(), buffers, strict=True)
+    }
     segmenter: Segmenter
     if "merges" in arrays:
         segmenter = Bpe(arrays["merges"], header["segmenter_flag"])

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Never, TypeAlias
+from typing import TYPE_CHECKING, Any, Never, TypeAlias
 
 import numpy as np
 
@@ -23,8 +23,10 @@ from mmbpe.tokenizer.formats.loaded_objects import LoadedObject, to_transformers
 from mmbpe.tokenizer.loading import load_model, refuse_unused
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.offsets import OffsetFinder
 from mmbpe.tokenizer.texts import batches_of, utf8_of
+
+if TYPE_CHECKING:
+    from mmbpe.tokenizer.offsets import OffsetFinder
 
 # The most that remembered words may take. The table starts small and grows with the text.
 _WORD_CACHE_BYTES = 128 * MIB
@@ -305,7 +307,9 @@ class Tokenizer:
         return Decoder(self._model, skip_special=True)
 
     @cached_property
-    def _offset_finder(self) -> OffsetFinder:
+    def _offset_finder(self) -> "OffsetFinder":
+        from mmbpe.tokenizer.offsets import OffsetFinder  # which no job needs
+
         return OffsetFinder(self._model)
 
     @cached_property

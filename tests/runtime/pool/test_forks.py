@@ -56,6 +56,19 @@ def test_only_a_plain_process_of_our_own_is_forked(tmp_path, before, forks):
     assert printed_by(script, tmp_path) == str(forks)
 
 
+@pytest.mark.parametrize("before", ["interpreter.take_over()", "pass"])
+def test_a_fork_is_not_sent_what_it_inherits(tmp_path, before):
+    script = f"""
+        {before}
+        table = {{"key": "at the start"}}
+        needs = Needs(driver=1, tables=1, inherited=(table,))
+        with start_workers(RunOptions(workers=2), needs) as pool:
+            table["key"] = "sent"
+            print(dict(pool.map(table.get, ["key"]))["key"])
+    """
+    assert printed_by(script, tmp_path) == ("sent" if before == "pass" else "at the start")
+
+
 def test_a_fork_holds_no_lock_and_opens_the_database_anew(tmp_path):
     script = """
         import fcntl
