@@ -13,6 +13,7 @@ from released_inputs import texts_in
 from stores import counts_in, expected_counts, files_in
 
 import mmbpe
+from mmbpe.chat.encoder import ChatEncoder
 from mmbpe.cli import commands
 
 FROZEN = Path(__file__).parent / "released/2"
@@ -127,6 +128,43 @@ def test_a_chat_cache_and_its_export_open(second):
     for cache in (cache_in(second, "chat"), mmbpe.TokenCache.open(second / "portable")):
         learned = [tokenizer.decode(ids[cache.loss_mask(n)]) for n, ids in enumerate(cache)]
         assert learned == answers
+
+
+def test_an_old_state_fits_a_chat_cache_only_with_the_same_ids_and_mask(second, monkeypatch):
+    saved = LOADERS["packing"]
+
+    def resumed(folder):
+        path, root = second / "inputs/chats.jsonl", second / folder
+        cache = mmbpe.encode(path, second / "bpe", chat=True, cache_dir=root, workers=1)
+        mmbpe.Loader([cache], **saved["options"]).load_state_dict(saved["state"])
+        return cache
+
+    shutil.copytree(second / "caches", second / "copy")
+    assert resumed("caches").path == cache_in(second, "chat").path
+    assert resumed("fresh").path.name == FACTS["caches"]["chat"]
+    encode = ChatEncoder.encode
+
+    def with_another_mask(*arguments):
+        (encoded := encode(*arguments)).mask[0] = True
+        return encoded
+
+    monkeypatch.setattr(ChatEncoder, "encode", with_another_mask)
+    with pytest.raises(mmbpe.Error, match="caches"):
+        resumed("copy")
+
+
+def test_chats_that_now_give_another_mask_get_another_name(second):
+    """Each name is the one that 0.2.0 gave, and so its loader states hold."""
+
+    def name_of(**marks):
+        answers = [{"role": "assistant", "content": "a", **own} for own in (marks, {})]
+        question = {"role": "user", "content": "b"}
+        record = {"messages": [question, answers[0], question, answers[1]]}
+        (path := second / "marked.jsonl").write_bytes(json.dumps(record).encode())
+        return mmbpe.encode(path, second / "bpe", chat=True, cache_dir=second / "new").path.name
+
+    assert name_of(weight=0).endswith("96f278789fd50929f511338f")
+    assert not name_of(loss=False).endswith("ab06f995fe5bd07ed275a729")
 
 
 @pytest.mark.parametrize("name", LOADERS)

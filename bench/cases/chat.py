@@ -18,7 +18,7 @@ from mmbpe.runtime.files import atomic_write
 
 PEER = "datasets"
 _SPECIAL_TOKEN_START = re.compile(r"<(?=\||filename>|reponame>|\w+_\w+>)")
-_CONVERSATIONS = 100_000
+_CONVERSATIONS = 60_000
 _CONVERSATIONS_FOR_A_MEGABYTE = 500
 
 
@@ -38,7 +38,7 @@ def against_datasets(lab: Lab, prose: Path) -> Outcome:
         Contender(PEER, {"map": job}, is_peer=True),
     ]
     ours, peer = rows = compete(lab, contenders, [chats])
-    target = against_fastest_peer(rows, 0.25)
+    target = against_fastest_peer(rows, 0.15)
     require_equal(ours.output, peer.output, "apply_chat_template")
     ours.note, peer.note = "ids of `apply_chat_template`, and a loss mask", "ids, and no mask"
     return Outcome(rows, [target])

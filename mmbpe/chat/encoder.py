@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from operator import sub
 from typing import NamedTuple
 from unicodedata import is_normalized
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mmbpe.chat.renderer import Rendered
+from mmbpe.chat.process import Rendered
 from mmbpe.chat.special_tokens import ESCAPE
 from mmbpe.corpus.batch import Batch, batch_of
 from mmbpe.pretokenize.rules import MarkSpaces, Replace, SplitRules, Transform
@@ -16,8 +17,6 @@ from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of
 from mmbpe.tokenizer.decoder import byte_lengths
 from mmbpe.tokenizer.encoder import BatchEncoder
 from mmbpe.tokenizer.model import Model
-
-UNCERTAIN = "its learned tokens cannot be found for certain"
 
 _NFC = Transform("NFC")
 _CONTEXT = 8  # characters, beyond the longest added token
@@ -86,7 +85,10 @@ class ChatEncoder:
         texts: list[str] = []
         for (text, *_), own, as_long in zip(conversations, cuts, is_as_long, strict=True):
             if as_long and self._keeps_text and (not self._composes or is_normalized("NFC", text)):
-                sizes += [len(text[a:b].encode(errors="replace")) for a, b in pairwise(own)]
+                if text.isascii():
+                    sizes += map(sub, own[1:], own)
+                else:
+                    sizes += [len(text[a:b].encode(errors="replace")) for a, b in pairwise(own)]
                 continue
             for start, end in pairwise(own):
                 # White space may be what an earlier token strips, so the context reaches past it.

@@ -2,11 +2,9 @@
 
 A template loops over the messages. Marks go around each loop and at the start of each pass, so
 they hold however the template trims, splits or drops a content. They are set off by a lone
-surrogate, which no text can hold. The same rewriting calls `RenderLimits` wherever a template can
-run long or grow.
+surrogate, which no text can hold.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jinja2 import nodes
@@ -14,8 +12,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 
-from mmbpe.chat.conversation import ASSISTANT
-from mmbpe.chat.limits import RenderLimits
+from mmbpe.chat.faults import NO_MASK
+from mmbpe.chat.shapes import ASSISTANT
 from mmbpe.corpus.account import Unusable
 
 _EDGE = "\ud800"
@@ -24,8 +22,6 @@ _PASS, _SET = "ps"  # then, for a message: + and its `id` if it is the assistant
 _NO_MESSAGE, _OTHER_MESSAGE = (f"{_EDGE}{_PASS}{sign}{_EDGE}" for sign in ("", "-"))
 
 _BUFFERS = (nodes.Macro, nodes.CallBlock, nodes.AssignBlock, nodes.FilterBlock)
-_BUILDERS = (nodes.Add, nodes.Concat, nodes.List, nodes.Dict, nodes.Tuple)
-_NEVER_GROW = frozenset({"length", "count", "trim", "default", "first", "last", "items", "list"})
 
 Bounds = tuple[int, int]
 
@@ -69,23 +65,20 @@ def add_to(template: nodes.Template, *, in_buffers: bool) -> bool:
     return has_tags
 
 
-def filters(limits: RenderLimits) -> dict[str, Callable[..., Any]]:
-    """What the rewritten template calls. No template can spell these names."""
-    tick = limits.tick
+def _on_pass(value: Any) -> str:
+    if type(value) is not dict or "role" not in value:
+        return _NO_MESSAGE
+    if value["role"] != ASSISTANT:
+        return _OTHER_MESSAGE
+    return f"{_EDGE}{_PASS}+{id(value)}{_EDGE}"
 
-    def on_pass(value: Any) -> str:
-        tick()
-        if type(value) is not dict or "role" not in value:
-            return _NO_MESSAGE
-        if value["role"] != ASSISTANT:
-            return _OTHER_MESSAGE
-        return f"{_EDGE}{_PASS}+{id(value)}{_EDGE}"
 
-    def on_set(value: Any) -> str:
-        return on_pass(value).replace(_PASS, _SET) if type(value) is dict else ""
+def _on_set(value: Any) -> str:
+    return _on_pass(value).replace(_PASS, _SET) if type(value) is dict else ""
 
-    own = (on_pass, on_set, tick, limits.written, limits.short, limits.small)
-    return {f" {function.__name__}": function for function in own}
+
+# What the rewritten template calls. No template can spell these names.
+FILTERS = {" on_pass": _on_pass, " on_set": _on_set}
 
 
 def read(output: str) -> Marked:
@@ -125,7 +118,7 @@ def read(output: str) -> Marked:
             elif text and len(outer) > 1:
                 insertions.add(start)
     except (IndexError, ValueError):
-        raise Unusable("the chat template cuts up its own output") from None
+        raise Unusable("the chat template cuts up its own output", NO_MASK) from None
     text = "".join(parts[::2])
     # A loop that only looks through the messages may leave its white space behind.
     turns = [turn for turn in turns if not text[turn.start : turn.end].isspace()]
@@ -136,8 +129,9 @@ def _mark(kind: str) -> nodes.Output:
     return nodes.Output([nodes.TemplateData(f"{_EDGE}{kind}{_EDGE}")])
 
 
-def _through(name: str, value: nodes.Expr) -> nodes.Filter:
-    return nodes.Filter(value, f" {name}", [], [], None, None)
+def _call(name: str, variable: str) -> nodes.Output:
+    value = nodes.Name(variable, "load")
+    return nodes.Output([nodes.Filter(value, f" {name}", [], [], None, None)])
 
 
 class _Rewriter(NodeTransformer):
@@ -156,42 +150,15 @@ class _Rewriter(NodeTransformer):
         return rewritten
 
     def _rewritten(self, node: Any) -> Any:
-        if isinstance(node, nodes.For):
-            return self._loop(node)
-        if isinstance(node, nodes.Output):
-            node.nodes = [self._written(part) for part in node.nodes]
-        elif isinstance(node, nodes.Assign) and isinstance(node.target, nodes.Name):
-            if self._is_marking and self._in_loop and isinstance(node.node, nodes.Getitem):
-                name = nodes.Name(node.target.name, "load")
-                return [node, nodes.Output([_through("on_set", name)])]
-        elif isinstance(node, _BUILDERS) and getattr(node, "ctx", "load") == "load":
-            if isinstance(node, nodes.Add):  # one look at a whole sum will do
-                node.left = _unchecked(node.left)
-            return _through("small", node)
-        elif isinstance(node, nodes.Filter) and node.name not in _NEVER_GROW:
-            return _through("short", node)
-        return node
-
-    def _loop(self, loop: nodes.For) -> Any:
-        if loop.test is not None:
-            loop.test = _through("tick", loop.test)  # type: ignore[arg-type]
-        target: Any = loop.target
-        while isinstance(target, nodes.Tuple):
-            target = target.items[-1]
-        item = nodes.Name(target.name, "load")
         if not self._is_marking:
-            loop.body.insert(0, nodes.ExprStmt(_through("tick", item)))
-            return loop
-        loop.body.insert(0, nodes.Output([_through("on_pass", item)]))
-        return [_mark(_LOOP), loop, _mark(_LOOP_END)]
-
-    def _written(self, part: nodes.Expr) -> nodes.Expr:
-        if isinstance(part, nodes.TemplateData | nodes.Const):
-            return part
-        is_text = isinstance(part, nodes.Filter) and part.name == " short"
-        return _through("written", part.node if is_text else part)  # type: ignore[attr-defined]
-
-
-def _unchecked(value: Any) -> Any:
-    is_checked = isinstance(value, nodes.Filter) and value.name == " small"
-    return value.node if is_checked else value
+            return node
+        if isinstance(node, nodes.For):
+            target: Any = node.target
+            while isinstance(target, nodes.Tuple):
+                target = target.items[-1]
+            node.body.insert(0, _call("on_pass", target.name))
+            return [_mark(_LOOP), node, _mark(_LOOP_END)]
+        is_named = isinstance(node, nodes.Assign) and isinstance(node.target, nodes.Name)
+        if is_named and self._in_loop and isinstance(node.node, nodes.Getitem):
+            return [node, _call("on_set", node.target.name)]
+        return node

@@ -1,146 +1,175 @@
-"""From a conversation to its text, and the stretches of it that are learned."""
+"""From a record to its text, and the stretches of it that are learned. It runs in `process.py`."""
 
 import json
-import re
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from mmbpe.chat.conversation import ASSISTANT, Conversation
-from mmbpe.chat.limits import OverLimit
-from mmbpe.chat.marks import Bounds, Marked
-from mmbpe.chat.settings import ChatSettings
+from mmbpe.chat import faults
+from mmbpe.chat.check import Check
+from mmbpe.chat.conversation import Conversation, ConversationParser
+from mmbpe.chat.marks import Bounds
+from mmbpe.chat.shapes import ASSISTANT
 from mmbpe.chat.special_tokens import ESCAPE, TypedTokens, pattern_of
-from mmbpe.chat.template import TOOL_CALLS, TOOLS, ChatTemplate, in_parts
+from mmbpe.chat.template import ChatTemplate
 from mmbpe.chat.turns import TurnFinder
 from mmbpe.corpus.account import Unusable
-from mmbpe.errors import Error, warn
+from mmbpe.errors import Error
 from mmbpe.runtime.integrity import Json
-from mmbpe.tokenizer.encoder import AllowSpecial
-from mmbpe.tokenizer.model import Model
-
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_LOOKS_SPECIAL = re.compile(r"<[|｜][^<>\s]+>|<(?:start|end)_of_turn>")
-
-
-class Rendered(NamedTuple):
-    text: str  # with `ESCAPE` inside each special token that is to stay text
-    learned: list[Bounds]  # in order
-    left_out: list[str]  # what the conversation has and the template never writes
 
 
 class Renderer:
-    """For one thread. Making one refuses a template that gives no mask."""
+    """Making one refuses a template that gives no mask."""
 
-    def __init__(self, settings: ChatSettings, model: Model, allow_special: AllowSpecial) -> None:
-        self._settings, self._model = settings, model
-        self._special = pattern_of(model.special_ids)
-        allowed = model.special_ids if allow_special is True else allow_special or ()
-        self._typed = TypedTokens(token for token in model.special_ids if token not in allowed)
-        self._template = lru_cache(maxsize=16)(self._new_template)
+    def __init__(self, settings: Json, special: list[str], barred: list[str]) -> None:
+        """`settings` are those of `ChatSettings`. In a record, `barred` tokens stay text."""
+        self._settings, self._special = settings, pattern_of(special)
+        self._typed, self._allows_special = TypedTokens(barred), len(barred) < len(special)
+        self._parser = ConversationParser(settings["column"])
+        self._writer = lru_cache(maxsize=16)(self._new_writer)
+        self._is_revised = False
+        self.sample = self._writer(False, "{}").template.sample()
+
+    def __call__(self, record: str) -> tuple[tuple[Any, ...], int, bool]:
+        """The fields of a `Rendered` or of an `Unusable`, how many characters were replaced, and
+        whether 0.2.0 made something else of the record."""
+        parser = self._parser
+        parser.replaced, parser.is_revised, self._is_revised = 0, False, False
+        outcome: tuple[Any, ...]
         try:
-            self._sample = self._template(False, "{}")[0].sample()
-        except OverLimit as excess:
-            raise Error(
-                f"The chat template {excess} on a trial of two messages. Mend it."
-            ) from None
+            outcome = self._render(parser.parse(record))
+            self._is_revised |= parser.is_revised
+        except Unusable as fault:
+            outcome = str(fault), fault.reason
+            self._is_revised |= parser.is_revised and fault.reason != faults.REJECTED
+            self._is_revised |= fault.reason in (faults.LOST, faults.EMPTY_ANSWER, faults.NO_STOP)
+        return outcome, parser.replaced, self._is_revised
 
-    def warn_of_missing_tokens(self) -> None:
-        written = dict.fromkeys(_LOOKS_SPECIAL.findall(self._sample))
-        if missing := [token for token in written if token not in self._model.ids]:
-            warn(
-                f"The chat template writes {', '.join(missing)}, for which the tokenizer has no "
-                "token, so each is spelled out as text. Check that the two belong together."
-            )
-
-    def render(self, conversation: Conversation, size: int) -> Rendered:
-        """Raises `Unusable` for a bad record, and `OverLimit`. `size` is the record's."""
-        messages, variables, unlearned = conversation
-        has_tools = "tools" in variables
+    def _render(self, conversation: Conversation) -> tuple[Any, ...]:
+        messages, variables, unlearned, shape, as_given = conversation
         # A record's switches, such as enable_thinking, may change how a turn begins.
         switches = {name: value for name, value in variables.items() if type(value) is bool}
-        template, turns = self._template(has_tools, json.dumps(switches) if switches else "{}")
-        messages = [
-            self._with_text(message, template) if type(message.get("content")) is list else message
-            for message in messages
-        ]
-        if template.takes_only_parts:
-            messages = list(map(in_parts, messages))
-        if typed := self._typed.first_in_messages(messages) or self._typed.first_in(variables):
-            as_typed = template.render(messages, variables, size)
+        writer = self._writer("tools" in variables, json.dumps(switches) if switches else "{}")
+        answers = [at for at, message in enumerate(messages) if message["role"] == ASSISTANT]
+        wanted = tuple([at for at in answers if at not in unlearned] if unlearned else answers)
+        if not wanted and not writer.learns_all:
+            if answers and answers[-1] == len(messages) - 1:
+                raise Unusable("each of its answers is marked not to be learned", faults.UNWANTED)
+            raise Unusable("it has no message of the assistant to learn", faults.NO_ANSWER)
+        wanted = wanted[-1:] if self._settings["train_on"] == "last" else wanted
+        try:
+            text, learned, left_out = self._checked(writer, messages, variables, wanted)
+        except Unusable as fault:
+            if (filled := _filled_in(messages)) == messages:
+                raise
+            try:
+                text, learned, left_out = self._checked(writer, filled, variables, wanted)
+            except Unusable as later:
+                raise (later if fault.reason == faults.REJECTED else fault) from None
+            self._is_revised = True
+        self._is_revised |= writer.is_revised()
+        if not self._is_revised and (as_given or any("tool_calls" in each for each in messages)):
+            self._is_revised = writer.unspelled(*as_given or conversation[:2]) != text.replace(
+                ESCAPE, ""
+            )
+        may_hold = self._allows_special or ESCAPE in text
+        typed = json.dumps(conversation[:2], ensure_ascii=False) if may_hold else ""
+        return text, learned, tuple(left_out), typed, shape
+
+    def _checked(
+        self, writer: "_Writer", messages: list[Json], variables: Json, wanted: tuple[int, ...]
+    ) -> tuple[str, list[Bounds], frozenset[str]]:
+        for message in messages:
+            if type(message["content"]) is list:
+                self._typed.refuse_if_joined(message["content"])
+        typed = self._typed.first_in_messages(messages) or self._typed.first_in(variables or None)
+        if typed:
+            as_typed, _ = writer.render(messages, variables, wanted)
             messages, variables = self._typed.escaped([messages, variables])
-            marked = template.render(messages, variables, size)
-            if marked.text.replace(ESCAPE, "") != as_typed.text:
-                raise Unusable(
-                    f"it holds the special token {typed}, on which the chat template acts "
-                    "(--allow-special lets it)"
-                )
-        else:
-            marked = template.render(messages, variables, size)
-        learned = self._learned(turns, marked, messages, unlearned)
-        held = {message["role"] for message in messages} - {"user", ASSISTANT}
-        held.update([TOOL_CALLS] * any(message.get("tool_calls") for message in messages))
-        held.update([TOOLS] * bool(variables.get("tools")))
-        return Rendered(marked.text, learned, [*filter(template.leaves_out, held)])
+        text, learned = writer.render(messages, variables, wanted)
+        if typed and text.replace(ESCAPE, "") != as_typed:
+            raise Unusable(
+                f"it holds the special token {typed}, on which the chat template acts "
+                "(--allow-special lets it)"
+            )
+        left_out = writer.check(messages, variables, wanted, text, learned)
+        writer.require_stops(text, learned)
+        return text, learned, left_out
 
-    def _learned(
-        self,
-        turns: TurnFinder | None,
-        marked: Marked,
-        messages: list[Json],
-        unlearned: frozenset[int],
-    ) -> list[Bounds]:
-        if not marked.text:
-            raise Unusable("the chat template writes nothing for it")
-        if turns is None:
-            return [(0, len(marked.text))]
-        answers = (at for at, message in enumerate(messages) if message["role"] == ASSISTANT)
-        wanted = [at for at in answers if at not in unlearned]
-        if not wanted:
-            raise Unusable("it has no message of the assistant to learn")
-        wanted = wanted[-1:] if self._settings.train_on == "last" else wanted
-        if learned := turns.learned(marked, messages, wanted):
-            return learned
-        raise Unusable("the chat template writes nothing to learn for it")
-
-    def _with_text(self, message: Json, template: ChatTemplate) -> Json:
-        """A message with content parts, in a form of which the template loses nothing."""
-        texts = list(map(_text_of, message["content"]))
-        joined = "".join(filter(None, texts))
-        if not template.takes_parts(message["role"]):
-            if None not in texts:
-                return {**message, "content": joined}
-            if message["role"] != "tool":  # whose result may be any list
-                raise Unusable("it has a part that is not text, and the chat template takes none")
-            return message
-        apart = "".join(self._typed.escaped(text.strip()) for text in filter(None, texts))
-        if token := self._typed.first_in(apart.replace(ESCAPE, "\0")):
-            raise Unusable(f"its parts join into the special token {token}")
-        parts = [
-            part if text is None or _is_usual(part) else {"type": "text", "text": text}
-            for part, text in zip(message["content"], texts, strict=True)
-        ]
-        return {**message, "content": parts}
-
-    def _new_template(
-        self, has_tools: bool, switches: str
-    ) -> tuple[ChatTemplate, TurnFinder | None]:
+    def _new_writer(self, has_tools: bool, switches: str) -> "_Writer":
         settings = self._settings
-        source = settings.tools_template if has_tools else settings.template
-        variables = {**settings.roles, **settings.options, **json.loads(switches)}
-        template = ChatTemplate(source, variables, settings.date)
-        return template, None if settings.train_on == "all" else TurnFinder(template, self._special)
+        source = settings["tools_template" if has_tools else "template"]
+        variables = {**settings["roles"], **settings["options"], **json.loads(switches)}
+        template = ChatTemplate(source, variables, settings["date"])
+        learns_all = settings["train_on"] == "all"
+        try:
+            return _Writer(template, TurnFinder(template, self._special), learns_all)
+        except Error:
+            if not learns_all:
+                raise
+        return _Writer(ChatTemplate(source, variables, settings["date"]), None, learns_all)
 
 
-def left_out_warning(what: str, name: str) -> str:
-    what = what if what in (TOOLS, TOOL_CALLS) else f'messages of the role "{what[:40]}"'
-    return f"{name} has {what}, which the chat template leaves out. Another one may write them."
+class _Writer:
+    """One template with its switches."""
+
+    def __init__(self, template: ChatTemplate, turns: TurnFinder | None, learns_all: bool) -> None:
+        self.template, self._turns, self.learns_all = template, turns, learns_all
+        self.check = Check(template.source, self.render, has_mask=not learns_all)
+
+    def render(
+        self, messages: list[Json], variables: Json, wanted: Sequence[int]
+    ) -> tuple[str, list[Bounds]]:
+        spelled = list(map(self.template.spelled, messages))
+        marked, turns = self.template.render(spelled, variables), self._turns
+        if not (text := marked.text):
+            raise Unusable("the chat template writes nothing for it", faults.REJECTED)
+        if self.learns_all:
+            wanted = [at for at, message in enumerate(messages) if message["role"] == ASSISTANT]
+        learned = turns.learned(marked, spelled, wanted) if turns else []
+        if turns and learned and wanted and wanted[-1] == len(messages) - 1:
+            text = turns.with_stop(text, learned, messages[-1])
+        return text, [(0, len(text))] if self.learns_all else learned
+
+    def require_stops(self, text: str, learned: list[Bounds]) -> None:
+        for _, end in () if self.learns_all else learned:
+            if self._turns and not self._turns.stops(text, end):
+                raise Unusable(
+                    "the chat template ends an answer with no special token, so a model would not "
+                    "learn to stop (write one there in a copy for --chat-template)",
+                    faults.NO_STOP,
+                )
+
+    def is_revised(self) -> bool:
+        return self._turns is not None and self._turns.is_revised
+
+    def unspelled(self, messages: list[Json], variables: Json) -> str | None:
+        """The text with calls and tools as the record gives them, which is what 0.2.0 stored."""
+        try:
+            messages = [self.template.spelled(each, with_calls=False) for each in messages]
+            return self.template.render(messages, variables).text
+        except Unusable:
+            return None
 
 
-def _text_of(part: Any) -> str | None:
-    if isinstance(part, dict) and part.get("type", "text") in _TEXT_PARTS:
-        part = part.get("text")
-    return part if isinstance(part, str) else None
-
-
-def _is_usual(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text"
+def _filled_in(messages: list[Json]) -> list[Json]:
+    """For a template that insists on more than a record need have: calls with ids of nine
+    characters, results as text with their call's id and name, and no role of developer."""
+    filled: list[Json] = []
+    calls: list[tuple[Any, Json]] = []  # that have no result yet, each after its own id
+    for at, message in enumerate(messages):
+        message = dict(message)
+        if message["role"] == "developer":
+            message["role"] = "system"
+        elif given := message.get("tool_calls"):
+            renamed = [{**call, "id": f"c{at:05}{n:03}"} for n, call in enumerate(given)]
+            calls = [(call.get("id"), new) for call, new in zip(given, renamed, strict=True)]
+            message["tool_calls"] = renamed
+        elif message["role"] == "tool" and calls:
+            own = message.get("tool_call_id")
+            _, call = calls.pop(next((n for n, each in enumerate(calls) if each[0] == own), 0))
+            message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
+            if not isinstance(message["content"], str):
+                message["content"] = json.dumps(message["content"], ensure_ascii=False)
+        filled.append(message)
+    return filled

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mmbpe.chat.conversation import GIVEN_BY_MMBPE
 from mmbpe.errors import UsageError
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json, json_checksum
@@ -12,9 +13,8 @@ from mmbpe.tokenizer.conventions import read_chat_template
 from mmbpe.tokenizer.model import Model
 
 TRAIN_ON = ("assistant", "last", "all")
-GIVEN_BY_MMBPE = frozenset({"messages", "add_generation_prompt"})
 
-_RULES_VERSION = 1  # raised when the same template and record come to give other ids or masks
+_RULES_VERSION = 1  # part of every name. A cache whose ids change is renamed by `migration.revised`
 
 
 @dataclass(frozen=True, kw_only=True)

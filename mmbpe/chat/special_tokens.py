@@ -50,6 +50,13 @@ class TypedTokens:
             value = [*value, *value.values()]
         return next(filter(None, map(self.first_in, value)), None) if type(value) is list else None
 
+    def refuse_if_joined(self, parts: list[Any]) -> None:
+        """Each part is escaped alone, and a template may write one right after the other."""
+        texts = (part.get("text") for part in parts if type(part) is dict)
+        apart = "".join(self.escaped(text.strip()) for text in texts if type(text) is str)
+        if token := self.first_in(apart.replace(ESCAPE, "\0")):
+            raise Unusable(f"its parts join into the special token {token}")
+
     def escaped(self, value: Any) -> Any:
         if type(value) is dict:
             return {self.escaped(key): self.escaped(item) for key, item in value.items()}

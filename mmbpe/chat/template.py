@@ -1,123 +1,162 @@
-"""A chat template, with what trial conversations show of the messages that it takes."""
+"""A chat template, with what trial conversations show of how it wants its messages spelled."""
 
+import json
 import re
 from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from mmbpe.chat import marks
-from mmbpe.chat.conversation import ASSISTANT
+from mmbpe.chat.faults import LOST, NO_MASK
 from mmbpe.chat.marks import Marked
 from mmbpe.chat.sandbox import Sandbox
+from mmbpe.chat.shapes import ASSISTANT
 from mmbpe.corpus.account import Unusable
 from mmbpe.runtime.integrity import Json
 
 SAID, HEARD = "Zq7said", "Zq7heard"  # in a trial, by the assistant and by anyone else
 QUESTION: Json = {"role": "user", "content": HEARD}
 ANSWER: Json = {"role": ASSISTANT, "content": SAID}
-TOOLS, TOOL_CALLS = "tools", "tool calls"
 
 _SOUGHT, _FUNCTION = "Zq7sought", "Zq7function"
 _PRINTED_PART = re.compile(f"""text['"]: ?['"]{_SOUGHT}""")
+_MISSPELLED_ARGUMENTS = re.compile(f"""{{'key': |\\\\"{SAID}""")  # as Python's, or encoded twice
 _CALL_ID = "call12345"  # Mistral's templates want nine characters
+
+
+def trial_call(name: str, value: str, id_: str | None) -> Json:
+    call = {"type": "function", "function": {"name": name, "arguments": {"key": value}}}
+    return {"id": id_, **call} if id_ else call
+
+
+def trial_tool(name: str) -> Json:
+    properties = {"key": {"type": "string", "description": "A key"}}
+    parameters = {"type": "object", "properties": properties, "required": ["key"]}
+    function = {"name": name, "description": "A tool", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+CALL: Json = {**ANSWER, "content": "", "tool_calls": [trial_call(_FUNCTION, SAID, _CALL_ID)]}
+RESULT: Json = {"role": "tool", "name": _FUNCTION, "tool_call_id": _CALL_ID, "content": HEARD}
 
 
 class ChatTemplate:
     def __init__(self, source: str, variables: Json, date: str) -> None:
-        self._source, self._date = source, date
+        self.source, self._date = source, date
         self.variables = {"tools": None, "documents": None, **variables}
         self._sandbox = Sandbox(source, date)
         self.has_generation_tags = self._sandbox.has_generation_tags
         self._unmarked: Sandbox | None = None  # to check the text, if marks could change it
-        self._takes_parts: dict[str, bool] = {}
-        self._leaves_out: dict[str, bool] = {}
-        self.takes_only_parts = False  # as the templates of models that see images do
-        self._opening: list[Json] = []  # a system message, if the template insists on one
-        for opening in ([], [{"role": "system", "content": HEARD}]):
-            for only_parts in (False, True):
-                self._opening, self.takes_only_parts = opening, only_parts
-                if SAID in self.sample():
-                    return
-        self._opening, self.takes_only_parts = [], False
+        self._writes_part: dict[tuple[str, str], bool] = {}
+        # What it insists on: tools, a system message, or parts, as models that see images do.
+        needs: Any = product(
+            ({}, {"tools": [trial_tool(_FUNCTION)]}),
+            ([], [{"role": "system", "content": HEARD}]),
+            (False, True),
+        )
+        self._trial_variables: Json
+        self._opening: list[Json]
+        for self._trial_variables, self._opening, self._takes_only_parts in needs:
+            if SAID in self.sample():
+                return
+        self._trial_variables, self._opening, self._takes_only_parts = {}, [], False
 
     def mark_buffers(self) -> None:
         """Follow the loops in macros and blocks too, at the price of rendering all twice."""
         self._unmarked = self._sandbox
-        self._sandbox = Sandbox(self._source, self._date, marks_buffers=True)
+        self._sandbox = Sandbox(self.source, self._date, marks_buffers=True)
 
-    def render(self, messages: list[Json], variables: Json, size: int = 0) -> Marked:
-        """`size` is that of the record, by which the limits go."""
+    def render(self, messages: list[Json], variables: Json) -> Marked:
         given = {"add_generation_prompt": False, **self.variables, **variables}
         given["messages"] = messages
-        marked = marks.read(self._sandbox.render(given, size))
-        if self._unmarked and marks.read(self._unmarked.render(given, size)).text != marked.text:
-            raise Unusable("the assistant's turns cannot be found for certain")
+        marked = marks.read(self._sandbox.render(given))
+        if self._unmarked and marks.read(self._unmarked.render(given)).text != marked.text:
+            raise Unusable("the assistant's turns cannot be found for certain", NO_MASK)
         return marked
 
+    def spelled(self, message: Json, *, with_calls: bool = True) -> Json:
+        """A canonical message, in a form of which the template loses nothing."""
+        if type(content := message.get("content")) is list:
+            message = {**message, "content": self._parts(content, message["role"])}
+        if with_calls and "tool_calls" in message:
+            message = _with_calls(message, *self._call_spelling)
+        return _in_parts(message) if self._takes_only_parts else message
+
     def trial(self, messages: list[Json], **variables: Any) -> Marked:
-        messages = messages if messages[0]["role"] == "system" else self._opening + messages
-        copies = [in_parts(each) if self.takes_only_parts else dict(each) for each in messages]
-        return self.render(copies, variables)
+        return self._trial([self.spelled(each) for each in messages], variables)
 
     def sample(self) -> str:
         """A short conversation as the template writes it, if it takes one."""
-        return self._text_of([QUESTION, ANSWER]) or ""
+        return self._text_of([QUESTION, ANSWER])
 
-    def takes_parts(self, role: str) -> bool:
-        """Whether a list of parts comes out as its text. Many templates drop it, or print it."""
-        if role not in self._takes_parts:
-            text = self._text_of(self._around(in_parts({"role": role, "content": _SOUGHT}))) or ""
-            self._takes_parts[role] = _SOUGHT in text and not _PRINTED_PART.search(text)
-        return self._takes_parts[role]
+    def _parts(self, parts: list[Any], role: str) -> list[Any] | str:
+        kinds = {str(part.get("type")) if type(part) is dict else "" for part in parts}
+        if kinds == {"text"} and all(type(part.get("text")) is str for part in parts):
+            return parts if self._writes(role, "text") else "".join(p["text"] for p in parts)
+        for kind in sorted(kinds) if role != "tool" else ():  # whose result may be any list
+            if not (self._writes(role, "text") and self._writes(role, kind)):
+                fault = "it has a part that is not text, which the chat template does not write"
+                raise Unusable(fault, LOST)
+        return parts
 
-    def leaves_out(self, what: str) -> bool:
-        """Whether `TOOLS`, `TOOL_CALLS` or the messages of a role are accepted and not written."""
-        if what not in self._leaves_out:
-            if what == TOOLS:
-                parameters = {"type": "object", "properties": {}}
-                function = {"name": _FUNCTION, "description": "", "parameters": parameters}
-                tools = [{"type": "function", "function": function}]
-                text = self._text_of([QUESTION, ANSWER], tools=tools)
-            elif what == TOOL_CALLS:
-                text = self._text_of(self.tool_call[:2]) if self.tool_call else None
+    def _writes(self, role: str, kind: str) -> bool:
+        """Whether such a part comes out. Many templates drop a list of parts, or print it."""
+        if (role, kind) not in self._writes_part:
+            parts = [{"type": "text", "text": _SOUGHT}]
+            text = self._text_of(self._around({"role": role, "content": parts}))
+            if kind == "text":
+                writes = _SOUGHT in text and not _PRINTED_PART.search(text)
             else:
-                text = self._text_of(self._around({"role": what, "content": _SOUGHT}))
-            sought = _FUNCTION if what in (TOOLS, TOOL_CALLS) else _SOUGHT
-            self._leaves_out[what] = text is not None and sought not in text
-        return self._leaves_out[what]
+                parts = [{"type": kind, kind: _SOUGHT}, *parts]
+                other = self._text_of(self._around({"role": role, "content": parts}))
+                writes = other.split() not in ([], text.split())
+            self._writes_part[role, kind] = writes
+        return self._writes_part[role, kind]
 
     @cached_property
-    def tool_call(self) -> list[Json]:
-        """A question, a call and its result, spelled as the template takes them, if it does."""
-        result = {"role": "tool", "name": _FUNCTION, "tool_call_id": _CALL_ID, "content": HEARD}
-        for arguments in ({"x": 1}, '{"x": 1}'):
-            function = {"name": _FUNCTION, "arguments": arguments}
-            calls = [{"id": _CALL_ID, "type": "function", "function": function}]
-            messages: list[Json] = [
-                QUESTION,
-                {**ANSWER, "content": "", "tool_calls": calls},
-                result,
-            ]
-            if self._text_of(messages) is not None:
-                return messages
-        return []
+    def _call_spelling(self) -> tuple[bool, str | None]:
+        """Whether arguments are to be JSON text, and what stands for no content."""
+        texts = {
+            spelling: self._text_of([QUESTION, _with_calls(CALL, *spelling), RESULT])
+            for spelling in product((False, True), ("", None))
+        }
+        return max(
+            texts,
+            key=lambda each: (SAID in texts[each], not _MISSPELLED_ARGUMENTS.search(texts[each])),
+        )
 
     def _around(self, message: Json) -> list[Json]:
         """A conversation in which `message` has its usual place."""
         if message["role"] in ("system", "developer"):
             return [message, QUESTION, ANSWER]
-        if message["role"] == "tool" and self.tool_call:
-            question, call, result = self.tool_call
-            return [question, call, result | message]
+        if message["role"] == "tool":
+            return [QUESTION, self.spelled(CALL), RESULT | message]
         return [message] if message["role"] == "user" else [QUESTION, message]
 
-    def _text_of(self, messages: list[Json], **variables: Any) -> str | None:
+    def _trial(self, messages: list[Json], variables: Json) -> Marked:
+        messages = messages if messages[0]["role"] == "system" else self._opening + messages
+        copies = [dict(_in_parts(each) if self._takes_only_parts else each) for each in messages]
+        return self.render(copies, self._trial_variables | variables)
+
+    def _text_of(self, messages: list[Json]) -> str:
         with suppress(Unusable):
-            return self.trial(messages, **variables).text
-        return None
+            return self._trial(messages, {}).text
+        return ""
 
 
-def in_parts(message: Json) -> Json:
+def _with_calls(message: Json, as_text: bool, no_content: str | None) -> Json:
+    calls = message["tool_calls"]
+    if as_text:
+        texts = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
+        calls = [
+            {**call, "function": {**call["function"], "arguments": text}}
+            for call, text in zip(calls, texts, strict=True)
+        ]
+    return {**message, "content": message["content"] or no_content, "tool_calls": calls}
+
+
+def _in_parts(message: Json) -> Json:
     if not isinstance(message.get("content"), str):
-        return dict(message)
+        return message
     return {**message, "content": [{"type": "text", "text": message["content"]}]}

@@ -1,10 +1,17 @@
-"""The options for conversations, which `encode` and `show` share."""
+"""The options for conversations, which `encode`, `show` and `peek` share."""
 
 import json
+from typing import Any
 
 import click
 
 from mmbpe.cli import options
+from mmbpe.errors import UsageError
+
+
+def require_chat(chat: bool, settings: dict[str, Any]) -> None:
+    if not chat and any(settings.values()):
+        raise UsageError("--chat-template, --train-on and --chat-option need --chat. Add it.")
 
 
 def _variables(

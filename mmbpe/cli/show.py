@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from mmbpe.cli import options
-from mmbpe.cli.chat import chat_options
+from mmbpe.cli.chat import chat_options, require_chat
 from mmbpe.cli.console import log
-from mmbpe.errors import UsageError, warn
+from mmbpe.errors import warn
 from mmbpe.runtime.sizes import counted
 
 
@@ -40,8 +40,7 @@ def command(
     from mmbpe.runtime.interrupts import interruptible
     from mmbpe.tokenizer.tokenizer import Tokenizer, decoder_of, model_of
 
-    if not chat and any(chat_settings.values()):
-        raise UsageError("--chat-template, --train-on and --chat-option need --chat. Add it.")
+    require_chat(chat, chat_settings)
     tokenizer = Tokenizer.load(source, pattern=pattern)
     if text is None and sys.stdin.isatty():
         log.info("Type the text, and end it with Ctrl-D (Ctrl-Z on Windows).")
@@ -52,9 +51,10 @@ def command(
 
     learned = None
     if chat:
-        from mmbpe.chat.preview import first_conversation
+        from mmbpe.chat.preview import ChatPreview
 
-        ids, learned = first_conversation(text, model_of(tokenizer), allow_special, **chat_settings)
+        preview = ChatPreview(model_of(tokenizer), allow_special, **chat_settings)
+        ids, learned = preview.first_conversation(text)
         summary = f"{counted(len(ids), 'token')}, of which the {sum(learned):,} with * are learned."
     else:
         ids = tokenizer.encode(text, allow_special=allow_special)

@@ -13,7 +13,7 @@ from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import counted
 
 EXAMPLES = 5
-# The reasons for which a record is bad. Any other is one for which it was not wanted.
+# The reasons for which a reader finds a record bad. A job may have more.
 MALFORMED, MISSING, NULL = "malformed", "no such column", "null"
 SPLIT = "split "  # before its name, the reason for the files of a split that is not read
 
@@ -72,6 +72,7 @@ class Account:
     replaced: int = 0  # how many U+FFFD stand for invalid input
     joined: int = 0  # pieces whose documents mmbpe put together from several fields or files
     lacking: Counter[str] = field(default_factory=Counter)  # records without a filter's column
+    unwritten: Counter[str] = field(default_factory=Counter)  # chats, by what they do without
     left_out: float = 0.0  # the highest share of a file's text that lies in its other columns
     cutoff: int | None = None  # the highest that came with imported word counts
     # The first few of each, in sorted order, so that they do not depend on the workers.
@@ -188,6 +189,8 @@ class Account:
             yield f"{disagreement} Each is read by its own."
         for _, (first, *others) in sorted(self.doubts.items()):
             yield first + " There are more such files." * len(others)
+        for what, records in sorted(self.unwritten.items()):
+            yield f"The chat template leaves out {what} in {counted(records, 'record')}."
         if self.skipped:
             examples = "".join(f"\n  {record.describe()}" for record in self.bad_records)
             yield (

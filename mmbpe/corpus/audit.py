@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from mmbpe.corpus.account import MALFORMED, MISSING, Account, counted_from_start
+from mmbpe.corpus.account import MALFORMED, NULL, Account, counted_from_start
 from mmbpe.corpus.columns import quoted
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.sources.source import Source
@@ -74,7 +74,7 @@ class Audit:
     def judge(self, source: Source, read: Account) -> None:
         """By all that was read of one file."""
         name = source.name
-        bad, records = read.reasons[MALFORMED] + read.reasons[MISSING], read.records + read.skipped
+        bad, records = read.skipped - read.reasons[NULL], read.records + read.skipped
         if bad > max(_BAD_RECORDS, _BAD_SHARE * records) or (read.skipped and not read.records):
             first = next(counted_from_start(read.bad_records[:1], source)).describe()
             has = f"{bad:,} bad records among {records:,}" if read.records else "no usable record"

@@ -93,6 +93,7 @@ class ReadOptions:
     )
     group_by: str | None = None  # only for ingest
     whole_records: bool = False  # set by a job that needs more of a record than its text
+    other_columns: tuple[str, ...] = ()  # that whole records keep, though no name shows it
     presumed_column: str | None = None  # taken as if it were chosen, to know an older cache
 
     def __post_init__(self) -> None:
@@ -156,7 +157,7 @@ class ReadOptions:
         share = self.share
         record = {**asdict(self), "column": list(self.columns), "shard": share and list(share)}
         record |= {"on_error": self.on_error or "skip", "split": None, "whole_records": None}
-        del record["presumed_column"]
+        del record["presumed_column"], record["other_columns"]
         return {key: value for key, value in record.items() if value or key in _ALWAYS_RECORDED}
 
     def refuse_idle(self, formats: Collection[str]) -> None:

@@ -2,14 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeAlias
 
 from mmbpe.corpus.account import Account
 from mmbpe.corpus.audit import Audit
 from mmbpe.corpus.batch import Batch
 from mmbpe.corpus.columns import quoted
+from mmbpe.corpus.context import ReadContext
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.cutting import AnyCharacter
 from mmbpe.corpus.formats.registry import FORMATS, kind_of
@@ -31,6 +33,9 @@ _FOLDERS_OF_A_KIND = 3
 _MOST_RECORDS = 100_000  # that are looked through for those that a filter keeps
 _DOCUMENTS_SHOWN = 3
 _CHARACTERS_SHOWN = 300
+_WHOLE_RECORDS = 200
+
+ChatSurvey: TypeAlias = Callable[[Iterable[Batch], ReadContext], Json]
 
 
 @dataclass(kw_only=True)
@@ -44,6 +49,7 @@ class FileGroup:
     column: str | None = None
     left_out: float | None = None  # the share of the text that lies in other columns
     documents: list[str] = field(default_factory=list)  # the start of each of the first few
+    chats: Json | None = None  # in place of those, with --chat
     error: str | None = None
 
 
@@ -59,7 +65,7 @@ class Preview:
     warnings: list[str] = field(default_factory=list)
 
 
-def preview(corpus: Corpus) -> Preview:
+def preview(corpus: Corpus, chats: ChatSurvey | None = None) -> Preview:
     whole, read, options = Preview(), Account(), corpus.options
     whole.folders = [
         {"name": layout.name, "kind": layout.kind, "splits": sorted(layout.splits)}
@@ -74,7 +80,7 @@ def preview(corpus: Corpus) -> Preview:
         has_records = kind.type and "column" in kind.type.options and not source.is_document
         is_new = not groups or (has_records and folder not in groups)
         if is_new and len(groups) < _FOLDERS_OF_A_KIND and len(whole.groups) < _MOST_GROUPS:
-            groups[folder] = _first_of_group(source, options, read)
+            groups[folder] = _first_of_group(source, options, read, chats)
             by_extension[key] = groups
             whole.groups.append(groups[folder])
         whole.files, whole.bytes = whole.files + 1, whole.bytes + source.size
@@ -87,10 +93,13 @@ def preview(corpus: Corpus) -> Preview:
     return whole
 
 
-def _first_of_group(source: Source, options: ReadOptions, read: Account) -> FileGroup:
+def _first_of_group(
+    source: Source, options: ReadOptions, read: Account, chats: ChatSurvey | None
+) -> FileGroup:
     group, found = FileGroup(example=source.name), Account()
-    most = min(options.max_docs or SAMPLE_RECORDS, SAMPLE_RECORDS)
-    options = replace(options, max_docs=most, max_bytes=min(options.byte_limit or MIB, MIB))
+    most = min(options.max_docs or _MOST_RECORDS, _WHOLE_RECORDS if chats else SAMPLE_RECORDS)
+    most_bytes = None if chats else min(options.byte_limit or MIB, MIB)  # which cuts a document
+    options = replace(options, max_docs=most, max_bytes=most_bytes)
     try:
         with explained_os_errors(source.name), tempfile.TemporaryDirectory() as scratch:
             recipe = recipe_for(source, options)
@@ -105,14 +114,17 @@ def _first_of_group(source: Source, options: ReadOptions, read: Account) -> File
                 context = Allowance(most, options.byte_limit).imposed_on(piece).context()
                 context.steps = (Limit(_MOST_RECORDS, None), *context.steps)
                 context.is_preview, found = True, context.account
-                group.documents = _starts(documents(context))
+                if chats:
+                    group.chats = chats(documents(context), context)
+                else:
+                    group.documents = _starts(documents(context))
                 if not source.is_stream:
                     group.format = context.parsing.format  # as its first bytes showed
                 Audit(options.on_error).judge(source, found)
     except Error as error:
         group.error = str(error)
     if found.columns or (
-        options.columns and group.format and "column" in FORMATS[group.format].options
+        options.columns and not chats and group.format and "column" in FORMATS[group.format].options
     ):
         group.column = ", ".join(found.columns) or quoted(options.columns)
         group.left_out = found.left_out

@@ -36,6 +36,7 @@ class Parsing(NamedTuple):
     columns_chosen: bool = False  # by mmbpe, not by the user
     presumed_column: str | None = None
     whole_records: bool = False  # a document is JSON, with those of `columns` that its record has
+    other_columns: tuple[str, ...] = ()  # and of these
     values: tuple[str, ...] = ()  # the user's columns that batches carry
     group_by: str = ""
     line_unit: str = "line"  # what a message calls a line: "record" if a JSON array was relined
@@ -76,8 +77,8 @@ class Recipe(NamedTuple):
 
 # The fields of `Parsing` that stand for each option, where those are not just its namesake.
 _FIELDS_OF_OPTION = {"column": ("columns",), "where": ("values",), "split": ("splits",)}
-# These lift refusals, or follow from the file.
-_UNNAMED = {"is_forced", "layout", "presumed_column"}
+# These lift refusals, follow from the file, or matter only if a record has them.
+_UNNAMED = {"is_forced", "layout", "other_columns", "presumed_column"}
 
 
 @lru_cache(maxsize=64)
@@ -128,6 +129,7 @@ def asked_for(options: ReadOptions) -> Recipe:
         columns=options.columns,
         presumed_column=options.presumed_column,
         whole_records=options.whole_records,
+        other_columns=options.other_columns,
         values=tuple(dict.fromkeys(column for step in steps for column in step.columns)),
         group_by=options.group_by or "",
         delimiter=options.delimiter or "",

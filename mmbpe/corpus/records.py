@@ -91,7 +91,7 @@ def record_batches(
                 row += [_group_of(record, parsing.group_by)] if parsing.group_by else []
             if parsing.whole_records:
                 row.append(f"{noun} {context.records_before + number}")
-                documents.append(text or _as_json(record, columns))
+                documents.append(text or _as_json(record, [*columns, *parsing.other_columns]))
             else:
                 documents.append(text_of(record, columns, required))
             size += len(documents[-1])

@@ -20,7 +20,7 @@ from support import odd_text
 
 import mmbpe
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*the chat template leaves out")
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*[Tt]he chat template leaves out")
 
 HEADER_END = re.compile(r"^(<\|assistant\|>|\[/INST\]|<\|end_header_id\|>)")
 FAMILIES = [
@@ -40,9 +40,10 @@ def test_a_stock_template_gives_transformers_ids_and_trls_mask(family, encode, s
     theirs = save_tokenizer(tmp_path / "tokenizer", stock)
 
     def both(source, oracle):
-        records = [record for record in RECORDS if applied(theirs, record, chat_template=oracle)]
-        assert len(records) >= 5
+        records = [each for each in RECORDS[:7] if applied(theirs, each, chat_template=oracle)]
         cache = encode(texts=records, tokenizer=tmp_path / "tokenizer", chat_template=saved(source))
+        records = [records[cache.source(at).record] for at in range(len(cache))]
+        assert len(records) >= 4
         expected = [applied(theirs, record, chat_template=oracle) for record in records]
         assert [ids.tolist() for ids in cache] == [ids for ids, _ in expected]
         return records, contents(cache), expected

@@ -4,6 +4,7 @@ import csv
 import datetime
 import gzip
 import json
+import re
 import types
 
 import pyarrow as pa
@@ -20,9 +21,12 @@ from chat.chats import (
     with_call,
     write_lines,
 )
+from click.testing import CliRunner
 from support import run_cli
 
 import mmbpe
+from mmbpe.chat.shapes import SHAPES
+from mmbpe.cli import commands
 
 PLAIN = {"messages": turns("Hi", "Hello", system="Be kind")}
 DATED = "{{ strftime_now('%Y-%m-%d') }}" + template("qwen2")
@@ -37,34 +41,84 @@ def parts(*texts):
 
 
 def test_every_shape_gives_the_same_conversation(encode, qwen):
-    messages = PLAIN["messages"]
+    messages, system = PLAIN["messages"], {"system": "Be kind"}
+    valued = [
+        {**each, "content": [{"type": "text", "value": each["content"]}]} for each in messages
+    ]
     records = [
         PLAIN,
         messages,
-        {"Messages": json.dumps(messages), "prompt": "not this", "tools": None},
+        {"Messages": json.dumps(messages), "prompt": "not this", "tools": None, "label": True},
         {"messages": [{**message, "name": None, "tool_calls": None} for message in messages]},
         {"messages": turns(parts("H", "i"), parts("Hello"), system=parts("Be kind"))},
+        {"messages": valued},
+        {"messages": messages[:2], "response": "Hello"},
         {"conversations": sharegpt(("system", "Be kind"), ("human", "Hi"), ("gpt", "Hello"))},
-        {"conversations": sharegpt(("human", "Hi"), ("gpt", "Hello")), "system": "Be kind"},
-        {"prompt": "Hi", "completion": "Hello", "system": "Be kind"},
+        {"conversations": sharegpt(("human", "Hi"), ("gpt", "Hello")), "system_prompt": "Be kind"},
+        {"conversation": [{"human": "Hi", "assistant": "Hello"}], **system},
         {"prompt": messages[:2], "completion": messages[2:]},
+        {"prompt": repr(messages[:2]), "completion": repr(messages[2:])},
+        *({shape.question: "Hi", shape.answer: "Hello", **system} for shape in SHAPES),
     ]
     cache = encode(texts=records, on_error="fail")
     assert [ids.tolist() for ids in cache] == [applied(qwen[1], PLAIN)[0]] * len(records)
     assert learned_in(cache, qwen[1]) == [["Hello<|im_end|>"]] * len(records)
-    assert contents(encode(texts=[{"chosen": messages}], column="chosen")) == contents(cache)[:1]
+    preferences = [
+        {"chosen": messages},
+        {"prompt": "Hi", "chosen": messages},
+        {"prompt": messages[:2], "chosen": messages[2:]},
+        {"instruction": "Hi", "chosen": "Hello", **system},
+        {"conversations": messages[:2], "chosen": sharegpt(("gpt", "Hello"))[0]},
+    ]
+    assert contents(encode(texts=preferences, column="chosen")) == contents(cache)[:5]
 
 
-def test_sharegpts_function_calls(encode):
+def test_details_history_and_marks(encode, qwen):
+    whole = {"messages": turns("A", "B", "Add\n2 and 5", "7")}
+    records = [
+        {"instruction": "Add", "input": "2 and 5", "output": "7", "history": [["A", "B"]]},
+        {"instruction": "Add", "context": "2 and 5", "response": "7", "history": turns("A", "B")},
+        {**whole, "label": False},
+    ]
+    for mark in ({"weight": 0}, {"loss": False}, {"loss_weight": 0.0}):
+        first, second, *others = whole["messages"]
+        records.append({"messages": [first, second | mark, *others]})
+    cache = encode(texts=records, on_error="fail")
+    assert [ids.tolist() for ids in cache] == [applied(qwen[1], whole)[0]] * 5
+    both = ["B<|im_end|>", "7<|im_end|>"]
+    assert learned_in(cache, qwen[1]) == [both] * 2 + [both[1:]] * 3
+    assert left_out_of(cache) == {"marked not to learn": 1}
+
+
+def left_out_of(cache):
+    result = CliRunner().invoke(commands, ["info", str(cache.path), "--json"])
+    return json.loads(re.search(r'"records_left_out": (\{.*?\})', result.stdout, re.DOTALL)[1])
+
+
+def test_every_spelling_of_a_call(encode, qwen):
     record = with_call({"city": "Oslo"})
-    call = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})
-    pairs = ("human", "Is it cold?"), ("function_call", call), ("observation", "minus 3")
-    shared = {
-        "conversations": sharegpt(*pairs, ("gpt", "It is.")),
-        "tools": json.dumps(record["tools"]),
-    }
-    first, second = contents(encode(texts=[record, shared]))
-    assert first == second
+    (question, call, result, answer), bare = record["messages"], [record["tools"][0]["function"]]
+    function = call["tool_calls"][0]["function"]
+    text = json.dumps(function)
+    pairs = ("human", "Is it cold?"), ("function_call", text), ("observation", "minus 3")
+
+    def spelled(call, role="tool"):
+        return [question, {"role": "assistant", **call}, {**result, "role": role}, answer]
+
+    records = [
+        with_call('{"city":"Oslo"}'),
+        with_call({"city": "Oslo", "colour": None}),
+        {"conversations": sharegpt(*pairs, ("gpt", "It is.")), "tools": json.dumps(bare)},
+        {"messages": spelled({"content": None, "tool_calls": [function]}), "tools": bare},
+        {"messages": spelled({"function_call": function}, "function"), "functions": bare},
+        {
+            "messages": spelled({"role": "tool_call", "content": text}, "tool_response"),
+            "tools": bare,
+        },
+        {"messages": spelled({"content": [{"type": "tool_call", "value": text}]}), "tools": bare},
+    ]
+    cache = encode(texts=records, on_error="fail")
+    assert [ids.tolist() for ids in cache] == [applied(qwen[1], record)[0]] * len(records)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "smolvlm"])
@@ -115,18 +169,38 @@ def test_every_format(name, encode, qwen, tmp_path, small_tasks):
     assert contents(cache) == contents(encode(texts=MANY))
 
 
-def test_a_dataset_and_what_it_saves(encode, tmp_path):
+def test_all_that_pandas_and_datasets_write(encode, tmp_path):
     import datasets
+    import pandas
 
-    dataset = datasets.Dataset.from_json(
-        str(write_lines(tmp_path / "a.jsonl", MANY)), cache_dir=str(tmp_path / "datasets")
-    )
-    dataset.to_parquet(tmp_path / "a.parquet")
-    dataset.save_to_disk(tmp_path / "saved")
-    expected = contents(encode(texts=MANY))
-    assert contents(encode(texts=dataset)) == expected
-    assert contents(encode(tmp_path / "a.parquet")) == expected
-    assert contents(encode(tmp_path / "saved")) == expected
+    records = [
+        {"messages": turns('It\'s "so"', "array([1 2])\n", "b", "c")},
+        with_call({"city": "Oslo", "days": [1, 2]}),
+        with_call({"colour": "red"}),
+        {"prompt": turns("Hi"), "completion": turns("", "Hello")[1:]},
+        {"instruction": "Add", "input": "2", "output": "7", "history": [["A", "B"], ["C", "D"]]},
+        {"instruction": "No", "output": "8", "label": False},
+    ]
+    columns = {key: [record.get(key) for record in records] for each in records for key in each}
+    dataset, frame = datasets.Dataset.from_dict(columns), pandas.DataFrame(records)
+    writers = {
+        "d.jsonl": dataset.to_json,
+        "d.parquet": dataset.to_parquet,
+        "d.csv": dataset.to_csv,
+        "saved": dataset.save_to_disk,
+        "p.jsonl": lambda path: frame.to_json(path, orient="records", lines=True),
+        "p.json": lambda path: frame.to_json(path, orient="records"),
+        "p.parquet": frame.to_parquet,
+        "p.arrow": frame.to_feather,
+        "p.csv": frame.to_csv,
+    }
+    expected = contents(encode(texts=records, on_error="fail"))
+    assert len(expected) == 5
+    for name, write in writers.items():
+        write(tmp_path / name)
+        assert contents(encode(tmp_path / name, on_error="fail")) == expected, name
+    for texts in (dataset, frame, frame.to_dict("records")):
+        assert contents(encode(texts=texts, on_error="fail")) == expected
 
 
 def test_workers_shards_and_samples_agree(encode, tmp_path, small_tasks):
@@ -158,6 +232,8 @@ BAD = [
     ({"messages": turns("a", 5)}, "neither text"),
     ({"messages": turns("only asked")}, "no message of the assistant"),
     ({"messages": turns([{"type": "image"}], "a")}, "not text"),
+    ({"messages": turns("a", " ")}, "answer in message 2 is empty"),
+    ({"prompt": "a", "chosen": "b"}, "--column chosen"),
     ({"messages": turns("a", "b")[::-1]}, "rejects it .*must alternate"),
 ]
 
@@ -193,11 +269,12 @@ def test_bad_records_of_other_kinds(encode, tmp_path):
         encode([path, tmp_path / "b.parquet"])
 
 
-def test_what_a_template_leaves_out_draws_a_warning(encode, saved):
+def test_what_a_template_leaves_out_is_reported(encode, saved):
     with pytest.warns(mmbpe.DataWarning) as caught:
-        encode(texts=[with_call({})], chat_template=saved(template("phi3")))
+        unused = {**PLAIN, "tools": with_call({})["tools"]}
+        encode(texts=[with_call({}), unused], chat_template=saved(template("phi3")))
     said = " ".join(str(warning.message) for warning in caught)
-    assert all(f"{what}, which the" in said for what in ("tools", "tool calls", 'role "tool"'))
+    assert "leaves out the tools in 1 record" in said and "the call of message 2" in said
 
 
 @pytest.mark.parametrize(
@@ -252,6 +329,20 @@ def test_a_cache_keeps_its_first_date(encode, saved, qwen, tmp_path, monkeypatch
     assert dates() == [today] * 2
     assert dates(cache_dir=tmp_path / "other") == ["2099-01-01"] * 2
     assert dates(chat_options={"date": "2025-01-31"}) == ["2025-01-31"] * 2
+
+
+def test_many_bad_records_stop_the_job(encode, qwen, tmp_path):
+    path = write_lines(
+        tmp_path / "a.jsonl", [PLAIN] * 20 + [{"prompt": "a", "completion": " "}] * 11
+    )
+    with pytest.raises(mmbpe.Error, match=r"11 bad records among 31 .*line 21: the answer"):
+        encode(path)
+    with pytest.warns(mmbpe.DataWarning, match="Skipped 11"):
+        assert left_out_of(encode(path, on_error="skip")) == {"empty answer": 11}
+    seen = run_cli("peek", "--chat", "-t", qwen[0], path, "--on-error", "skip")
+    for line in ("shapes    messages: 20", "empty answer: 11", 'learned "Hello<|im_end|>"'):
+        assert line in seen.stdout
+    assert "line 21: the answer in message 2 is empty" in seen.stderr
 
 
 def test_the_commands(qwen, encode, tmp_path):

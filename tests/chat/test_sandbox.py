@@ -1,5 +1,8 @@
 """A template that misbehaves is stopped, with a message."""
 
+import re
+
+import psutil
 import pytest
 from chat.chats import turns
 
@@ -9,17 +12,10 @@ LOOP = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
 BIG = "{% set big = 'a' * 1000000 %}"
 
 
-def repeated(start, step):
-    return (
-        f"{{% set n = namespace(x={start}) %}}"
-        f"{{% for _ in range(26) %}}{{% set n.x = {step} %}}{{% endfor %}}"
-    )
-
-
 @pytest.fixture
 def run(encode, saved, monkeypatch):
     """Runs `code` for the second record only, so the trials pass."""
-    monkeypatch.setattr("mmbpe.chat.limits.SECONDS", 0.2)
+    monkeypatch.setattr("mmbpe.chat.process.SECONDS", 0.5)
 
     def run(code):
         source = f"{{% if messages[0].content == 'go' %}}{code}{{% endif %}}{LOOP}"
@@ -49,35 +45,33 @@ def test_what_the_sandbox_forbids(code, run):
 
 
 @pytest.mark.parametrize(
-    "code",
+    ("code", "fault"),
     [
-        "{% for _ in range(9999) %}{% for _ in range(9999) %}{% endfor %}{% endfor %}",
-        BIG + "{% for _ in range(99999) if 'ab' in big %}{% endfor %}",
-        "{% macro f(n) %}{% if n %}{{ f(n - 1) + f(n - 1) }}{% endif %}{% endmacro %}{{ f(26) }}",
-        BIG + "{{ (['ab'] * 99999) | select('in', big) | list }}",
-        "{{ 'a' * 10**8 }}",
-        "{{ 9 ** 99999 }}",
-        BIG + "{% for _ in range(99) %}{{ big }}{% endfor %}",
-        BIG + "{% set x %}{% for _ in range(99) %}{{ big }}{% endfor %}{% endset %}",
-        BIG + "{% set x = [big] * 99 %}",
-        BIG + "{% set x = big.replace('a', 'b' * 99) %}",
-        BIG + "{% set x = range(99) | join(big) %}",
-        BIG + "{% set x = big.join('b' * 99) %}",
-        "{% set x = 'a' | center(10**8) %}",
-        "{% set x = 'a'.ljust(10**8) %}",
-        "{% set x = '%99999999d' % 1 %}",
-        "{% set x = '{:{}}'.format(1, 10**8) %}",
-        "{% set x = [1] | tojson(indent=10**8) %}",
-        repeated("'a'", "n.x + n.x"),
-        repeated("'a'", "n.x ~ n.x"),
-        repeated("'a'", "[n.x, n.x]"),
-        repeated("'a'", "n.x | tojson"),
-        repeated("3", "n.x * n.x"),
+        ("{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}", "ran"),
+        ("{{ ('ā' * 1500000).strip('Ă' * 1500000 ~ messages[0].role ~ 'ā') }}", "ran"),
+        ("{{ messages[0].role * 10**9 }}", "took"),
+        (
+            BIG + "{% set n = namespace(p=0) %}"
+            "{% for i in range(99999) %}{% set n.p = [n.p, big ~ i] %}{% endfor %}",
+            "took",
+        ),
+        (BIG + "{% for _ in range(5) %}{{ big }}{% endfor %}", "wrote"),
     ],
 )
-def test_time_and_size_are_bounded(code, run):
-    with pytest.raises(mmbpe.Error, match=r"item 2: the chat template (ran for|made).*the limit"):
+def test_time_and_memory_are_bounded(code, fault, run):
+    before = psutil.Process().children()
+    with pytest.raises(mmbpe.Error, match=f"item 2: the chat template {fault} .*the limit"):
         run(code)
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_long_conversation_names_its_budget(encode):
+    records = [turns("a", "b"), turns("the cat sat. " * 250_000, "b")]
+    with pytest.raises(mmbpe.Error, match="for a conversation of 3") as caught:
+        encode(texts=records, memory="256M")
+    assert (
+        len(encode(texts=records, memory=re.search(r"--memory (\w+)", str(caught.value))[1])) == 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,7 +79,7 @@ def test_time_and_size_are_bounded(code, run):
     [
         ("\n{% for m in messages %}", "not valid Jinja, at line 2"),
         ("{{ messages | unknown }}", "not valid Jinja"),
-        ("{{ 'a' * 10**8 }}" + LOOP, "made more than .* on a trial"),
+        ("{{ eos_token * 10**9 }}" + LOOP, "took more than .* on a trial"),
         ("{{ raise_exception('Never') }}" + LOOP, "Never"),
     ],
 )

@@ -38,7 +38,7 @@ class Assembly:
         self.dropped_bytes = 0
         self.special = SpecialCounts()
         self.so_far = RunningCounts()
-        self.is_undoubled = False
+        self.is_revised = False
         self._last_edge = Edge(-1, -1, -1, False)
         self.notes: Json = {}  # for the manifest, beside the checksum of the sources
         self._waiting, self._is_shard = waiting, is_shard
@@ -97,7 +97,7 @@ class Assembly:
             before, self._last_edge = self._last_edge, edge.after(tokens, documents)
             if self._last_edge.doubles(before):
                 spare.append(edge)
-        self.is_undoubled |= findings.is_undoubled or bool(spare)
+        self.is_revised |= findings.is_revised or bool(spare)
         return spare
 
     def _start_of(self, piece: Piece) -> tuple[int, int | None]:

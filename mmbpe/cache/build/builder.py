@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from mmbpe.cache.layout import OWN_FILES, SOURCES, TOKEN_LENGTHS
 from mmbpe.cache.locks import building, clear_up_after, folder_locked, shared_journal
 from mmbpe.cache.manifest import LENGTH, Manifest
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of
+from mmbpe.chat.process import RenderProcess
 from mmbpe.corpus.account import Account
 from mmbpe.corpus.audit import Audit, unbalanced
 from mmbpe.errors import Error, warn
@@ -63,6 +65,7 @@ class CacheBuilder:
         with (
             journal.in_use(on_damage=_warn_of_lost_journal),
             (scratch / "waiting").open("w+b") as file,
+            ExitStack() as stack,
         ):
             with journal.opened():
                 # The journal knows nothing of the pieces of a cache that is older than itself.
@@ -70,10 +73,13 @@ class CacheBuilder:
                 has_older = not all(journal.note(path.name) for path in caches)
                 has_past = has_older or any(journal.outputs())
                 self._keep_first_day(journal)
+            work = self._work(scratch, stack)
             assembly = Assembly(finder.content(finder.shard), file, is_shard=bool(finder.shard))
             audit = Audit(corpus.options.on_error)
             policy = Reusing(journal, folder.segments, assembly, audit, finder)
             with finder.started(journal, scratch, one_pass=not has_past) as job:
+                if job.pool.shares.workers > 1:
+                    stack.close()  # each worker renders in a process of its own
                 bytes_left = job.total_bytes
                 if has_past:
                     job.hash_likely_duplicates(everything=has_older and not corpus.has_stream)
@@ -81,7 +87,7 @@ class CacheBuilder:
                     if (cache := finder.found_by_content(job, finder.shard)) is not None:
                         return cache
                     bytes_left = policy.bytes_left(job.pieces)
-                job.run(self._work(scratch), policy, bytes_left)
+                job.run(work, policy, bytes_left)
             read = corpus.account_with(audit.close(job.total_bytes), audit.files)
             (draft := scratch / "cache").mkdir()
             assembly.finish(draft / SOURCES)
@@ -102,17 +108,19 @@ class CacheBuilder:
         )
         return cache
 
-    def _work(self, scratch: Path) -> EncodeDocuments:
+    def _work(self, scratch: Path, stack: ExitStack) -> EncodeDocuments:
         if (encoding := self.finder.encoding).chat is None:
             return EncodeDocuments(self.finder.cutter, scratch, encoding)
         from mmbpe.cache.build.chat_work import EncodeChats
 
-        return EncodeChats(None, scratch, encoding)
+        rendering = RenderProcess(encoding.chat, encoding.model, encoding.allow_special)
+        return EncodeChats(None, scratch, encoding, stack.enter_context(closing(rendering)))
 
     def _keep_first_day(self, journal: Journal) -> None:
         """Pieces of many builds make up a cache, and a template must write one date in all."""
         if chat := self.finder.encoding.chat:
-            journal.write_note("today", today := journal.note("today") or chat.today)
+            today = journal.note("today") or migration.first_day(self.finder.folder) or chat.today
+            journal.write_note("today", today)
             self.finder.encoding = replace(self.finder.encoding, chat=replace(chat, today=today))
 
     def _no_document(self) -> Error:
@@ -135,7 +143,7 @@ class CacheBuilder:
         )
         manifest = Manifest(
             identity=migration.revised(identity)
-            if assembly.is_undoubled or read.joined
+            if assembly.is_revised or read.joined
             else identity,
             encoding_key=self.finder.folder.name,
             fingerprint=encoding.fingerprint,
@@ -172,7 +180,8 @@ class CacheBuilder:
         if (old := finder.opened(migration.latest(folder, plain))) is not None:
             if not manifest_of(old).is_older:
                 return old
-            if migration.holds(old, manifest.account, finder.encoding):
+            built = TokenCache(folder.cache_path(manifest.identity), manifest)
+            if migration.holds(old, manifest.account, finder.encoding, built):
                 finder.reread = migration.fields_of(manifest.account, assembly.special)
                 return old
             manifest = replace(manifest, identity=migration.revised(plain))

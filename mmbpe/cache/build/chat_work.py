@@ -1,6 +1,5 @@
 """The work of `encode --chat`: one task's conversations, as ids and a loss mask in one segment."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,23 +11,16 @@ import numpy as np
 
 from mmbpe.cache.build.encoding_work import EncodeDocuments, PieceTotals
 from mmbpe.cache.segment import SegmentWriter
-from mmbpe.chat.conversation import ConversationParser
-from mmbpe.chat.encoder import UNCERTAIN, ChatEncoder
-from mmbpe.chat.limits import OverLimit
-from mmbpe.chat.renderer import Rendered, Renderer, left_out_warning
-from mmbpe.chat.settings import ChatSettings
-from mmbpe.chat.special_tokens import ESCAPE
+from mmbpe.chat.encoder import ChatEncoder
+from mmbpe.chat.faults import UNCERTAIN, leave_out
+from mmbpe.chat.process import MEMORY, OverLimit, Rendered, RenderProcess
 from mmbpe.corpus.account import Account, Unusable
 from mmbpe.corpus.batch import BATCH_BYTES, PIECE, PLACE, RECORD, Batch, batch_of
 from mmbpe.corpus.context import ReadContext
-from mmbpe.corpus.memory import MemoryClaims
 from mmbpe.corpus.piece import Piece
-from mmbpe.errors import Error
-from mmbpe.runtime.sizes import MIB, format_size
+from mmbpe.runtime.sizes import MIB
 
 _CHARACTERS_AT_ONCE = BATCH_BYTES // 4  # a template may write far more than its records hold
-_ORDINARY_RECORD = BATCH_BYTES // 2
-_BYTES_PER_RECORD_BYTE = 64  # as strings of up to four bytes a character, ids and their positions
 
 
 class _Waiting(NamedTuple):
@@ -36,46 +28,42 @@ class _Waiting(NamedTuple):
     owner: int
     record: int
     place: str
-    typed: str  # what the record says, if that may hold a special token
 
 
 @dataclass
 class EncodeChats(EncodeDocuments):
+    rendering: RenderProcess
     part_bytes: ClassVar[int] = MIB
     workers_fed: ClassVar[int] = 8  # rendering is slow
+    memory_beside: ClassVar[int] = MEMORY
 
     def _encode(
         self, batch: Batch, pieces: Sequence[Piece], writer: SegmentWriter, done: PieceTotals
     ) -> None:
-        parser, renderer = ConversationParser(self._settings.column), self._renderer
         waiting: list[_Waiting] = []
         size = 0
-        labels = (batch.columns[name].tolist() for name in (PIECE, RECORD, PLACE))
-        for document, owner, record, place in zip(batch.documents(), *labels, strict=True):
-            name, found = pieces[owner].source.name, done.found[owner]
+        labels = [batch.columns[name].tolist() for name in (PIECE, RECORD, PLACE)]
+        documents = list(batch.documents())
+        longest = labels[0][int(np.diff(batch.offsets).argmax())]
+        outcomes = self.rendering.render(documents, pieces[longest].source.name)
+        for document, owner, record, place in zip(documents, *labels, strict=True):
+            found = done.found[owner]
             found.bytes -= len(document)  # to the reader, all its JSON was text
-            if len(document) > _ORDINARY_RECORD:
-                reason = f"for a conversation of {format_size(len(document))} in {name}"
-                MemoryClaims().claim("chat", _BYTES_PER_RECORD_BYTE * len(document), reason)
             try:
-                conversation = parser.parse(document.decode())
-                rendered = renderer.render(conversation, len(document))
-            except Unusable as fault:
-                _reject(pieces[owner], found, place, fault)
+                rendered, replaced, is_revised = next(outcomes)
             except OverLimit as excess:
-                context, (noun, number) = _context(pieces[owner], found), place.split()
-                bad = context.place(noun, int(number), f"the chat template {excess}")
-                raise Error(f"{context.describe(bad)}, which is the limit. Mend it.") from None
+                raise excess.at(_context(pieces[owner], found), place) from None
+            if isinstance(rendered, Unusable):
+                leave_out(_context(pieces[owner], found), place, rendered)
             else:
-                may_hold = self.encoding.allow_special or ESCAPE in rendered.text
-                typed = json.dumps(conversation[:2], ensure_ascii=False) if may_hold else ""
-                waiting.append(_Waiting(rendered, owner, record, place, typed))
+                waiting.append(_Waiting(rendered, owner, record, place))
                 size += len(rendered.text)
-                for what in rendered.left_out:
-                    found.warn(what, left_out_warning(what, name))
-            if parser.replaced:
-                found.add({"replaced": parser.replaced, "replaced_in": [name]})
-                parser.replaced = 0
+                if rendered.left_out:
+                    found.unwritten.update(rendered.left_out)
+            if replaced:
+                found.add({"replaced": replaced, "replaced_in": [pieces[owner].source.name]})
+            if is_revised:
+                done.findings[owner].is_revised = True
             if size >= _CHARACTERS_AT_ONCE:
                 self._store(waiting, pieces, writer, done)
                 waiting, size = [], 0
@@ -95,7 +83,8 @@ class EncodeChats(EncodeDocuments):
         )
         if not encoded.is_certain.all():
             for each in compress(waiting, ~encoded.is_certain):
-                _reject(pieces[each.owner], done.found[each.owner], each.place, Unusable(UNCERTAIN))
+                context = _context(pieces[each.owner], done.found[each.owner])
+                leave_out(context, each.place, UNCERTAIN)
             self._store([*compress(waiting, encoded.is_certain)], pieces, writer, done)
         elif encoded.dropped and waiting[0].owner != waiting[-1].owner:
             for _, own in groupby(waiting, attrgetter("owner")):  # to learn whose bytes those were
@@ -105,30 +94,15 @@ class EncodeChats(EncodeDocuments):
                 done.found[each.owner].bytes += size
             owners, records = np.array([(each.owner, each.record) for each in waiting]).T
             done.dropped[owners[0]] += encoded.dropped
-            typed = batch_of([each.typed.encode(errors="replace") for each in waiting])
-            self._count_special(typed, owners, done)
+            typed = [each.rendered.typed.encode(errors="replace") for each in waiting]
+            if any(typed):
+                self._count_special(batch_of(typed), owners, done)
             gaps = done.count(encoded.offsets, owners, records)
             writer.append(encoded.ids, encoded.offsets[1:], gaps, encoded.mask)
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
         return ChatEncoder(self.encoding.model)
-
-    @property
-    def _settings(self) -> ChatSettings:
-        assert self.encoding.chat is not None
-        return self.encoding.chat
-
-    @cached_property
-    def _renderer(self) -> Renderer:
-        return Renderer(self._settings, self.encoding.model, self.encoding.allow_special)
-
-
-def _reject(piece: Piece, found: Account, place: str, fault: Unusable) -> None:
-    """To the reader, it was a good record."""
-    noun, number = place.split()
-    _context(piece, found).skip(noun, int(number), fault)
-    found.add({"records": -1, "documents": -1})
 
 
 def _context(piece: Piece, account: Account) -> ReadContext:

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Unpack
 
 from mmbpe.cache.build.builder import CacheBuilder
-from mmbpe.cache.build.chat_reading import for_chats, messages_column
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.find import CacheFinder
 from mmbpe.cache.layout import KeyFolder, cache_folder
 from mmbpe.cache.read.token_cache import TokenCache
+from mmbpe.chat.reading import for_chats, messages_column
 from mmbpe.chat.settings import ChatSettings
 from mmbpe.corpus.corpus import Corpus, refuse_idle_options
 from mmbpe.corpus.formats.registry import FORMATS
@@ -108,10 +108,6 @@ def encode(
         compress=compress,
         chat=settings,
     )
-    if settings:
-        from mmbpe.chat.renderer import Renderer  # only now, for the sake of start-up
-
-        Renderer(settings, encoding.model, encoding.allow_special).warn_of_missing_tokens()
     names = corpus.inputs
     recorded = [*map(_recorded_name, names[:_INPUTS_RECORDED])]
     recorded += [f"and {len(names) - _INPUTS_RECORDED:,} more"] * (len(names) > _INPUTS_RECORDED)

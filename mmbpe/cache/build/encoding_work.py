@@ -68,6 +68,7 @@ class EncodeDocuments(Work[PieceTotals]):
 
     encoding: Encoding
     part_bytes: ClassVar[int] = 4 * MIB
+    memory_beside: ClassVar[int] = 0  # of the memory for tables, what the encoder does not get
     _encoder: BatchEncoder | None = field(default=None, init=False)
     _room: int = field(default=0, init=False)
 
@@ -147,7 +148,7 @@ class EncodeDocuments(Work[PieceTotals]):
         if encoding.may_double:
             ids, offsets, shortened, edges = undoubled(ids, offsets, batch, bos, eos)
             for owner in set(owners[shortened].tolist()):
-                encoded.findings[owner].is_undoubled = True
+                encoded.findings[owner].is_revised = True
             for edge in edges:
                 first = int(owners.searchsorted(owner := int(owners[edge.document])))
                 encoded.note(owner, Findings(edges=[edge.after(-int(offsets[first]), -first)]))
@@ -157,7 +158,7 @@ class EncodeDocuments(Work[PieceTotals]):
         writer.append(ids, offsets[1 : ended + 1], gaps)
 
     def _current_encoder(self) -> BatchEncoder:
-        room = budget.table_memory()
+        room = budget.table_memory() - self.memory_beside
         if self._encoder is None or room < self._room:
             model = self.encoding.model
             self._encoder, self._room = None, room  # the old one goes before the new one comes

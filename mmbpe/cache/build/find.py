@@ -10,7 +10,6 @@ from pathlib import Path
 
 from mmbpe.cache.build import migration
 from mmbpe.cache.build.assembly import Content
-from mmbpe.cache.build.chat_reading import note_chats
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.encoding_work import least_table_memory
 from mmbpe.cache.build.memos import Memo, memorize, recall
@@ -20,6 +19,8 @@ from mmbpe.cache.info import is_cache
 from mmbpe.cache.layout import FORMAT, KeyFolder
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of
+from mmbpe.chat import process
+from mmbpe.chat.reading import note_chats
 from mmbpe.corpus.account import Account
 from mmbpe.corpus.audit import refuse_if_amiss
 from mmbpe.corpus.corpus import Corpus, Survey
@@ -195,6 +196,7 @@ class CacheFinder:
     def _survey(self) -> Survey:
         model = self.encoding.model
         copied, tables = encoder_memory(model), least_table_memory(model)
+        tables += process.MEMORY if self.encoding.chat else 0
         needs = Needs(
             driver=_DRIVER_MEMORY + copied,
             tables=tables,

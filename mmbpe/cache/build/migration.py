@@ -14,7 +14,7 @@ import numpy as np
 
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.special_counts import RunningCounts, SpecialCounter, SpecialCounts
-from mmbpe.cache.export.chunks import chunks_of
+from mmbpe.cache.export.chunks import chunks_of, spans
 from mmbpe.cache.info import is_cache
 from mmbpe.cache.layout import KeyFolder
 from mmbpe.cache.manifest import Manifest
@@ -52,13 +52,46 @@ def latest(folder: KeyFolder, identity: str) -> Path:
     return next(filter(is_cache, map(folder.cache_path, names)), folder.cache_path(identity))
 
 
-def holds(cache: TokenCache, read: Account, encoding: Encoding) -> bool:
+def holds(
+    cache: TokenCache, read: Account, encoding: Encoding, built: TokenCache | None = None
+) -> bool:
+    """Chats have to be encoded again, and are compared with what was `built`."""
     old = manifest_of(cache).account
-    is_same = (old.documents, old.bytes, old.skipped) == (read.documents, read.bytes, read.skipped)
-    if is_same and not (encoding.may_double and not encoding.chat and _has_doubled(cache)):
+    if encoding.chat:
+        is_same = built is not None and _are_equal(cache, built)
+    else:
+        is_same = (old.documents, old.bytes, old.skipped) == (
+            read.documents,
+            read.bytes,
+            read.skipped,
+        )
+        is_same = is_same and not (encoding.may_double and _has_doubled(cache))
+    if is_same:
         return True
     log.info("%s is not used: an earlier release gave these inputs other ids.", cache.path)
     return False
+
+
+def _are_equal(first: TokenCache, second: TokenCache) -> bool:
+    if (len(first), len(first.tokens)) != (len(second), len(second.tokens)):
+        return False
+    one, other = runs_of(first), runs_of(second)
+    return all(
+        np.array_equal(one.document_bounds(*span), other.document_bounds(*span))
+        for span in spans(0, len(first))
+    ) and all(
+        np.array_equal(one.ids(*span), other.ids(*span))
+        and np.array_equal(one.mask(*span), other.mask(*span))
+        for span in spans(0, len(first.tokens))
+    )
+
+
+def first_day(folder: KeyFolder) -> str | None:
+    """The date that the template wrote into the caches that are there."""
+    for path in sorted(folder.root.glob(f"{folder.name}-*")):
+        with suppress(Error):
+            return (Manifest.read(path).chat or {}).get("date")
+    return None
 
 
 def fields_of(read: Account, special: SpecialCounts) -> Json:

@@ -44,7 +44,8 @@ def choose_columns(
     parsing = context.parsing
     if parsing.whole_records:
         # With none of them, the first column makes each row a record that the job can refuse.
-        wanted = [name for name in schema.names if plain_name(name) in parsing.columns]
+        fields = (*parsing.columns, *parsing.other_columns)
+        wanted = [name for name in schema.names if plain_name(name) in fields]
         context.parsing = parsing._replace(columns=tuple(wanted or schema.names[:1]))
         return
     survey = ColumnSurvey(context)

@@ -4,7 +4,7 @@ import logging
 import re
 from dataclasses import replace
 
-from mmbpe.chat.conversation import FIELDS
+from mmbpe.chat.shapes import NAMED_FIELDS, OTHER_FIELDS
 from mmbpe.corpus.columns import plain_name
 from mmbpe.corpus.formats.registry import FORMATS
 from mmbpe.corpus.options import ReadOptions
@@ -26,13 +26,13 @@ def messages_column(options: ReadOptions) -> str | None:
     if options.lines or (options.format and "column" not in FORMATS[options.format].options):
         raise UsageError("Plain text holds no conversations. Leave out --lines and --format text.")
     if len(options.columns) > 1 or any("[]" in column for column in options.columns):
-        raise UsageError("With --chat, --column names one field: the list of messages.")
+        raise UsageError("With --chat, --column names one field: the messages or the answer.")
     return next(iter(options.columns), None)
 
 
 def for_chats(options: ReadOptions) -> ReadOptions:
-    fields = (*map(plain_name, options.columns), *FIELDS)
-    return replace(options, column=fields, whole_records=True)
+    fields = (*map(plain_name, options.columns), *NAMED_FIELDS)
+    return replace(options, column=fields, other_columns=OTHER_FIELDS, whole_records=True)
 
 
 def note_chats(columns: list[str]) -> None:
