@@ -20,7 +20,7 @@ from mmbpe.runtime.integrity import Json
 
 EARLIER_REASONING = "the reasoning of earlier turns"
 
-_THINK, _THINK_END = "<think>", "</think>"
+_THINK, THINK_END = "<think>", "</think>"
 _ACTED_ON = re.compile(r"""(?:split|replace)\(\s*(['"])([^'"\\\s]{3,})\1""")
 
 Render: TypeAlias = Callable[[list[Json], Json, Sequence[int]], tuple[str, list[Bounds]]]
@@ -41,7 +41,7 @@ class Check:
     def __init__(self, source: str, render: Render, *, has_mask: bool) -> None:
         """`render` gives the text and the stretches to learn, for the answers at some places."""
         self._render, self._has_mask = render, has_mask
-        tags = {_THINK, _THINK_END, *(match[1] for match in _ACTED_ON.findall(source))}
+        tags = {_THINK, THINK_END, *(match[1] for match in _ACTED_ON.findall(source))}
         # A template may take out what it looks for, such as /no_think.
         self._gaps = re.compile("|".join([*map(re.escape, sorted(tags, reverse=True)), r"\s+"]))
         self._by_markers = lru_cache(maxsize=1024)(self._outlined)
@@ -68,7 +68,7 @@ class Check:
         left_out, position = set(), 0
         for at, message in enumerate(messages):
             is_wanted, content = at in wanted, message["content"]
-            is_plain = len(message) == 2 and type(content) is str and _THINK_END not in content
+            is_plain = len(message) == 2 and type(content) is str and THINK_END not in content
             own = content.strip() if is_plain else ""
             if own and (found := text.find(own, position)) >= 0:  # as most texts come out
                 position = found + len(own)
@@ -127,7 +127,7 @@ class Check:
 def _outline_of(message: Json) -> tuple[Any, ...]:
     """The fields of an `_Outline`, which is slow to make."""
     content = message["content"]
-    if len(message) == 2 and type(content) is str and _THINK_END not in content and content.strip():
+    if len(message) == 2 and type(content) is str and THINK_END not in content and content.strip():
         return (message["role"],)
     has = {what for what, _ in _texts_of({"role": message["role"], "content": content})}
     calls = message.get("tool_calls", ())
@@ -146,7 +146,7 @@ def _with_markers(outlines: list[_Outline]) -> list[Json]:
     unanswered: list[Json] = []
     for at, outline in enumerate(outlines):
         marker = f"Zq7m{at}"
-        content = f"{_THINK}{marker}i{_THINK_END}" * outline.inline_reasoning
+        content = f"{_THINK}{marker}i{THINK_END}" * outline.inline_reasoning
         message: Json = {"role": outline.role, "content": content + f"{marker}t" * outline.text}
         if outline.reasoning:
             message |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), f"{marker}r")
@@ -173,7 +173,7 @@ def _texts_of(message: Json) -> Iterator[tuple[str, str]]:
         content = [part["text"] for part in content if _is_text_part(part)]
     for text in _leaves(content):
         if role == ASSISTANT:
-            reasoning, _, text = text.rpartition(_THINK_END)
+            reasoning, _, text = text.rpartition(THINK_END)
             found.append(("reasoning", reasoning.replace(_THINK, "")))
         found.append(("result" if role == "tool" else "text", text))
     for call in message.get("tool_calls", ()):

@@ -26,6 +26,7 @@ class Conversation(NamedTuple):
     variables: Json  # the record's own, such as tools
     unlearned: frozenset[int]  # messages that are only context, whatever their role
     shape: str
+    is_plain: bool  # whether it has only roles and strings
     as_given: tuple[list[Json], Json] | None  # the first two, if calls or tools were respelled
 
 
@@ -50,7 +51,7 @@ class ConversationParser:
         if not isinstance(record, dict):
             raise Unusable("not an object or a list of messages")
         if len(record) == 1 and not self._column and _are_plain(record.get("messages")):
-            return Conversation(record["messages"], {}, frozenset(), "messages", None)
+            return Conversation(record["messages"], {}, frozenset(), "messages", True, None)
         # An empty cell of a table is a field that the record does not have. pandas has NaN there.
         record = {
             key.strip().lower(): item
@@ -77,7 +78,8 @@ class ConversationParser:
         unweighted = [at for at, message in enumerate(messages) if self._is_unweighted(message)]
         unlearned = frozenset([*range(len(prompt)), *unweighted])
         as_given = None if (messages, variables) == given else given
-        return Conversation(messages, variables, unlearned, shape, as_given)
+        is_plain = not variables and _are_plain(messages)
+        return Conversation(messages, variables, unlearned, shape, is_plain, as_given)
 
     def _by_shape(self, record: Json) -> tuple[str, list[Json], list[Json]]:
         """The shape's name, the messages that are only a prompt, and the others."""

@@ -21,7 +21,7 @@ _LOOP, _LOOP_END, _GENERATION, _GENERATION_END = "()[]"
 _PASS, _SET = "ps"  # then, for a message: + and its `id` if it is the assistant's, and else -
 _NO_MESSAGE, _OTHER_MESSAGE = (f"{_EDGE}{_PASS}{sign}{_EDGE}" for sign in ("", "-"))
 
-_BUFFERS = (nodes.Macro, nodes.CallBlock, nodes.AssignBlock, nodes.FilterBlock)
+_BUFFERS = (nodes.Macro, nodes.CallBlock, nodes.AssignBlock, nodes.FilterBlock, nodes.Block)
 
 Bounds = tuple[int, int]
 
@@ -63,6 +63,10 @@ def add_to(template: nodes.Template, *, in_buffers: bool) -> bool:
     _Rewriter(in_buffers).visit(template)
     template.set_lineno(1)
     return has_tags
+
+
+def is_buffer(node: nodes.Node) -> bool:
+    return isinstance(node, _BUFFERS) or (isinstance(node, nodes.For) and node.recursive)
 
 
 def _on_pass(value: Any) -> str:
@@ -142,7 +146,7 @@ class _Rewriter(NodeTransformer):
 
     def visit(self, node: Any, *_args: Any, **_kwargs: Any) -> Any:
         before = self._is_marking, self._in_loop
-        if isinstance(node, _BUFFERS) or (isinstance(node, nodes.For) and node.recursive):
+        if is_buffer(node):
             self._is_marking = self._marks_buffers
         self._in_loop |= isinstance(node, nodes.For)
         rewritten = self._rewritten(self.generic_visit(node))

@@ -40,7 +40,7 @@ class Rendered(NamedTuple):
     shape: str
 
 
-class Outcome(NamedTuple):
+class RecordOutcome(NamedTuple):
     result: Rendered | Unusable
     replaced: int  # characters that became U+FFFD
     is_revised: bool  # whether 0.2.0 made something else of the record
@@ -79,7 +79,7 @@ class RenderProcess:
             self._process = None
             self._end()
 
-    def render(self, records: Sequence[bytes], name: str) -> Iterator[Outcome]:
+    def render(self, records: Sequence[bytes], name: str) -> Iterator[RecordOutcome]:
         """One for each record of the input `name`. Raises `OverLimit`."""
         done = suspects = 0  # the records before `suspects` go one at a time
         while done < len(records):
@@ -105,7 +105,7 @@ class RenderProcess:
                         raise OverLimit(f"wrote more than {most:,} characters")
                     _claim(beyond, written, name)
                 result = Unusable(*fields) if len(fields) == 2 else Rendered._make(fields)
-                yield Outcome(result, replaced, is_revised)
+                yield RecordOutcome(result, replaced, is_revised)
                 done += 1
 
     def _start(self) -> str:

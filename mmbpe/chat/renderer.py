@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
 
 from mmbpe.chat import faults
-from mmbpe.chat.check import Check
+from mmbpe.chat.check import THINK_END, Check
 from mmbpe.chat.conversation import Conversation, ConversationParser
+from mmbpe.chat.forms import BLANK, Form, SealedTemplate
 from mmbpe.chat.marks import Bounds
 from mmbpe.chat.shapes import ASSISTANT
 from mmbpe.chat.special_tokens import ESCAPE, TypedTokens, pattern_of
@@ -16,6 +17,10 @@ from mmbpe.chat.turns import TurnFinder
 from mmbpe.corpus.account import Unusable
 from mmbpe.errors import Error
 from mmbpe.runtime.integrity import Json
+
+_LONGEST_FORM = 64  # messages
+
+_Written: TypeAlias = tuple[str, list[Bounds], tuple[str, ...]]  # as in `Rendered`
 
 
 class Renderer:
@@ -46,9 +51,9 @@ class Renderer:
         return outcome, parser.replaced, self._is_revised
 
     def _render(self, conversation: Conversation) -> tuple[Any, ...]:
-        messages, variables, unlearned, shape, as_given = conversation
+        messages, variables, unlearned, shape, is_plain, _ = conversation
         # A record's switches, such as enable_thinking, may change how a turn begins.
-        switches = {name: value for name, value in variables.items() if type(value) is bool}
+        switches = variables and {key: own for key, own in variables.items() if type(own) is bool}
         writer = self._writer("tools" in variables, json.dumps(switches) if switches else "{}")
         answers = [at for at, message in enumerate(messages) if message["role"] == ASSISTANT]
         wanted = tuple([at for at in answers if at not in unlearned] if unlearned else answers)
@@ -57,6 +62,28 @@ class Renderer:
                 raise Unusable("each of its answers is marked not to be learned", faults.UNWANTED)
             raise Unusable("it has no message of the assistant to learn", faults.NO_ANSWER)
         wanted = wanted[-1:] if self._settings["train_on"] == "last" else wanted
+        filled = self._by_form(writer, messages, wanted) if is_plain else None
+        text, learned, left_out = filled or self._by_template(writer, conversation, wanted)
+        self._is_revised |= writer.is_revised()
+        may_hold = self._allows_special or (not filled and ESCAPE in text)
+        typed = json.dumps(conversation[:2], ensure_ascii=False) if may_hold else ""
+        return text, learned, left_out, typed, shape
+
+    def _by_form(
+        self, writer: "_Writer", messages: list[Json], wanted: tuple[int, ...]
+    ) -> _Written | None:
+        if form := writer.form(tuple([message["role"] for message in messages]), wanted):
+            texts = [message["content"] for message in messages]
+            whole = "\0".join(texts)
+            is_odd = THINK_END in whole or not all(texts) or any(map(str.isspace, texts))
+            if not (is_odd or self._typed.first_in(whole)):
+                return *form.filled(texts), ()
+        return None
+
+    def _by_template(
+        self, writer: "_Writer", conversation: Conversation, wanted: tuple[int, ...]
+    ) -> _Written:
+        messages, variables, *_, as_given = conversation
         try:
             text, learned, left_out = self._checked(writer, messages, variables, wanted)
         except Unusable as fault:
@@ -67,18 +94,14 @@ class Renderer:
             except Unusable as later:
                 raise (later if fault.reason == faults.REJECTED else fault) from None
             self._is_revised = True
-        self._is_revised |= writer.is_revised()
         if not self._is_revised and (as_given or any("tool_calls" in each for each in messages)):
-            self._is_revised = writer.unspelled(*as_given or conversation[:2]) != text.replace(
-                ESCAPE, ""
-            )
-        may_hold = self._allows_special or ESCAPE in text
-        typed = json.dumps(conversation[:2], ensure_ascii=False) if may_hold else ""
-        return text, learned, tuple(left_out), typed, shape
+            former = writer.unspelled(*as_given or (messages, variables))
+            self._is_revised = former != text.replace(ESCAPE, "")
+        return text, learned, left_out
 
     def _checked(
         self, writer: "_Writer", messages: list[Json], variables: Json, wanted: tuple[int, ...]
-    ) -> tuple[str, list[Bounds], frozenset[str]]:
+    ) -> _Written:
         for message in messages:
             if type(message["content"]) is list:
                 self._typed.refuse_if_joined(message["content"])
@@ -94,7 +117,7 @@ class Renderer:
             )
         left_out = writer.check(messages, variables, wanted, text, learned)
         writer.require_stops(text, learned)
-        return text, learned, left_out
+        return text, learned, tuple(left_out)
 
     def _new_writer(self, has_tools: bool, switches: str) -> "_Writer":
         settings = self._settings
@@ -116,6 +139,7 @@ class _Writer:
     def __init__(self, template: ChatTemplate, turns: TurnFinder | None, learns_all: bool) -> None:
         self.template, self._turns, self.learns_all = template, turns, learns_all
         self.check = Check(template.source, self.render, has_mask=not learns_all)
+        self.form = lru_cache(maxsize=256)(self._new_form)
 
     def render(
         self, messages: list[Json], variables: Json, wanted: Sequence[int]
@@ -130,6 +154,25 @@ class _Writer:
         if turns and learned and wanted and wanted[-1] == len(messages) - 1:
             text = turns.with_stop(text, learned, messages[-1])
         return text, [(0, len(text))] if self.learns_all else learned
+
+    def _new_form(self, roles: tuple[str, ...], wanted: tuple[int, ...]) -> Form | None:
+        """If the template only writes the texts, one check holds for all that have these roles."""
+        messages = [{"role": role, "content": f"Zq7m{at}t"} for at, role in enumerate(roles)]
+        if len(roles) > _LONGEST_FORM or (sealed := self._sealed.render(messages)) is None:
+            return None
+        try:
+            text, learned = self.render(messages, {}, wanted)
+            self.check(messages, {}, wanted, text, learned)
+            self.require_stops(text, learned)
+            marked = self.template.render(messages, {})
+        except Unusable:
+            return None
+        is_unsure = self._turns and self._turns.may_take_for_header(marked, BLANK)
+        return None if is_unsure or sealed.lower() != text.lower() else Form(sealed, learned)
+
+    @cached_property
+    def _sealed(self) -> SealedTemplate:
+        return SealedTemplate(self.template.source, self.template.variables, self.template.date)
 
     def require_stops(self, text: str, learned: list[Bounds]) -> None:
         for _, end in () if self.learns_all else learned:

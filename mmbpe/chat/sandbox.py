@@ -5,7 +5,7 @@ import json
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
@@ -31,9 +31,13 @@ _HARMLESS: dict[type, frozenset[str]] = {
 class Sandbox(ImmutableSandboxedEnvironment):
     """One template, for one thread."""
 
-    def __init__(self, source: str, date: str, *, marks_buffers: bool = False) -> None:
+    def __init__(
+        self, source: str, date: str, *, marks_buffers: bool = False, finalize: Any = None
+    ) -> None:
         extensions: list[Any] = [marks.GenerationTag, "jinja2.ext.loopcontrols"]
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=finalize
+        )
         self.filters |= {"tojson": _to_json, **marks.FILTERS}
         del self.globals["lipsum"]  # random
         self.globals |= {
@@ -42,6 +46,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         }
         try:
             tree = self.parse(source)
+            self.has_buffers = any(map(marks.is_buffer, tree.find_all(nodes.Stmt)))
             self.has_generation_tags = marks.add_to(tree, in_buffers=marks_buffers)
             self._template = self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
         except TemplateSyntaxError as error:

@@ -43,7 +43,7 @@ RESULT: Json = {"role": "tool", "name": _FUNCTION, "tool_call_id": _CALL_ID, "co
 
 class ChatTemplate:
     def __init__(self, source: str, variables: Json, date: str) -> None:
-        self.source, self._date = source, date
+        self.source, self.date = source, date
         self.variables = {"tools": None, "documents": None, **variables}
         self._sandbox = Sandbox(source, date)
         self.has_generation_tags = self._sandbox.has_generation_tags
@@ -65,7 +65,7 @@ class ChatTemplate:
     def mark_buffers(self) -> None:
         """Follow the loops in macros and blocks too, at the price of rendering all twice."""
         self._unmarked = self._sandbox
-        self._sandbox = Sandbox(self.source, self._date, marks_buffers=True)
+        self._sandbox = Sandbox(self.source, self.date, marks_buffers=True)
 
     def render(self, messages: list[Json], variables: Json) -> Marked:
         given = {"add_generation_prompt": False, **self.variables, **variables}
@@ -121,10 +121,14 @@ class ChatTemplate:
             spelling: self._text_of([QUESTION, _with_calls(CALL, *spelling), RESULT])
             for spelling in product((False, True), ("", None))
         }
-        return max(
-            texts,
-            key=lambda each: (SAID in texts[each], not _MISSPELLED_ARGUMENTS.search(texts[each])),
-        )
+
+        def merit(spelling: tuple[bool, str | None]) -> tuple[bool, bool, int]:
+            """Some write a second, empty turn for an empty content."""
+            text = texts[spelling]
+            turns = text.lower().count(ASSISTANT)
+            return SAID in text, not _MISSPELLED_ARGUMENTS.search(text), -turns
+
+        return max(texts, key=merit)
 
     def _around(self, message: Json) -> list[Json]:
         """A conversation in which `message` has its usual place."""

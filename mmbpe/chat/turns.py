@@ -19,6 +19,8 @@ from mmbpe.runtime.integrity import Json
 
 _HEADER_PIECE = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
 _LONGEST_ENDING = 64  # characters
+_MOST_WORDS_AFTER = 8  # that a template writes after an answer, as its own
+_CLOSING = re.compile(r"(?!user|human)\w*", re.IGNORECASE)
 
 
 class TurnFinder:
@@ -30,6 +32,7 @@ class TurnFinder:
         self._trailers: list[str] = []  # and end with
         self._is_ended_by_next = False
         self._usual_ending: tuple[str, ...] = ()
+        self._openers: set[str] = set()  # the special tokens that only begin a turn
         self.is_revised = False  # whether it has found anything otherwise than 0.2.0 did
         try:
             if template.has_generation_tags:
@@ -74,13 +77,22 @@ class TurnFinder:
         learned[-1], self.is_revised = (start, len(text)), True
         return text
 
+    def may_take_for_header(self, marked: Marked, text_start: re.Pattern[str]) -> bool:
+        """Whether the start of an answer could be part of a header, as a <think> can."""
+        leads = [text_start.split(marked.text[start:end])[0] for start, end, _ in marked.turns]
+        return any(
+            each != lead and each.startswith(lead) for each in self._headers for lead in leads
+        )
+
     def stops(self, text: str, end: int) -> bool:
         """Whether a stretch that goes up to `end` ends in a stop token."""
         if text.endswith(self._usual_ending, 0, end):
             return True
-        if found := self._stop.search(text, max(end - _LONGEST_ENDING, 0), end):
-            self._usual_ending = (found[0],)
-        return bool(found)
+        found = self._stop.search(text, max(end - _LONGEST_ENDING, 0), end)
+        if found is None or found[0].rstrip() in self._openers:
+            return False
+        self._usual_ending = (found[0],)
+        return True
 
     def _stretches(self, marked: Marked, turns: list[Turn], blocks: list[Bounds]) -> list[Bounds]:
         text = marked.text
@@ -138,7 +150,13 @@ class TurnFinder:
         self._trailers = sorted(map(self._trailer_in, (after, after_last)), key=len, reverse=True)
         self._is_ended_by_next = not after.strip()
         said = " ".join(self._learned_in(whole))
-        return HEARD not in said and said.count(SAID) == whole.text.count(SAID)
+        self._openers = set(self._special.findall(before)) - set(self._special.findall(said))
+        has_prompt_after = len(after.split()) > _MOST_WORDS_AFTER
+        return (
+            HEARD not in said
+            and not has_prompt_after
+            and said.count(SAID) == whole.text.count(SAID)
+        )
 
     def _study_blocks(self) -> None:
         """Some have the turn's header inside, which a model is given and never writes."""
@@ -182,10 +200,14 @@ class TurnFinder:
         """What follows the tokens that end a turn, such as a line feed."""
         if (token := self._special.search(after_content)) is None:
             return after_content[len(after_content.rstrip()) :] if after_content.strip() else ""
-        while (following := self._special.match(after_content, token.end())) and (
-            following[0] != self._template.variables.get("bos_token")
-        ):
-            token = following
+        # Some close a turn in steps, as in <|close|>message<|sep|><|end|>.
+        for following in self._special.finditer(after_content, token.end()):
+            between = after_content[token.end() : following.start()]
+            if following[0] == self._template.variables.get("bos_token") or not _CLOSING.fullmatch(
+                between
+            ):
+                break
+            token, self.is_revised = following, self.is_revised or bool(between)
         return after_content[token.end() :]
 
 

@@ -28,7 +28,7 @@ LOOKS_SPECIAL = re.compile(
     r"|<SPECIAL_\d+>|</?(?:assistant|user)>|\[e~\[|\]~!?b[\[\]]|<seed:[be]os>|<\w+_(?:end|start)>)"
 )
 HEADER = re.compile(
-    r"\W*(?:im_start|start_header_id|start_of_turn|start)?\W*(?i:assistant|model)\b"
+    r"\W*(?:im_start|start_header_id|start_of_turn|start)?\W*(?i:assistant|model|chatbot_token)\b"
 )
 
 
@@ -92,7 +92,7 @@ def references(source, record):
             message["content"] = [{"type": "text", "text": content}] if is_part else content
         with suppress(Exception):
             tools = record.get("tools")
-            given = {"strftime_now": DAY.strftime, **ROLES}
+            given = {"strftime_now": lambda spelling: DAY.strftime(spelling), **ROLES}
             yield render_jinja_template([messages], tools, chat_template=source, **given)[0][0]
 
 
@@ -106,6 +106,8 @@ def fault_in(source, stops, record, text, learned):
             return f"{word} is misplaced"
     if not all(each.rstrip().endswith(stops) for each in learned):
         return "no stop token"
+    if re.search(r"\w", LOOKS_SPECIAL.sub("", text.rpartition(learned[-1])[2]).replace("</s>", "")):
+        return "the turn goes on after what is learned"
     if any(map(HEADER.match, learned)):
         return "a header is learned"
     return "misspelled arguments" if re.search(r"\\\"said|\{'city'", said) else None
@@ -113,7 +115,8 @@ def fault_in(source, stops, record, text, learned):
 
 def verdicts(source):
     """For each conversation: right, refused with its reason, or wrong with what is."""
-    special = (*ROLES.values(), *LOOKS_SPECIAL.findall(source))
+    written = next(references(source, CONVERSATIONS["plain"]), "")
+    special = (*ROLES.values(), *LOOKS_SPECIAL.findall(source + written))
     settings = {"template": source, "tools_template": source, "train_on": "assistant"}
     settings |= {"roles": ROLES, "options": {}, "column": None, "date": str(DAY)}
     try:

@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from chat.chats import learned_in, template, turns, with_call
+from chat.chats import applied, learned_in, template, turns, with_call
 from chat.survey import tool_use, verdicts
 
 import mmbpe
@@ -25,7 +25,11 @@ AFTER_THINKING = looping("{{ m.content.split('</think>')[-1] }}")
     ("source", "record", "fault"),
     [
         (looping(), with_call({}), "the call of message 2"),
-        (looping(CALLS.replace("m.tool_calls", "m.tool_calls[:1]")), tool_use("a", "a"), "call of"),
+        (
+            looping(CALLS.replace("m.tool_calls", "(m.tool_calls or [])[:1]")),
+            tool_use("a", "a"),
+            "call of",
+        ),
         (looping(CALLS, over="messages if m.role != 'tool'"), tool_use("heard2"), "result of"),
         (looping(over="messages if m.role != 'system'"), turns("a", "b", system="a"), "text of"),
         (looping("{{ m.content[:20] }}"), turns("a", "word " * 9), "text of message 2"),
@@ -76,7 +80,39 @@ def test_the_answer_and_a_stop_token_are_learned(source, expected, encode, saved
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3", "llama3_1", "mistral_v3", "deepseekv3", "gemma4", "gptoss", "glm4moe"]
+    "body",
+    [
+        "{{ m.content }}",
+        "{{ '>' + m.content | trim + '<' }}",
+        "{{ (m.content + ' ') | trim }}",
+        "{{ m.content }}{{ '!' if m.content == 'one' }}",
+        "{{ m.content }}{{ '!' if 'n' in m.content }}",
+        "{{ m.content }}{{ m.content | int }}",
+        "{{ m.content }}{{ '!' if (m.content ~ '') | length > 8 }}",
+        "{% set x %}{{ m.content }}{% endset %}{{ x }}{{ '!' if x == 'one' }}",
+        "{{ m.content }}{{ '!' if m.content is string }}",
+    ],
+)
+def test_a_template_that_looks_at_texts_is_run_for_each(body, encode, saved, qwen):
+    source = looping(body)
+    records = [{"messages": turns(*each)} for each in (("one", " 2\n"), ("a long text ", "one"))]
+    cache = encode(texts=records, chat_template=saved(source))
+    expected = [applied(qwen[1], record, chat_template=source)[0] for record in records]
+    assert [ids.tolist() for ids in cache] == expected
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3",
+        "llama3_1",
+        "mistral_medium_3_5",
+        "laguna",
+        "deepseekv3",
+        "gemma4",
+        "gptoss",
+        "glm4moe",
+    ],
 )
 def test_calls_as_openai_writes_them_come_out_right(name):
     found = verdicts(template(name))

@@ -45,6 +45,10 @@ def test_a_stock_template_gives_transformers_ids_and_trls_mask(family, encode, s
         records = [records[cache.source(at).record] for at in range(len(cache))]
         assert len(records) >= 4
         expected = [applied(theirs, record, chat_template=oracle) for record in records]
+        for record, (ids, mask) in zip(records, expected, strict=True):
+            if family == "glm4moe" and record["messages"][-1]["role"] == "assistant":
+                ids.append(theirs.convert_tokens_to_ids("<|user|>"))  # which it stops on
+                mask.append(True)
         assert [ids.tolist() for ids in cache] == [ids for ids, _ in expected]
         return records, contents(cache), expected
 
@@ -139,7 +143,8 @@ def test_loops_of_many_kinds(source, encode, saved, qwen):
 def test_a_template_with_no_certain_mask_is_refused(source, encode, saved):
     with pytest.raises(mmbpe.Error, match=r"cannot be found for certain.*generation"):
         encode(texts=RECORDS[:1], chat_template=saved(source))
-    assert len(encode(texts=RECORDS[:1], chat_template=saved(source), train_on="all")) == 1
+    if "'user'" not in source:  # which writes no answer
+        assert len(encode(texts=RECORDS[:1], chat_template=saved(source), train_on="all")) == 1
 
 
 @pytest.mark.parametrize("style", ["byte", "first"])

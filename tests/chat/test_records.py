@@ -153,7 +153,7 @@ WRITERS = {
     "a.csv": lambda path, records: write_csv(path, records, json.dumps),
     "pandas.csv": lambda path, records: write_csv(path, records, repr),
 }
-MANY = [*RECORDS[:7], with_call({"other": True})] * 5
+MANY = [*RECORDS[:5], RECORDS[6], with_call({"other": True})] * 5
 
 
 def write_arrow(path, table):
@@ -272,7 +272,7 @@ def test_bad_records_of_other_kinds(encode, tmp_path):
 def test_what_a_template_leaves_out_is_reported(encode, saved):
     with pytest.warns(mmbpe.DataWarning) as caught:
         unused = {**PLAIN, "tools": with_call({})["tools"]}
-        encode(texts=[with_call({}), unused], chat_template=saved(template("phi3")))
+        encode(texts=[with_call({}), unused], chat_template=saved(template("qwen2")))
     said = " ".join(str(warning.message) for warning in caught)
     assert "leaves out the tools in 1 record" in said and "the call of message 2" in said
 
