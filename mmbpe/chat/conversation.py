@@ -232,11 +232,13 @@ class ConversationParser:
 
     def _call(self, call: Json, number: int) -> Json:
         call = _wrapped(call)
+        was_revised, self.is_revised = self.is_revised, True  # if it is refused
         function = call.get("function")
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise Unusable(f"a call in message {number} has no name")
         given = function.get("arguments", function.get("parameters")) or {}
         arguments = self._typed(given, dict, f'"arguments" in message {number}')
+        self.is_revised = was_revised
         return {**call, "function": {**function, "arguments": arguments}}
 
     def _is_unweighted(self, message: Json) -> bool:

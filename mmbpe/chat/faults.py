@@ -15,6 +15,7 @@ LOST = "not written by the template"
 NO_STOP = "no stop token"
 NO_MASK = "mask not certain"
 UNWANTED = "marked not to learn"  # the only one that is no fault
+OF_THE_CHECK = (EMPTY_ANSWER, LOST, NO_STOP, NO_MASK)
 
 UNCERTAIN = Unusable("its learned tokens cannot be found for certain", NO_MASK)
 

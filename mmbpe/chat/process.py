@@ -95,7 +95,7 @@ class RenderProcess:
             try:
                 replies = self._ask(records[done:stop], SECONDS * (1 + beyond // MIB), beyond)
             except OverLimit:
-                if stop == done + 1:
+                if done < suspects:  # and so not for what earlier records left in memory
                     raise
                 suspects = stop
                 continue

@@ -46,8 +46,7 @@ class Renderer:
             self._is_revised |= parser.is_revised
         except Unusable as fault:
             outcome = str(fault), fault.reason
-            self._is_revised |= parser.is_revised and fault.reason != faults.REJECTED
-            self._is_revised |= fault.reason in (faults.LOST, faults.EMPTY_ANSWER, faults.NO_STOP)
+            self._is_revised |= parser.is_revised or fault.reason in faults.OF_THE_CHECK
         return outcome, parser.replaced, self._is_revised
 
     def _render(self, conversation: Conversation) -> tuple[Any, ...]:

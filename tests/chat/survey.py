@@ -13,6 +13,7 @@ from contextlib import suppress
 from datetime import datetime
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 from chat.chats import turns
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -92,8 +93,9 @@ def references(source, record):
             message["content"] = [{"type": "text", "text": content}] if is_part else content
         with suppress(Exception):
             tools = record.get("tools")
-            given = {"strftime_now": lambda spelling: DAY.strftime(spelling), **ROLES}
-            yield render_jinja_template([messages], tools, chat_template=source, **given)[0][0]
+            with patch("transformers.utils.chat_template_utils.datetime", now=lambda: DAY):
+                texts, _ = render_jinja_template([messages], tools, chat_template=source, **ROLES)
+            yield texts[0]
 
 
 def fault_in(source, stops, record, text, learned):
