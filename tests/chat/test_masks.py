@@ -46,7 +46,11 @@ def test_a_stock_template_gives_transformers_ids_and_trls_mask(family, encode, s
         assert len(records) >= 4
         expected = [applied(theirs, record, chat_template=oracle) for record in records]
         for record, (ids, mask) in zip(records, expected, strict=True):
-            if family == "glm4moe" and record["messages"][-1]["role"] == "assistant":
+            if (
+                family == "glm4moe"
+                and oracle is stock
+                and record["messages"][-1]["role"] == "assistant"
+            ):
                 ids.append(theirs.convert_tokens_to_ids("<|user|>"))  # which it stops on
                 mask.append(True)
         assert [ids.tolist() for ids in cache] == [ids for ids, _ in expected]
