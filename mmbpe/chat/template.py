@@ -122,11 +122,11 @@ class ChatTemplate:
             for spelling in product((False, True), ("", None))
         }
 
-        def merit(spelling: tuple[bool, str | None]) -> tuple[bool, bool, int]:
+        def merit(spelling: tuple[bool, str | None]) -> tuple[int, ...]:
             """Some write a second, empty turn for an empty content."""
             text = texts[spelling]
             turns = text.lower().count(ASSISTANT)
-            return SAID in text, not _MISSPELLED_ARGUMENTS.search(text), -turns
+            return _FUNCTION in text, SAID in text, not _MISSPELLED_ARGUMENTS.search(text), -turns
 
         return max(texts, key=merit)
 

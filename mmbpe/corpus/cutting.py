@@ -4,7 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol, runtime_checkable
 
 from mmbpe.corpus.batch import BATCH_BYTES, Batch, batch_of
-from mmbpe.corpus.memory import BYTES_PER_UNCUT_BYTE, Held, MemoryClaims
+from mmbpe.corpus.memory import (
+    BYTES_PER_UNCUT_BYTE,
+    BYTES_PER_WHOLE_RECORD_BYTE,
+    Held,
+    MemoryClaims,
+)
 
 
 class CutFinder(Protocol):
@@ -36,11 +41,21 @@ class AnyCharacter:
 
 
 def safely_cut(
-    batches: Iterable[Batch], cutter: CutFinder | None, name: str, claims: MemoryClaims
+    batches: Iterable[Batch],
+    cutter: CutFinder | None,
+    name: str,
+    claims: MemoryClaims,
+    *,
+    are_records: bool = False,
 ) -> Iterator[Batch]:
     """In `batches`, a long document is cut anywhere. Without a cutter, each comes out whole."""
-    what = f"text in {name} that cannot be cut"
-    held = Held(claims, what, BYTES_PER_UNCUT_BYTE, "Divide it, or pass --max-doc-chars.")
+    what = (
+        f"a record of {name} that is read whole"
+        if are_records
+        else f"text in {name} that cannot be cut"
+    )
+    copies = BYTES_PER_WHOLE_RECORD_BYTE if are_records else BYTES_PER_UNCUT_BYTE
+    held = Held(claims, what, copies, "Divide it, or pass --max-doc-chars.")
     first: Batch | None = None  # the part in which the held text began
     next_try = word = 0
 

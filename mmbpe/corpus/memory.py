@@ -14,6 +14,7 @@ ARROW_PRIVATE_BYTES = 20 * MIB
 LONG_RECORD = MIB  # from here on, a record is claimed from the budget
 LONGEST_RECORD = GIB  # also of a stretch of text that cannot be cut; offsets have 32 bits
 BYTES_PER_UNCUT_BYTE = 22  # two copies here, and 20 for the arrays of whoever splits the text
+BYTES_PER_WHOLE_RECORD_BYTE = 120  # as objects, as text in two processes, and as ids with places
 
 
 @dataclass

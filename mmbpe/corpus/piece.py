@@ -118,7 +118,11 @@ class PieceReader:
         try:
             with explained_os_errors(source.name):
                 for batch in safely_cut(
-                    documents(context), self.cutter, source.name, context.claims
+                    documents(context),
+                    self.cutter,
+                    source.name,
+                    context.claims,
+                    are_records=context.parsing.whole_records,
                 ):
                     _count(batch, context.account)
                     yield batch

@@ -108,7 +108,8 @@ def fault_in(source, stops, record, text, learned):
             return f"{word} is misplaced"
     if not all(each.rstrip().endswith(stops) for each in learned):
         return "no stop token"
-    if re.search(r"\w", LOOKS_SPECIAL.sub("", text.rpartition(learned[-1])[2]).replace("</s>", "")):
+    rest = LOOKS_SPECIAL.sub("", text.rpartition(learned[-1])[2])
+    if re.search(r"\w", re.sub("</s>|assistant", "", rest)):  # some always write the next header
         return "the turn goes on after what is learned"
     if any(map(HEADER.match, learned)):
         return "a header is learned"
@@ -117,7 +118,7 @@ def fault_in(source, stops, record, text, learned):
 
 def verdicts(source):
     """For each conversation: right, refused with its reason, or wrong with what is."""
-    written = next(references(source, CONVERSATIONS["plain"]), "")
+    written = next(references(source, CONVERSATIONS["multi-turn"]), "")
     special = (*ROLES.values(), *LOOKS_SPECIAL.findall(source + written))
     settings = {"template": source, "tools_template": source, "train_on": "assistant"}
     settings |= {"roles": ROLES, "options": {}, "column": None, "date": str(DAY)}

@@ -102,6 +102,22 @@ def test_a_template_that_looks_at_texts_is_run_for_each(body, encode, saved, qwe
 
 
 @pytest.mark.parametrize(
+    "body",
+    [
+        "{{ '' + m.content }}{% for c in m.tool_calls %}{{ c.function.arguments }}{% endfor %}",
+        "{{ m.content or '' }}{% for c in m.tool_calls if m.content is none %}"
+        "{{ '' + c.function.arguments }}{% endfor %}",
+    ],
+)
+def test_a_call_is_spelled_as_the_template_needs(body, encode, saved, qwen):
+    source = looping(body.replace("{% endfor %}", "{{ c.function.name }}{% endfor %}"))
+    records = [with_call(each)["messages"] for each in ({"a": "b"}, '{"a":"b"}')]
+    records[1][1]["content"] = None
+    cache = encode(texts=records, chat_template=saved(source))
+    assert [each[0] for each in learned_in(cache, qwen[1])] == ['{"a": "b"}weather<|im_end|>'] * 2
+
+
+@pytest.mark.parametrize(
     "name",
     [
         "qwen3",

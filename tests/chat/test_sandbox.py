@@ -66,8 +66,8 @@ def test_time_and_memory_are_bounded(code, fault, run):
 
 
 def test_a_long_conversation_names_its_budget(encode):
-    records = [turns("a", "b"), turns("the cat sat. " * 150_000, "b")]
-    with pytest.raises(mmbpe.Error, match="for a conversation of 1") as caught:
+    records = [turns("a", "b"), turns("the cat sat. " * 250_000, "b")]
+    with pytest.raises(mmbpe.Error, match="for a record of texts that is read whole") as caught:
         encode(texts=records, memory="256M")
     assert (
         len(encode(texts=records, memory=re.search(r"--memory (\w+)", str(caught.value))[1])) == 2
