@@ -30,10 +30,14 @@ def first_of(items: vec[i32], count: i64) -> vec[i32]:
     return vec[i32](memoryview(whole)[:count])
 
 
+def address_of(items: Array) -> i64:
+    return i64(np.frombuffer(items, np.uint8).ctypes.data)
+
+
 def prefer_huge_pages(items: Array, capacity_bytes: int) -> None:
     """For a table that is yet to be filled. It then takes fewer page faults and address misses."""
     if sys.platform == "linux" and capacity_bytes >= 2 * _HUGE_PAGE:
-        address = np.frombuffer(items, np.uint8).ctypes.data
+        address = int(address_of(items))
         skipped = -address % mmap.PAGESIZE
         start, size = ctypes.c_void_p(address + skipped), capacity_bytes - skipped
         size -= size % mmap.PAGESIZE

@@ -3,12 +3,11 @@
 from typing import Final, final
 
 from librt.vecs import vec
-from mypy_extensions import i32, i64, u16, u64
+from mypy_extensions import i32, i64, u16
 
 from mmbpe.kernels.alphabet import Alphabet
 from mmbpe.kernels.best_path import BestPath
 from mmbpe.kernels.buffers import Array
-from mmbpe.kernels.hot_words import HotWords
 from mmbpe.kernels.id_output import IdOutput
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pairs import PairRanks
@@ -16,15 +15,9 @@ from mmbpe.kernels.scan import Scanner
 from mmbpe.kernels.subwords import SubwordCutter
 from mmbpe.kernels.token_ends import token_ends
 from mmbpe.kernels.whole_characters import WholeCharacters
-from mmbpe.kernels.word_ids import (
-    HIGHEST_WHOLE_VALUE,
-    WordIds,
-    is_kept,
-    listed_at,
-    write_whole_values,
-)
+from mmbpe.kernels.word_ids import WordIds, is_kept
 from mmbpe.kernels.word_keys import PADDING, with_padding
-from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK
+from mmbpe.kernels.word_slots import BLOCK
 
 _WORDS_CUT_AT_A_TIME: Final = 4096
 _MOST_IDLE_SCRATCH: Final = 1 << 20
@@ -52,14 +45,11 @@ class Encoder:
         self.known = WordIds(alphabet, listed, whole_words, cache_bytes, best_path, self.out)
         triples = vec[i32](merges)
         ends = token_ends(alphabet, triples)
-        self.cutter = SubwordCutter(alphabet, triples, ends)
+        self.cutter = SubwordCutter(alphabet, triples, ends, whole_words)
         if len(ends) > 0 and alphabet.is_all_bytes():
             self.known.characters = WholeCharacters(alphabet, self.known.merges, triples, ends)
-        # A part must not be taken for a whole word, and only merges tell where to cut.
-        self.cuts_words = not whole_words and best_path is None
+        self.cuts_words = best_path is None  # only merges tell where to cut
         self.summing = best_path if best_path is not None and best_path.single_precision else None
-        self.hot = HotWords()  # of words whose first value in `known` holds all their ids
-        self.slots = vec[i32]([0] * BLOCK)  # scratch: in `known`, of a block's missed words
 
     def dropped(self) -> i64:
         """The bytes so far that no id stands for."""
@@ -122,16 +112,16 @@ class Encoder:
         scanner.begin(start, end)
         while scanner.has_more:
             words = scanner.next_words(data)
-            self._encode_words(data, scanner.bounds, 0, words, scanner.was_ascii)
+            self._encode_words(data, scanner.bounds, 0, words, scanner.was_plain)
 
     def _begin_text(self) -> None:
         if (summing := self.summing) is not None:
             summing.total = 0.0
 
     def _encode_words(
-        self, data: bytes, bounds: vec[i32], first: i64, last: i64, is_ascii: bool
+        self, data: bytes, bounds: vec[i32], first: i64, last: i64, is_plain: bool
     ) -> None:
-        if is_ascii or not self.cuts_words:  # in ASCII there is little to gain
+        if is_plain or not self.cuts_words:  # in ASCII there is little to gain
             self._encode_parts(data, bounds, first, last)
             return
         while first < last:
@@ -146,38 +136,21 @@ class Encoder:
     def _encode_parts(self, data: bytes, bounds: vec[i32], first: i64, last: i64) -> None:
         while first < last:
             count = min(last - first, i64(BLOCK))
-            misses = self.hot.look_up(data, bounds, first, count)
-            if misses > 0:
-                self.known.locate(data, bounds, first, self.hot.missed, misses)
-                self._answer_misses(misses)
             if (summing := self.summing) is None:
                 self._write_block(data, bounds, first, count)
             else:
                 self._write_and_sum(summing, data, bounds, first, count)
             first += count
 
-    def _answer_misses(self, misses: i64) -> None:
-        table, slots, listed = self.known.table, self.slots, self.known.listed
-        self.hot.answer(misses, table, HIGHEST_WHOLE_VALUE)
-        missed, values, found = self.hot.missed, self.hot.values, table.found
-        assert len(missed) == len(values) == len(found) == len(slots) == BLOCK
-        assert misses <= BLOCK
-        fetched: u64 = 0
-        for miss in range(misses):
-            index = i64(missed[miss]) & IN_BLOCK
-            slots[index] = found[miss]
-            fetched ^= listed[listed_at(values[index])]
-        table.fetched = fetched
-
     def _write_block(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
-        values, out = self.hot.values, self.out
+        values, out = self.known.look_up(data, bounds, first, count), self.out
         index: i64 = 0
         while True:
             out.make_room()
-            if (index := write_whole_values(values, index, count, out)) == count:
+            if (index := self.known.write_whole_values(index, count)) == count:
                 return
-            if is_kept(value := values[index]):
-                self.known.write_kept(value, i64(self.slots[index]))
+            if is_kept(two := values[2 * index + 1]):
+                self.known.write_kept(values[2 * index], two)
             else:
                 word = first + index
                 self.known.write_anew(data, i64(bounds[word]), i64(bounds[word + 1]))
@@ -187,16 +160,16 @@ class Encoder:
         self, summing: BestPath, data: bytes, bounds: vec[i32], first: i64, count: i64
     ) -> None:
         """As `_write_block`, where a word's ids may depend on the sum of the scores before it."""
-        out = self.out
+        values, out = self.known.look_up(data, bounds, first, count), self.out
         for index in range(count):
-            value, word = self.hot.values[index], first + index
+            two, word = values[2 * index + 1], first + index
             start, end = i64(bounds[word]), i64(bounds[word + 1])
-            if not is_kept(value) or summing.may_restart_within(end - start):
+            if not is_kept(two) or summing.may_restart_within(end - start):
                 self.known.write_anew(data, start, end)
                 continue
             out.make_room()
             unit = out.size
-            self.known.write_kept(value, i64(self.slots[index]))
+            self.known.write_kept(values[2 * index], two)
             while unit < out.size:
                 summing.pass_over(out.staged_id(unit))
                 unit += i64(1) << out.unit_bits

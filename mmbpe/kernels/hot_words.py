@@ -1,149 +1,125 @@
-"""A small memo of short words, which answers most of a text before the large table is asked.
+"""A memo of words of up to 15 bytes, which answers most of a text before the large table is asked.
 
-Each word has one place, and the last word to be remembered there keeps it. A key is the word's
-bytes, filled up to eight with 0xFF, which UTF-8 never holds. A memo either gives its words' values
-or counts them.
+Each word has one place, and the last word to be remembered there keeps it. A place is a copy of the
+word's slot in `WordSlots`. It takes one cache miss to reach, where the slot takes two.
 """
 
 from typing import Final, final
 
 from librt.strings import read_u64_le
-from librt.vecs import vec
+from librt.vecs import extend, vec
 from mypy_extensions import i32, i64, u32, u64
 
-from mmbpe.kernels.word_keys import MIX_ONE, low_bytes
+from mmbpe.kernels.buffers import address_of, prefer_huge_pages
+from mmbpe.kernels.word_keys import LONG, MIX_ONE, low_bytes
 from mmbpe.kernels.word_slots import BLOCK, IN_BLOCK, VALUE, WordSlots
 
-MOST_HITS: Final = (1 << 32) - 1  # between two calls of `hand_over`
+_PLACE_BITS: Final = 17
+_ROW: Final = 4
+_IN_CELLS: Final = (_ROW << _PLACE_BITS) - 1
+_CELLS: Final = _IN_CELLS + _ROW
+_TOO_LONG: Final = 16  # such a word is sought by a key that none has
+_LENGTHS: Final = _TOO_LONG + 1
 
-_PLACE_BITS: Final = 14  # a quarter of a megabyte, to stay in the processor's cache
-_CELLS: Final = 2 << _PLACE_BITS
-_IN_WINDOW: Final = (1 << 13) - 1  # bounds up to here, such as a scanner's, are read with no check
-_TOO_LONG: Final = 9
-_KEY_OF_THE_LONG: Final[u64] = 0xFFFFFFFFFFFFFFFF
-_NO_KEY: Final = 0xFF
+MEMO_BYTES: Final = 8 * _ROW << _PLACE_BITS
+WINDOW: Final = 1 << 13
+IN_HALF_WINDOW: Final = (WINDOW >> 1) - 1
 
 
 @final
 class HotWords:
     def __init__(self) -> None:
-        self.cells = vec[u64]([_NO_KEY] * _CELLS)  # a key, then its value
-        for place in range(i64(0), i64(_CELLS), 2):
-            self.cells[place + 1] = 0
-        self.fillings = vec[u64]([_KEY_OF_THE_LONG] * (_TOO_LONG + 1))  # by length
+        zeros = memoryview(bytes(8 * BLOCK)).cast("Q")
+        cells = vec[u64](zeros[: _CELLS % BLOCK], capacity=_CELLS)
+        prefer_huge_pages(cells, MEMO_BYTES)
+        while len(cells) < _CELLS:
+            cells = extend(cells, zeros)
+        self.cells = cells
+        self.row_zero = -address_of(cells) >> 3 & _ROW - 1  # so no row straddles a cache line
+        # By length: the bits that a word fills in each half of its key, and the key's top byte.
+        self.masks = vec[u64]([0] * (3 * _LENGTHS))
         for length in range(i64(_TOO_LONG)):
-            self.fillings[length] = ~low_bytes(length)
-        self.window = vec[i32]([0] * (_IN_WINDOW + 1))
-        self.values = vec[u64]([0] * BLOCK)
+            self.masks[length] = low_bytes(length)
+            self.masks[_LENGTHS + length] = low_bytes(length - 8)
+            self.masks[2 * _LENGTHS + length] = u64(length) << 56
+        self.masks[2 * _LENGTHS + _TOO_LONG] = LONG
+        self.window = vec[i32]([0] * WINDOW)
+        self.values = vec[u64]([0] * (2 * BLOCK))
+        self.rows = vec[i32]([0] * BLOCK)
         self.missed = vec[i32]([0] * BLOCK)
+        self.fetched: u64 = 0  # as in `WordSlots`
+
+    def clear(self) -> None:
+        cells = self.cells
+        for cell in range(len(cells)):
+            cells[cell] = 0
 
     def look_up(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> i64:
-        """Set `values[k]` for word `first + k`, or list k in `missed`. Returns how many missed."""
-        self._make_keys(data, bounds, first, count)
-        cells, values, missed = self.cells, self.values, self.missed
+        """Set the kth two `values` for word `first + k`, or list k in `missed`. Counts those."""
+        self._find_rows(data, bounds, first, count)
+        cells, values, missed, rows = self.cells, self.values, self.missed, self.rows
         assert len(cells) == _CELLS
-        assert len(values) == len(missed) == BLOCK
+        assert len(values) == 2 * BLOCK
+        assert len(missed) == len(rows) == BLOCK
         assert count <= BLOCK
+        fetched: u64 = 0
+        for index in range(count):  # so short a loop has many cache misses under way at once
+            fetched ^= cells[i64(rows[index]) & _IN_CELLS]
+        self.fetched = fetched
         misses: i64 = 0
         for index in range(count):
-            key = values[index]
-            place = _place(key)
-            values[index] = cells[place + 1]
+            row = i64(rows[index]) & _IN_CELLS
+            differences = cells[row] ^ values[2 * index] | cells[row + 1] ^ values[2 * index + 1]
+            values[2 * index], values[2 * index + 1] = cells[row + VALUE], cells[row + VALUE + 1]
             missed[misses & IN_BLOCK] = i32(index)
-            misses += i64(cells[place] != key)
+            misses += i64(differences != 0)
         return misses
 
-    def answer(self, misses: i64, table: WordSlots, most: u64) -> None:
-        """Give the missed words their first values in `table`, which has just located them.
-
-        Those that are at most `most` are remembered.
-        """
-        cells, values, missed, fillings = self.cells, self.values, self.missed, self.fillings
+    def answer(self, misses: i64, table: WordSlots) -> None:
+        """Give the missed words their values in `table`, which has just located them."""
+        cells, values, missed, rows = self.cells, self.values, self.missed, self.rows
         keys, found, slots = table.keys, table.found, table.slots
         assert len(cells) == _CELLS
-        assert len(fillings) == _TOO_LONG + 1
-        assert len(keys) == 2 * BLOCK
-        assert len(values) == len(missed) == len(found) == BLOCK
+        assert len(keys) == len(values) == 2 * BLOCK
+        assert len(missed) == len(found) == len(rows) == BLOCK
         assert misses <= BLOCK
         for miss in range(misses):
-            value = values[i64(missed[miss]) & IN_BLOCK] = slots[i64(found[miss]) + VALUE]
-            key = _kept_key(keys[2 * miss] | fillings[_length(keys[2 * miss + 1])], value <= most)
-            cells[_place(key)], cells[_place(key) + 1] = key, value
+            slot, index = i64(found[miss]), i64(missed[miss]) & IN_BLOCK
+            one, two = slots[slot + VALUE], slots[slot + VALUE + 1]
+            values[2 * index], values[2 * index + 1] = one, two
+            row = i64(rows[index]) & _IN_CELLS
+            cells[row], cells[row + 1] = keys[2 * miss], keys[2 * miss + 1]
+            cells[row + VALUE], cells[row + VALUE + 1] = one, two
 
-    def count(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> i64:
-        """As `look_up`, but a word that is here is counted, in the low half of its value."""
-        self._make_keys(data, bounds, first, count)
-        cells, keys, missed = self.cells, self.values, self.missed
-        assert len(cells) == _CELLS
-        assert len(keys) == len(missed) == BLOCK
-        assert count <= BLOCK
-        misses: i64 = 0
-        for index in range(count):
-            place = _place(keys[index])
-            is_hit = i64(cells[place] == keys[index])
-            cells[place + 1] += u64(is_hit)
-            missed[misses & IN_BLOCK] = i32(index)
-            misses += 1 - is_hit
-        return misses
-
-    def count_missed(self, misses: i64, table: WordSlots) -> None:
-        """Count the missed words in `table`, which has just located them, and remember them.
-
-        A value's high half is the word's slot, which gets the count when the word loses its place.
-        """
-        cells, fillings = self.cells, self.fillings
-        keys, found, slots = table.keys, table.found, table.slots
-        assert len(cells) == _CELLS
-        assert len(fillings) == _TOO_LONG + 1
+    def _find_rows(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
+        """Put the words' keys in `values`, and their places in `rows`."""
+        bounds, first = windowed(bounds, first, count, self.window)
+        keys, masks, rows, row_zero = self.values, self.masks, self.rows, self.row_zero
         assert len(keys) == 2 * BLOCK
-        assert len(found) == BLOCK
-        assert misses <= BLOCK
-        for miss in range(misses):
-            slot = i64(found[miss])
-            slots[slot + VALUE] += 1
-            key = _kept_key(keys[2 * miss] | fillings[_length(keys[2 * miss + 1])], True)
-            place = _place(key)
-            hits = cells[place + 1] & MOST_HITS
-            # With none, as is usual, the word's slot is spared a visit.
-            slots[i64(cells[place + 1] >> 32) * i64(hits != 0) + VALUE] += hits
-            cells[place], cells[place + 1] = key, u64(slot) << 32
-
-    def hand_over(self, table: WordSlots) -> None:
-        """Move every count to `table`."""
-        cells, slots = self.cells, table.slots
-        for place in range(i64(0), i64(_CELLS), 2):
-            if (hits := cells[place + 1] & MOST_HITS) != 0:
-                slots[i64(cells[place + 1] >> 32) + VALUE] += hits
-                cells[place + 1] -= hits
-
-    def _make_keys(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
-        """In `values`. With a loop of their own, more of the lookups are under way at once."""
-        if first + count > _IN_WINDOW or len(bounds) <= _IN_WINDOW:
-            window = self.window
-            for index in range(count + 1):
-                window[index] = bounds[first + index]
-            bounds, first = window, 0
-        values, fillings = self.values, self.fillings
-        assert len(values) == BLOCK
-        assert len(fillings) == _TOO_LONG + 1
-        assert len(bounds) > _IN_WINDOW
+        assert len(masks) == 3 * _LENGTHS
+        assert len(rows) == BLOCK
+        assert len(bounds) >= WINDOW
         assert count <= BLOCK
+        first &= IN_HALF_WINDOW
         start = i64(u32(bounds[first]))  # unsigned, which spares the check for a negative index
         for index in range(count):
-            end = i64(u32(bounds[first + index + 1 & _IN_WINDOW]))
-            filling = fillings[i64(min(u64(end - start), u64(_TOO_LONG)))]
-            values[index] = read_u64_le(data, start) | filling
+            end = i64(u32(bounds[first + index + 1]))
+            length = i64(min(u64(end - start), u64(_TOO_LONG)))
+            high, low = read_u64_le(data, start + 8), read_u64_le(data, start)
+            low &= masks[length]
+            high = high & masks[_LENGTHS + length] | masks[2 * _LENGTHS + length]
+            keys[2 * index], keys[2 * index + 1] = low, high
+            rows[index] = i32(row_zero + _ROW * i64((low ^ high) * MIX_ONE >> 64 - _PLACE_BITS))
             start = end
 
 
-def _length(high_key: u64) -> i64:
-    return i64(min(high_key >> 56, u64(_TOO_LONG)))
+def windowed(bounds: vec[i32], first: i64, count: i64, window: vec[i32]) -> tuple[vec[i32], i64]:
+    """A block's bounds, starting in the first half of `WINDOW` cells, where reads need no check.
 
-
-def _kept_key(key: u64, is_wanted: bool) -> u64:
-    """A word that is not kept clears one place instead, which takes no branch."""
-    return _NO_KEY + (key - _NO_KEY) * (u64(is_wanted) & u64(key != _KEY_OF_THE_LONG))
-
-
-def _place(key: u64) -> i64:
-    return i64(key * MIX_ONE >> 63 - _PLACE_BITS) & _CELLS - 2
+    A scanner's are such already. Others are copied to `window`.
+    """
+    if first <= IN_HALF_WINDOW and len(bounds) >= WINDOW:
+        return bounds, first
+    for index in range(count + 1):
+        window[index] = bounds[first + index]
+    return window, 0

@@ -24,6 +24,7 @@ _IN_BOUNDS: Final = (1 << 13) - 1
 _BOUNDS: Final = _IN_BOUNDS + 4
 _WORDS_AT_A_TIME: Final = 1 << 12
 _UNSETTLED: Final = DEEPEST_STACK + 2  # ends that may yet move, or be taken back
+_LONGEST_STRAY: Final = 12  # bytes amid ASCII, as of a dash and quotation marks around a letter
 _LEAST_BYTES: Final = 1 << 10  # scanned between looks at how full the buffer is
 
 
@@ -67,7 +68,7 @@ class OnePassScanner(Scanner):
     def next_words(self, data: bytes) -> i64:
         if self.given > 0:
             self._drop_given()
-        self.was_ascii = True
+        self.was_plain = True
         while self.at < self.end and self.count < _WORDS_AT_A_TIME + _UNSETTLED:
             stop = min(self.at + max(_WORDS_AT_A_TIME - self.count, i64(_LEAST_BYTES)), self.end)
             while self.at < stop:
@@ -135,7 +136,7 @@ class OnePassScanner(Scanner):
             state, count = i64(steps[step]), count + i64(steps[step + 1])
             bounds[count & _IN_BOUNDS] = i32(at)
             at += size
-        self.was_ascii = self.was_ascii and at == self.at
+        self.was_plain = self.was_plain and at - self.at <= _LONGEST_STRAY
         self.at, self.state, self.count = at, state, count
 
     def _take_one(self, data: bytes) -> None:
@@ -146,7 +147,7 @@ class OnePassScanner(Scanner):
             code: i64 = data[at]
             if code > 127:
                 code = decode_wide(data, at, self.end)
-                self.at, self.was_ascii = at + (code & 7), False
+                self.at, self.was_plain = at + (code & 7), False
                 code >>= 3
             assert_within(code, len(self.classes))
             column = i64(self.classes[code])

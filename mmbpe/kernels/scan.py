@@ -42,7 +42,7 @@ class Scanner:
         self.classes = vec[u8](classes)  # by code point
         self.edge = edge
         self.bounds = vec[i32]()  # of the latest words: word k is from bounds[k] to bounds[k + 1]
-        self.was_ascii = False  # whether those are known to be
+        self.was_plain = False  # whether those are known to be ASCII, but for stray characters
         self.at: i64 = 0
         self.end: i64 = 0
         self.has_more = False

@@ -7,7 +7,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64, u64
 
 from mmbpe.kernels.buffers import Array
-from mmbpe.kernels.hot_words import MOST_HITS, HotWords
+from mmbpe.kernels.hot_counts import MOST_HITS, HotCounts
 from mmbpe.kernels.scan import Scanner
 from mmbpe.kernels.word_keys import PADDING, with_padding, word_hash
 from mmbpe.kernels.word_slots import BLOCK, VALUE, WordSlots
@@ -17,7 +17,7 @@ from mmbpe.kernels.word_slots import BLOCK, VALUE, WordSlots
 class WordCounts:
     def __init__(self, memory: i64) -> None:
         self.table = WordSlots(memory)
-        self.hot: HotWords | None = None  # it holds part of some words' counts
+        self.hot: HotCounts | None = None  # it holds part of some words' counts
         self.hot_hits: i64 = 0  # at most
         self.whole_block = vec[i32](range(BLOCK))
         self.words_fitted: i64 = 0  # of the text at which `add_texts` last stopped
@@ -93,7 +93,7 @@ class WordCounts:
         return first
 
     def _count_block(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
-        hot = self.hot = self.hot or HotWords()
+        hot = self.hot = self.hot or HotCounts()
         misses = hot.count(data, bounds, first, count)
         self.table.locate(data, bounds, first, hot.missed, misses)
         hot.count_missed(misses, self.table)

@@ -8,6 +8,7 @@ from mmbpe.corpus.batch import Batch
 from mmbpe.errors import Error, UsageError
 from mmbpe.kernels.best_path import BestPath
 from mmbpe.kernels.encode import Encoder
+from mmbpe.kernels.hot_words import MEMO_BYTES
 from mmbpe.pretokenize.rules import Transform
 from mmbpe.pretokenize.splitter import Splitter, Words, rules_memory
 from mmbpe.runtime.arrays import Int32s, Integers, bounds_of, id_dtype, view
@@ -146,7 +147,7 @@ def encoder_memory(model: Model) -> int:
     else:
         own = vocabulary_memory(model.vocab_size, characters, 0)
         tables = 120 * model.vocab_size + 24 * characters
-    return 4 * MIB + own + tables + rules_memory(model.rules)
+    return 4 * MIB + MEMO_BYTES + own + tables + rules_memory(model.rules)
 
 
 def vocabulary_memory(tokens: int, characters: int, merges: int) -> int:

@@ -27,7 +27,7 @@ from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
 from mmbpe.tokenizer.model import Model
 
 _BATCH_MEMORY = 16 * MIB  # one ordinary batch as words, as ids and as stored ids
-_LEAST_WORD_CACHE = 8 * MIB
+_LEAST_WORD_CACHE = 4 * MIB
 
 
 class PieceTotals:
