@@ -7,6 +7,12 @@ import pytest
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_home_for_shared_fixtures(tmp_path_factory):
+    """They load tokenizers before `own_settings` applies."""
+    os.environ["MMBPE_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
 @pytest.fixture(autouse=True)
 def own_settings(monkeypatch, tmp_path_factory):
     """Keep the user's settings out of the tests, and the tests out of the user's cache folder."""

@@ -80,12 +80,8 @@ def _load(
     else:
         loaded, read = copy_context().run(_parse, path, pattern, record, is_named)
         loaded.facts["need"] = need
-        # The tables are of the files that name them, unless one has changed meanwhile.
-        if (
-            place
-            and files >= {*read}
-            and place == tables.place_of(path, _files_with(path), options)
-        ):
+        is_unchanged = place == tables.place_of(path, _files_with(path), options)
+        if place and is_unchanged and files.issuperset(read):  # else their name would mislead
             loaded = tables.keep(place, loaded)
     if tell:
         for note in loaded.facts["notes"]:

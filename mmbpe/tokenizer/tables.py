@@ -120,7 +120,7 @@ def _code_checksum() -> str:
     for package in ("kernels", "pretokenize", "tokenizer"):
         for folder, inner, names in os.walk(Path(__file__).parents[1] / package):
             inner[:] = sorted(set(inner) - {"__pycache__"})
-            for name in sorted(name for name in names if name.endswith((".py", ".json"))):
+            for name in sorted(names):  # the compiled kernels too, which may lag their sources
                 with open(os.path.join(folder, name), "rb", buffering=0) as file:
                     hasher.update(file.read())
     return hasher.hexdigest()
