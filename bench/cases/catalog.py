@@ -68,7 +68,7 @@ CASES = {
         release.write_small_files,
     ),
     "chat": Case(
-        "Encode 60,000 conversations",
+        "Encode 60,000 short conversations",
         chat.against_datasets,
         _PROSE,
         (chat.PEER, ORACLE),

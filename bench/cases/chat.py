@@ -55,13 +55,13 @@ def write_chats(lab: Lab, prose: Path) -> Path:
 
 
 def _conversations(prose: Path) -> Iterator[list[dict[str, str]]]:
-    """One to four questions with their answers, which are consecutive slices of prose."""
+    """One to three questions with their answers, which are consecutive slices of prose."""
     rng, texts, rest = random.Random(0), cycle(documents(prose)), ""
     while True:
         messages = []
-        roles = ["system"] * (rng.random() < 0.3) + ["user", "assistant"] * rng.randint(1, 4)
+        roles = ["system"] * (rng.random() < 0.3) + ["user", "assistant"] * rng.randint(1, 3)
         for role in roles:
-            size = rng.randint(100, 1000) if role == "assistant" else rng.randint(20, 300)
+            size = rng.randint(50, 400) if role == "assistant" else rng.randint(20, 200)
             while len(rest) < size:
                 # A special token in a message stays text with us, and not with transformers.
                 rest += _SPECIAL_TOKEN_START.sub("< ", next(texts))
