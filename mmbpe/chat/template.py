@@ -126,7 +126,8 @@ class ChatTemplate:
             """Some write a second, empty turn for an empty content."""
             text = texts[spelling]
             turns = text.lower().count(ASSISTANT)
-            return _FUNCTION in text, SAID in text, not _MISSPELLED_ARGUMENTS.search(text), -turns
+            is_well_spelled = not _MISSPELLED_ARGUMENTS.search(text)
+            return bool(text), _FUNCTION in text, SAID in text, is_well_spelled, -turns
 
         return max(texts, key=merit)
 

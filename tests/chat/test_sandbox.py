@@ -9,7 +9,7 @@ from chat.chats import turns
 import mmbpe
 
 LOOP = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
-BIG = "{% set big = 'a' * 1000000 %}"
+BIG = "{% set big = 'a' * (messages | length * 500000) %}"  # no constant, to compile quickly
 
 
 @pytest.fixture
@@ -47,8 +47,8 @@ def test_what_the_sandbox_forbids(code, run):
 @pytest.mark.parametrize(
     ("code", "fault"),
     [
-        ("{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}", "ran"),
-        ("{{ ('ā' * 1500000).strip('Ă' * 1500000 ~ messages[0].role ~ 'ā') }}", "ran"),
+        (BIG + "{% for _ in range(99999) if 'ab' in big %}{% endfor %}", "ran"),
+        ("{% set n = 1500000 %}{{ ('ā' * n).strip('Ă' * n ~ 'ā') }}", "ran"),
         ("{{ messages[0].role * 10**9 }}", "took"),
         (
             BIG + "{% set n = namespace(p=0) %}"
