@@ -14,6 +14,7 @@ from mmbpe.kernels.buffers import Array, assert_within
 from mmbpe.kernels.scan import Scanner, decode_wide
 
 CELLS: Final = 1 << 16
+MOVES: Final = 2 * CELLS  # so that the sum of any two u16 indexes it
 STEP_FIELDS: Final = 4
 MOST_PAIR_KINDS: Final = 1 << 7
 QUAD_COLUMNS: Final = 258 * MOST_PAIR_KINDS  # so that any two bytes index it
@@ -30,10 +31,11 @@ _LEAST_BYTES: Final = 1 << 10  # scanned between looks at how full the buffer is
 
 @final
 class OnePassScanner(Scanner):
-    """`steps` lies column by column, so a cell is a state plus the start of its column.
+    """`moves` and `steps` lie column by column, so a cell is a state plus the start of its column.
 
-    A cell's fields are the next state, the distance from the last end written to the first of this
-    step, the distance from there to its last, and where in `offsets` its ends' places are.
+    `moves` has the next state. All else waits for that, so it has a dense table that needs no mask.
+    The fields in `steps` are the distance from the last end written to the first of this step, the
+    distance from there to its last, where in `offsets` its ends' places are, and a spare.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class OnePassScanner(Scanner):
         classes: Array,
         edge: i64,
         states: i64,
+        moves: Array,
         steps: Array,
         offsets: Array,
         joins: Array,
@@ -49,6 +52,7 @@ class OnePassScanner(Scanner):
     ) -> None:
         super().__init__(classes, edge)
         self.states = states
+        self.moves = vec[u16](moves)
         self.steps = vec[i16](steps)
         self.offsets = vec[i32](offsets)
         self.joins = vec[u8](joins)  # by cell; empty if no word is left to join
@@ -56,13 +60,13 @@ class OnePassScanner(Scanner):
         self.quad_columns = vec[u16](quad_columns)  # by the kinds of two pairs
         self.bounds = vec[i32]([0] * _BOUNDS)
         self.joined = vec[u8]([0] * _BOUNDS)  # by end: whether its word joins the one before
-        self.state: i64 = 0
+        self.state: u16 = 0
         self.count: i64 = 0  # the index of the last end written
         self.given: i64 = 0  # and that of the last to be handed out
 
     def begin(self, start: i64, end: i64) -> None:
         super().begin(start, end)
-        self.state = self.count = self.given = 0
+        self.state, self.count, self.given = 0, 0, 0
         self.bounds[0] = i32(start)
 
     def next_words(self, data: bytes) -> i64:
@@ -90,8 +94,9 @@ class OnePassScanner(Scanner):
             bounds[index], joined[index] = bounds[given + index], joined[given + index]
 
     def _take_ascii(self, data: bytes, stop: i64) -> None:
-        steps, offsets, bounds = self.steps, self.offsets, self.bounds
+        moves, steps, offsets, bounds = self.moves, self.steps, self.offsets, self.bounds
         pair_kinds, quad_columns = self.pair_kinds, self.quad_columns
+        assert len(moves) == MOVES
         assert len(steps) == STEP_FIELDS * CELLS
         assert len(offsets) == OFFSETS
         assert len(bounds) == _BOUNDS
@@ -104,9 +109,10 @@ class OnePassScanner(Scanner):
                 break
             quad = i64(pair_kinds[four & 0x7FFF]) * MOST_PAIR_KINDS
             quad += i64(pair_kinds[four >> 16 & 0x7FFF])
-            step = _step(state, i64(quad_columns[quad]))
-            state, first = i64(steps[step]), count + i64(steps[step + 1]) & _IN_BOUNDS
-            count, places = first + i64(steps[step + 2]), i64(steps[step + 3]) & 255
+            cell = i64(state) + i64(quad_columns[quad])
+            state, step = moves[cell], _step(cell)
+            first = count + i64(steps[step]) & _IN_BOUNDS
+            count, places = first + i64(steps[step + 1]), i64(steps[step + 2]) & 255
             # With every load before the first store, the C compiler moves all four at once.
             a, b = i32(at) + offsets[places], i32(at) + offsets[places + 1]
             c, d = i32(at) + offsets[places + 2], i32(at) + offsets[places + 3]
@@ -116,7 +122,9 @@ class OnePassScanner(Scanner):
 
     def _take_mixed(self, data: bytes, stop: i64) -> None:
         """Take characters of up to three bytes one at a time, until four of ASCII come again."""
-        classes, steps, bounds, states = self.classes, self.steps, self.bounds, self.states
+        moves, steps, states = self.moves, self.steps, self.states
+        classes, bounds = self.classes, self.bounds
+        assert len(moves) == MOVES
         assert len(steps) == STEP_FIELDS * CELLS
         assert len(bounds) == _BOUNDS
         assert len(classes) >= 1 << 16
@@ -132,8 +140,8 @@ class OnePassScanner(Scanner):
                 code, size = four & 127, 1
             else:
                 break
-            step = _step(state, i64(classes[code]) * states)
-            state, count = i64(steps[step]), count + i64(steps[step + 1])
+            cell = i64(state) + (i64(classes[code]) * states & CELLS - 1)
+            state, count = moves[cell], count + i64(steps[_step(cell)])
             bounds[count & _IN_BOUNDS] = i32(at)
             at += size
         self.was_plain = self.was_plain and at - self.at <= _LONGEST_STRAY
@@ -151,12 +159,12 @@ class OnePassScanner(Scanner):
                 code >>= 3
             assert_within(code, len(self.classes))
             column = i64(self.classes[code])
-        step = _step(self.state, column * self.states)
-        self.state = i64(self.steps[step])
-        self.count += i64(self.steps[step + 1])
+        cell = i64(self.state) + column * self.states
+        self.state = self.moves[cell]
+        self.count += i64(self.steps[_step(cell)])
         self.bounds[self.count] = i32(at)
         if len(self.joins) > 0:
-            self.joined[self.count] = self.joins[step // STEP_FIELDS]
+            self.joined[self.count] = self.joins[cell]
 
     def _join(self) -> i64:
         """Take away the ends of the given words that the next word joins, and count the others."""
@@ -175,5 +183,5 @@ def _position(at: i64) -> i64:
     return at & 0xFFFFFFFF
 
 
-def _step(state: i64, column_start: i64) -> i64:
-    return STEP_FIELDS * (state + column_start & CELLS - 1)
+def _step(cell: i64) -> i64:
+    return STEP_FIELDS * (cell & CELLS - 1)

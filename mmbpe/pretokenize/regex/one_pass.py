@@ -18,6 +18,7 @@ from mmbpe.kernels.one_pass_scan import (
     CELLS,
     DEEPEST_STACK,
     MOST_PAIR_KINDS,
+    MOVES,
     OFFSETS,
     QUAD_COLUMNS,
     STEP_FIELDS,
@@ -141,7 +142,8 @@ class _Steps(NamedTuple):
         return _Steps(2 * self.length, *tables), by_kinds.reshape(kinds, kinds)
 
     def cells(self) -> np.ndarray:
-        fields = self.moves, self.shifts, _END_COUNTS[self.ends] - 1, 4 * self.ends
+        """The fields of each step, with its move in the spare one."""
+        fields = self.shifts, _END_COUNTS[self.ends] - 1, 4 * self.ends, self.moves
         return np.stack(fields, axis=2).reshape(-1, STEP_FIELDS)
 
 
@@ -168,6 +170,7 @@ def one_pass_scanner(machine: OnePass, classes: Classes) -> OnePassScanner:
         columns,
         width - 1,
         states,
+        np.pad(steps[:, -1].astype(np.uint16), (0, MOVES - CELLS)),
         steps.ravel(),
         offsets.ravel(),
         np.array(machine.joins or [], np.uint8).T.ravel(),
