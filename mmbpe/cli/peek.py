@@ -106,8 +106,9 @@ def _lines(seen: "Preview", tokenizer: "Tokenizer | None") -> Iterator[str]:
         yield f"{folder['name']}: {folder['kind']}{splits}"
     for group in seen.groups:
         others = f" and {group.files - 1:,} more" * (group.files > 1)
+        is_unread = group.error and not group.chats
         yield f"\n{group.example}{others} ({format_size(group.bytes)})"
-        yield f"  format    {'cannot be read' if group.error else group.format}"
+        yield f"  format    {'cannot be read' if is_unread else group.format}"
         if group.column:
             yield f"  column    {group.column}"
             yield f"  left out  {group.left_out:.0%} of the text"
