@@ -1,5 +1,6 @@
 """Every training option gives the merges of the naive trainer, in one round and in many."""
 
+import json
 import random
 from collections import Counter
 from fractions import Fraction
@@ -42,6 +43,16 @@ def test_counts_that_a_sieve_left_short(tmp_path, monkeypatch, seed):
     for hot in (2, 5):
         trained = mmbpe.train(store, vocab_size=FIRST_MERGE_ID + 30, hot_pairs=hot, **options)
         assert merges_of(trained) == expected
+
+
+@pytest.mark.parametrize(("limits", "floors"), [({}, [7]), ({"max_token_bytes": 2}, [7, 1])])
+def test_the_floor_of_a_corpus_that_fits(tmp_path, limits, floors):
+    """It is the third word's count. With the limit, the first three words give only two merges."""
+    counts = {"aab": 9, "aaab": 8, "aaaab": 7, "cd": 2, "ef": 1}
+    store, report = store_of(counts, tmp_path / "store"), tmp_path / "report.json"
+    trained = mmbpe.train(store, vocab_size=FIRST_MERGE_ID + 3, report=report, **limits)
+    assert merges_of(trained) == naive.train(counts, 3, **limits)[0]
+    assert [each["floor"] for each in json.loads(report.read_text())["rounds"]] == floors
 
 
 @pytest.mark.parametrize("seed", range(300))

@@ -180,6 +180,25 @@ class Summed(NamedTuple):
     symbol_ends: Int64s  # of each text
     word_ends: Int64s
     hot: int
+    repeats: float = 1  # about how often a fragment stands in a text
+
+    @classmethod
+    def of(cls, pages: list[_PageOfText], texts: int, hot: int, repeats: float = 1) -> "Summed":
+        sizes = np.zeros((2, texts), np.int64)
+        for text, page in pages:
+            sizes[:, text] += len(page.symbols), len(page.weights)
+        symbol_ends, word_ends = sizes.cumsum(axis=1)
+        return cls(Page.joined([page for _, page in pages]), symbol_ends, word_ends, hot, repeats)
+
+    def least_count(self, merges: int) -> int:
+        """What the next `merges` reach, if no fragment comes twice and no pair is skipped.
+
+        A merge makes at most one fragment whole, so of the `merges` heaviest, one holds a pair
+        until the last.
+        """
+        ends = np.flatnonzero(self.page.symbols < 0)
+        weights = self.page.weights[np.diff(ends, prepend=-1) > 2]
+        return int(np.partition(weights, -merges)[-merges]) if merges <= len(weights) else 0
 
 
 class _Sum:
@@ -192,7 +211,7 @@ class _Sum:
         self.pages: list[_PageOfText] = []  # of the texts before it
         self._symbols = 0  # in those pages
         self._most_symbols = min(cutting.most_symbols, memory // _BYTES_PER_HELD_SYMBOL)
-        for text, page in merge(*map(_pages_in, parts), key=itemgetter(0)):
+        for text, page in _by_text(parts):
             self._add(text, page)
         self._set_aside()
         del self._table
@@ -217,6 +236,10 @@ class _Sum:
     def _set_aside(self) -> None:
         self._symbols += self._table.counts.symbols()
         self.pages += [(self._text, self._cutting.needed(page)) for page in self._table.drain()]
+
+
+def _by_text(parts: list[Fragments]) -> Iterator[_PageOfText]:
+    return merge(*map(_pages_in, parts), key=itemgetter(0))
 
 
 def _pages_in(part: Fragments) -> Iterator[_PageOfText]:
@@ -248,7 +271,7 @@ class SumFragments:
 def summed_in_workers(
     parts: list[Fragments], cutting: Cutting, scratch: Path, lent: int, pool: Pool
 ) -> list[Fragments]:
-    """Sum them in a tree. Two are left to the driver, which is as quick and writes no file.
+    """Sum them in a tree. Two are left to the driver, which seldom has to sum them.
 
     Ranges of a hash would not do: when fewer pairs are hot, a fragment's pieces leave its range.
     """
@@ -267,23 +290,29 @@ def summed_in_workers(
 
 def combine(parts: list[Fragments], cutting: Cutting, texts: int, memory: int) -> Summed:
     pages, hot = _as_they_are(parts, cutting), min(part.hot for part in parts)
+    repeats = len(parts) ** (1 - _GROWTH_WITH_WORDS)
     if pages is None:
         summed = _Sum(parts, cutting, hot, memory)
-        pages, hot = summed.pages, summed.hot
+        pages, hot, repeats = summed.pages, summed.hot, 1
     _discard(parts)
-    sizes = np.zeros((2, texts), np.int64)
-    for text, page in pages:
-        sizes[:, text] += len(page.symbols), len(page.weights)
-    symbol_ends, word_ends = sizes.cumsum(axis=1)
-    return Summed(Page.joined([page for _, page in pages]), symbol_ends, word_ends, hot)
+    return Summed.of(pages, texts, hot, repeats)
+
+
+def whole_words(portions: list[Portion], cutting: Cutting, texts: int) -> Summed:
+    """In place of the fragments, where no pair is cold and the learner can take all words."""
+    files = sorted(chain(*portions), key=lambda words: words.source.text)
+    pages = [
+        (words.source.text, cutting.needed(page))
+        for words in files
+        for page in read_pages(words.path)
+    ]
+    return Summed.of(pages, texts, len(cutting.ranked_keys))
 
 
 def _as_they_are(parts: list[Fragments], cutting: Cutting) -> list[_PageOfText] | None:
-    """The pages of a lone part, if the learner can take them."""
-    if len(parts) > 1:
-        return None
+    """Their pages, if the learner can take them. That is quicker than summing two parts."""
     pages, symbols = [], 0
-    for text, page in _pages_in(parts[0]):
+    for text, page in _by_text(parts):
         pages.append((text, cutting.needed(page)))
         if (symbols := symbols + len(pages[-1][1].symbols)) > cutting.most_symbols:
             return None

@@ -20,7 +20,14 @@ from mmbpe.runtime.sizes import MIB, counted, format_size
 from mmbpe.tokenizer.model import Model
 from mmbpe.training.bpe.checkpoint import Learned
 from mmbpe.training.bpe.choosing import BestPair, Chooser, CountedPair, TakingTurns, WorstLanguage
-from mmbpe.training.bpe.fragments import Cutting, CutWords, Summed, combine, summed_in_workers
+from mmbpe.training.bpe.fragments import (
+    Cutting,
+    CutWords,
+    Summed,
+    combine,
+    summed_in_workers,
+    whole_words,
+)
 from mmbpe.training.bpe.limits import first_bytes_of, tokens_with
 from mmbpe.training.bpe.pair_counting import (
     CountPairs,
@@ -106,6 +113,7 @@ class Rounds:
         self._may_sift = self._symbols >= _LEAST_SYMBOLS_WORTH_A_SIEVE
         self._cuts: dict[Path, Path] = {}  # of the last round, by the stem that begins a portion
         self._is_stuck = False  # the last round's counts were too rough to learn from
+        self._may_raise_floor = self.languages is None
         self._hot_guess = self.learned.hot_guess or _FIRST_HOT_PAIRS
         self._first_bytes = first_bytes_of(self.scripts) if self.scripts else b""
         self.tokens: list[int] | None = None  # that each language takes in the end, if known
@@ -155,11 +163,21 @@ class Rounds:
         tried = min(hot, len(keys))
         needed = tokens_with(self._first_bytes, self.vocabulary.spellings) if self.scripts else None
         cutting = Cutting(keys, len(self.vocabulary), capacity, needed)
-        fragments = self._collect(cutting, tried)
+        pairs = sum(spill.pairs for spill in chain(*spills))
+        if symbols <= capacity and pairs <= hot and not slack:
+            with self.report.phase("combine"):
+                fragments = whole_words(self._portions, cutting, self._chooser.texts)
+        else:
+            fragments = self._collect(cutting, tried)
         hot, size = fragments.hot, len(fragments.page.symbols)
-        self._guess_again(tried, hot, size / capacity, overlap)
+        self._guess_again(tried, hot, size / fragments.repeats / capacity, overlap)
         floors = [CountedPair(count + slack, key) for count, key in self._chooser.floors(hot)]
         before, left = len(self.learned), self._size - len(self.vocabulary)
+        if self._may_raise_floor and floors[0].key == LAST_KEY:
+            # Most pairs are too rare ever to win, and following them takes a quarter of the time.
+            self._may_raise_floor = False  # if it proves too high, the next round does without
+            if (count := fragments.least_count(left)) > floors[0].frequency:
+                floors = [CountedPair(count, LAST_KEY - 1)]
         with self.report.phase("merge"):
             ran_out = self._merge(fragments, floors)
         self._chooser.end_round(has_learned=len(self.learned) > before)
