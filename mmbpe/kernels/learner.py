@@ -5,7 +5,7 @@ from typing import Final, final
 from librt.vecs import append, vec
 from mypy_extensions import i32, i64
 
-from mmbpe.kernels.buffers import Array, with_room
+from mmbpe.kernels.buffers import Array, assert_within, with_room
 from mmbpe.kernels.pair_counts import PairCounts
 from mmbpe.kernels.pair_heap import PairHeap, beats
 from mmbpe.kernels.pairs import BREAK, ID_BITS, ID_MASK, pair_key
@@ -15,6 +15,7 @@ from mmbpe.kernels.vocabulary import Vocabulary
 BYTES_PER_SYMBOL: Final = 44
 BYTES_PER_RECORD: Final = 160
 
+_BLOCK: Final = 256  # places fetched at a time
 _INSIDE: Final = -2
 _LEFT: Final = 0
 _RIGHT: Final = 1
@@ -63,6 +64,7 @@ class Learner:
         self.contact_cursors = vec[i32]([0] * (2 * len(vocabulary)))
         self.contacts = vec[i32]()
         self.last_count: i64 = 0
+        self.fetched: i64 = 0  # keeps the loads that warm the cache from being optimised away
         self._index_pairs(vec[i64](weights))
 
     def records(self) -> int:
@@ -167,13 +169,35 @@ class Learner:
         cells, places = self.cells, self.places
         left_span, span = i64(self.spans[left]), i64(self.spans[merged])
         kept = first
+        for start in range(first, last, _BLOCK):
+            end = min(start + _BLOCK, last)
+            for index in range(kept, self._still_standing(left, right, start, end, kept)):
+                cell = i64(places[index])
+                if i64(cells[cell]) == left:  # in `aaa`, the first merge takes from the second
+                    cells[cell + left_span] = _INSIDE
+                    cells[cell] = cells[cell + span - 1] = i32(merged)
+                    places[kept] = i32(cell)
+                    kept += 1
+        return kept
+
+    def _still_standing(self, left: i64, right: i64, first: i64, last: i64, kept: i64) -> i64:
+        """Move the places where the pair stands to `kept`, and return their end.
+
+        With no branch, so that the cache misses overlap.
+        """
+        cells, places, weights = self.cells, self.places, self.cell_weights
+        left_span = i64(self.spans[left])
+        fetched: i64 = 0
         for index in range(first, last):
             cell = i64(places[index])
-            if i64(cells[cell]) == left and i64(cells[cell + left_span]) == right:
-                cells[cell + left_span] = _INSIDE
-                cells[cell] = cells[cell + span - 1] = i32(merged)
-                places[kept] = i32(cell)
-                kept += 1
+            assert_within(cell, len(cells))
+            assert_within(cell, len(weights))
+            fetched ^= i64(cells[cell]) ^ weights[cell]
+        self.fetched = fetched
+        for index in range(first, last):
+            cell = i64(places[index])
+            places[kept] = i32(cell)
+            kept += i64(i64(cells[cell]) ^ left | i64(cells[cell + left_span]) ^ right == 0)
         return kept
 
     def gather_contacts(self, merged: i64, first: i64, last: i64) -> i64:
