@@ -20,6 +20,7 @@ from mmbpe.runtime.integrity import Json
 
 EARLIER_REASONING = "the reasoning of earlier turns"
 
+_ARGUMENTS = "call's arguments"
 _THINK, THINK_END = "<think>", "</think>"
 _ACTED_ON = re.compile(r"""(?:split|replace)\(\s*(['"])([^'"\\\s]{3,})\1""")
 
@@ -44,6 +45,7 @@ class Check:
         tags = {_THINK, THINK_END, *(match[1] for match in _ACTED_ON.findall(source))}
         # A template may take out what it looks for, such as /no_think.
         self._gaps = re.compile("|".join([*map(re.escape, sorted(tags, reverse=True)), r"\s+"]))
+        self._reads_arguments = "arguments" in source
         self._by_markers = lru_cache(maxsize=1024)(self._outlined)
 
     def __call__(
@@ -83,6 +85,8 @@ class Check:
                     left_out.add(EARLIER_REASONING)
                 elif is_wanted and self._is_in(own, text):
                     raise Unusable(f"the {what} of message {at + 1} would not be learned", NO_MASK)
+                elif what == _ARGUMENTS and not self._reads_arguments:
+                    left_out.add("the arguments of calls")  # the model's format has none
                 else:
                     fault = f"the chat template leaves out the {what} of message {at + 1}"
                     raise Unusable(f"{fault}, which another --chat-template may write", LOST)
@@ -178,7 +182,8 @@ def _texts_of(message: Json) -> Iterator[tuple[str, str]]:
         found.append(("result" if role == "tool" else "text", text))
     for call in message.get("tool_calls", ()):
         function = call["function"]
-        found += [("call", text) for text in _leaves([function["name"], function["arguments"]])]
+        found += [("call", text) for text in _leaves(function["name"])]
+        found += [(_ARGUMENTS, text) for text in _leaves(function["arguments"])]
     return ((what, text.strip()) for what, text in found if text.strip())
 
 

@@ -361,3 +361,17 @@ def test_the_commands(qwen, encode, tmp_path):
     assert shown == run_cli("show", "--chat", "-t", qwen[0], input=path.read_text()).stdout
     numbers = " ".join(shown.splitlines()[1::2]).split()
     assert numbers == [f"{id_}{'*' * mark}" for id_, mark in zip(*contents(cache)[0], strict=True)]
+
+
+def test_a_format_without_arguments_is_reported_and_one_that_loses_them_refused(encode, saved):
+    source = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.name }}@{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant: {% endif %}"
+    )
+    record = {"messages": with_call({"port": "Oban"})["messages"]}
+    with pytest.warns(mmbpe.DataWarning, match="the arguments of calls"):
+        encode(texts=[record], chat_template=saved(source))
+    losing = source.replace("@", "{{ c.function.arguments | length }}")
+    with pytest.raises(mmbpe.Error, match="leaves out the call's arguments"):
+        encode(texts=[record], chat_template=saved(losing))
