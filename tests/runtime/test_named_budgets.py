@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
+import subprocess
 
 import pytest
 import zstandard
-from support import peak_memory, run_cli
+from support import MMBPE, peak_memory, run_cli
 
 import mmbpe
 from mmbpe.runtime.sizes import MIB
@@ -13,6 +15,10 @@ from mmbpe.runtime.sizes import MIB
 
 def named_by(*arguments, option="--memory"):
     return re.search(rf"{option} (\d+)", run_cli(*arguments, status=1).stderr)[1]
+
+
+def said_by(*arguments):
+    return subprocess.run([*MMBPE, *map(str, arguments)], capture_output=True, text=True).stderr
 
 
 def words(size):
@@ -38,8 +44,6 @@ CORPORA = {
     "windows": lambda: {"a.txt.zst": with_window(26), "b.txt.zst": with_window(27)},
 }
 
-REFUSALS = dict.fromkeys(CORPORA, 2)  # one for each large thing
-
 
 @pytest.mark.parametrize(
     ("command", "corpus"),
@@ -53,9 +57,13 @@ def test_several_large_things_in_a_corpus(tmp_path, command, corpus):
     if command == "encode":
         mmbpe.Trainer().tokenizer().save(tmp_path / "tok")
         job = ["encode", tmp_path / "in", "-t", tmp_path / "tok", "--cache-dir", tmp_path / "cache"]
-    job, named = [*job, "--workers", 8, "--memory"], "125"
-    for _ in range(REFUSALS[corpus]):
-        named = named_by(*job, f"{named}M")
+    job = [*job, "--workers", 8, "--memory"]
+    named = named_by(*job, "125M")
+    # That covers the first large thing, and may not cover the second.
+    if refusal := re.search(r"would do is --memory (\d+)", said_by(*job, f"{named}M")):
+        named = refusal[1]
+    for made in ("store", "cache"):
+        shutil.rmtree(tmp_path / made, ignore_errors=True)
     assert peak_memory(*job, f"{named}M") < int(named) * MIB
 
 
