@@ -89,20 +89,20 @@ def rows_of(columns: Columns, which: slice | NDArray[np.bool_]) -> Columns:
     return {name: values[which] for name, values in columns.items()}
 
 
-def batch_spans(offsets: Int64s) -> Iterator[tuple[int, int]]:
+def batch_spans(offsets: Int64s, most: int = BATCH_BYTES) -> Iterator[tuple[int, int]]:
     """Ranges of documents that fit a batch. One too large for it is alone."""
     first, end = 0, len(offsets) - 1
     while first < end:
-        stop = int(np.searchsorted(offsets, offsets[first] + BATCH_BYTES, "right")) - 1
+        stop = int(np.searchsorted(offsets, offsets[first] + most, "right")) - 1
         stop = min(max(stop, first + 1), end)
         yield first, stop
         first = stop
 
 
-def divided(batch: Batch) -> Iterable[Batch]:
+def divided(batch: Batch, most: int) -> Iterable[Batch]:
     """Small batches. A long or partial document comes alone, in parts cut at any character."""
     is_whole = not batch.continued and not batch.unfinished
-    if is_whole and len(batch.data) <= 1.5 * BATCH_BYTES and batch.size <= BATCH_DOCUMENTS:
+    if is_whole and len(batch.data) <= 1.5 * most and batch.size <= BATCH_DOCUMENTS:
         return (batch,) if batch.size else ()
     return _divided(batch)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import IO, Any, NamedTuple
 
+from mmbpe.corpus import batch as batching
 from mmbpe.corpus.account import MALFORMED, Account, BadRecord, Unusable, counted_from_start
 from mmbpe.corpus.batch import Columns, batch_of
 from mmbpe.corpus.formats import registry
@@ -70,6 +71,7 @@ class ReadContext:
     records_before: int = 0  # in the earlier parts of a stream
     hasher: RangeHasher | None = None
     first_blocks: list[bytes] = field(default_factory=list)
+    is_roomy: bool = False  # if so, there is memory to spare, and blocks and batches are larger
     is_preview: bool = False  # if so, measure what the text column leaves out even if it is certain
 
     @property
@@ -101,10 +103,18 @@ class ReadContext:
     def _is_small(self) -> bool:
         return not self.start and self.end == self.source.size <= decoding.BLOCK_BYTES
 
+    @property
+    def batch_bytes(self) -> int:
+        return batching.BATCH_BYTES * (3 if self.is_roomy else 1)
+
+    @property
+    def _block_bytes(self) -> int:
+        return decoding.BLOCK_BYTES * (2 if self.is_roomy else 1)
+
     def raw_blocks(self) -> Iterator[bytes]:
         kept, position = list(self.first_blocks), self.start
         start = position + sum(map(len, kept))
-        fresh = self.source.blocks(start, self.end, decoding.BLOCK_BYTES)
+        fresh = self.source.blocks(start, self.end, self._block_bytes)
         for number, block in enumerate(chain(kept, fresh if start != self.end else ())):
             if self.position.is_whole and number == len(self.first_blocks) < _BLOCKS_KEPT:
                 self.first_blocks.append(block)
@@ -121,7 +131,8 @@ class ReadContext:
             return blocks
         head, blocks = peek(blocks)
         if found := compression_of(head):
-            head, blocks = peek(_full(decoding.inflate(blocks, found, self.name, self.claims)))
+            blocks = decoding.inflate(blocks, found, self.name, self.claims)
+            head, blocks = peek(_full(blocks, self._block_bytes - decoding.BLOCK_BYTES // 2))
         self._check_type(head)
         if self.parsing.compression and not found:
             raise decoding.damaged(self.name, f"it is not {self.parsing.compression} data")
@@ -212,6 +223,6 @@ def _take(blocks: Iterator[bytes], least: int) -> bytes:
     return b"".join(taken)
 
 
-def _full(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    while block := _take(blocks, decoding.BLOCK_BYTES // 2 + 1):
+def _full(blocks: Iterator[bytes], least: int) -> Iterator[bytes]:
+    while block := _take(blocks, least + 1):
         yield block

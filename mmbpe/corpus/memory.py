@@ -9,6 +9,7 @@ from mmbpe.runtime import budget
 from mmbpe.runtime.sizes import GIB, MIB, format_size
 
 ORDINARY_BYTES = 16 * MIB  # blocks and batches on their way, with an ordinary compression window
+SPARE_BYTES = 128 * MIB  # for larger batches, their words, and the freed buffers that are kept
 ARROW_BYTES = 48 * MIB  # importing pyarrow, of which processes share all but the next
 ARROW_PRIVATE_BYTES = 20 * MIB
 LONG_RECORD = MIB  # from here on, a record is claimed from the budget

@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mmbpe.corpus.account import Account
-from mmbpe.corpus.batch import COUNT, RECORD, Batch, divided, rebatch, repaired
+from mmbpe.corpus.batch import BATCH_BYTES, COUNT, RECORD, Batch, divided, rebatch, repaired
 from mmbpe.corpus.context import RangeHasher, ReadContext
 from mmbpe.corpus.cutting import CutFinder, safely_cut
 from mmbpe.corpus.formats.format import format_named
 from mmbpe.corpus.formats.text import gathered, is_one_document, is_small_text
+from mmbpe.corpus.memory import SPARE_BYTES
 from mmbpe.corpus.recipe import Recipe, digest_of
 from mmbpe.corpus.sources.source import Source, in_turn
 from mmbpe.corpus.text_column import note_columns
 from mmbpe.errors import Error
-from mmbpe.runtime import progress
+from mmbpe.runtime import budget, interpreter, progress
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import Json, checksum
 
@@ -114,6 +115,11 @@ class PieceReader:
         context.advance, context.first_blocks = advance, [content] if content else []
         if self.takes_digests and not piece.known_digest:
             context.hasher = RangeHasher(source, piece.start, piece.end)
+        # Each batch takes some hundred calls on cold caches, so large ones are quicker.
+        if piece.size > 2 * BATCH_BYTES and budget.has_spare():
+            context.is_roomy = True
+            if interpreter.is_own():
+                interpreter.keep_freed_buffers(SPARE_BYTES // 4)
         context.claims.claim("client", source.memory, f"for fetching {source.name}")
         try:
             with explained_os_errors(source.name):
@@ -167,7 +173,7 @@ def numbered(context: ReadContext, *, repairs: bool = True) -> Iterator[Batch]:
     """All the records that the format finds, entered in the account."""
     account = context.account
     for unchecked in format_named(context.parsing.format).read(context):
-        for batch in divided(unchecked):
+        for batch in divided(unchecked, context.batch_bytes):
             batch, replaced = repaired(batch) if repairs else (batch, 0)
             if replaced:
                 account.add({"replaced": replaced, "replaced_in": [context.name]})

@@ -17,6 +17,7 @@ from mmbpe.runtime.sizes import MIB, counted, format_size, parse_size, size_opti
 PROCESS_BYTES = 40 * MIB
 SO_FAR = "That is for the input so far: a longer record or word further on would need more."
 _SHARE_OF_AVAILABLE = 0.75
+_AMPLE = 4  # times the spare memory must be left over, or none is granted
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -43,6 +44,7 @@ class Needs:
     driver: int
     tables: int  # in each worker, for what is faster when larger
     reserve: int = 0  # in each worker, for what the input dictates: see `claim`
+    spare: int = 0  # in each worker, for speed, and only if the budget is ample
     copied: int = 0  # the part of `driver` that `tables` counts again, and a lone worker shares
     shared: int = 0  # the part of a worker process that is the driver's own pages
     imports: tuple[str, ...] = ()  # what the driver loads before it forks, so that no worker has to
@@ -64,6 +66,7 @@ class Shares:
     driver: int
     tables: int
     reserve: int
+    spare: int = 0
 
 
 class Shortfall(Exception):
@@ -99,6 +102,12 @@ def claim(size: int, reason: str) -> None:
     shares = _shares.get()
     if shares is not None and size > shares.reserve:
         raise Shortfall(size, reason)
+
+
+def has_spare() -> bool:
+    """Whether the running task was granted `Needs.spare`."""
+    shares = _shares.get()
+    return shares is not None and shares.spare > 0
 
 
 def table_memory() -> int:
@@ -137,8 +146,11 @@ def share_machine(options: RunOptions, needs: Needs) -> Shares:
         driver = needs.driver - needs.copied * (workers == 1)
         least = driver + workers * (needs.tables + needs.reserve)
         if least <= room:
+            spare = needs.spare * (_AMPLE * workers * needs.spare <= room - least)
+            room -= workers * spare
             parts = (driver, needs.tables, needs.reserve)
-            return Shares(workers, *(part * room // least for part in parts))
+            driver, tables, reserve = (part * room // least for part in parts)
+            return Shares(workers, driver, tables, reserve, spare)
     raise too_small(options, needs)
 
 

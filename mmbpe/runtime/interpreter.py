@@ -5,9 +5,7 @@ import sys
 from contextlib import suppress
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
-# Options of glibc's `mallopt`, with their values.
-_TRIM_THRESHOLD = (-1, 8 << 20)
-_MMAP_THRESHOLD = (-3, 4 << 20)
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's `mallopt`
 
 _is_own = False
 
@@ -29,13 +27,13 @@ def is_own() -> bool:
     return _is_own
 
 
-def keep_freed_buffers() -> None:
+def keep_freed_buffers(largest: int = 4 << 20) -> None:
     """Let glibc reuse a batch's buffers for the next, where it would fault their pages in anew."""
     if sys.platform == "linux":
         import ctypes
 
         with suppress(AttributeError, OSError):  # another C library
-            for option in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
+            for option in ((_TRIM_THRESHOLD, 2 * largest), (_MMAP_THRESHOLD, largest)):
                 ctypes.CDLL(None).mallopt(*option)
 
 

@@ -43,6 +43,35 @@ def test_one_giant_document_comes_in_small_batches(tmp_path, name):
     assert peak < memory.ORDINARY_BYTES / 2
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_spare_memory_makes_larger_batches_of_the_same_documents(tmp_path, name):
+    texts = [f"text {n} " * (n % 400 + 1) for n in range(4000)]
+    path = write_form(tmp_path, name, texts := [*texts, "long " * MIB, "end"])
+    if name == "a.parquet":  # in one row group
+        records = [{"text": text} for text in texts]
+        path.write_bytes(as_parquet(records, use_dictionary=False, compression="none"))
+
+    def read(spare):
+        with budget.within(budget.Shares(1, 0, 0, 200 * MIB, spare)):
+            found = list(batches(path))
+        whole = [batch for batch in found if not batch.continued and not batch.unfinished]
+        return b"".join(batch.data for batch in found), sum(b.size for b in whole), len(found)
+
+    tight, roomy = read(0), read(memory.SPARE_BYTES)
+    assert roomy[:2] == tight[:2]
+    assert roomy[2] < tight[2]
+
+
+def test_spare_memory_is_never_taken_from_what_a_job_needs():
+    needs = budget.Needs(driver=MIB, tables=MIB, reserve=600 * MIB, spare=memory.SPARE_BYTES)
+    shares = [
+        budget.share_machine(budget.RunOptions(memory=size * MIB, workers=1), needs)
+        for size in range(650, 2000, 50)
+    ]
+    assert all(each.reserve >= needs.reserve for each in shares)
+    assert {each.spare for each in shares} == {0, memory.SPARE_BYTES}
+
+
 def test_a_million_tiny_documents(tmp_path):
     sizes = [b.size for b in batches(saved(tmp_path / "a.txt", "a\n" * 10**6), lines=True)]
     assert sum(sizes) == 10**6

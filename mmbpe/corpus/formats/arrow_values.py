@@ -127,7 +127,9 @@ def is_string(kind: Any) -> bool:
     return example_of(kind) in ("", b"")
 
 
-def string_batches(column: Any, columns: Columns, cuts_long: bool) -> Iterator[Batch | int]:
+def string_batches(
+    column: Any, columns: Columns, cuts_long: bool, most: int = BATCH_BYTES
+) -> Iterator[Batch | int]:
     """An array of any kind of strings, with `columns` beside it. Each null comes as its row.
 
     With `cuts_long`, a long string comes in parts, and so is never copied whole.
@@ -136,7 +138,7 @@ def string_batches(column: Any, columns: Columns, cuts_long: bool) -> Iterator[B
         start = 0
         for part in slices(pa.record_batch([column], [""])):
             own = rows_of(columns, slice(start, start + len(part)))
-            for item in string_batches(_with_offsets(part.column(0)), own, cuts_long):
+            for item in string_batches(_with_offsets(part.column(0)), own, cuts_long, most):
                 yield start + item if isinstance(item, int) else item
             start += len(part)
         return
@@ -148,10 +150,10 @@ def string_batches(column: Any, columns: Columns, cuts_long: bool) -> Iterator[B
             raise ValueError("the offsets of its text are out of order")
         run = 0
         for null in [*np.flatnonzero(_nulls_of(part)).tolist(), len(part)]:
-            for first, stop in batch_spans(bounds := offsets[run : null + 1]):
+            for first, stop in batch_spans(bounds := offsets[run : null + 1], most):
                 low, high = int(bounds[first]), int(bounds[stop])
                 own = rows_of(columns, slice(start + run + first, start + run + stop))
-                if cuts_long and high - low > BATCH_BYTES:
+                if cuts_long and stop == first + 1 and high - low > BATCH_BYTES:
                     yield from parts_of(data[low:high], False, False, own)
                 else:
                     refuse_if_too_long(high - low, "a text", "Save it as a file.")

@@ -113,12 +113,21 @@ def _footer_size(file: IO[bytes]) -> int:
     return int.from_bytes(tail[:4], "little")
 
 
-def _reader_of(file: Any, metadata: Any = None) -> Any:
+def _reader_of(file: Any, metadata: Any = None, *, keeps_memory: bool = False) -> Any:
+    """The allocator that `keeps_memory` resizes a buffer in place, where the system's copies it."""
     import pyarrow.parquet as pq  # only now that the allocator is chosen
 
-    # Without these options pyarrow reads a whole column chunk before it gives the first row.
-    options = {"pre_buffer": False, "buffer_size": 64 * KIB, "page_checksum_verification": True}
-    return pq.ParquetFile(file, metadata=metadata, **options).reader
+    is_keeping = keeps_memory and "mimalloc" in pa.supported_memory_backends()
+    reader = pq.ParquetReader(memory_pool=pa.mimalloc_memory_pool() if is_keeping else None)
+    reader.open(
+        file,
+        metadata=metadata,
+        pre_buffer=False,  # with these two, it does not read a whole column before the first row
+        buffer_size=64 * KIB,
+        page_checksum_verification=True,
+        arrow_extensions_enabled=True,
+    )
+    return reader
 
 
 class _Table:
@@ -130,8 +139,9 @@ class _Table:
         on_read = context.hasher.note if context.hasher and not is_a_copy else None
         self._view = ChunksFile(file.seek(0, io.SEEK_END), on_read)
         self._metadata = _reader_of(file).metadata
-        self._reader = _reader_of(self._view, self._metadata)
+        self._reader = _reader_of(self._view, self._metadata, keeps_memory=context.is_roomy)
         self._checker = _reader_of(ChunksFile(self._view.seek(0, io.SEEK_END)), self._metadata)
+        self._checked: tuple[int, list[int]] | None = None
         self._paths: list[list[str]] = self._reader.column_paths
         self.schema = self._reader.schema_arrow
         self.groups: int = self._metadata.num_row_groups
@@ -204,7 +214,8 @@ class _Table:
             while taken < wanted:
                 step = 1  # while the next headers are looked at
                 if taken or not self._is_fetched:  # or a stream would have to leap its dictionary
-                    step = min(wanted - taken, *(each.rows_for_a_batch(taken) for each in chunks))
+                    fits = (each.rows_for_a_batch(taken, context.batch_bytes) for each in chunks)
+                    step = min(wanted - taken, *fits)
                 claim()
                 if batches is None:
                     batches = self._reader.iter_batches(step, [group], leaves, use_threads=False)
@@ -269,6 +280,8 @@ class _Table:
 
     def _chunks(self, group: int, leaves: list[int]) -> list[Any]:
         # Asked for damaged metadata, pyarrow aborts the process. Setting out to read, it raises.
-        with suppress(NoChunks):
-            self._checker.read_row_group(group, leaves, use_threads=False)
+        if self._checked != (group, leaves):
+            with suppress(NoChunks):
+                self._checker.read_row_group(group, leaves, use_threads=False)
+            self._checked = (group, leaves)
         return [*map(self._metadata.row_group(group).column, leaves)]

@@ -43,14 +43,16 @@ class ColumnChunk:
         self._mean = 0.0  # the bytes of a value, where they are densest
         self._longest = 0  # that a value may be, where values repeat what the page holds once
 
-    def rows_for_a_batch(self, taken: int) -> int:
+    def rows_for_a_batch(self, taken: int, size: int) -> int:
         """After `taken` rows. It ends where the pages do whose headers have been seen."""
         while self._values < (taken + 1) * self._values_in_a_row and self._see_page():
             pass
-        by_mean = BATCH_BYTES / (self._mean + 1)
+        by_mean = size / (self._mean + 1)
         values = min(by_mean, _MOST_REPEATED_BYTES / (self._longest + 1))
         seen = self._values / self._values_in_a_row - taken
-        return max(int(min(values / self._values_in_a_row, seen, _MOST_ROWS)), 1)
+        return max(
+            int(min(values / self._values_in_a_row, seen, _MOST_ROWS * size / BATCH_BYTES)), 1
+        )
 
     def need(self, rows: int) -> int:
         """For batches of `rows`. A stored page is held twice, and a dictionary is copied."""

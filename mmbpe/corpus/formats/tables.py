@@ -34,7 +34,8 @@ def explained_arrow_errors(context: ReadContext) -> Iterator[None]:
             raise
         raise damaged(context.name, str(error) or "it ends too early") from None
     finally:
-        pa.default_memory_pool().release_unused()
+        if not context.is_roomy:
+            pa.default_memory_pool().release_unused()
 
 
 def choose_columns(
@@ -122,9 +123,10 @@ def flat_items(
     """Of tables that are `is_flat`: their batches, and for each null what `context.skip` takes."""
     parsing = context.parsing
     null = Unusable(f"{quoted(parsing.columns)} is null", NULL)
+    most = context.batch_bytes
     for rows in batches:
         columns = {f".{path}": _values_of(context, rows, path) for path in parsing.values}
-        for item in arrow.string_batches(rows.column(parsing.columns[0]), columns, cuts_long):
+        for item in arrow.string_batches(rows.column(parsing.columns[0]), columns, cuts_long, most):
             if isinstance(item, Batch):
                 yield item
             else:
