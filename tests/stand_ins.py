@@ -5,7 +5,7 @@ import json
 import re
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from bench.servers import Answer
+from servers import Answer
 
 PAGE = 2  # entries of a listing
 

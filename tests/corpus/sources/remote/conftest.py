@@ -5,9 +5,9 @@ from itertools import count
 
 import pytest
 from corpus_support import BeforeSpaces, batches_in, documents_in
+from servers import DUMMY_KEYS, Server, moto_bucket, serving
 from stand_ins import CloudStorage, Hub, Site
 
-from bench.servers import DUMMY_KEYS, Server, moto_bucket, serving
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.options import ReadOptions
 

@@ -6,8 +6,8 @@ from itertools import count
 
 import pytest
 from corpus_support import as_jsonl, as_parquet, read, shrink
+from servers import Answer
 
-from bench.servers import Answer
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.options import ReadOptions
 from mmbpe.corpus.piece import PieceReader

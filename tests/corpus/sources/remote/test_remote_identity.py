@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 import pytest
 from corpus_support import read
+from servers import Answer
 from stand_ins import file_answer
 
 import mmbpe
-from bench.servers import Answer
 from mmbpe.corpus.corpus import Corpus
 from mmbpe.corpus.options import ReadOptions
 from mmbpe.errors import Error

@@ -10,10 +10,10 @@ import psutil
 import pytest
 import zstandard
 from corpus_support import as_jsonl, as_parquet, saved
+from servers import DUMMY_KEYS, Answer
 from support import MMBPE, peak_memory, real_texts, run_cli
 
 import mmbpe
-from bench.servers import DUMMY_KEYS, Answer
 
 TEXTS = real_texts(120)
 

@@ -1,10 +1,9 @@
-"""Servers on loopback that count what they send and can be told to fail. The tests use them too."""
+"""Servers on loopback that count what they send and can be told to fail."""
 
 import http.client
 import logging
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -42,7 +41,6 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://{_LOOPBACK}:{self.server_port}"
         self.requests: list[Request] = []
         self.blocks_sent: list[int] = []
-        self.latency = 0.0  # seconds before each answer
 
     @property
     def bytes_sent(self) -> int:
@@ -65,7 +63,6 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         body = self.rfile.read(int(headers.get("content-length", 0)))
         self.server.requests.append(request := Request(self.command, self.path, headers, body))
-        time.sleep(self.server.latency)
         answer = self.server.meddle(request, self.server.answer(request))
         self.send_response_only(answer.status)
         # An empty value leaves a header out.
