@@ -13,7 +13,7 @@ from mmbpe.corpus import plan
 from mmbpe.corpus.account import Account, counted_from_start
 from mmbpe.corpus.cutting import AnyCharacter, CutFinder
 from mmbpe.corpus.formats import format as contract
-from mmbpe.corpus.formats.registry import FORMATS
+from mmbpe.corpus.formats.registry import FORMATS, kind_of
 from mmbpe.corpus.listing import Listing, is_stream
 from mmbpe.corpus.memory import ARROW_PRIVATE_BYTES, ORDINARY_BYTES, SPARE_BYTES
 from mmbpe.corpus.options import ReadOptions
@@ -78,6 +78,7 @@ class Corpus:
                 raise UsageError("texts= takes documents. For word counts, use a file or Trainer.")
         self._texts, self.options = texts, options
         self._ignore, self._storage_options = ignore, storage_options
+        self._recipes: dict[tuple[object, ...], Recipe] = {}  # a folder has many files of few kinds
         self.has_pipe = any(map(is_stream, self.inputs))
         self._has_address = any(map(protocol_of, self._names))
 
@@ -110,7 +111,7 @@ class Corpus:
 
     @cached_property
     def formats(self) -> set[str]:
-        named = {recipe_for(source, self.options).parsing.format for source in self.sources}
+        named = {self._recipe(source).parsing.format for source in self.sources}
         return named | ({"texts"} if self._texts is not None else set())
 
     def survey(self, run: RunOptions = _DEFAULT_RUN, own_needs: Needs = _NO_NEEDS) -> Survey:
@@ -174,7 +175,12 @@ class Corpus:
         return whole
 
     def _recipe(self, source: Source) -> Recipe:
-        return recipe_for(source, self.options)
+        if not (kind := kind_of(source.name)).format:  # so its first bytes may have a say
+            return recipe_for(source, self.options)
+        key = (kind.extension, kind.compression, source.is_named, source.is_document)
+        if key not in self._recipes:
+            self._recipes[key] = recipe_for(source, self.options)
+        return self._recipes[key]
 
     def _if_cuts_are_harmless(self, cutter: CutFinder | None) -> CutFinder | None:
         """A step that goes by a document's text must see its start."""
@@ -233,7 +239,11 @@ class Corpus:
             lambda file: plan.planning_reads(file[0], self._recipe(file[0])),
             _FILES_PLANNED_AT_ONCE,
         ):
-            pieces = pieces_of(source, self._recipe(source), cutter)
+            recipe = self._recipe(source)
+            if last is None and bounds is None and not plan.is_split(source, recipe):
+                yield Piece(source, 0, source.size, recipe)  # the usual file, in the fewest calls
+                continue
+            pieces = pieces_of(source, recipe, cutter)
             pieces = pieces if last is None else plan.up_to(last, pieces)
             yield from plan.indexed(plan.within(pieces, *bounds) if bounds else pieces)
 

@@ -36,7 +36,7 @@ _KEYWORDS = {
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_KEYWORD = re.compile(rf"(?<![^-._ 0-9/=])({'|'.join(_KEYWORDS)})(?=[-._ 0-9/])")
+_KEYWORD = re.compile(rf"[-._ 0-9/=]({'|'.join(_KEYWORDS)})(?=[-._ 0-9/])")
 
 _Role = Literal["code", "table", "json", "archive", "text", "other"]
 
@@ -69,7 +69,7 @@ class Layout:
     _chosen: Collection[str] | None = None  # of the splits that names show
     _labels: Collection[str] = ()  # the extensions that go with a sample's text
 
-    def see(self, path: str, size: int) -> None:
+    def see(self, path: str, size: int) -> _Role:
         role = _role_of(path, kind := kind_of(path))
         self._files[role] += 1
         self._bytes[role] += size
@@ -87,6 +87,7 @@ class Layout:
                 self._named_roles.add(role)
             else:
                 self._unnamed[role] += size
+        return role
 
     def decide(self, *, has_sample_shards: bool = False) -> None:
         files, size = self._files, self._bytes
@@ -198,7 +199,7 @@ def split_of(path: str) -> str | None:
     """By the Hub's conventions for names. A folder's name comes before a file's."""
     if shard := _SHARD.fullmatch(path):
         return shard[1]
-    return _KEYWORDS[keyword[1]] if (keyword := _KEYWORD.search(path)) else None
+    return _KEYWORDS[keyword[1]] if (keyword := _KEYWORD.search(f"/{path}")) else None
 
 
 def chosen_splits(present: Collection[str], asked: Sequence[str], name: str) -> set[str]:

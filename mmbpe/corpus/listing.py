@@ -6,7 +6,6 @@ Libraries for globs hold all matches in memory, or give them in no fixed order, 
 import fnmatch
 import os
 import re
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -71,11 +70,9 @@ class Listing:
         self.account = Account()  # of what is passed over
         self.inputs: list[_Input] = []
         self._options = options
-        self._found = Replay(self._walk(names, ignore, storage_options))
-        deque(self._found, maxlen=0)
+        self._found = Replay(self._walk(names, ignore, storage_options)).drawn()
         if not all(each.layout is None or each.layout.takes_all for each in self.inputs):
-            self._found = Replay(self._taken(self._found))
-            deque(self._found, maxlen=0)
+            self._found = Replay(self._taken(self._found)).drawn()
 
     def __iter__(self) -> Iterator[Source]:
         return iter(self._found)
@@ -99,8 +96,8 @@ class Listing:
                     for source in _flattened(walk.input(name)):
                         found.sources += 1
                         if found.layout:
-                            found.layout.see(_inside(source.name, found.root), source.size)
-                            if not first_tar and kind_of(source.name).is_tar:
+                            role = found.layout.see(_inside(source.name, found.root), source.size)
+                            if role == "archive" and not first_tar and kind_of(source.name).is_tar:
                                 first_tar = source
                         yield source
                     if found.layout:

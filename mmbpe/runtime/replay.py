@@ -3,6 +3,7 @@
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import IO, Generic, TypeVar
 
 from mmbpe.runtime.files import explained_os_errors
@@ -32,6 +33,14 @@ class Replay(Generic[Item]):
                 return
             position += len(items)
             yield from items
+
+    def drawn(self) -> "Replay[Item]":
+        """With all of `items` drawn now."""
+        while True:
+            self._latest += islice(self._fresh, _ITEMS_IN_A_PAGE - len(self._latest))
+            if len(self._latest) < _ITEMS_IN_A_PAGE:
+                return self
+            self._put_away()
 
     def __del__(self) -> None:
         if self._file:
