@@ -50,6 +50,16 @@ class Stamps(NamedTuple):
     of_sizes: str  # equal for copies of them too
 
 
+class _Census(NamedTuple):
+    """All that one pass over the listing tells, since a pass over millions of files is slow."""
+
+    formats: set[str]
+    files: int
+    bytes: int
+    clients: int  # the memory for fetching
+    plans_with_library: bool
+
+
 class Corpus:
     def __init__(
         self,
@@ -110,28 +120,34 @@ class Corpus:
         return Stamps(versions.hexdigest(), sizes.hexdigest())
 
     @cached_property
+    def _census(self) -> _Census:
+        formats = {"texts"} if self._texts is not None else set()
+        files, size, clients, plans_with_library = len(formats), 0, 0, False
+        for source in self.sources:
+            formats.add(name := self._recipe(source).parsing.format)
+            files, size = files + 1, size + source.size
+            clients = max(clients, source.memory) if self._has_address else 0
+            if source.size > contract.PIECE_BYTES:
+                plans_with_library |= FORMATS[name].memory > 0
+        return _Census(formats, files, size, clients, plans_with_library)
+
+    @property
     def formats(self) -> set[str]:
-        named = {self._recipe(source).parsing.format for source in self.sources}
-        return named | ({"texts"} if self._texts is not None else set())
+        return self._census.formats
 
     def survey(self, run: RunOptions = _DEFAULT_RUN, own_needs: Needs = _NO_NEEDS) -> Survey:
         """Refuses a budget that is too small. With a limit, this reads as far as that reaches."""
         options = self.options
         names = Hasher(json_checksum({**options.to_json(), "shard": None}).encode())
-        files = size = clients = 0
+        formats, files, size, clients, plans_with_library = self._census
         driver_reads = self.has_stream or self._is_limited
-        library = max((FORMATS[name].memory for name in self.formats), default=0)
-        plans_with_library = bool(library and driver_reads)
-        for source in self.sources:
-            files, size = files + 1, size + source.size
-            clients = max(clients, source.memory) if self._has_address else 0
-            if options.shard:
-                name = os.fsencode(os.path.basename(source.location))
-                names.update(b"%b\0%d\0" % (name, source.size))
-                if files <= _FILES_SAMPLED or files.bit_count() == 1:
-                    names.update(source.sample())
-            if library and source.size > contract.PIECE_BYTES:
-                plans_with_library |= FORMATS[self._recipe(source).parsing.format].memory > 0
+        library = max((FORMATS[name].memory for name in formats), default=0)
+        plans_with_library |= bool(library and driver_reads)
+        for number, source in enumerate(self.sources if options.shard else (), 1):
+            name = os.fsencode(os.path.basename(source.location))
+            names.update(b"%b\0%d\0" % (name, source.size))
+            if number <= _FILES_SAMPLED or number.bit_count() == 1:
+                names.update(source.sample())
         planning = _LISTING_BYTES + ORDINARY_BYTES * driver_reads
         needs = replace(
             own_needs,
@@ -142,7 +158,6 @@ class Corpus:
             imports=_ARROW_MODULES * plans_with_library,
             reason="for reading Parquet or Arrow" if library else "",
         )
-        files += self._texts is not None
         with alone_in_budget(run, needs):
             if self.has_stream:
                 return Survey(files=files, bytes=None, needs=needs, identity=names.hexdigest())
