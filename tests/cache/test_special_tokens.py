@@ -96,9 +96,10 @@ def test_documents_may_be_cut_anywhere(encode, oracle, tmp_path, monkeypatch, st
         recipe = recipe.at(continued=own[0].continued, unfinished=own[-1].unfinished)
         return iter([Piece(source, 0, source.size, recipe)])
 
+    monkeypatch.setattr("mmbpe.corpus.plan.is_split", lambda *_: True)
     monkeypatch.setattr("mmbpe.corpus.corpus.pieces_of", pieces_of)
     monkeypatch.setattr(JsonLines, "read", lambda _, context: iter(split(context.name)))
-    monkeypatch.setattr("mmbpe.corpus.piece.safely_cut", lambda batches, *_: batches)
+    monkeypatch.setattr("mmbpe.corpus.piece.safely_cut", lambda batches, *_, **__: batches)
     cache = encode(tmp_path / "in", tokenizer=theirs, allow_special=True)
     bos, eos = map(oracle.token_to_id, (start, EOT))
     own = [[oracle.token_to_id(part) for part in each if part] for each in documents]

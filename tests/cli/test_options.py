@@ -29,6 +29,7 @@ CALLS = {
     "eval": "a.txt --tokenizer tok",
 }
 NEEDS = {
+    "peek --chat-template": "--chat --tokenizer tok",
     "train --parity-dev": "--parity",
     "encode --chat-template": "--chat",
     "show --chat-template": "--chat",

@@ -99,7 +99,7 @@ def test_killed_workers_change_no_byte(cluster, large_text, tmp_path, monkeypatc
     graves.mkdir()
 
     def run_with_a_death(pool, job, tasks, ahead):
-        grave = graves / type(job.job).__name__
+        grave = graves / type(job.args[0]).__name__
 
         def die_once(_amount):
             with suppress(FileExistsError):
@@ -155,9 +155,9 @@ def test_an_attempt_that_was_given_up_spoils_nothing(large_text, tmp_path, monke
 
     def run_with_stragglers(_pool, job, tasks, _ahead):
         done = [(task, job(task)) for task in tasks]
-        for old_job, task in stragglers.get(type(job.job), []):
+        for old_job, task in stragglers.get(type(job.args[0]), []):
             old_job(task)
-        stragglers[type(job.job)] = [(job, task) for task, _ in done]
+        stragglers[type(job.args[0])] = [(job, task) for task, _ in done]
         yield from done
 
     monkeypatch.setattr(ProcessPool, "_run", run_with_stragglers)
