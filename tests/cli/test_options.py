@@ -30,6 +30,7 @@ CALLS = {
 }
 NEEDS = {
     "peek --chat-template": "--chat --tokenizer tok",
+    "peek --tokenizer": "--chat",
     "train --parity-dev": "--parity",
     "encode --chat-template": "--chat",
     "show --chat-template": "--chat",
