@@ -100,7 +100,7 @@ class Account:
 
     def add(self, other: "Account | Mapping[str, Any]") -> None:
         """`other` may be the JSON of one."""
-        for name, value in (other if isinstance(other, Mapping) else other.to_json()).items():
+        for name, value in (other.to_json() if isinstance(other, Account) else other).items():
             own = getattr(self, name)
             if value is None:
                 continue

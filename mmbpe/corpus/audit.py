@@ -40,12 +40,9 @@ class Audit:
         self.bytes += piece.size
         if read is not None:
             _check_sums(piece, read)
+            self.total.add(read)
         if piece.is_alone and not source.is_stream and (read or {}).keys() <= _ONE_DOCUMENT:
-            totals = vars(self.total)  # there may be millions of these, and `add` is slow
-            for name, count in (read or {}).items():
-                totals[name] += count
             return
-        self.total.add(read or {})
         file = self._file_of(source)
         file.account.add(read or {})
         file.seen += 1

@@ -254,11 +254,7 @@ class Corpus:
             lambda file: plan.planning_reads(file[0], self._recipe(file[0])),
             _FILES_PLANNED_AT_ONCE,
         ):
-            recipe = self._recipe(source)
-            if last is None and bounds is None and not plan.is_split(source, recipe):
-                yield Piece(source, 0, source.size, recipe)  # the usual file, in the fewest calls
-                continue
-            pieces = pieces_of(source, recipe, cutter)
+            pieces = pieces_of(source, self._recipe(source), cutter)
             pieces = pieces if last is None else plan.up_to(last, pieces)
             yield from plan.indexed(plan.within(pieces, *bounds) if bounds else pieces)
 

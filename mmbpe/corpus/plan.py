@@ -23,7 +23,7 @@ _LEAST_TASK, _MOST_TASK, _TASK_WITH_NO_TOTAL = 4 * MIB, 256 * MIB, 32 * MIB
 
 def pieces_of(source: Source, recipe: Recipe, cutter: CutFinder | None) -> Iterator[Piece]:
     """A small source is not even opened: its worker finds its encoding and its columns."""
-    if not is_split(source, recipe):
+    if not _is_split(source, recipe):
         yield Piece(source, 0, source.size, recipe)
         return
     with explained_os_errors(source.name):
@@ -34,12 +34,12 @@ def pieces_of(source: Source, recipe: Recipe, cutter: CutFinder | None) -> Itera
 
 def planning_reads(source: Source, recipe: Recipe) -> list[tuple[int, int]]:
     """The ranges that `pieces_of` begins with."""
-    if not is_split(source, recipe):
+    if not _is_split(source, recipe):
         return []
     return format_named(recipe.parsing.format).first_reads(source, 0, decoding.BLOCK_BYTES)
 
 
-def is_split(source: Source, recipe: Recipe) -> bool:
+def _is_split(source: Source, recipe: Recipe) -> bool:
     """A remote file must be worth the look."""
     if source.size <= contract.PIECE_BYTES * (1 + source.is_remote) or not source.can_seek:
         return False

@@ -96,7 +96,6 @@ def test_documents_may_be_cut_anywhere(encode, oracle, tmp_path, monkeypatch, st
         recipe = recipe.at(continued=own[0].continued, unfinished=own[-1].unfinished)
         return iter([Piece(source, 0, source.size, recipe)])
 
-    monkeypatch.setattr("mmbpe.corpus.plan.is_split", lambda *_: True)
     monkeypatch.setattr("mmbpe.corpus.corpus.pieces_of", pieces_of)
     monkeypatch.setattr(JsonLines, "read", lambda _, context: iter(split(context.name)))
     monkeypatch.setattr("mmbpe.corpus.piece.safely_cut", lambda batches, *_, **__: batches)
