@@ -72,13 +72,13 @@ class TokenFinder:
         columns, nodes, first_nodes, width = self.columns, self.nodes, self.first_nodes, self.width
         leaps, lows, highs = self.leaps, ONES * u64(self.lowest), ONES * u64(self.highest)
         text = BytesWriter()
+        taken = i64(bounds[0])  # the text before this is written out, or went with a token
         new_bounds = vec[i32]([0])
         new_tokens = vec[i32]()
         places = vec[i32]([0])
         for run in range(len(tokens)):
             run_start = i64(bounds[run])
             run_end = i64(bounds[run + 1])
-            taken = run_start  # the text before this is written out, or went with a token
             position = run_start
             while position < run_end:
                 while leaps and position + 8 < run_end:
@@ -114,7 +114,8 @@ class TokenFinder:
                 ):
                     continue
                 if flags & LSTRIP:
-                    while start > taken and self._is(WHITESPACE, data, _previous(data, start)):
+                    least = max(taken, run_start)
+                    while start > least and self._is(WHITESPACE, data, _previous(data, start)):
                         start = _previous(data, start)
                 _copy(data, taken, start, text)
                 new_bounds = append(new_bounds, i32(len(text)))
@@ -123,10 +124,13 @@ class TokenFinder:
                 if flags & RSTRIP:
                     while taken < run_end and self._is(WHITESPACE, data, taken):
                         taken += _length(data[taken])
-            _copy(data, taken, run_end, text)
-            new_bounds = append(new_bounds, i32(len(text)))
+            new_bounds = append(new_bounds, i32(len(text) + run_end - taken))
             new_tokens = append(new_tokens, tokens[run])
             places = append(places, i32(len(new_tokens)))
+        end = i64(bounds[len(tokens)])
+        if taken == 0 and end == len(data):  # most text has no token, and is not copied
+            return data, new_bounds, new_tokens, places
+        _copy(data, taken, end, text)
         return text.getvalue(), new_bounds, new_tokens, places
 
     def _is(self, wanted_class: i64, data: bytes, position: i64) -> bool:

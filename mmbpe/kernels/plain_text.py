@@ -114,9 +114,10 @@ def find(data: bytes, at: i64, wanted: bytes) -> i64:
     """
     found = _find_near(data, at, wanted)
     if found < 0 and at + _NEAR < len(data):
-        highest = max(wanted)
-        offset: i64 = wanted.index(highest)
-        while found < 0 and (leap := i64(data.find(highest, at + _NEAR + offset))) >= 0:
+        offset: i64 = 0
+        for index in range(i64(len(wanted))):
+            offset = index if i64(wanted[index]) > i64(wanted[offset]) else offset
+        while found < 0 and (leap := i64(data.find(wanted[offset], at + _NEAR + offset))) >= 0:
             at = leap - offset
             found = _find_near(data, at, wanted)
     return found

@@ -18,6 +18,7 @@ from mmbpe.corpus.records import Records, items_of, plain_value, record_batches
 from mmbpe.corpus.sources.decoding import damaged
 from mmbpe.corpus.text_column import ColumnSurvey
 from mmbpe.errors import Error
+from mmbpe.runtime import budget
 from mmbpe.runtime.sizes import MIB, format_size
 
 _COPIES_AS_OBJECTS = 10  # a str takes up to four bytes a character, and is joined and encoded
@@ -34,7 +35,7 @@ def explained_arrow_errors(context: ReadContext) -> Iterator[None]:
             raise
         raise damaged(context.name, str(error) or "it ends too early") from None
     finally:
-        if not context.is_roomy:
+        if not budget.has_spare():
             pa.default_memory_pool().release_unused()
 
 
