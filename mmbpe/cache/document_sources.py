@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import struct
+import sys
 import tempfile
 from bisect import bisect_right
 from collections import deque
@@ -59,7 +60,8 @@ def writing_sources(path: Path) -> Iterator[Callable[[int, str, int, int], None]
         shutil.copyfileobj(rows, file)
 
 
-def stretch_of(path: Path, document: int) -> Stretch:
+def stretch_of(path: Path, document: int) -> tuple[Stretch, int]:
+    """With the first document past it."""
     with explained_os_errors(path), path.open("rb") as file:
         rows_end = file.seek(-_COUNT.size, 2)
         (count,) = _COUNT.unpack(file.read())
@@ -72,7 +74,8 @@ def stretch_of(path: Path, document: int) -> Stretch:
         first_document, start, end, records_before, anchor = row(number)
         file.seek(start)
         name = file.read(end - start).decode(errors="surrogatepass")
-    return Stretch(first_document, name, records_before, anchor)
+        stop = row(number + 1)[0] if number + 1 < count else sys.maxsize
+    return Stretch(first_document, name, records_before, anchor), stop
 
 
 def records_before_shard(cache: Path, manifest: Manifest) -> int | None:
@@ -85,7 +88,7 @@ def records_before_shard(cache: Path, manifest: Manifest) -> int | None:
     if start is None:
         return 0
     if "records" in start:
-        return int(start["records"])
+        return start["records"] and int(start["records"])
     from mmbpe.corpus.corpus import Corpus
     from mmbpe.corpus.options import ReadOptions
     from mmbpe.corpus.piece import PieceReader

@@ -1,12 +1,14 @@
 """What `info` and `verify` say of a cache, and `cache list` of a folder of them."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from mmbpe.cache import layout
 from mmbpe.cache.manifest import Manifest
+from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.errors import Error
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Damaged, Json, faults_of
@@ -35,12 +37,16 @@ def describe_cache(path: StrPath) -> Json:
     manifest = Manifest.read(cache)
     for segment in manifest.segments:
         layout.FORMAT.check_file(segment.path_in(manifest.segment_folder(cache)), segment.size)
+    if manifest.view:
+        TokenCache(cache, manifest)  # which finds its bases
     shard, special = manifest.shard, manifest.special_tokens or {}
     return {
         "documents": manifest.documents,
         "tokens": manifest.tokens,
         "dtype": manifest.dtype.name,
-        "bytes": manifest.account.bytes,
+        "view_of": [*map(str, manifest.bases(cache))] or None,
+        "selection": manifest.view and manifest.view["selection"],
+        "bytes": manifest.account.bytes if manifest.reading else None,
         "skipped": manifest.account.skipped,
         **manifest.account.describe(),
         "dropped_bytes": manifest.dropped_bytes,
@@ -60,24 +66,27 @@ def describe_cache(path: StrPath) -> Json:
         "chat": manifest.chat,
         "compressed": manifest.compressed,
         "segments": len(manifest.segments),
-        "disk_bytes": sum(segment.size for segment in manifest.segments),
+        "disk_bytes": manifest.disk_bytes,
         "reading": manifest.reading,
     }
 
 
 def verify_cache(path: StrPath) -> list[Error]:
-    """Read every file of a cache, and return an error for each that is damaged."""
+    """Read every file of a cache, or of a view and its bases. Each damaged one gives an error."""
     cache = user_path(path).resolve()
     try:
         manifest = Manifest.read(cache)
     except Damaged as damage:
         return [damage]
     folder = manifest.segment_folder(cache)
-    checks = [
-        partial(manifest.verify_token_lengths, cache),
-        partial(manifest.verify_sources, cache),
+    checks: list[Callable[[], object]] = [
+        partial(layout.FORMAT.check_file, cache / name, about["size"], about["checksum"])
+        for name, about in manifest.own_files.items()
     ]
-    return faults_of(checks + [partial(segment.verify, folder) for segment in manifest.segments])
+    faults = faults_of(checks + [partial(segment.verify, folder) for segment in manifest.segments])
+    for base in filter(is_cache, manifest.bases(cache)):
+        faults += verify_cache(base)
+    return faults or faults_of([partial(TokenCache, cache, manifest)] * bool(manifest.view))
 
 
 @dataclass(frozen=True)
@@ -99,8 +108,11 @@ class InventoryEntry:
     def is_half_deleted(self) -> bool:
         if self.manifest is None:
             return not self.files
-        own = len(layout.OWN_FILES) - (not self.manifest.sources)
-        return len(self.files) < own + len(self.manifest.segments)
+        return len(self.files) <= len(self.manifest.own_files) + len(self.manifest.segments)
+
+    @property
+    def bases(self) -> list[Path]:
+        return self.manifest.bases(self.path) if self.manifest else []
 
 
 def key_folders_in(root: Path) -> list[layout.KeyFolder]:

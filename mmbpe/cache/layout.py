@@ -1,10 +1,12 @@
 """Where things lie in a cache folder.
 
     KEY-CONTENT/           a cache: manifest.json, token_lengths.bin and sources.bin
+                           or a view, which has documents.bin in place of sources.bin
     shared/KEY/segments/   the ids, in files named by their checksums
     shared/KEY/journal/    the record of what is encoded already; only builds use it
     shared/KEY/memos/      which cache each set of unchanged files gave
     shared/builds/         the lock and the scratch folder of each running build
+    shared/views/          a note of each view in another folder that needs a cache of this one
 
 An encoding key stands for a tokenizer and its options. Only caches of one key share segments.
 A portable cache, which an export makes, shares none: it has a segments/ of its own.
@@ -20,9 +22,11 @@ from mmbpe.runtime.integrity import StoredFormat
 MANIFEST = "manifest.json"
 TOKEN_LENGTHS = "token_lengths.bin"
 SOURCES = "sources.bin"
-OWN_FILES = (MANIFEST, TOKEN_LENGTHS, SOURCES)
+DOCUMENTS = "documents.bin"
+OWN_FILES = (MANIFEST, TOKEN_LENGTHS, SOURCES, DOCUMENTS)
 OWN_SEGMENTS = "segments"  # of a portable cache
 SHARED = "shared"
+VIEW_NOTES = "views"
 SEGMENT_SUFFIX = ".segment"
 
 ENCODING_KEY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")

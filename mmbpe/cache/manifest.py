@@ -43,6 +43,7 @@ class Manifest:
     sources: Json | None  # the size and checksum of sources.bin, which version 1 has not
     runs: list[Run]
     portable: bool = False  # its segments lie in its own folder
+    view: Json | None = None  # in place of runs: its `bases`, its `index` and its `selection`
 
     @property
     def is_older(self) -> bool:
@@ -67,11 +68,31 @@ class Manifest:
 
     @cached_property
     def tokens(self) -> int:
-        return sum(run.tokens for run in self.runs)
+        return int(self.view["tokens"]) if self.view else sum(run.tokens for run in self.runs)
 
     @cached_property
     def documents(self) -> int:
-        return sum(run.documents for run in self.runs)
+        return int(self.view["documents"]) if self.view else sum(run.documents for run in self.runs)
+
+    @property
+    def own_files(self) -> dict[str, Json]:
+        """By name, the `size` and the `checksum` of each that lies beside the manifest."""
+        size = self.vocab_size * LENGTH.itemsize
+        files = {
+            layout.TOKEN_LENGTHS: {"size": size, "checksum": self.token_lengths_checksum},
+            layout.SOURCES: self.sources,
+            layout.DOCUMENTS: self.view and self.view["index"],
+        }
+        return {name: about for name, about in files.items() if about}
+
+    @property
+    def disk_bytes(self) -> int:
+        """Of its ids, or of a view's index."""
+        return int(self.view["index"]["size"]) if self.view else sum(s.size for s in self.segments)
+
+    def bases(self, cache: Path) -> list[Path]:
+        """The caches that hold the ids of a view."""
+        return [cache.parent / base["path"] for base in self.view["bases"]] if self.view else []
 
     def segment_folder(self, cache: Path) -> Path:
         if self.portable:
@@ -98,20 +119,12 @@ class Manifest:
             if (cache / layout.TOKEN_LENGTHS).is_file():
                 raise layout.FORMAT.damaged(cache / layout.MANIFEST, "the file is missing")
             raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
-        record: Json = {"sources": None, "chat": None, "special_tokens": None, "portable": False}
+        record: Json = {"portable": False}
+        record |= dict.fromkeys(("sources", "chat", "special_tokens", "view"))
         record |= layout.FORMAT.read(cache / layout.MANIFEST)
         segments = [Segment(**segment) for segment in record["segments"]]
         record["runs"] = [Run(segments[number], *bounds) for number, *bounds in record["runs"]]
         return cls(**{field.name: record[_key_of(field.name)] for field in fields(cls)})
-
-    def verify_token_lengths(self, cache: Path) -> None:
-        size = self.vocab_size * LENGTH.itemsize
-        layout.FORMAT.check_file(cache / layout.TOKEN_LENGTHS, size, self.token_lengths_checksum)
-
-    def verify_sources(self, cache: Path, *, only_size: bool = False) -> None:
-        if self.sources:
-            checksum = None if only_size else self.sources["checksum"]
-            layout.FORMAT.check_file(cache / layout.SOURCES, self.sources["size"], checksum)
 
     def check_for_use(self, cache: Path, *, even_if_read_only: bool) -> None:
         """Refuse a damaged cache at the cost of a `stat` a segment, and note the use.
@@ -119,7 +132,6 @@ class Manifest:
         The manifest's time is that of the last check. Only a segment written to since then is
         read, and where the time cannot be set, so that this would recur, only on request.
         """
-        self.verify_token_lengths(cache)
         folder = self.segment_folder(cache)
         if self.runs and not folder.is_dir():
             raise Damaged(
@@ -128,14 +140,13 @@ class Manifest:
             )
         checked = (cache / layout.MANIFEST).stat().st_mtime_ns
         read_changed = even_if_read_only or os.access(cache / layout.MANIFEST, os.W_OK)
-        self.verify_sources(cache, only_size=True)
-        if self.sources and read_changed and (cache / layout.SOURCES).stat().st_mtime_ns >= checked:
-            self.verify_sources(cache)
-        for segment in self.segments:
-            path = segment.path_in(folder)
-            layout.FORMAT.check_file(path, segment.size)
-            if read_changed and path.stat().st_mtime_ns >= checked:
-                segment.verify(folder)
+        files = [(cache / name, it["size"], it["checksum"]) for name, it in self.own_files.items()]
+        files += [(each.path_in(folder), each.size, each.checksum) for each in self.segments]
+        for path, size, checksum in files:
+            layout.FORMAT.check_file(path, size)
+            is_changed = read_changed and path.stat().st_mtime_ns >= checked
+            if is_changed or path.name == layout.TOKEN_LENGTHS:
+                layout.FORMAT.check_file(path, size, checksum)
         with suppress(OSError):
             os.utime(cache / layout.MANIFEST)
 

@@ -18,7 +18,8 @@ from mmbpe.cache.info import (
 )
 from mmbpe.cache.layout import SHARED, KeyFolder
 from mmbpe.cache.locks import folder_locked, index_files, keys_being_built
-from mmbpe.cache.read.tokens import close_segments
+from mmbpe.cache.read.stored_file import close_segments
+from mmbpe.cache.view import views_elsewhere
 from mmbpe.errors import Error
 from mmbpe.runtime.files import delete, explained_os_errors, remove_if_empty
 
@@ -61,7 +62,9 @@ def prune(
             is_old = older_than is not None and time.time() - entry.last_used >= older_than
             return is_old or entry.path.name in names
 
-        for entry in sorted(entries, key=lambda entry: not is_selected(entry)):
+        views = {entry.path: entry.bases for entry in entries if entry.bases}
+        views |= views_elsewhere(root, forgets=not dry_run)
+        for entry in sorted(_views_first(entries), key=lambda entry: not is_selected(entry)):
             fits = max_size is None or (left <= max_size and not entry.is_half_deleted)
             if fits and not is_selected(entry):
                 break
@@ -69,7 +72,10 @@ def prune(
                 log.info("Kept %s: a running build may use its segments.", entry.path)
             elif entry.encoding_key in unknown or None in unknown:
                 log.info("Kept %s: it or a related cache cannot be read.", entry.path)
+            elif view := next((view for view in views if entry.path in views[view]), None):
+                log.info("Kept %s: the view %s needs it. Prune that too.", entry.path, view)
             else:
+                views.pop(entry.path, None)
                 users.subtract(entry.files.keys())
                 unshared = [path for path in entry.files if not users[path]]
                 left -= sum(entry.files[path] for path in unshared)
@@ -84,6 +90,15 @@ def prune(
             for entry in removed:  # last, so that a stopped prune still knows each name
                 remove_if_empty(entry.path)
     return Freed(removed, before - left, left)
+
+
+def _views_first(entries: list[InventoryEntry]) -> list[InventoryEntry]:
+    """By their last use, but each cache after the views of it."""
+    used = {entry.path: entry.last_used for entry in entries}
+    for entry in entries:
+        for base in entry.bases:
+            used[base] = max(used.get(base, 0), entry.last_used)
+    return sorted(entries, key=lambda entry: (used[entry.path], not entry.bases))
 
 
 def _check_names(names: Collection[str], entries: list[InventoryEntry], root: Path) -> None:

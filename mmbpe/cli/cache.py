@@ -128,7 +128,7 @@ def prune_caches(
     """Delete caches by name, age or size, and print their paths.
 
     With no choice given, this deletes only what unfinished builds left. It never deletes what a
-    running build or another cache uses, nor a file that mmbpe did not write.
+    running build, a view or another cache uses, nor a file that mmbpe did not write.
     """
     from mmbpe.cache.layout import cache_folder
     from mmbpe.cache.prune import prune
@@ -176,7 +176,8 @@ def _facts(entry: "InventoryEntry") -> dict[str, Any]:
     if entry.manifest:
         names = ("documents", "tokens", "inputs", "tokenizer", "fingerprint")
         facts |= {name: getattr(entry.manifest, name) for name in names}
-        facts["shard"] = entry.manifest.reading["shard"]
+        facts["shard"] = entry.manifest.reading.get("shard")
+        facts["view_of"] = [*map(str, entry.bases)]
     return facts
 
 
@@ -186,10 +187,13 @@ def _paragraph(facts: dict[str, Any]) -> str:
     if facts["kind"] in _EXPLANATIONS:
         return f"{facts['path']}\n    {usage}\n    {_EXPLANATIONS[facts['kind']]}"
     shard = " (shard {}/{})".format(*facts["shard"]) if facts["shard"] else ""
+    origin = f"from {', '.join(facts['inputs'])}{shard}"
+    if facts["view_of"]:
+        origin = f"a view of {', '.join(facts['view_of'])}"
     return (
         f"{facts['path']}\n"
         f"    {counted(facts['documents'], 'document')}, {counted(facts['tokens'], 'token')}, "
         f"{usage}\n"
-        f"    from {', '.join(facts['inputs'])}{shard}\n"
+        f"    {origin}\n"
         f"    with {facts['tokenizer'] or 'the tokenizer ' + facts['fingerprint'][:16]}"
     )

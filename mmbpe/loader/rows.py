@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, runs_of
-from mmbpe.cache.read.tokens import RunReader, position_in
+from mmbpe.cache.read.tokens import IdReader, position_in
 from mmbpe.errors import Error, require_at_least
 from mmbpe.keywords import keywords_checked
 from mmbpe.runtime.arrays import Int64s, Integers
@@ -28,7 +28,7 @@ _LARGEST_GAP_READ = 1 << 15
 Sample: TypeAlias = tuple[int, int]
 
 
-def have_targets(runs: RunReader, starts: Int64s, stops: Int64s) -> NDArray[np.bool_]:
+def have_targets(runs: IdReader, starts: Int64s, stops: Int64s) -> NDArray[np.bool_]:
     """Whether each stretch of tokens holds one that is learned. They ascend and do not overlap."""
     found = stops > starts
     if not runs.has_mask or not len(starts):
@@ -59,7 +59,7 @@ class SkippedRows:
         return kept + int(self._kept_before.searchsorted(kept, "right")) if self else kept
 
 
-def blocks_without_target(runs: RunReader, first: int, count: int, size: int) -> SkippedRows:
+def blocks_without_target(runs: IdReader, first: int, count: int, size: int) -> SkippedRows:
     """Of `count` blocks from the token `first` on."""
     found, at_once = [np.empty(0, np.int64)], max(_TOKENS_AT_ONCE // max(size, 16), 1)
     for done in range(0, count if runs.has_mask else 0, at_once):

@@ -12,16 +12,17 @@ from mmbpe.cache.build.assembly import Assembly
 from mmbpe.cache.build.encoding_work import EncodeDocuments
 from mmbpe.cache.build.find import CacheFinder, contents_of
 from mmbpe.cache.build.reusing import Reusing
-from mmbpe.cache.layout import OWN_FILES, SOURCES, TOKEN_LENGTHS
-from mmbpe.cache.locks import building, clear_up_after, folder_locked, shared_journal
+from mmbpe.cache.layout import SOURCES, TOKEN_LENGTHS
+from mmbpe.cache.locks import building, clear_up_after, shared_journal
 from mmbpe.cache.manifest import LENGTH, Manifest
+from mmbpe.cache.publish import publish
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of
 from mmbpe.chat.process import RenderProcess
 from mmbpe.corpus.account import Account
 from mmbpe.corpus.audit import Audit, unbalanced
 from mmbpe.errors import Error, warn
 from mmbpe.jobs.journal import Journal
-from mmbpe.runtime.files import move, require_writable_folder, sync_file, sync_folder
+from mmbpe.runtime.files import require_writable_folder
 from mmbpe.runtime.integrity import Damaged, checksum, file_checksum, json_checksum
 from mmbpe.runtime.sizes import format_size
 from mmbpe.tokenizer.tokenizer import Tokenizer
@@ -174,7 +175,6 @@ class CacheBuilder:
     def _publish(
         self, manifest: Manifest, assembly: Assembly, draft: Path, journal: Journal
     ) -> TokenCache:
-        """Give the cache its folder, which appears whole or not at all, even in a power cut."""
         finder, folder, plain = self.finder, self.finder.folder, assembly.content.identity()
         finder.reread = {}
         if (old := finder.opened(migration.latest(folder, plain))) is not None:
@@ -185,25 +185,14 @@ class CacheBuilder:
                 finder.reread = migration.fields_of(manifest.account, assembly.special)
                 return old
             manifest = replace(manifest, identity=migration.revised(plain))
-        manifest.write(draft)
-        segments = [segment.path_in(folder.segments) for segment in manifest.segments]
-        for file in (*segments, *draft.iterdir()):
-            sync_file(file)
-        for each in (*{file.parent for file in segments}, draft):
-            sync_folder(each)
         path = folder.cache_path(manifest.identity)
-        with folder_locked(folder.root):
-            if (cache := finder.opened(path)) is not None:
-                return cache
-            with journal.opened():
-                journal.write_note(path.name, True)
-            if path.exists():
-                for name in reversed(OWN_FILES):
-                    move(draft / name, path / name)
-                sync_folder(path)
-            else:
-                move(draft, path)
-        sync_folder(folder.root)
+        if (cache := finder.opened(path)) is not None:
+            return cache
+        with journal.opened():
+            journal.write_note(path.name, True)
+        publish(
+            manifest, draft, path, [each.path_in(folder.segments) for each in manifest.segments]
+        )
         return TokenCache(path, manifest)
 
 

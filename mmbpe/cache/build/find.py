@@ -208,5 +208,5 @@ class CacheFinder:
 
 
 def contents_of(cache: TokenCache) -> str:
-    size = format_size(sum(segment.size for segment in manifest_of(cache).segments))
+    size = format_size(manifest_of(cache).disk_bytes)
     return f"{counted(len(cache), 'document')}, {counted(len(cache.tokens), 'token')}, {size}"

@@ -4,22 +4,36 @@ The ids are written anew, since a shared segment may also hold documents of othe
 """
 
 import shutil
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
 
 from mmbpe.cache import layout
-from mmbpe.cache.document_sources import records_before_shard
+from mmbpe.cache.document_sources import records_before_shard, writing_sources
 from mmbpe.cache.export.chunks import chunks_of
 from mmbpe.cache.info import is_cache, is_portable
 from mmbpe.cache.manifest import Manifest
-from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
+from mmbpe.cache.read.token_cache import (
+    TokenCache,
+    bases_of,
+    manifest_of,
+    numbered_stretch,
+    origins,
+    runs_of,
+    stored_runs_of,
+)
 from mmbpe.cache.segment import Run, Segment, SegmentWriter
 from mmbpe.errors import Error, UsageError
 from mmbpe.runtime import files
-from mmbpe.runtime.integrity import OutputFile
+from mmbpe.runtime.arrays import Int64s, bounds_of, rows_at
+from mmbpe.runtime.integrity import Json, OutputFile, file_checksum
+
+_Gaps: TypeAlias = Callable[[int, int], Int64s]  # of the documents from a start up to a stop
 
 _SEGMENT_TOKENS = 1 << 28
 _WRITTEN = ".mmbpe-segments"  # during an export, each segment that it or an earlier one wrote
@@ -33,24 +47,24 @@ def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
         if (folder / name).exists() and not (is_cache(folder) and is_portable(folder)):
             raise UsageError(f"{folder} has a {name} that is no export's. Choose another folder.")
     manifest, segments = manifest_of(cache), folder / layout.OWN_SEGMENTS
-    sources = manifest.sources
-    is_inside_file = sources and "shard_start" in sources
-    if is_inside_file and (records := records_before_shard(cache.path, manifest)) is not None:
-        sources = {**(sources or {}), "shard_start": {"records": records}}
     files.make_folder(segments)
-    copied = [folder / layout.TOKEN_LENGTHS] + [folder / layout.SOURCES] * bool(sources)
     with (
         files.drafting(folder / layout.MANIFEST) as drafts,
         files.scratch_folder(folder / ".mmbpe-export") as scratch,
     ):
         with suppress(Error):  # there may be no earlier export
             _note(folder, Manifest.read(folder).segments)
-        runs = list(_write_segments(cache, folder, scratch))
+        with _sources_of(cache, scratch / layout.SOURCES) as gaps:
+            runs = list(_write_segments(cache, gaps, folder, scratch))
         files.sync_folder(segments)
+        sources = _record_of_sources(cache, scratch / layout.SOURCES)
+        manifest = replace(manifest, runs=runs, sources=sources, portable=True, view=None)
+        shutil.copyfile(cache.path / layout.TOKEN_LENGTHS, scratch / layout.TOKEN_LENGTHS)
+        copied = [folder / name for name in manifest.own_files]
         for path in copied:
-            with (cache.path / path.name).open("rb") as original, drafts.open(path) as file:
+            with (scratch / path.name).open("rb") as original, drafts.open(path) as file:
                 shutil.copyfileobj(original, file)
-        replace(manifest, runs=runs, sources=sources, portable=True).write(scratch)
+        manifest.write(scratch)
         record = (scratch / layout.MANIFEST).read_bytes()
         drafts.write(folder / layout.MANIFEST, record)
         # An old manifest must never describe new files. An equal one does no harm.
@@ -77,7 +91,52 @@ def _delete_unused(folder: Path, runs: list[Run]) -> None:
         files.delete(folder / _WRITTEN)
 
 
-def _write_segments(cache: TokenCache, folder: Path, scratch: Path) -> Iterator[Run]:
+@contextmanager
+def _sources_of(cache: TokenCache, path: Path) -> Iterator[_Gaps]:
+    """Writes the sources, if it has any. The gaps are to be asked for in order, each once."""
+    stored, bases = stored_runs_of(cache), bases_of(cache)
+    if not all(manifest_of(base).sources for base in bases):
+        yield lambda start, stop: np.zeros(stop - start, np.int64)
+        return
+    if not manifest_of(cache).view:
+        shutil.copyfile(cache.path / layout.SOURCES, path)
+        yield stored.gaps
+        return
+    firsts = bounds_of([len(base) for base in bases], np.int64)
+    latest, low, high, shift = -1, 0, 0, 0
+
+    def gaps(start: int, stop: int) -> Int64s:
+        """A document that the view leaves out widens the gap, as a bad record does."""
+        nonlocal latest, low, high, shift
+        _, which, numbers = origins(cache, start, stop)
+        shifts = []
+        for document, (base, number) in enumerate(np.c_[which, numbers].tolist(), start):
+            if base != latest or not low <= number < high:
+                stretch, high = numbered_stretch(bases[base], number)
+                add_stretch(document, *stretch[1:])
+                latest, low, shift = base, stretch.first_document, document - stretch.first_document
+            shifts.append(shift - document)
+        found: Int64s = rows_at(firsts[which] + numbers, stored.gaps) + numbers
+        return found + np.array(shifts, np.int64)
+
+    with writing_sources(path) as add_stretch:
+        yield gaps
+
+
+def _record_of_sources(cache: TokenCache, path: Path) -> Json | None:
+    if not path.exists():
+        return None
+    manifest = manifest_of(cache)
+    if manifest.sources is None:  # a view's stretch keeps its anchor only if nothing can be counted
+        unknown = {"shard_start": {"records": None}}
+        return {"size": path.stat().st_size, "checksum": file_checksum(path), **unknown}
+    is_inside_file = "shard_start" in manifest.sources
+    if is_inside_file and (records := records_before_shard(cache.path, manifest)) is not None:
+        return manifest.sources | {"shard_start": {"records": records}}
+    return manifest.sources
+
+
+def _write_segments(cache: TokenCache, gaps: _Gaps, folder: Path, scratch: Path) -> Iterator[Run]:
     runs, compress, draft = runs_of(cache), manifest_of(cache).compressed, scratch / "segment"
     for _, chunks in groupby(chunks_of(cache), lambda chunk: chunk.start // _SEGMENT_TOKENS):
         with (
@@ -86,9 +145,7 @@ def _write_segments(cache: TokenCache, folder: Path, scratch: Path) -> Iterator[
         ):
             for start, stop, ends, first in chunks:
                 mask = runs.mask(start, stop) if runs.has_mask else None
-                writer.append(
-                    runs.ids(start, stop), ends, runs.gaps(first, first + len(ends)), mask
-                )
+                writer.append(runs.ids(start, stop), ends, gaps(first, first + len(ends)), mask)
             segment = writer.finish()
         files.sync_file(draft)
         _note(folder, [segment])

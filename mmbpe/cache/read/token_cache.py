@@ -8,13 +8,17 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from mmbpe.cache.document_sources import DocumentSource, records_before_shard, stretch_of
-from mmbpe.cache.layout import SOURCES, TOKEN_LENGTHS
+from mmbpe.cache.document_sources import DocumentSource, Stretch, records_before_shard, stretch_of
+from mmbpe.cache.layout import MANIFEST, SOURCES, TOKEN_LENGTHS
 from mmbpe.cache.manifest import LENGTH, Manifest
-from mmbpe.cache.read.tokens import RunReader, Tokens, position_in
+from mmbpe.cache.read.tokens import IdReader, RunReader, Tokens, position_in
+from mmbpe.cache.read.views import ViewReader
 from mmbpe.errors import Error
-from mmbpe.runtime.arrays import Int64s, Integers
+from mmbpe.runtime.arrays import Int64s, Integers, bounds_of
 from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
+from mmbpe.runtime.integrity import Damaged
+
+_DOCUMENTS_AT_ONCE = 1 << 18
 
 
 class TokenCache:
@@ -32,7 +36,12 @@ class TokenCache:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         """Not for users: call `TokenCache.open` or `mmbpe.encode`."""
         self._path, self._manifest = path, manifest
-        self._runs = RunReader(path, manifest)
+        self._bases = _opened_bases(path, manifest)
+        self._base_bounds = bounds_of([len(base) for base in self._bases], np.int64)
+        self._stored = RunReader([(each._path, each._manifest) for each in self._bases or [self]])
+        self._runs = (
+            ViewReader(path, manifest.view, self._stored) if manifest.view else self._stored
+        )
 
     @classmethod
     def open(cls, path: StrPath) -> "TokenCache":
@@ -88,6 +97,16 @@ class TokenCache:
         lengths.flags.writeable = False
         return lengths
 
+    @cached_property
+    def lengths(self) -> Int64s:
+        """How many tokens each document has."""
+        lengths = np.empty(len(self), np.int64)
+        for start in range(0, len(self), _DOCUMENTS_AT_ONCE):
+            stop = min(start + _DOCUMENTS_AT_ONCE, len(self))
+            lengths[start:stop] = np.diff(self._runs.document_bounds(start, stop))
+        lengths.flags.writeable = False
+        return lengths
+
     def loss_mask(self, index: SupportsIndex) -> NDArray[np.bool_]:
         """For each token of `cache[index]`, whether it is learned. With no mask, all are.
 
@@ -110,16 +129,19 @@ class TokenCache:
         If it is gone or changed, there is a warning and `record` is None.
         """
         document = position_in(len(self), index, "document")
+        if self._bases:
+            bases, which, numbers = origins(self, document, document + 1)
+            return bases[int(which[0])].source(numbers[0])
         if self._manifest.sources is None:
             raise Error(
                 f"{self._path} is from a release that kept no sources. Run the same `mmbpe encode` "
                 "with another --cache-dir: the documents keep their numbers, and states still load."
             )
-        stretch = stretch_of(self._path / SOURCES, document)
-        if (before := self._records_before_shard if stretch.anchor else 0) is None:
+        stretch, _ = numbered_stretch(self, document)
+        if stretch.anchor:
             return DocumentSource(stretch.name, None)
-        within = document - stretch.first_document + int(self._runs.gaps(document, document + 1)[0])
-        return DocumentSource(stretch.name, before + stretch.records_before + within)
+        within = document - stretch.first_document + self._stored.gaps(document, document + 1)[0]
+        return DocumentSource(stretch.name, stretch.records_before + int(within))
 
     @cached_property
     def _records_before_shard(self) -> int | None:
@@ -146,6 +168,19 @@ class TokenCache:
         return f"<TokenCache {self._path}: {len(self):,} documents, {self._runs.tokens:,} tokens>"
 
 
+def _opened_bases(view: Path, manifest: Manifest) -> list[TokenCache]:
+    bases = []
+    records = manifest.view["bases"] if manifest.view else ()
+    for path, record in zip(manifest.bases(view), records, strict=True):
+        remedy = "Put that cache back, or make it again with the same command."
+        if not (path / MANIFEST).exists():
+            raise Damaged(f"{view} is a view of {path}, which is missing.", remedy)
+        bases.append(TokenCache.open(path))
+        if manifest_of(bases[-1]).identity != record["identity"]:
+            raise Damaged(f"{view} is a view of {path}, which now holds another cache.", remedy)
+    return bases
+
+
 def as_cache(cache: TokenCache | StrPath) -> TokenCache:
     return cache if isinstance(cache, TokenCache) else TokenCache.open(cache)
 
@@ -155,5 +190,32 @@ def manifest_of(cache: TokenCache) -> Manifest:
     return cache._manifest
 
 
-def runs_of(cache: TokenCache) -> RunReader:
+def runs_of(cache: TokenCache) -> IdReader:
     return cache._runs
+
+
+def stored_runs_of(cache: TokenCache) -> RunReader:
+    """Those of its bases, end to end."""
+    return cache._stored
+
+
+def numbered_stretch(cache: TokenCache, document: int) -> tuple[Stretch, int]:
+    """As `stretch_of`, but with an `anchor` only if the records before that cannot be counted."""
+    stretch, stop = stretch_of(cache.path / SOURCES, document)
+    if stretch.anchor and (before := cache._records_before_shard) is not None:
+        stretch = stretch._replace(records_before=before + stretch.records_before, anchor=0)
+    return stretch, stop
+
+
+def bases_of(cache: TokenCache) -> list[TokenCache]:
+    """The caches that hold its ids. One that is no view is its own base."""
+    return cache._bases or [cache]
+
+
+def origins(cache: TokenCache, start: int, stop: int) -> tuple[list[TokenCache], Int64s, Int64s]:
+    """Its bases, and for each of these documents, which of them has it and its number there."""
+    if not isinstance(cache._runs, ViewReader):
+        return [cache], np.zeros(stop - start, np.int64), np.arange(start, stop, dtype=np.int64)
+    numbers = cache._runs.rows(start, stop).numbers
+    which = cache._base_bounds.searchsorted(numbers, "right") - 1
+    return cache._bases, which, numbers - cache._base_bounds[which]

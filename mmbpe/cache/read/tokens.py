@@ -1,16 +1,11 @@
-"""Random access to the ids of a segment, and of a cache as one sequence over its runs.
-
-Reads are positioned, not mapped: a file cut short is an error and not a SIGBUS, the ids do not
-count as the process's memory, and threads and forked children can share a descriptor.
-"""
+"""Random access to the ids of a segment, and of caches as one sequence over their runs."""
 
 import operator
-import os
 import struct
-import sys
 import weakref
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -21,54 +16,19 @@ from numpy.typing import NDArray
 
 from mmbpe.cache.layout import FORMAT
 from mmbpe.cache.manifest import Manifest
+from mmbpe.cache.read.stored_file import StoredFile, close_segments
 from mmbpe.cache.segment import BLOCK_TOKENS, OFFSET, Segment
 from mmbpe.runtime.arrays import Int64s, Integers
-from mmbpe.runtime.files import explained_os_errors
-from mmbpe.runtime.sizes import GIB
 
-_MOST_OPEN_FILES = 24  # in the whole process, however many caches it reads
 _ENDS_READ_AT_ONCE = 2048
 _TOKENS_AT_ONCE = 1 << 20
-
-if sys.platform == "win32":
-
-    def _read_at(path: str, size: int, position: int) -> bytes:
-        with open(path, "rb") as file:
-            file.seek(position)
-            return file.read(size)
-
-else:
-
-    def _read_at(path: str, size: int, position: int) -> bytes:
-        file = _opened(path)  # a name keeps it open while another thread pushes it out
-        return os.pread(file.descriptor, size, position)
-
-
-class _OpenFile:
-    descriptor = -1
-
-    def __init__(self, path: str) -> None:
-        self._close = os.close  # the module may be gone when the interpreter ends
-        self.descriptor = os.open(path, os.O_RDONLY)
-
-    def __del__(self) -> None:
-        if self.descriptor >= 0:
-            self._close(self.descriptor)
-
-
-_opened = lru_cache(_MOST_OPEN_FILES)(_OpenFile)
-
-
-def close_segments() -> None:
-    """Let go of every open segment. Whoever still reads one opens it again."""
-    _opened.cache_clear()
 
 
 class SegmentReader:
     def __init__(self, segment: Segment, folder: Path, id_size: int) -> None:
         self._segment, self._id_size = segment, id_size
-        self._path = str(segment.path_in(folder))
-        self._ends_at = segment.ends_at
+        self._file = StoredFile(segment.path_in(folder))
+        self._read, self._ends_at = self._file.read, segment.ends_at
 
     def ids(self, start: int, count: int) -> bytes:
         return self._read(start * self._id_size, count * self._id_size)
@@ -117,20 +77,6 @@ class SegmentReader:
                 break
         return np.concatenate(found)
 
-    def _read(self, position: int, size: int) -> bytes:
-        try:
-            data = _read_at(self._path, size if size < GIB else GIB, position)
-        except FileNotFoundError:
-            raise FORMAT.damaged(Path(self._path), "the file is missing, perhaps pruned") from None
-        except OSError:
-            with explained_os_errors(self._path):
-                raise
-        if len(data) == size:
-            return data
-        if not data:
-            raise FORMAT.damaged(Path(self._path), "it is cut short")
-        return data + self._read(position + len(data), size - len(data))
-
 
 class CompressedSegmentReader(SegmentReader):
     def ids(self, start: int, count: int) -> bytes:
@@ -153,7 +99,7 @@ class CompressedSegmentReader(SegmentReader):
                     return zstandard.decompress(frame)
         except zstandard.ZstdError:
             pass
-        raise FORMAT.damaged(Path(self._path), f"block {number} does not decompress")
+        raise FORMAT.damaged(self._file.path, f"block {number} does not decompress")
 
 
 # Short documents read in order lie in the same block.
@@ -168,15 +114,67 @@ def position_in(length: int, index: SupportsIndex, noun: str) -> int:
     return position % length
 
 
-class RunReader:
-    """Turns positions in a cache into positions in its segments, and reads there."""
+class IdReader(ABC):
+    """The documents of a cache or of a view, end to end. Nothing above it knows which."""
 
-    def __init__(self, cache: Path, manifest: Manifest) -> None:
-        self.dtype = manifest.dtype
-        self._runs = runs = manifest.runs
-        reader = CompressedSegmentReader if manifest.compressed else SegmentReader
-        folder = manifest.segment_folder(cache)
-        self._readers = [reader(run.segment, folder, self.dtype.itemsize) for run in runs]
+    dtype: np.dtype[Any]
+    tokens: int
+    documents: int
+    has_mask: bool
+
+    @abstractmethod
+    def raw_ids(self, start: int, count: int) -> bytes: ...
+
+    @abstractmethod
+    def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Which of these tokens are learned."""
+
+    @abstractmethod
+    def document_span(self, document: int) -> tuple[int, int]:
+        """Where a document begins and ends."""
+
+    @abstractmethod
+    def document_ends(self, start: int, stop: int) -> Int64s:
+        """Where the documents from `start` up to `stop` end."""
+
+    @abstractmethod
+    def document_starts_within(self, start: int, stop: int) -> Int64s:
+        """The positions after `start` and before `stop` where a document begins; some twice."""
+
+    def ids(self, start: int, stop: int) -> Integers:
+        ids = np.empty(stop - start, self.dtype)
+        for done in range(0, len(ids), _TOKENS_AT_ONCE):
+            count = min(_TOKENS_AT_ONCE, len(ids) - done)
+            ids[done : done + count] = np.frombuffer(self.raw_ids(start + done, count), self.dtype)
+        return ids
+
+    def document_start(self, document: int) -> int:
+        """The position of a document's first token. One past the last document, the end."""
+        if 0 < document < self.documents:
+            return int(self.document_ends(document - 1, document)[0])
+        return document and self.tokens
+
+    def document_at(self, token: int) -> int:
+        return bisect_right(range(self.documents), token, key=self.document_start) - 1
+
+    def document_bounds(self, start: int, stop: int) -> Int64s:
+        """Where the document `start` begins, and where each up to `stop` ends."""
+        if start:
+            return self.document_ends(start - 1, stop)
+        return np.insert(self.document_ends(0, stop), 0, 0)
+
+
+class RunReader(IdReader):
+    """Turns positions in some caches, laid end to end, into positions in their segments."""
+
+    def __init__(self, caches: Sequence[tuple[Path, Manifest]]) -> None:
+        self.dtype = caches[0][1].dtype
+        self._runs = runs = [run for _, manifest in caches for run in manifest.runs]
+        self._readers: list[SegmentReader] = []
+        for cache, manifest in caches:
+            reader = CompressedSegmentReader if manifest.compressed else SegmentReader
+            folder, id_size = manifest.segment_folder(cache), self.dtype.itemsize
+            self._readers += [reader(run.segment, folder, id_size) for run in manifest.runs]
         self._token_bounds = [0, *accumulate(run.tokens for run in runs)]
         self._document_bounds = [0, *accumulate(run.documents for run in runs)]
         # What to add to a token's position in the cache to get its position in the segment.
@@ -195,23 +193,7 @@ class RunReader:
             for run, low, high in _overlaps(self._token_bounds, start, start + count)
         )
 
-    def ids(self, start: int, stop: int) -> Integers:
-        ids = np.empty(stop - start, self.dtype)
-        for done in range(0, len(ids), _TOKENS_AT_ONCE):
-            count = min(_TOKENS_AT_ONCE, len(ids) - done)
-            ids[done : done + count] = np.frombuffer(self.raw_ids(start + done, count), self.dtype)
-        return ids
-
-    def document_start(self, document: int) -> int:
-        """The position of a document's first token. One past the last document, the end."""
-        if document == 0:
-            return 0
-        run = bisect_right(self._document_bounds, document - 1) - 1
-        within = document - 1 - self._document_bounds[run] + self._runs[run].document_start
-        return self._readers[run].end(within) - self._shifts[run]
-
     def document_span(self, document: int) -> tuple[int, int]:
-        """Where a document begins and ends, mostly with one read."""
         run = bisect_right(self._document_bounds, document) - 1
         within = document - self._document_bounds[run]
         if not within:
@@ -219,11 +201,7 @@ class RunReader:
         start, stop = self._readers[run].span(within + self._runs[run].document_start)
         return start - self._shifts[run], stop - self._shifts[run]
 
-    def document_at(self, token: int) -> int:
-        return bisect_right(range(self.documents), token, key=self.document_start) - 1
-
     def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
-        """Which of these tokens are learned."""
         found = [
             self._readers[run].mask(low + self._shifts[run], high - low)
             for run, low, high in _overlaps(self._token_bounds, start, stop)
@@ -238,20 +216,12 @@ class RunReader:
         return np.concatenate(found)
 
     def document_ends(self, start: int, stop: int) -> Int64s:
-        """Where the documents from `start` up to `stop` end."""
         found = [np.empty(0, OFFSET)]
         for run, low, high in self._in_segments(start, stop):
             found.append(self._readers[run].ends(low, high) - self._shifts[run])
         return np.concatenate(found)
 
-    def document_bounds(self, start: int, stop: int) -> Int64s:
-        """Where the document `start` begins, and where each up to `stop` ends."""
-        if start:
-            return self.document_ends(start - 1, stop)
-        return np.insert(self.document_ends(0, stop), 0, 0)
-
     def document_starts_within(self, start: int, stop: int) -> Int64s:
-        """The positions after `start` and before `stop` where a document begins; some twice."""
         found = [np.empty(0, OFFSET)]
         for run, low, high in _overlaps(self._token_bounds, start, stop - 1):
             shift = self._shifts[run]
@@ -286,7 +256,7 @@ class Tokens:
     array([50256, 31373,   995], dtype=uint16)
     """
 
-    def __init__(self, runs: RunReader) -> None:
+    def __init__(self, runs: IdReader) -> None:
         self._runs = runs
 
     @property

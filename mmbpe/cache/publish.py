@@ -1,0 +1,35 @@
+"""Gives a cache its folder, which appears whole or not at all, even in a power cut."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from mmbpe.cache.layout import MANIFEST
+from mmbpe.cache.locks import folder_locked
+from mmbpe.cache.manifest import Manifest
+from mmbpe.errors import Error
+from mmbpe.runtime.files import move, sync_file, sync_folder
+
+
+def publish(manifest: Manifest, draft: Path, path: Path, segments: Collection[Path] = ()) -> None:
+    """`draft` has its other files. A sound cache at `path` stays, and a damaged one is mended."""
+    manifest.write(draft)
+    for file in (*segments, *draft.iterdir()):
+        sync_file(file)
+    for folder in (*{file.parent for file in segments}, draft):
+        sync_folder(folder)
+    with folder_locked(path.parent):
+        if not path.exists():
+            move(draft, path)
+        elif not _is_sound(path):
+            for name in (*manifest.own_files, MANIFEST):
+                move(draft / name, path / name)
+            sync_folder(path)
+    sync_folder(path.parent)
+
+
+def _is_sound(cache: Path) -> bool:
+    try:
+        Manifest.read(cache).check_for_use(cache, even_if_read_only=True)
+    except Error:
+        return False
+    return True
