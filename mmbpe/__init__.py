@@ -11,6 +11,7 @@ from mmbpe.version import VERSION
 
 if TYPE_CHECKING:
     from mmbpe.cache.build.encode import encode
+    from mmbpe.cache.imports.import_tokens import import_tokens
     from mmbpe.cache.read.token_cache import TokenCache
     from mmbpe.loader.loader import Loader
     from mmbpe.loader.rows import BlockDataset
@@ -36,6 +37,7 @@ __all__ = [
     "UsageError",
     "encode",
     "id_map",
+    "import_tokens",
     "ingest",
     "prune",
     "train",
@@ -52,6 +54,7 @@ _HOMES = {
     "Trainer": "training.bpe.trainer",
     "encode": "cache.build.encode",
     "id_map": "tokenizer.id_map",
+    "import_tokens": "cache.imports.import_tokens",
     "ingest": "store.ingest",
     "prune": "training.prune",
     "train": "training.train",

@@ -60,7 +60,7 @@ class Manifest:
 
     @property
     def has_mask(self) -> bool:
-        return self.chat is not None
+        return self.chat is not None or any(segment.has_mask for segment in self.segments)
 
     @cached_property
     def segments(self) -> list[Segment]:

@@ -23,6 +23,7 @@ _COMMANDS = {
     "train": ("train", "train_command"),
     "prune": ("train", "prune_command"),
     "encode": ("cache", "encode_command"),
+    "import": ("imports", "command"),
     "export": ("artifacts", "export_command"),
     "info": ("artifacts", "info_command"),
     "verify": ("artifacts", "verify_command"),

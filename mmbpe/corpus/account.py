@@ -73,6 +73,7 @@ class Account:
     joined: int = 0  # pieces whose documents mmbpe put together from several fields or files
     lacking: Counter[str] = field(default_factory=Counter)  # records without a filter's column
     unwritten: Counter[str] = field(default_factory=Counter)  # chats, by what they do without
+    edges: Counter[str] = field(default_factory=Counter)  # imported documents, by how they end
     left_out: float = 0.0  # the highest share of a file's text that lies in its other columns
     cutoff: int | None = None  # the highest that came with imported word counts
     # The first few of each, in sorted order, so that they do not depend on the workers.

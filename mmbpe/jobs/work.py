@@ -106,7 +106,8 @@ class Work(ABC, Generic[Result]):
 
 def is_worth_relaying(work: Work[Any], piece: Piece, workers: int, total_bytes: int) -> bool:
     """Whether the other workers would otherwise spend much of the job waiting for this piece."""
-    if piece.size <= contract.PIECE_BYTES * (1 if piece.is_alone else _PIECES_IN_AN_OUTSIZE_ONE):
+    least = contract.PIECE_BYTES * (1 if piece.is_alone else _PIECES_IN_AN_OUTSIZE_ONE)
+    if piece.size <= least or work.workers_fed == 1:
         return False
     parsing = piece.recipe.parsing
     has_objects = parsing.group_by or parsing.values or not FORMATS[parsing.format].has_documents

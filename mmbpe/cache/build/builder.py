@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from mmbpe.cache.build import migration
 from mmbpe.cache.build.assembly import Assembly
@@ -37,6 +38,7 @@ class CacheBuilder:
     input_names: list[str]
     tokenizer_name: str | None
     tokenizer_notes: list[str]  # for whoever builds a cache, and not for each who finds it
+    verbs: ClassVar[tuple[str, str]] = ("Encoding", "Encoded")
 
     def run(self) -> TokenCache:
         finder, corpus, folder = self.finder, self.finder.corpus, self.finder.folder
@@ -78,6 +80,7 @@ class CacheBuilder:
             assembly = Assembly(finder.content(finder.shard), file, is_shard=bool(finder.shard))
             audit = Audit(corpus.options.on_error)
             policy = Reusing(journal, folder.segments, assembly, audit, finder)
+            policy.label = self.verbs[0]
             with finder.started(journal, scratch, one_pass=not has_past) as job:
                 if job.pool.shares.workers > 1:
                     stack.close()  # each worker renders in a process of its own
@@ -101,7 +104,8 @@ class CacheBuilder:
             log.warning("%s", note)
         reused = read.bytes - policy.new_bytes
         log.info(
-            "Encoded %s of text in %.1f s%s: %s.",
+            "%s %s of text in %.1f s%s: %s.",
+            self.verbs[1],
             format_size(policy.new_bytes),
             time.monotonic() - started,
             f" and reused {format_size(reused)}" if reused else "",

@@ -108,24 +108,28 @@ def encode(
         compress=compress,
         chat=settings,
     )
-    names = corpus.inputs
-    recorded = [*map(_recorded_name, names[:_INPUTS_RECORDED])]
-    recorded += [f"and {len(names) - _INPUTS_RECORDED:,} more"] * (len(names) > _INPUTS_RECORDED)
     finder = CacheFinder(
         corpus=corpus, encoding=encoding, running=running, folder=KeyFolder(root, encoding.key)
     )
     builder = CacheBuilder(
         finder=finder,
         tokenizer=loaded,
-        input_names=recorded + ["texts="] * (texts is not None),
-        tokenizer_name=_recorded_name(tokenizer)
-        if isinstance(tokenizer, str | os.PathLike)
-        else None,
+        input_names=recorded_inputs(corpus.inputs) + ["texts="] * (texts is not None),
+        tokenizer_name=recorded_tokenizer(tokenizer),
         tokenizer_notes=notes,
     )
     with explained_os_errors(root):
         refuse_idle_options([corpus])
         return builder.run()
+
+
+def recorded_inputs(names: list[str]) -> list[str]:
+    more = len(names) - _INPUTS_RECORDED
+    return [*map(_recorded_name, names[:_INPUTS_RECORDED])] + [f"and {more:,} more"] * (more > 0)
+
+
+def recorded_tokenizer(tokenizer: TokenizerSource) -> str | None:
+    return _recorded_name(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
 
 
 def _recorded_name(name: StrPath) -> str:

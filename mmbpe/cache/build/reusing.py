@@ -23,7 +23,6 @@ class Found(NamedTuple):
 
 
 class Reusing(Policy):
-    label = "Encoding"
     least_workers_planned = 8  # so that fewer give the very same segments
 
     def __init__(

@@ -21,7 +21,14 @@ _NAME_IN_A_FOLDER = "tokens"
 _FORMATS_WITH_A_MASK = ("mmbpe", "parquet")
 _MEGATRON_UINT16_BELOW = 65_500
 _LLMC_SHARD_TOKENS = 10**8
-_LLMC_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by bytes a token
+
+# `import` reads by these too.
+LLMC_HEADER = struct.Struct("<3i1012x")  # magic, version and tokens
+LLMC_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by bytes a token
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences and documents + 1
+MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
+PARQUET_IDS, PARQUET_MASK = "input_ids", "assistant_masks"
 
 
 def write_parquet(cache: TokenCache, path: Path) -> list[Path]:
@@ -30,7 +37,7 @@ def write_parquet(cache: TokenCache, path: Path) -> list[Path]:
     from pyarrow import parquet
 
     runs = runs_of(cache)
-    fields = [("input_ids", pa.list_(pa.int32())), ("assistant_masks", pa.list_(pa.int8()))]
+    fields = [(PARQUET_IDS, pa.list_(pa.int32())), (PARQUET_MASK, pa.list_(pa.int8()))]
     schema = pa.schema(fields[: 1 + runs.has_mask])
     with (
         files.atomic_write(path) as file,
@@ -104,12 +111,12 @@ def _learns_all(cache: TokenCache) -> bool:
 def _megatron(cache: TokenCache, path: Path) -> list[Path]:
     prefix = str(path).removesuffix(".bin")
     data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
-    code, dtype = (8, "<u2") if cache.vocab_size < _MEGATRON_UINT16_BELOW else (4, "<i4")
-    documents = len(cache)
+    code = 8 if cache.vocab_size < _MEGATRON_UINT16_BELOW else 4
+    dtype, documents = MEGATRON_DTYPES[code], len(cache)
     id_size = np.dtype(dtype).itemsize
     with files.drafting(data) as drafts:
         with drafts.open(index) as file:
-            file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, documents, documents + 1))
+            file.write(MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, code, documents, documents + 1))
             _write(file, map(_megatron_lengths, document_bounds(cache)), "<i4")
             _write(file, (bounds[:-1] * id_size for bounds in document_bounds(cache)), "<i8")
             _write(file, (np.arange(*span) for span in spans(0, documents + 1)), "<i8")
@@ -162,12 +169,12 @@ def _llmc(cache: TokenCache, path: Path, overwrite: bool = False) -> list[Path]:
             f"{stale[0]} is from an earlier export, and would be read as a part of this one. "
             "Choose another name, or pass --overwrite to delete that export."
         )
-    magic_and_version = _LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize]
+    magic_and_version = LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize]
     with files.drafting(paths[0]) as drafts:
         for shard, shard_path in enumerate(paths):
             left = min(_LLMC_SHARD_TOKENS, total - shard * _LLMC_SHARD_TOKENS)
             with drafts.open(shard_path) as file:
-                file.write(struct.pack("<3i1012x", *magic_and_version, left))
+                file.write(LLMC_HEADER.pack(*magic_and_version, left))
                 while left:
                     pending = pending if len(pending) else next(chunks)
                     taken, pending = pending[:left], pending[left:]

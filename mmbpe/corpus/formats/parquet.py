@@ -37,7 +37,7 @@ class Parquet(Format):
     seeks = True  # its index is at its end
 
     def read(self, context: ReadContext) -> Iterator[Batch]:
-        with tables.explained_arrow_errors(context), _opened(context) as table:
+        with tables.explained_arrow_errors(context), opened_table(context) as table:
             first, stop, *pages = context.position.part or (0, table.groups)
             if not any(map(table.rows_in, range(first, stop))):
                 return
@@ -66,7 +66,7 @@ class Parquet(Format):
         if compression_of(context.head()):
             yield whole
             return
-        with tables.explained_arrow_errors(context), _opened(context) as table:
+        with tables.explained_arrow_errors(context), opened_table(context) as table:
             table.choose_columns()
             names = tables.fields_read(context, table.schema)
             if not table.is_in_order(table.leaves_of(names)):
@@ -98,7 +98,7 @@ class Parquet(Format):
 
 
 @contextmanager
-def _opened(context: ReadContext) -> Iterator["_Table"]:
+def opened_table(context: ReadContext) -> Iterator["_Table"]:
     is_packed = bool(compression_of(context.head()))
     with temporary_copy(context.inflated_blocks()) if is_packed else context.open() as file:
         yield _Table(context, file, is_a_copy=is_packed or context.opens_a_copy)

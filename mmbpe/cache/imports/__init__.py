@@ -1,0 +1,1 @@
+"""Brings the token files of other tools in as a cache."""
