@@ -22,8 +22,8 @@ from mmbpe.cli.console import log, print_path
 @cache_dir
 @click.option(
     "--format",
-    metavar="FORMAT",
-    help="megatron, datatrove, nanogpt, llmc or parquet. [default: as the files tell]",
+    type=click.Choice(["megatron", "datatrove", "nanogpt", "llmc", "parquet"]),
+    help="The format of the files. [default: as the files tell]",
 )
 @options.shared(
     "--split",
@@ -35,7 +35,9 @@ from mmbpe.cli.console import log, print_path
     "--eos-token", metavar="TOKEN", help="The files' end token. [default: the tokenizer's]"
 )
 @click.option(
-    "--dtype", metavar="TYPE", help="uint16, uint32 or uint64, for a file that does not say."
+    "--dtype",
+    type=click.Choice(["uint16", "uint32", "uint64"]),
+    help="The width of the ids, for a file that does not say.",
 )
 @click.option("--column", metavar="NAME", help="Parquet's column of ids. [default: input_ids]")
 @click.option(

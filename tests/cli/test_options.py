@@ -20,6 +20,7 @@ CALLS = {
     "train": "store --output new --vocab-size 260",
     "prune": "tok store --output new --vocab-size 258",
     "encode": "a.txt --tokenizer tok",
+    "import": "a.bin --tokenizer tok",
     "export": "tok --format hf --output new",
     "info": "tok",
     "verify": "tok",
@@ -38,7 +39,7 @@ NEEDS = {
 # What is not known to be something else is taken for a path.
 NO_PATHS = {"ADDRESS", "AGE", "CHAR", "COLUMN", "EXPRESSION", "I/N", "INPUT...", "KEY=VALUE"}
 NO_PATHS |= {"N[,N...]", "NAME", "NAME|REGEX", "NAME|all", "SIZE", "TEXT", "TOKEN"}
-NO_PATHS |= {"--column", "--records", "text"}
+NO_PATHS |= {"--column", "--records", "FILE...", "text"}
 ADDRESSES = ["s3://bucket/a", "gs:/bucket/a", "HF://datasets/a/b", "zip::https://127.0.0.1:9/a"]
 
 

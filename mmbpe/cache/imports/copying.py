@@ -78,13 +78,12 @@ class TokenCorpus(Corpus):
         ignore: Sequence[Path],
         storage_options: Mapping[str, Any] | None,
     ) -> None:
-        super().__init__(files, None, options, ignore=ignore, storage_options=storage_options)
-        self.importing = importing
+        super().__init__(files, None, options)
+        self.importing, self._listing = importing, (ignore, storage_options)
 
     @cached_property
     def sources(self) -> TokenListing:
-        asked = (self.importing.format, self.options, self._ignore, self._storage_options)
-        return TokenListing(self._names, *asked)
+        return TokenListing(self._names, self.importing.format, self.options, *self._listing)
 
     @cached_property
     def _formats(self) -> list[str]:

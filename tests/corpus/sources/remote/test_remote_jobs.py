@@ -14,6 +14,7 @@ from servers import DUMMY_KEYS, Answer
 from support import MMBPE, peak_memory, real_texts, run_cli
 
 import mmbpe
+from mmbpe.cache.export.token_files import export_cache
 
 TEXTS = real_texts(120)
 
@@ -130,3 +131,12 @@ def test_workers_make_their_own_clients(hub, tmp_path, way):
     texts = [f"{number} {text}" for number in range(3) for text in TEXTS]
     mmbpe.ingest(texts=texts, output=tmp_path / "expected")
     assert counts_of(tmp_path / "store") == counts_of(tmp_path / "expected")
+
+
+def test_token_files_are_imported_with_their_sidecars(place, tmp_path):
+    tokenizer = mmbpe.Trainer(special_tokens=["<|endoftext|>"]).tokenizer()
+    cache = mmbpe.encode(texts=["one", "", "three"], tokenizer=tokenizer)
+    for path in export_cache(cache, "megatron", tmp_path / "a"):
+        place.put(path.name, path.read_bytes())
+    again = mmbpe.import_tokens(f"{place.address}/a.idx", tokenizer, storage_options=place.options)
+    assert [ids.tolist() for ids in again] == [ids.tolist() for ids in cache]
