@@ -16,7 +16,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from mmbpe.errors import UsageError
-from mmbpe.loader.plan import OrderCursor
+from mmbpe.loader.cursor import OrderCursor
+from mmbpe.loader.plan import Place
 from mmbpe.runtime.integrity import json_checksum
 
 # By what is read: the orders that this process has made of it, such as one for each seed.
@@ -54,10 +55,11 @@ def refuse_different_orders(cursor: OrderCursor) -> None:
     distributed, plan = sys.modules["torch.distributed"], cursor.plan
     if cursor.rank != distributed.get_rank():
         return
-    settings = plan.state(plan.first_schedule, 0)
+    settings = plan.state(Place(plan.first_schedule, 0, 0))
     own = {name: settings[name] for name in ("shuffle", "seed", "caches", "weights")}
+    own["schedule"] = plan.past(len(plan.stages) - 1)
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # the store may outlive one
-    subject = json_checksum([sorted(plan.names), settings["split"], restart])
+    subject = json_checksum([sorted(plan.stages[0].mixture.names), settings["split"], restart])
     orders, order = _ORDERS[subject], json.dumps(own)
     if order not in orders:
         orders.append(order)

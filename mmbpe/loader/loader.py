@@ -11,7 +11,9 @@ from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.errors import Error, UsageError, require_at_least, warn
 from mmbpe.keywords import keywords_checked
 from mmbpe.loader import distributed
-from mmbpe.loader.plan import Entries, Mixture, OrderCursor, OrderPlan, check_shards
+from mmbpe.loader.cursor import OrderCursor
+from mmbpe.loader.mixture import Entries, Mixture, stages_of
+from mmbpe.loader.plan import OrderPlan
 from mmbpe.loader.rows import DataSplit
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.integrity import Json
@@ -40,6 +42,15 @@ class Loader:
     `packing="documents"` fills rows with whole documents. A target is -100 where there is no loss.
     A row with no other target is left out, unless `require_targets=False`.
     The loader is endless unless `epochs` is given; then its last batch is filled up with padding.
+
+    `schedule` changes the mix at counts of the tokens of all ranks, from the first row that begins
+    at or after each. Every cache goes on where it was. A mix is given as `caches` is, or as a list
+    of weights for those.
+
+    >>> schedule = {16_384: {web: 0.25, code: 0.75}}
+    >>> staged = mmbpe.Loader([web], schedule=schedule, batch_size=8, block_size=1024)
+    >>> [sum(row[0][0] is code for row in staged.explain(step)) for step in range(4)]
+    [0, 0, 6, 6]
     """
 
     @keywords_checked
@@ -53,6 +64,7 @@ class Loader:
         rank: int = 0,
         world_size: int | None = None,
         weights: Iterable[float] | None = None,
+        schedule: Mapping[Any, Entries | Iterable[float]] | None = None,
         split: str | None = None,
         val_fraction: float | None = None,
         shuffle: bool = True,
@@ -76,12 +88,13 @@ class Loader:
         if packing not in (None, "documents"):
             raise UsageError(f'packing must be "documents" or None, not {packing!r}.')
         part = _checked_split(split, val_fraction)
-        mixture = Mixture(caches, weights)
-        required = [bool(require_targets)] * len(mixture.caches)
-        plan = OrderPlan(
-            mixture, int(block_size), part, int(seed) if shuffle else None, packing, required
+        stages = stages_of(
+            Mixture(caches, weights), schedule, int(block_size), allow_missing_shards
         )
-        check_shards(mixture.caches, allow_missing_shards)
+        required = {name: bool(require_targets) for stage in stages for name in stage.mixture.names}
+        plan = OrderPlan(
+            stages, int(block_size), part, int(seed) if shuffle else None, packing, required
+        )
         self._cursor = OrderCursor(
             plan, int(batch_size), int(rank), world_size, epochs and int(epochs)
         )
@@ -98,8 +111,8 @@ class Loader:
 
     @property
     def blocks_per_epoch(self) -> int:
-        """The rows of all caches. A step takes `batch_size * world_size` of them."""
-        return self._cursor.plan.rows_per_epoch
+        """The rows of the present mix's caches. A step takes `batch_size * world_size` of them."""
+        return self._cursor.rows_per_epoch
 
     @property
     def cut_documents(self) -> int | None:
@@ -161,8 +174,8 @@ class Loader:
                 )
             return cursor.state(cursor.position)
         position = self._position_of(step, past_last=True)
-        if position < cursor.schedule.phases[-1].start:
-            raise UsageError(f"Step {step} lies before the last change of the mix.")
+        if position < cursor.loaded_schedule.phases[-1].start:
+            raise UsageError(f"Step {step} lies before the loaded state's last change of the mix.")
         return cursor.state(position)
 
     @keywords_checked
@@ -171,7 +184,8 @@ class Loader:
 
         The order of samples goes on whatever the batch size and the world size. With the same
         product of the two, each step also holds the same samples. With `new_mix`, the weights and
-        the caches may differ from the state's, and each cache goes on where it was.
+        the caches may differ from the state's, and each cache goes on where it was. A `schedule`
+        needs `new_mix` only if it differs before the state's position.
 
         >>> resumed = mmbpe.Loader({web: 0.8, code: 0.2}, batch_size=8, block_size=1024)
         >>> resumed.load_state_dict(loader.state_dict())
@@ -192,12 +206,12 @@ class Loader:
         (8, DocumentSource(name='data/web.jsonl', record=1))
         """
         cursor, position = self._cursor, self._position_of(step, past_last=False)
-        if position < cursor.schedule.phases[0].start:
+        if position < cursor.loaded_schedule.phases[0].start:
             raise _other_mix(step)
         (samples,) = cursor.samples(np.array([position]))
         if any(cache < 0 for cache, _ in samples):
             raise _other_mix(step)
-        caches, rows = cursor.plan.mixture.caches, cursor.plan.rows
+        caches, rows = cursor.plan.caches, cursor.plan.rows
         found = [[(caches[sample[0]], k) for k in rows.documents(sample)] for sample in samples]
         return found + [[] for _ in range(cursor.batch_size - len(samples))]
 

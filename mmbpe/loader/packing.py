@@ -14,7 +14,7 @@ from mmbpe.cache.read.token_cache import TokenCache, runs_of
 from mmbpe.errors import Error
 from mmbpe.kernels.packing import pack
 from mmbpe.loader.rows import NO_LOSS, DataSplit, Rows, Sample, SkippedRows, have_targets
-from mmbpe.loader.schedule import random_keys, shuffled
+from mmbpe.loader.shuffle import random_keys, shuffled
 from mmbpe.runtime.arrays import Int32s, Int64s, Integers, bounds_of, view
 from mmbpe.runtime.integrity import checksum
 

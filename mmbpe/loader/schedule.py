@@ -1,7 +1,7 @@
 """Which row of which cache stands at each position of a run, through its changes of mix.
 
 Saved states rely on this arithmetic, bit for bit. A change to it needs a new version of the state,
-with the old order kept for old states. That is also why it uses none of numpy's random generators.
+with the old order kept for old states.
 
 A shuffle group is caches whose rows are shuffled together. When a new mix parts them, each part
 goes on through the old order to the end of that epoch, passing over the rows of the others. From
@@ -9,24 +9,20 @@ the next epoch, it has an order of its own.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmbpe.runtime.arrays import Int64s, Integers, bounds_of
+from mmbpe.loader.shuffle import Remainder, SharedOrder
+from mmbpe.runtime.arrays import Int64s, bounds_of
 from mmbpe.runtime.integrity import Json
 
-_ROUNDS = 8
 _WEIGHT_SCALE = 1 << 30  # the product of two weights fits in an int64
-_GOLDEN = 0x9E3779B97F4A7C15
-_ALL_64 = (1 << 64) - 1
-_PLACES_AT_ONCE = 1 << 14
-_MOST_COUNTS = 1 << 22
-_MIXES_KEPT = 8  # only `explain` needs the earlier ones, and a state must stay small
+MIXES_KEPT = 8  # only `explain` needs the earlier ones, and a state must stay small
 
 
 def integer_weights(weights: Sequence[float]) -> list[int]:
@@ -75,99 +71,27 @@ def shares_of(count: int, weights: Sequence[int]) -> list[int]:
     return shares_of(first, weights[:half]) + shares_of(count - first, weights[half:])
 
 
-def random_keys(count: int, *keys: int) -> Integers:
-    """Random uint64 values that depend on `keys` alone."""
-    state: Integers = np.zeros(1, np.uint64)
-    for key in keys:
-        state = _mixed(state + np.uint64(key & _ALL_64))
-    return _mixed(np.add(state, np.arange(count, dtype=np.uint64)))
-
-
-def shuffled(draws: Int64s, blocks: int, seed: int, source: int) -> Int64s:
-    """The block for each draw from a source: every `blocks` draws are a new permutation."""
-    epochs, places = (part.astype(np.uint64) for part in np.divmod(draws, blocks))
-    key = _mixed(_mixed(np.array([seed & _ALL_64], np.uint64)) + np.uint64(source))
-    keys = _mixed(key + epochs)
-    bits = max((blocks - 1).bit_length(), 2)
-    # Permute the next power of two, again and again where the result lies outside.
-    outside = np.arange(len(places))
-    while len(outside):
-        places[outside] = _feistel(places[outside], keys[outside], bits)
-        outside = outside[places[outside] >= blocks]
-    return places.astype(np.int64)
-
-
-def _feistel(values: Integers, keys: Integers, bits: int) -> Integers:
-    """A permutation of the numbers of `bits` bits, one for each key."""
-    high_bits, low_bits = bits // 2, bits - bits // 2
-    high, low = values >> low_bits, values & ((1 << low_bits) - 1)
-    for number in range(_ROUNDS):
-        step = _mixed((keys + (number * _GOLDEN & _ALL_64)) ^ low)
-        high, low = low, (high + step) & ((1 << high_bits) - 1)
-        high_bits, low_bits = low_bits, high_bits
-    return high << low_bits | low
-
-
-def _mixed(values: Integers) -> Integers:
-    """SplitMix64's output function."""
-    values = values + _GOLDEN
-    values = (values ^ values >> 30) * 0xBF58476D1CE4E5B9
-    values = (values ^ values >> 27) * 0x94D049BB133111EB
-    return values ^ values >> 31
-
-
-class SharedOrder(NamedTuple):
-    sizes: tuple[int, ...]  # by cache: its rows in an epoch
-    seed: int | None
-    number: int  # tells it from other orders of the same seed
-
-    def locate(self, draws: Int64s) -> tuple[Int64s, Int64s]:
-        """Each draw's place in `sizes`, and its row there, counted on through the epochs."""
-        bounds = bounds_of(self.sizes, np.int64)
-        epochs, rows = np.divmod(draws, bounds[-1])
-        if self.seed is not None:
-            rows = shuffled(draws, int(bounds[-1]), self.seed, self.number)
-        caches = bounds.searchsorted(rows, "right") - 1
-        return caches, rows - bounds[caches] + epochs * np.diff(bounds)[caches]
-
-    def pages(self, epoch: int) -> range:
-        """The first draws of the stretches in which an epoch is searched."""
-        size = sum(self.sizes)
-        step = max(_PLACES_AT_ONCE, size * len(self.sizes) // _MOST_COUNTS)
-        return range(epoch * size, (epoch + 1) * size, step)
-
-    def caches_in(self, pages: range, page: int) -> Int64s:
-        return self.locate(np.arange(pages[page], min(pages[page] + pages.step, pages.stop)))[0]
-
-
-@lru_cache(4)  # the parts of one order share the pass
-def _counts_in(order: SharedOrder, epoch: int) -> Int64s:
-    """The rows of each cache in each page."""
-    pages = order.pages(epoch)
-    caches = (order.caches_in(pages, page) for page in range(len(pages)))
-    return np.array([np.bincount(page, minlength=len(order.sizes)) for page in caches])
-
-
 @dataclass(frozen=True)
 class ShuffleGroup:
     order: SharedOrder
     caches: tuple[int, ...]  # of the order
     members: tuple[int, ...]  # those of them that belong to this group
     drawn: int = 0  # from the order
+    # Of a part of the order: its rows in this epoch, and how many of those lie before `drawn`.
+    remainder: Remainder | None = field(default=None, compare=False)
+    passed: int = field(default=0, compare=False)
 
     @cached_property
     def size(self) -> int:
         """Its rows in an epoch."""
         return sum(self._own_order.sizes)
 
-    @cached_property
+    @property
     def done(self) -> int:
         """Its rows that have been read, in all epochs."""
-        if self._is_whole:
+        if self.remainder is None:
             return self.drawn
-        page = (self.drawn - self._pages.start) // self._pages.step
-        within = self._draws_in(page).searchsorted(self.drawn)
-        return self._epoch * self.size + int(self._page_bounds[page] + within)
+        return (self._epoch + 1) * self.size - self.remainder.length() + self.passed
 
     @property
     def left(self) -> int:
@@ -175,51 +99,44 @@ class ShuffleGroup:
         return self.size - self.done % self.size
 
     def locate(self, draws: Int64s) -> tuple[Int64s, Int64s]:
-        """The caches and rows of coming draws, of which the next is 0."""
-        if self._is_whole:
+        """The caches and rows of coming draws, which ascend, and of which the next is 0."""
+        if self.remainder is None:
             places, rows = self.order.locate(self.drawn + draws)
             return np.array(self.caches)[places], rows
-        draws = self.done + draws
-        is_old = draws < (self._epoch + 1) * self.size
-        places, old_rows = self.order.locate(self._old_draws(draws[is_old]))
-        caches, rows = np.empty_like(draws), np.empty_like(draws)
-        caches[is_old], rows[is_old] = np.array(self.caches)[places], old_rows
-        caches[~is_old], rows[~is_old] = self._on_its_own(0).locate(draws[~is_old])
-        return caches, rows
+        places, rows = self.order.locate(*self.remainder.find(self.passed + draws))
+        caches = np.array(self.caches)[places]
+        if len(rows) == len(draws):
+            return caches, rows
+        later_caches, later_rows = self._on_its_own(self.done).locate(draws[len(rows) :])
+        return np.append(caches, later_caches), np.append(rows, later_rows)
 
     def after(self, count: int) -> "ShuffleGroup":
-        if self._is_whole:
+        if self.remainder is None:
             return replace(self, drawn=self.drawn + count)
-        done = self.done + count
-        if done >= (self._epoch + 1) * self.size:
-            return self._on_its_own(done)
-        return replace(self, drawn=int(self._old_draws(np.array([done]))[0]))
+        draws, _ = self.remainder.find(np.array([self.passed + count]))
+        if not len(draws):
+            return self._on_its_own(self.done + count)
+        return replace(self, drawn=int(draws[0]), passed=self.passed + count)
 
     def only(self, members: tuple[int, ...]) -> "ShuffleGroup":
-        part = replace(self, members=members)
-        if self.drawn == self._pages.start:
+        if not self.drawn % sum(self.order.sizes):
+            part = replace(self, members=members)
             return part._on_its_own(self._epoch * part.size)
-        return part
+        return self.part(members)
+
+    def part(self, members: tuple[int, ...]) -> "ShuffleGroup":
+        if members == self.members:
+            return self
+        part = ShuffleGroup(self.order, self.caches, members, self.drawn)
+        if self.order.seed is not None:
+            return replace(part, remainder=Remainder(self.order, part._is_member, self.drawn))
+        # With no shuffle, its own order is the shared one without the others.
+        bounds = bounds_of(self.order.sizes, np.int64)
+        read = np.diff(np.minimum(bounds, self.drawn % bounds[-1]))[part._is_member]
+        return part._on_its_own(self._epoch * part.size + int(read.sum()))
 
     def _on_its_own(self, drawn: int) -> "ShuffleGroup":
         return ShuffleGroup(self._own_order, self.members, self.members, drawn)
-
-    def _old_draws(self, draws: Int64s) -> Int64s:
-        """Where in the shared order its rows of this epoch come, given their own numbers."""
-        ranks, found = draws - self._epoch * self.size, np.empty_like(draws)
-        pages = self._page_bounds.searchsorted(ranks, "right") - 1
-        for page in np.unique(pages).tolist():
-            here = pages == page
-            found[here] = self._draws_in(page)[ranks[here] - self._page_bounds[page]]
-        return found
-
-    def _draws_in(self, page: int) -> Int64s:
-        caches = self.order.caches_in(self._pages, page)
-        return self._pages[page] + np.flatnonzero(self._is_member[caches])
-
-    @cached_property
-    def _page_bounds(self) -> Int64s:
-        return bounds_of(_counts_in(self.order, self._epoch)[:, self._is_member].sum(1), np.int64)
 
     @cached_property
     def _is_member(self) -> np.ndarray:
@@ -231,16 +148,8 @@ class ShuffleGroup:
         return self.order._replace(sizes=tuple(sizes.tolist()))
 
     @property
-    def _is_whole(self) -> bool:
-        return len(self.members) == len(self.caches)
-
-    @cached_property
     def _epoch(self) -> int:
         return self.drawn // sum(self.order.sizes)
-
-    @cached_property
-    def _pages(self) -> range:
-        return self.order.pages(self._epoch)
 
 
 class MixEntry(NamedTuple):
@@ -277,18 +186,19 @@ class Phase:
     def groups_at(self, position: int) -> Iterator[ShuffleGroup]:
         counts = shares_of(position - self.start, self.weights)
         for groups, count in zip(self.entries, counts, strict=True):
+            if len(groups) == 1:
+                yield groups[0].after(count)
+                continue
             quotas = self._quotas(groups)
             early = shares_of(min(count, sum(quotas)), quotas)
             late = shares_of(count - sum(early), [group.size for group in groups])
             for group, *taken in zip(groups, early, late, strict=True):
                 yield group.after(sum(taken))
 
-    def end(self, epochs: int) -> int:
-        """The position at which as many rows have been read as `epochs` epochs hold."""
-        left = [epochs * group.size - group.done for group in self.groups]
-        if len(self.entries) == 1:
-            left = [max(rows, 0) for rows in left]
-        return self.start + max(sum(left), 0)
+    def is_searched(self, position: int) -> bool:
+        """Whether a group is still a part of an order there, so that its rows take a search."""
+        has_parts = any(group.remainder for group in self.groups)
+        return has_parts and any(group.remainder for group in self.groups_at(position))
 
     def _quotas(self, groups: list[ShuffleGroup]) -> list[int]:
         if self.epochs is None:
@@ -345,7 +255,7 @@ class Schedule:
         weights = [entry.weight for entry in mix]
         phase = Phase(position, weights, entries, epochs if len(mix) == 1 else None)
         earlier = [earlier for earlier in self.phases if earlier.start < position]
-        return Schedule(self.seed, caches, (*earlier, phase)[-_MIXES_KEPT:], tuple(paused))
+        return Schedule(self.seed, caches, (*earlier, phase)[-MIXES_KEPT:], tuple(paused))
 
     def locate(self, positions: Int64s) -> tuple[Int64s, Int64s]:
         """The cache and the row at each position. None may lie before the first phase."""
@@ -357,6 +267,34 @@ class Schedule:
             here = numbers == number
             caches[here], rows[here] = self.phases[number].locate(positions[here])
         return caches, rows
+
+    def end(self, epochs: int) -> int:
+        """The position at which the last mix has given as many rows as `epochs` epochs hold."""
+        phase = self.phases[-1]
+        if len(phase.entries) == 1:
+            return phase.start + sum(max(epochs * g.size - g.done, 0) for g in phase.groups)
+        # Each earlier position took a row of these groups or a paused one, which saves counting.
+        rows = epochs * sum(group.size for group in phase.groups)
+        return max(rows + sum(group.done for group in self.paused), phase.start)
+
+    def marks(self, position: int, has_end: bool) -> list[list[int | None]]:
+        """For each part of an order, what a run that resumes there would have to search for: the
+        rows that it has given in this phase, its next draw, and the rows that it began with."""
+        phase = self.phases[-1]
+        is_counted = [
+            len(groups) > 1 or (has_end and len(phase.entries) == 1)
+            for groups in phase.entries
+            for _ in groups
+        ] + [has_end] * len(self.paused)
+        groups = [*phase.groups, *self.paused], [*phase.groups_at(position), *self.paused]
+        marks: list[list[int | None]] = []
+        for group, later, counted in zip(*groups, is_counted, strict=True):
+            if group.remainder:
+                is_known = counted or not later.remainder
+                length = group.remainder.length() - group.passed if is_known else None
+                place = later.passed - group.passed, later.drawn
+                marks.append([*(place if later.remainder else (0, group.drawn)), length])
+        return marks
 
     def to_json(self) -> Json:
         def listed(groups: Sequence[ShuffleGroup]) -> list[Any]:
@@ -373,7 +311,7 @@ class Schedule:
         caches = list(map(list, self.caches))
         return {"caches": caches, "phases": phases, "resting": listed(self.paused)}
 
-    def as_saved(self, record: Json) -> "Schedule":
+    def as_saved(self, record: Json, marks: Sequence[Sequence[Any]] = ()) -> "Schedule":
         caches = tuple((str(name), int(rows)) for name, rows in record["caches"])
 
         def groups(listed: list[Any]) -> list[ShuffleGroup]:
@@ -383,7 +321,13 @@ class Schedule:
             Phase(int(start), list(map(int, weights)), list(map(groups, entries)), epochs)
             for start, weights, entries, epochs in record["phases"]
         )
-        return replace(self, caches=caches, phases=phases, paused=(*groups(record["resting"]),))
+        paused = tuple(groups(record["resting"]))
+        parts = [group.remainder for group in (*phases[-1].groups, *paused) if group.remainder]
+        for remainder, (number, draw, length) in zip(parts, marks, strict=bool(marks)):
+            remainder.mark(int(number), int(draw))
+            if length is not None:
+                remainder.mark_end(int(length))
+        return replace(self, caches=caches, phases=phases, paused=paused)
 
 
 def _group(
@@ -395,4 +339,5 @@ def _group(
     members: Sequence[int] = (),
 ) -> ShuffleGroup:
     order = SharedOrder(tuple(known[cache][1] for cache in caches), seed, int(number))
-    return ShuffleGroup(order, tuple(caches), tuple(members or caches), int(drawn))
+    whole = ShuffleGroup(order, tuple(caches), tuple(caches), int(drawn))
+    return whole.part(tuple(members or caches))

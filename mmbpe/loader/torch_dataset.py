@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.loader import distributed
-from mmbpe.loader.plan import OrderCursor
+from mmbpe.loader.cursor import OrderCursor
 from mmbpe.loader.rows import NO_LOSS, learn_only_last
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.integrity import Json

@@ -20,7 +20,8 @@ from support import real_texts
 import mmbpe
 from mmbpe import Loader
 from mmbpe.cache.read import tokens
-from mmbpe.loader.schedule import integer_weights, interleave, shares_of, shuffled
+from mmbpe.loader.schedule import integer_weights, interleave, shares_of
+from mmbpe.loader.shuffle import shuffled
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ from itertools import islice
 import pytest
 
 import mmbpe
-from mmbpe.loader import schedule
+from mmbpe.loader import shuffle
 
 
 @pytest.fixture
 def caches(encode, monkeypatch):
     """No two of their rows of 12 tokens are equal."""
-    monkeypatch.setattr(schedule, "_PLACES_AT_ONCE", 16)
+    monkeypatch.setattr(shuffle, "_PLACES_AT_ONCE", 16)
     rng = random.Random(0)
     return [
         encode(texts=["".join(rng.choices(letters, k=11)) for _ in range(count)])
