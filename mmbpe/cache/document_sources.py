@@ -17,8 +17,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from mmbpe.cache.manifest import Manifest
 from mmbpe.errors import Error, warn
+from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import Json
 
@@ -76,6 +79,15 @@ def stretch_of(path: Path, document: int) -> tuple[Stretch, int]:
         name = file.read(end - start).decode(errors="surrogatepass")
         stop = row(number + 1)[0] if number + 1 < count else sys.maxsize
     return Stretch(first_document, name, records_before, anchor), stop
+
+
+def first_documents(path: Path) -> Int64s:
+    """That of each stretch."""
+    with explained_os_errors(path), path.open("rb") as file:
+        rows_end = file.seek(-_COUNT.size, 2)
+        (count,) = _COUNT.unpack(file.read())
+        file.seek(rows_end - count * _ROW.size)
+        return np.fromfile(file, "<i8", 5 * count)[::5].copy()
 
 
 def records_before_shard(cache: Path, manifest: Manifest) -> int | None:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from mmbpe.cache import layout
+from mmbpe.cache.columns.stored import columns_in, types_of_columns
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.errors import Error
@@ -63,6 +64,7 @@ def describe_cache(path: StrPath) -> Json:
         "special_tokens": special.get("counts"),
         "documents_with_special": special.get("documents"),
         "loss_mask": manifest.has_mask,
+        "columns": types_of_columns(manifest.bases(cache) or [cache]),
         "chat": manifest.chat,
         "compressed": manifest.compressed,
         "segments": len(manifest.segments),
@@ -84,6 +86,9 @@ def verify_cache(path: StrPath) -> list[Error]:
         for name, about in manifest.own_files.items()
     ]
     faults = faults_of(checks + [partial(segment.verify, folder) for segment in manifest.segments])
+    faults += faults_of([partial(columns_in, cache)]) or faults_of(
+        partial(column.verify, cache) for column in columns_in(cache).values()
+    )
     for base in filter(is_cache, manifest.bases(cache)):
         faults += verify_cache(base)
     return faults or faults_of([partial(TokenCache, cache, manifest)] * bool(manifest.view))
@@ -108,7 +113,16 @@ class InventoryEntry:
     def is_half_deleted(self) -> bool:
         if self.manifest is None:
             return not self.files
-        return len(self.files) <= len(self.manifest.own_files) + len(self.manifest.segments)
+        needed = {layout.MANIFEST, *self.manifest.own_files}
+        needed |= {segment.path_in(self.path).name for segment in self.manifest.segments}
+        return not needed <= {path.name for path in self.files}
+
+    @property
+    def columns(self) -> list[str]:
+        try:
+            return [*types_of_columns(self.bases or [self.path])]
+        except Error:  # `verify` says why
+            return []
 
     @property
     def bases(self) -> list[Path]:
@@ -134,6 +148,8 @@ def take_inventory(root: Path) -> list[InventoryEntry]:
             for path in key_folder.segments.glob(f"*{layout.SEGMENT_SUFFIX}")
             if layout.CHECKSUM.fullmatch(path.stem) and path not in used
         ]
+        parts = key_folder.column_parts.glob("*/*")
+        unused += [path for path in parts if layout.COLUMN_PART.fullmatch(path.name)]
         if files := _sizes(unused):
             entries.append(
                 InventoryEntry(UNUSED, key_folder.segments, key_folder.name, _newest(unused), files)
@@ -160,6 +176,8 @@ def _is_own_cache(path: Path) -> bool:
 
 def _cache_entry(path: Path) -> InventoryEntry:
     own = [path / name for name in reversed(layout.OWN_FILES)]
+    kept = path.glob(f"*{layout.COLUMN_SUFFIX}")
+    own[1:1] = [file for file in kept if layout.CHECKSUM.fullmatch(file.stem)]  # after their list
     try:
         manifest = Manifest.read(path)
     except Error as error:

@@ -2,9 +2,11 @@
 
     KEY-CONTENT/           a cache: manifest.json, token_lengths.bin and sources.bin
                            or a view, which has documents.bin in place of sources.bin
+                           With --keep, a cache also has columns.json and CHECKSUM.column
     shared/KEY/segments/   the ids, in files named by their checksums
     shared/KEY/journal/    the record of what is encoded already; only builds use it
     shared/KEY/memos/      which cache each set of unchanged files gave
+    shared/KEY/columns/    what each unfinished --keep has read, to go on from
     shared/builds/         the lock and the scratch folder of each running build
     shared/views/          a note of each view in another folder that needs a cache of this one
 
@@ -23,15 +25,18 @@ MANIFEST = "manifest.json"
 TOKEN_LENGTHS = "token_lengths.bin"
 SOURCES = "sources.bin"
 DOCUMENTS = "documents.bin"
-OWN_FILES = (MANIFEST, TOKEN_LENGTHS, SOURCES, DOCUMENTS)
+COLUMNS = "columns.json"
+OWN_FILES = (MANIFEST, TOKEN_LENGTHS, SOURCES, DOCUMENTS, COLUMNS)
 OWN_SEGMENTS = "segments"  # of a portable cache
 SHARED = "shared"
 VIEW_NOTES = "views"
 SEGMENT_SUFFIX = ".segment"
+COLUMN_SUFFIX = ".column"
 
 ENCODING_KEY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 CACHE_NAME = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{24}}")
 CHECKSUM = re.compile(r"[0-9a-f]{32}")
+COLUMN_PART = re.compile(rf"\.?{CHECKSUM.pattern}\.(part|json)(\.[0-9a-f]+\.\w+)?")  # or its draft
 
 
 FORMAT = StoredFormat(
@@ -65,6 +70,10 @@ class KeyFolder:
     @property
     def memos(self) -> Path:
         return self.folder / "memos"
+
+    @property
+    def column_parts(self) -> Path:
+        return self.folder / "columns"
 
     def cache_path(self, identity: str) -> Path:
         return self.root / f"{self.name}-{identity[:24]}"

@@ -108,6 +108,8 @@ def _check_names(names: Collection[str], entries: list[InventoryEntry], root: Pa
 
 def _tidy(key_folder: KeyFolder) -> None:
     forget_pruned(key_folder)
+    for folder in (*key_folder.column_parts.glob("[0-9a-f]" * 32), key_folder.column_parts):
+        remove_if_empty(folder)
     if not any(key_folder.segments.glob("*")):
         index = index_files(key_folder)
         for path in index:

@@ -12,6 +12,7 @@ from mmbpe.errors import Error, UsageError, printable
 from mmbpe.runtime.files import explained_os_errors, names_a_folder, user_path
 
 _MOST_ITEMS_SHOWN = 5
+_MOST_VALUES_SHOWN = 30
 _FORMATS = {
     "tokenizer": ("hf", "gpt2", "tiktoken", "sentencepiece"),
     "store": ("json", "tsv"),
@@ -24,10 +25,20 @@ _TOKENIZER_FILES = ("tokenizer.json", "merges.txt", "meta.json", "*.tiktoken")
 @click.argument("path")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing left out.")
 @click.option(
-    "--top", type=click.IntRange(min=0), metavar="N", help="List a store's N most frequent words."
+    "--by",
+    metavar="COLUMN",
+    help="Count a cache's documents and tokens for each value or quantile of a kept column.",
+)
+@click.option(
+    "--top",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="List a store's N most frequent words, or with --by, the N values with the most tokens.",
 )
 @options.tokenizer_pattern
-def info_command(path: str, as_json: bool, top: int | None, pattern: str | None) -> None:
+def info_command(
+    path: str, as_json: bool, by: str | None, top: int | None, pattern: str | None
+) -> None:
     """Describe a store, a tokenizer or a token cache."""
     from mmbpe.cache.info import describe_cache
     from mmbpe.store.store import Store, describe_store
@@ -36,6 +47,11 @@ def info_command(path: str, as_json: bool, top: int | None, pattern: str | None)
 
     kind = kind_of(path)
     refuse_pattern(path, kind)
+    if by is not None:
+        if kind != "cache":
+            raise UsageError(f"--by is for a token cache, and {path} is a {kind}. Leave it out.")
+        _print_summary(path, by, top, as_json)
+        return
     if top is not None and kind != "store":
         raise UsageError(f"--top lists the words of a store, and {path} is a {kind}. Leave it out.")
     match kind:
@@ -52,6 +68,8 @@ def info_command(path: str, as_json: bool, top: int | None, pattern: str | None)
             facts["top"] = [{"word": word, "count": count} for word, count in words]
         click.echo(json.dumps(facts, indent=2))
         return
+    if columns := facts.get("columns"):  # their names are the user's, and are shown as they are
+        facts["columns"] = ", ".join(f"{name} ({type_})" for name, type_ in columns.items())
     width = max(map(len, facts))
     for name, value in facts.items():
         if text := _plain(value):
@@ -61,6 +79,33 @@ def info_command(path: str, as_json: bool, top: int | None, pattern: str | None)
         width = len(f"{words[0][1]:,}")
         for word, count in words:  # in quotes, which show the spaces
             click.echo(printable(f"{count:{width},}  {json.dumps(word, ensure_ascii=False)}"))
+
+
+def _print_summary(path: str, column: str, top: int | None, as_json: bool) -> None:
+    from mmbpe.cache.columns.summary import summary_by
+    from mmbpe.cache.read.token_cache import TokenCache
+
+    cache = TokenCache.open(path)
+    summary = summary_by(cache, column, top, None if as_json else _MOST_VALUES_SHOWN)
+    if as_json:
+        click.echo(json.dumps(summary, indent=2))
+        return
+    rows = [(_label_of(group), group) for group in summary["groups"]]
+    rows += [(f"({name})", summary[name]) for name in ("others", "nulls")]
+    wide = max(len(f"{len(cache):,}"), len("documents")), max(len(f"{len(cache.tokens):,}"), 6)
+    click.echo(printable(f"{'documents':>{wide[0]}}  {'tokens':>{wide[1]}}   share  {column}"))
+    for label, group in rows:
+        if documents := group["documents"]:
+            tokens, share = group["tokens"], group["tokens"] / max(len(cache.tokens), 1)
+            line = f"{documents:{wide[0]},}  {tokens:{wide[1]},}  {share:6.1%}  {label}"
+            click.echo(printable(line))
+
+
+def _label_of(group: dict[str, object]) -> str:
+    """Text is in quotes, which tell it from a number and show its spaces."""
+    values = (group[key] for key in ("value", "min", "max") if key in group)
+    texts = dict.fromkeys(json.dumps(value, ensure_ascii=False) for value in values)
+    return " to ".join(text if len(text) <= 100 else f"{text[:97]}..." for text in texts)
 
 
 def _plain(value: object) -> str:

@@ -22,7 +22,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
 _EXPLANATIONS = {
     "damaged": "damaged; encode it again, or prune it",
     "unreadable": "cannot be read; `mmbpe verify` says why",
-    "unused": "segments of no cache; an unfinished build goes on from them",
+    "unused": "files of no cache; an unfinished build goes on from them",
 }
 
 cache_dir = options.shared(
@@ -63,6 +63,12 @@ cache_dir = options.shared(
     "[default: as text, but stop if most documents hold one]",
 )
 @click.option("--compress", is_flag=True, help="Store the ids as zstd blocks.")
+@click.option(
+    "--keep",
+    metavar="COLUMN",
+    multiple=True,
+    help="Store a column beside the documents, for select and info --by. Repeatable.",
+)
 @chat_options
 @options.reading
 @options.storage
@@ -176,6 +182,7 @@ def _facts(entry: "InventoryEntry") -> dict[str, Any]:
     if entry.manifest:
         names = ("documents", "tokens", "inputs", "tokenizer", "fingerprint")
         facts |= {name: getattr(entry.manifest, name) for name in names}
+        facts["columns"] = entry.columns
         facts["shard"] = entry.manifest.reading.get("shard")
         facts["view_of"] = [*map(str, entry.bases)]
     return facts
@@ -190,6 +197,8 @@ def _paragraph(facts: dict[str, Any]) -> str:
     origin = f"from {', '.join(facts['inputs'])}{shard}"
     if facts["view_of"]:
         origin = f"a view of {', '.join(facts['view_of'])}"
+    if facts["columns"]:
+        origin += f", keeping {', '.join(facts['columns'])}"
     return (
         f"{facts['path']}\n"
         f"    {counted(facts['documents'], 'document')}, {counted(facts['tokens'], 'token')}, "

@@ -20,6 +20,7 @@ PIECE = "piece"  # its piece's number in the task
 COUNT = "count"  # for word counts, where each "document" is one word
 GROUP = "group"  # its value for --group-by
 PLACE = "place"  # of a whole record, which a job may yet find bad: "line 12"
+KEPT = "+"  # before the path of a column of --keep, whose values are those of `kept_value`
 
 Columns: TypeAlias = Mapping[str, NDArray[Any]]
 

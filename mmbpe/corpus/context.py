@@ -72,6 +72,8 @@ class ReadContext:
     hasher: RangeHasher | None = None
     first_blocks: list[bytes] = field(default_factory=list)
     is_roomy: bool = False  # if so, there is memory to spare, and blocks and batches are larger
+    kept: tuple[str, ...] = ()  # columns for batches to carry. They change no document and no name
+    is_for_kept: bool = False  # if so, batches may end anywhere, and the text may be left unread
     is_preview: bool = False  # if so, measure what the text column leaves out even if it is certain
 
     @property

@@ -69,9 +69,13 @@ class Corpus:
         *,
         ignore: Sequence[Path] = (),
         storage_options: Mapping[str, Any] | None = None,
+        kept: tuple[str, ...] = (),
     ) -> None:
-        """`ignore` names the job's own outputs, which may lie among the inputs."""
-        self._names = _names_of(inputs)
+        """`ignore` names the job's own outputs, which may lie among the inputs.
+
+        `kept` are columns that the parts of a stream must hold, since it does not pass again.
+        """
+        self._names, self.kept = _names_of(inputs), kept
         self.inputs = [*map(shown, self._names)]
         is_iterable = hasattr(texts, "__iter__") or hasattr(texts, "__getitem__")
         if texts is not None and (isinstance(texts, str | bytes | Mapping) or not is_iterable):
@@ -263,7 +267,7 @@ class Corpus:
         options = self.options
         index, shares = options.share or (0, 1)
         allowance = Allowance(options.max_docs, options.byte_limit)
-        spooler = Spooler(scratch, options, cutter)
+        spooler = Spooler(scratch, options, cutter, self.kept)
 
         def allowed(pieces: Iterator[Piece]) -> Iterator[Piece]:
             while not allowance.is_spent and (piece := next(pieces, None)):

@@ -1,6 +1,6 @@
 """A stretch of one source that a worker can read by itself, and the way from it to batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -104,14 +104,7 @@ class PieceReader:
                 yield data
 
     def _batches(self, piece: Piece, content: bytes | None) -> Iterator[Batch]:
-        source, context, reported = piece.source, piece.context(), 0
-
-        def advance(amount: int) -> None:
-            nonlocal reported
-            if amount := min(amount, piece.size - reported):
-                reported += amount
-                progress.advance(amount)
-
+        source, context, advance = piece.source, piece.context(), reporting_progress(piece.size)
         context.advance, context.first_blocks = advance, [content] if content else []
         if self.takes_digests and not piece.known_digest:
             context.hasher = RangeHasher(source, piece.start, piece.end)
@@ -141,6 +134,18 @@ class PieceReader:
             source.require_unchanged()
         advance(piece.size)
         self.accounts.append(context.account.to_json())
+
+
+def reporting_progress(most: int) -> Callable[[int], None]:
+    """As `progress.advance`, up to `most` in all."""
+
+    def advance(amount: int) -> None:
+        nonlocal most
+        if amount := min(amount, most):
+            most -= amount
+            progress.advance(amount)
+
+    return advance
 
 
 def _with_records(batch: Batch) -> Batch:

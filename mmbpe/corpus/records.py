@@ -6,11 +6,14 @@ from decimal import Decimal
 from itertools import chain
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from mmbpe.corpus.account import MISSING, NULL, Unusable
 from mmbpe.corpus.batch import (
     BATCH_BYTES,
     BATCH_DOCUMENTS,
     GROUP,
+    KEPT,
     PLACE,
     Batch,
     Columns,
@@ -21,10 +24,18 @@ from mmbpe.corpus.columns import ABSENT, inside, plain_name, quoted, text_of, va
 from mmbpe.corpus.context import ReadContext
 from mmbpe.corpus.sources.decoding import MARK_INVALID
 from mmbpe.corpus.text_column import ColumnSurvey, required_of
+from mmbpe.errors import Error
+from mmbpe.runtime.sizes import MIB
 
 # Each with its number in its file. An `Unusable` stands for one that could not be parsed.
 Records: TypeAlias = Iterable[tuple[int, object]]
 
+# What `kept_value` gives for a field that is not there, and the keys under which it gives a CSV's
+# cell, which may stand for a number, and a number that is to keep its width.
+LACKING: dict[str, object] = {}
+CELL, FLOAT32 = "cell", "float32"
+
+_LONGEST_KEPT = MIB  # characters
 _LONGEST_GROUP = 1000  # characters
 _MOST_RECORDS_HELD = 1000
 
@@ -65,16 +76,21 @@ def surveyed(context: ReadContext, records: Records) -> Records:
 
 
 def record_batches(
-    context: ReadContext, records: Records, noun: str, most: int = BATCH_DOCUMENTS // 4
+    context: ReadContext,
+    records: Records,
+    noun: str,
+    most: int = BATCH_DOCUMENTS // 4,
+    *,
+    are_cells: bool = False,
 ) -> Iterator[Batch]:
     """The documents at the context's columns. A message calls a record `noun`."""
     parsing, required = context.parsing, required_of(context)
     columns = [inside(parsing.records, column) for column in parsing.columns]
-    names = [f".{path}" for path in parsing.values]
+    names = [f".{path}" for path in parsing.values] + [KEPT + path for path in context.kept]
     names += [GROUP] * bool(parsing.group_by) + [PLACE] * parsing.whole_records
     documents: list[bytes] = []
     rows: list[list[object]] = []
-    size = 0
+    size = kept_size = 0
 
     def columns_of(rows: list[list[object]]) -> Columns:
         return dict(zip(names, map(column_of, zip(*rows, strict=True)), strict=False))
@@ -88,6 +104,10 @@ def record_batches(
                 raise record
             if names:
                 row = [_value_of(record, path, context) for path in parsing.values]
+                for path in context.kept:
+                    value, length = kept_value(value_at(record, path), path, context)
+                    row.append({CELL: value} if are_cells and type(value) is str else value)
+                    kept_size += length
                 row += [_group_of(record, parsing.group_by)] if parsing.group_by else []
             if parsing.whole_records:
                 row.append(f"{noun} {context.records_before + number}")
@@ -98,9 +118,10 @@ def record_batches(
             rows.append(row)
         except Unusable as unusable:
             fault = unusable.with_traceback(None)
-        if documents and (fault or size >= BATCH_BYTES or len(documents) >= most):
+        is_full = size + kept_size * context.is_for_kept >= BATCH_BYTES or len(documents) >= most
+        if documents and (fault or is_full):
             yield batch_of(documents, columns=columns_of(rows))
-            documents, rows, size = [], [], 0
+            documents, rows, size, kept_size = [], [], 0, 0
         if fault:
             context.skip(noun, number, fault, columns_of([row]))
     if documents:
@@ -112,6 +133,47 @@ def _value_of(record: object, path: str, context: ReadContext) -> object:
         context.account.lacking[path] += 1
         return None
     return plain_value(value)
+
+
+def kept_value(value: Any, path: str, context: ReadContext) -> tuple[object, int]:
+    """A value as JSON can hold it, and about how long it is.
+
+    Whatever nests deeper than a list of simple values becomes JSON text, so a dict is never data.
+    """
+    if value is None or type(value) in (int, float, bool):
+        return value, 0
+    if value is ABSENT:
+        return LACKING, 0
+    if type(value) is np.float32:
+        return {FLOAT32: float(value)}, 0
+    try:
+        if type(value) is not str:
+            value = json.loads(text := _dumps_kept(value))
+            items = value if type(value) is list else [value]
+            value = text if any(type(item) in (list, dict) for item in items) else value
+        else:
+            text = value
+        if len(text) <= _LONGEST_KEPT:
+            return value, len(text)
+        fault = f"has a value longer than the limit of {_LONGEST_KEPT:,} characters"
+    except UnicodeError:
+        fault = "holds bytes that are not text"
+    except (TypeError, ValueError, RecursionError) as error:
+        fault = f"is not plain data ({error})"
+    raise Error(f"In {context.name}, the column {quoted([path])} {fault}. Leave it out of --keep.")
+
+
+def _plain_to_keep(value: Any) -> object:
+    """Unlike a filter, this may lose nothing of an id."""
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, Decimal) and value.is_finite() and int(value.as_tuple().exponent) >= 0:
+        return int(value)
+    if type(value).__name__ in ("NAType", "NaTType"):  # the nulls of pandas
+        return None
+    if isinstance(value, np.datetime64):  # whose `tolist` may count nanoseconds
+        return None if np.isnat(value) else str(value)
+    return str(value) if (plain := plain_value(value)) is value else plain
 
 
 def _group_of(record: object, column: str) -> str:
@@ -164,3 +226,6 @@ def _plain_or_fail(value: object) -> object:
 
 
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain_or_fail).encode
+_dumps_kept = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), default=_plain_to_keep
+).encode

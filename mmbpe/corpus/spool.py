@@ -25,8 +25,14 @@ from mmbpe.runtime.integrity import canonical_json, file_checksum
 
 
 class Spooler:
-    def __init__(self, folder: Path, options: ReadOptions, cutter: CutFinder | None) -> None:
-        self._folder, self._options, self._cutter = folder, options, cutter
+    def __init__(
+        self,
+        folder: Path,
+        options: ReadOptions,
+        cutter: CutFinder | None,
+        kept: tuple[str, ...] = (),
+    ) -> None:
+        self._folder, self._options, self._cutter, self._kept = folder, options, cutter, kept
         self._numbers, whole = count(), contract.PIECE_BYTES
         self._takes_all = all(step.columns for step in asked_for(options).steps)
         # A part ends early where a limit may have been reached, so that no more is asked for.
@@ -53,7 +59,8 @@ class Spooler:
         return self._batches(ReadContext(source, 0, None, parsing, position, steps))
 
     def _batches(self, context: ReadContext) -> Iterator[Piece]:
-        """Filters by columns apply here, so that only the text need wait."""
+        """Filters by columns apply here, so that only the text and what is kept need wait."""
+        context.kept = self._kept
         given, account, filters = context.parsing, context.account, context.filters()
         # Only a whole record can still be found bad once it is spooled.
         on_error = given.on_error if given.whole_records else "skip"

@@ -33,6 +33,11 @@ class Step(ABC):
         """The user's columns that the batches must carry. A step with none goes by the text."""
         return ()
 
+    @property
+    def needs_text(self) -> bool:
+        """Whether the text has a say in which documents are left."""
+        return not self.columns
+
     @abstractmethod
     def __call__(self, batches: Iterator[Batch], account: Account) -> Iterator[Batch]:
         """A long document comes in parts, of which the first has at least 256 KiB."""
@@ -128,6 +133,10 @@ class Limit(Step):
 
     max_docs: int | None
     max_bytes: int | None
+
+    @property
+    def needs_text(self) -> bool:
+        return self.max_bytes is not None
 
     def __call__(self, batches: Iterator[Batch], account: Account) -> Iterator[Batch]:
         """The document that crosses `max_bytes` is cut before a character."""

@@ -27,7 +27,7 @@ _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
 }
 _WORDS = {"true": True, "false": False, "null": None}  # as JSON and SQL spell them
 _NULLS = ("", "na", "n/a", "#n/a", "null", "none", r"\n")  # as R, Excel and SQL export a number's
-_NUMBERS = {"true": True, "false": False, **dict.fromkeys(_NULLS, float("nan"))}
+WORDS_FOR_NUMBERS = {"true": True, "false": False, **dict.fromkeys((*_NULLS, "nan"), float("nan"))}
 _LONGEST, _DEEPEST = 100_000, 100
 
 
@@ -210,8 +210,8 @@ def _compared(operation: Callable[[Any, Any], bool], left: Any, right: Any) -> b
 def _number(value: Any) -> int | float:
     if not isinstance(value, str):
         return value if isinstance(value, int) else float(value)
-    if (word := value.strip().lower()) in _NUMBERS:
-        return _NUMBERS[word]
+    if (word := value.strip().lower()) in WORDS_FOR_NUMBERS:
+        return WORDS_FOR_NUMBERS[word]
     return int(word) if word.lstrip("-").isdecimal() else float(word)
 
 

@@ -75,15 +75,14 @@ class Assembly:
                 bounds, (dropped_bytes, findings, read) = result[:4], result[4:]
                 if records_before is not None or name != latest:
                     latest, records, anchor = name, records_before or 0, start
-                if ended := bounds[3] - bounds[2]:
-                    add_source(documents, name, records, anchor)
+                add_source(documents, name, records, anchor)
                 if findings:
                     for spare in self._take_in(Findings.from_json(findings), tokens, documents):
                         token, document = result[0] + spare.token, result[2] + spare.document
                         self._add_run(segment, bounds[0], token, bounds[2], document)
                         bounds = (token + 1, bounds[1], document, bounds[3])
                 tokens += result[1] - result[0]
-                documents += ended
+                documents += result[3] - result[2]
                 records += read.get("records", 0) + read.get("skipped", 0)
                 self._add_run(segment, *bounds)
                 self.content.add(digest)

@@ -12,7 +12,9 @@ from mmbpe.cache.build import migration
 from mmbpe.cache.build.assembly import Assembly
 from mmbpe.cache.build.encoding_work import EncodeDocuments
 from mmbpe.cache.build.find import CacheFinder, contents_of
+from mmbpe.cache.build.keeping import ColumnKeeper
 from mmbpe.cache.build.reusing import Reusing
+from mmbpe.cache.info import is_cache
 from mmbpe.cache.layout import SOURCES, TOKEN_LENGTHS
 from mmbpe.cache.locks import building, clear_up_after, shared_journal
 from mmbpe.cache.manifest import LENGTH, Manifest
@@ -24,7 +26,7 @@ from mmbpe.corpus.audit import Audit, unbalanced
 from mmbpe.errors import Error, warn
 from mmbpe.jobs.journal import Journal
 from mmbpe.runtime.files import require_writable_folder
-from mmbpe.runtime.integrity import Damaged, checksum, file_checksum, json_checksum
+from mmbpe.runtime.integrity import Damaged, checksum, file_checksum
 from mmbpe.runtime.sizes import format_size
 from mmbpe.tokenizer.tokenizer import Tokenizer
 
@@ -42,27 +44,30 @@ class CacheBuilder:
 
     def run(self) -> TokenCache:
         finder, corpus, folder = self.finder, self.finder.corpus, self.finder.folder
-        likeness = json_checksum([finder.settings, corpus.stamps.of_sizes])
-        if (cache := finder.recalled()) is not None:
-            clear_up_after(folder, likeness)
-            return cache
-        if not finder.is_writable:
+        likeness, keeper = finder.likeness, ColumnKeeper(finder)
+        if (cache := finder.recalled()) is None and not finder.is_writable:
             cache = finder.found_by_reading(finder.shard)
-            if (cache := finder.found_as_chosen() if cache is None else cache) is not None:
-                return cache
+            cache = finder.found_as_chosen() if cache is None else cache
+        if cache is not None and (found := keeper.found(cache)) is not None:
+            clear_up_after(folder, likeness)
+            return found
+        if not finder.is_writable:
+            what = "no cache of this input" if cache is None else "no record of these columns"
             raise Error(
-                f"{folder.root} has no cache of this input and cannot be written to. Choose "
-                "another --cache-dir."
+                f"{folder.root} has {what} and cannot be written to. Choose another --cache-dir."
             )
         require_writable_folder(folder.root)
         # Two pipes are never known to carry the same text, and one may be what feeds the other.
         with building(folder, os.urandom(16).hex() if corpus.has_pipe else likeness) as scratch:
-            if (cache := finder.recalled()) is None:  # else this one waited while it was built
-                cache = finder.found_as_chosen()
-                finder.memorize(cache := self._find_or_build(scratch) if cache is None else cache)
-        return cache
+            if cache is None or not is_cache(cache.path):  # it may have been pruned meanwhile
+                cache = finder.recalled()  # this one may have waited while it was built
+            if cache is None:
+                if (cache := finder.found_as_chosen()) is None:
+                    cache = self._find_or_build(scratch, keeper)
+                finder.memorize(cache)
+            return keeper.added_to(cache, scratch)
 
-    def _find_or_build(self, scratch: Path) -> TokenCache:
+    def _find_or_build(self, scratch: Path, keeper: ColumnKeeper) -> TokenCache:
         finder, corpus, folder = self.finder, self.finder.corpus, self.finder.folder
         started, journal = time.monotonic(), shared_journal(folder)
         with (
@@ -81,7 +86,7 @@ class CacheBuilder:
             audit = Audit(corpus.options.on_error)
             policy = Reusing(journal, folder.segments, assembly, audit, finder)
             policy.label = self.verbs[0]
-            with finder.started(journal, scratch, one_pass=not has_past) as job:
+            with finder.started(journal, scratch, one_pass=not (has_past or corpus.kept)) as job:
                 if job.pool.shares.workers > 1:
                     stack.close()  # each worker renders in a process of its own
                 bytes_left = job.total_bytes
@@ -91,7 +96,8 @@ class CacheBuilder:
                     if (cache := finder.found_by_content(job, finder.shard)) is not None:
                         return cache
                     bytes_left = policy.bytes_left(job.pieces)
-                job.run(work, policy, bytes_left)
+                with keeper.reading_beside(job, scratch) as encoding:
+                    encoding.run(work, policy, bytes_left)
             read = corpus.account_with(audit.close(job.total_bytes), audit.files)
             (draft := scratch / "cache").mkdir()
             assembly.finish(draft / SOURCES)

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from mmbpe.cache.build.builder import CacheBuilder
 from mmbpe.cache.build.encoding import Encoding
 from mmbpe.cache.build.find import CacheFinder
+from mmbpe.cache.build.keeping import names_to_keep
 from mmbpe.cache.layout import KeyFolder, cache_folder
 from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.chat.reading import for_chats, messages_column
@@ -39,6 +40,7 @@ def encode(
     eos_token: str | None = None,
     allow_special: bool | Collection[str] | None = None,
     compress: bool = False,
+    keep: str | Iterable[str] | None = None,
     chat: bool = False,
     chat_template: StrPath | None = None,
     train_on: str | None = None,
@@ -64,6 +66,9 @@ def encode(
     A document gets a start token if the tokenizer's post-processor adds one, or as `add_bos` says.
     Special tokens in the text stay text, and if most documents hold one, `allow_special` must say
     what they are: True or a set of tokens for their ids, or False for text.
+
+    `keep` names columns of the records, which `cache.column` then gives. Asking later for another
+    reads the inputs again, but tokenizes nothing.
 
     With `chat`, each record is a conversation. It is rendered by the tokenizer's chat template, or
     by `chat_template`, and `cache.loss_mask(i)` tells which of its tokens are learned.
@@ -93,6 +98,7 @@ def encode(
         options,
         ignore=[root, *profile_paths(cpu_profile, memory_profile)],
         storage_options=storage_options,
+        kept=names_to_keep(keep),
     )
     notes: list[str] = []
     loaded = as_tokenizer(tokenizer, pattern, LoadingBudget(running), tell=notes.append)

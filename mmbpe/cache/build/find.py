@@ -53,14 +53,14 @@ class CacheFinder:
 
     def recalled(self) -> TokenCache | None:
         """By the files' versions, with no read of them."""
-        if self.corpus.has_stream or (found := recall(self.folder, self._memo)) is None:
+        if self.corpus.has_stream or (found := recall(self.folder, self.memo)) is None:
             return None
         self.reread = found.read
         return self.found(found.cache)
 
     def memorize(self, cache: TokenCache) -> None:
         if not self.corpus.has_stream:
-            memorize(self.folder, self._memo, Memo(cache.path, self.reread))
+            memorize(self.folder, self.memo, Memo(cache.path, self.reread))
 
     def found_by_reading(self, shard: Json | None) -> TokenCache | None:
         """With no write to the cache folder."""
@@ -176,6 +176,11 @@ class CacheFinder:
         return json_checksum([self.encoding.checksum, self.corpus.options.to_json()])
 
     @cached_property
+    def likeness(self) -> str:
+        """Builds that may make the same cache have the same, and take turns."""
+        return json_checksum([self.settings, self.corpus.stamps.of_sizes])
+
+    @cached_property
     def shard(self) -> Json | None:
         if (share := self.corpus.options.share) is None:
             return None
@@ -187,7 +192,7 @@ class CacheFinder:
         return cutter_of(self.encoding.model)
 
     @cached_property
-    def _memo(self) -> str:
+    def memo(self) -> str:
         """Another release may read the same bytes as other documents."""
         splits = self.corpus.options.splits  # which a tar's members go by
         return json_checksum([VERSION, self.settings, splits, self.corpus.stamps.of_versions])

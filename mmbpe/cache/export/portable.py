@@ -14,6 +14,8 @@ from typing import TypeAlias
 import numpy as np
 
 from mmbpe.cache import layout
+from mmbpe.cache.columns import column_chunks, column_names, reader_of
+from mmbpe.cache.columns.stored import columns_in, listing_of, write_column
 from mmbpe.cache.document_sources import records_before_shard, writing_sources
 from mmbpe.cache.export.chunks import chunks_of
 from mmbpe.cache.info import is_cache, is_portable
@@ -52,15 +54,18 @@ def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
         files.drafting(folder / layout.MANIFEST) as drafts,
         files.scratch_folder(folder / ".mmbpe-export") as scratch,
     ):
+        old_columns = []
         with suppress(Error):  # there may be no earlier export
             _note(folder, Manifest.read(folder).segments)
+            old_columns = [column.path_in(folder) for column in columns_in(folder).values()]
         with _sources_of(cache, scratch / layout.SOURCES) as gaps:
             runs = list(_write_segments(cache, gaps, folder, scratch))
         files.sync_folder(segments)
         sources = _record_of_sources(cache, scratch / layout.SOURCES)
         manifest = replace(manifest, runs=runs, sources=sources, portable=True, view=None)
         shutil.copyfile(cache.path / layout.TOKEN_LENGTHS, scratch / layout.TOKEN_LENGTHS)
-        copied = [folder / name for name in manifest.own_files]
+        columns = _write_columns(cache, scratch)
+        copied = [folder / name for name in (*manifest.own_files, *columns)]
         for path in copied:
             with (scratch / path.name).open("rb") as original, drafts.open(path) as file:
                 shutil.copyfileobj(original, file)
@@ -72,10 +77,26 @@ def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
             folder / layout.MANIFEST
         ).read_bytes() != record:
             drafts.remove_old(folder / layout.MANIFEST, folder / layout.SOURCES)
+        if not columns:
+            drafts.remove_old(folder / layout.COLUMNS)
         drafts.publish(*copied)
         drafts.publish(folder / layout.MANIFEST)
         _delete_unused(folder, runs)
+        for path in old_columns:
+            if path.name not in columns:
+                files.delete(path)
     return [folder]
+
+
+def _write_columns(cache: TokenCache, scratch: Path) -> list[str]:
+    """Gives the names of the files, with their list last."""
+    columns = {}
+    for name in column_names(cache):
+        values = (value for _, array in column_chunks(cache, name) for value in array.to_pylist())
+        columns[name] = write_column(values, reader_of(cache, name).kinds, scratch)
+    (scratch / layout.COLUMNS).write_bytes(listing_of(columns))
+    names = {column.path_in(scratch).name for column in columns.values()}
+    return [*names, layout.COLUMNS] if names else []
 
 
 def _note(folder: Path, segments: list[Segment]) -> None:

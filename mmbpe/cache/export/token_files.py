@@ -8,10 +8,12 @@ from typing import BinaryIO
 
 import numpy as np
 
+from mmbpe.cache.columns import column_names, documents_at_once, reader_of
+from mmbpe.cache.columns.values import arrow_type
 from mmbpe.cache.export.chunks import chunks_of, document_bounds, spans
 from mmbpe.cache.export.portable import write_portable
 from mmbpe.cache.info import verify_cache
-from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, runs_of
+from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, origins, runs_of
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime import files
 from mmbpe.runtime.arrays import Int64s, Integers
@@ -38,26 +40,39 @@ def write_parquet(cache: TokenCache, path: Path) -> list[Path]:
 
     runs = runs_of(cache)
     fields = [(PARQUET_IDS, pa.list_(pa.int32())), (PARQUET_MASK, pa.list_(pa.int8()))]
-    schema = pa.schema(fields[: 1 + runs.has_mask])
+    # TRL would take a kept column under one of its names for its own.
+    reserved = (PARQUET_IDS, PARQUET_MASK, "attention_mask", "completion_mask", "labels")
+    kept = {name: reader_of(cache, name) for name in column_names(cache)}
+    fields = fields[: 1 + runs.has_mask]
+    for name, reader in kept.items():
+        while name in reserved or name in dict(fields):
+            name = f"kept_{name}"
+        fields.append((name, arrow_type(reader.type)))
+    most = min((4 * documents_at_once(cache, name) for name in kept), default=len(cache))
+    schema, first = pa.schema(fields), 0
     with (
         files.atomic_write(path) as file,
         parquet.ParquetWriter(file, schema, compression="zstd") as out,
     ):
-        for bounds in _row_groups(cache):
+        for bounds in _row_groups(cache, most):
             start, stop = int(bounds[0]), int(bounds[-1])
             columns = [runs.ids(start, stop).astype(np.int32)]
             columns += [runs.mask(start, stop).astype(np.int8)] if runs.has_mask else []
             offsets = (bounds - start).astype(np.int32)
             lists = [pa.ListArray.from_arrays(offsets, values) for values in columns]
+            if kept:
+                places = origins(cache, first, first := first + len(bounds) - 1)[1:]
+                lists += [reader.at(*places) for reader in kept.values()]
             out.write_table(pa.table(lists, schema=schema))
     return [path]
 
 
-def _row_groups(cache: TokenCache) -> Iterator[Int64s]:
+def _row_groups(cache: TokenCache, most_documents: int) -> Iterator[Int64s]:
     """The bounds of the documents of each. One longer than a group is a group of its own."""
     for bounds in document_bounds(cache):
         while len(bounds) > 1:
             count = max(int(bounds.searchsorted(bounds[0] + _GROUP_TOKENS, "right")) - 1, 1)
+            count = min(count, most_documents)
             if (tokens := bounds[count] - bounds[0]) >= 1 << 31:
                 raise Error(
                     f"A document has {tokens:,} tokens, more than a row of Parquet can hold. "

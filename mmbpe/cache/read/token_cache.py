@@ -107,6 +107,18 @@ class TokenCache:
         lengths.flags.writeable = False
         return lengths
 
+    def column(self, name: str) -> Any:
+        """A `pyarrow.Array` with each document's value in a column that `encode` kept.
+
+        >>> rows = [{"text": "Hi", "score": 3}, {"text": "Bye", "score": 4.5}]
+        >>> mmbpe.encode(texts=rows, tokenizer=gpt2, keep=["score"]).column("score").to_pylist()
+        [3.0, 4.5]
+        """
+        from mmbpe.cache.columns.reader import ColumnReader
+
+        reader = ColumnReader([base.path for base in bases_of(self)], name)
+        return reader.at(*origins(self, 0, len(self))[1:])
+
     def loss_mask(self, index: SupportsIndex) -> NDArray[np.bool_]:
         """For each token of `cache[index]`, whether it is learned. With no mask, all are.
 

@@ -74,6 +74,12 @@ def plain_rows(rows: Any, *, is_sparse: bool = False) -> list[Any]:
     return plain
 
 
+def plain_values(column: Any) -> list[Any]:
+    """As `plain_rows`, for one array."""
+    values: list[Any] = column.to_pylist()
+    return [_plain(v, column.type, False) for v in values] if is_untyped(column.type) else values
+
+
 def _plain(value: Any, kind: Any, is_sparse: bool) -> object:
     if value is None:
         return None

@@ -92,7 +92,7 @@ class Csv(Format):
             if not context.parsing.whole_records:
                 _choose_columns(context, header, head, is_all=is_all)
             records = _records(context, blocks, header, fence and fence[1])
-            yield from record_batches(context, records, "line")
+            yield from record_batches(context, records, "line", are_cells=True)
 
 
 def _find_header(head: str, parsing: Parsing, *, is_all: bool) -> _Header | None:

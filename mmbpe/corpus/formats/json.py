@@ -60,7 +60,7 @@ class JsonLines(Format):
         parsing, number = context.parsing, 0
         columns = parsing.columns
         is_one_field = len(columns) == 1 and steps_of(columns[0]) == columns != ("[]",)
-        is_for_kernel = is_one_field and not parsing.needs_rows and not parsing.values
+        is_for_kernel = is_one_field and not (parsing.needs_rows or parsing.values or context.kept)
         for block in whole_lines(lines(context), context.name, context.claims, _KERNEL_COPIES):
             at = 0
             while at < len(block):
@@ -249,7 +249,9 @@ def _records(context: ReadContext, lines: bytes, first: int) -> Records:
             if not parsing.whole_records:
                 yield number, parsed(context, line, number)
             else:  # the job parses it
-                values = parsed(context, line, number) if parsing.values else None
+                values = parsed(context, line, number) if parsing.values or context.kept else None
+                if isinstance(values, Unusable) and not parsing.values:
+                    values = None  # it counts towards limits and shares, as it does with none kept
                 yield number, WithText((values, line))
         start, number = end, number + 1
     context.claims.release("objects")

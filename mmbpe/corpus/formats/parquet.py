@@ -5,8 +5,10 @@ the first row within the group, the number of rows, the range of the dictionary,
 """
 
 import io
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import IO, Any
 
 from mmbpe.corpus.batch import Batch, Columns
@@ -44,18 +46,19 @@ class Parquet(Format):
             if context.position.is_whole:
                 table.choose_columns()
             number = 1 + sum(map(table.rows_in, range(first))) + (pages[0] if pages else 0)
-            leaves = table.leaves_of(tables.fields_read(context, table.schema))
             groups = ((group, table.rejection_of(group)) for group in range(first, stop))
 
             def reads(item: tuple[int, str | None]) -> list[tuple[int, int]]:
-                return [] if item[1] or table.is_a_copy else table.extents(item[0], leaves)
+                if item[1] or table.is_a_copy:
+                    return []
+                return table.extents(item[0], table.leaves_read(item[0]))
 
             for group, rejection in in_turn(groups, lambda _: context.source, reads):
                 if rejection:
                     count = pages[1] if pages else table.rows_in(group)
                     context.leave_out(count, rejection)
                     number += count
-                for rows in () if rejection else table.rows(group, leaves, pages):
+                for rows in () if rejection else _rows(context, table, group, pages):
                     yield from tables.text_batches(context, rows, number)
                     number += len(rows)
                 if context.advance and not pages:
@@ -95,6 +98,38 @@ class Parquet(Format):
         if dictionary := context.position.part[4:6]:
             stretches.append((dictionary[0], dictionary[1]))
         return [RangeHasher(source, *stretch).checksum() for stretch in stretches]
+
+
+def _rows(context: ReadContext, table: "_Table", group: int, pages: list[int]) -> Iterator[Any]:
+    """Of a row group, or of some pages of its text, with the fields that are read."""
+    leaves, text = table.leaves_read(group), context.parsing.columns[0]
+    if table.can_skip_text(group):
+        for rows in _cut_to(pages, table.rows(group, leaves, [])):
+            offsets = pa.py_buffer(bytes(4 * len(rows) + 4))
+            yield rows.append_column(text, pa.StringArray.from_buffers(len(rows), offsets, offsets))
+    elif pages and (others := [leaf for leaf in leaves if leaf not in table.leaves_of([text])]):
+        # The pages of kept columns end at other rows than those of the text.
+        with opened_table(replace(context, claims=context.claims.nested())) as second:
+            beside, left = _cut_to(pages, second.rows(group, others, [])), None
+            for texts in table.rows(group, table.leaves_of([text]), pages):
+                while len(texts):
+                    left = left or next(beside)
+                    count = min(len(texts), len(left))
+                    yield left.slice(0, count).append_column(text, texts.column(0).slice(0, count))
+                    texts, left = texts.slice(count), left.slice(count)
+    else:
+        yield from table.rows(group, leaves, pages)
+
+
+def _cut_to(pages: list[int], batches: Iterator[Any]) -> Iterator[Any]:
+    """Of the rows of a whole group, those that lie beside some pages of its text."""
+    first, count = pages[:2] or (0, sys.maxsize)
+    for rows in batches:
+        if first < len(rows):
+            yield (taken := rows.slice(first, min(count, len(rows) - first)))
+            if not (count := count - len(taken)):
+                return
+        first = max(first - len(rows), 0)
 
 
 @contextmanager
@@ -151,6 +186,23 @@ class _Table:
 
     def leaves_of(self, names: list[str]) -> list[int]:
         return [leaf for leaf, path in enumerate(self._paths) if path[0] in names]
+
+    def leaves_read(self, group: int) -> list[int]:
+        fields = tables.fields_beside if self.can_skip_text(group) else tables.fields_read
+        return self.leaves_of(fields(self._context, self.schema))
+
+    def can_skip_text(self, group: int) -> bool:
+        """Whether only kept columns are wanted, and every row is known to have a text."""
+        context = self._context
+        if not context.is_for_kept or any(step.needs_text for step in context.steps):
+            return False
+        text, beside = context.parsing.columns[0], tables.fields_beside(context, self.schema)
+        if not (self.rows_in(group) and tables.is_flat(context, self.schema)):
+            return False
+        known = self._chunks(group, self.leaves_of([text]))[0].statistics
+        has_no_null = known is not None and known.has_null_count and not known.null_count
+        is_always_there = has_no_null or not self.schema.field(text).nullable
+        return is_always_there and bool(beside) and text not in beside
 
     def choose_columns(self) -> None:
         def first_rows(names: list[str]) -> Iterator[Any]:

@@ -3,11 +3,12 @@
 import json
 import struct
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mmbpe.corpus.batch import RECORD, Batch, column_of
+from mmbpe.corpus.batch import KEPT, RECORD, Batch, column_of
 from mmbpe.corpus.context import ReadContext
 from mmbpe.corpus.formats.format import Format
 from mmbpe.runtime.integrity import Hasher
@@ -25,20 +26,22 @@ class SpoolWriter:
     def write(self, batch: Batch) -> None:
         columns = dict(batch.columns)
         records = columns.pop(RECORD)
-        kinds = {name: values.dtype.str for name, values in columns.items()}
+        kept = {name: columns.pop(name) for name in batch.columns if name.startswith(KEPT)}
+        kinds = {name: values.dtype.str for name, values in (columns | kept).items()}
         self.file.write(json.dumps(kinds).encode() + b"\n")
         has_numbers = any(values.dtype != object for values in columns.values())
         header = _HEADER.pack(len(batch.data), batch.size, *batch[2:4], has_numbers)
-        cells = (
-            json.dumps(values.tolist()).encode() + b"\n"
-            if values.dtype == object
-            else values.tobytes()
-            for values in columns.values()
-        )
+        cells = map(_bytes_of, columns.values())
         for part in (header, batch.offsets.astype("<i4").tobytes(), batch.data, *cells):
             self.hasher.update(part if self._hashes else b"")
             self.size += self.file.write(part)
+        self.file.writelines(map(_bytes_of, kept.values()))
         self.file.write(records.astype(np.int64).data)
+
+
+def _bytes_of(values: NDArray[Any]) -> bytes:
+    is_json = values.dtype == object
+    return json.dumps(values.tolist()).encode() + b"\n" if is_json else values.tobytes()
 
 
 def spooled_batches(file: IO[bytes]) -> Iterator[Batch]:

@@ -8,13 +8,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from mmbpe.corpus.account import NULL, Unusable
-from mmbpe.corpus.batch import Batch, Columns, column_of, rows_of
+from mmbpe.corpus.batch import KEPT, Batch, Columns, column_of, rows_of
 from mmbpe.corpus.columns import ABSENT, plain_name, quoted, steps_of, value_at
 from mmbpe.corpus.context import ReadContext
 from mmbpe.corpus.formats import arrow_values as arrow
 from mmbpe.corpus.formats.arrow_values import pa
 from mmbpe.corpus.memory import LONG_RECORD, refuse_if_too_long
-from mmbpe.corpus.records import Records, items_of, plain_value, record_batches
+from mmbpe.corpus.records import Records, items_of, kept_value, plain_value, record_batches
 from mmbpe.corpus.sources.decoding import damaged
 from mmbpe.corpus.text_column import ColumnSurvey
 from mmbpe.errors import Error
@@ -88,18 +88,31 @@ def _fields_of(columns: Sequence[str], schema: Any) -> list[str]:
 
 
 def fields_read(context: ReadContext, schema: Any) -> list[str]:
-    """Those of the text, of the filters and of --group-by."""
-    parsing = context.parsing
-    paths = () if parsing.records else filter(None, (*parsing.values, parsing.group_by))
-    return _fields_of([*parsing.columns, *(field_of(context, schema, p) for p in paths)], schema)
+    """Those of the text, and those beside it."""
+    return _fields_of([*context.parsing.columns, *fields_beside(context, schema)], schema)
+
+
+def fields_beside(context: ReadContext, schema: Any) -> list[str]:
+    """Those of the filters, of --group-by and of --keep."""
+    if (parsing := context.parsing).records:
+        return []
+    paths = filter(None, (*parsing.values, parsing.group_by))
+    kept = filter(None, (_field_for(schema, path) for path in context.kept))
+    return [*dict.fromkeys([*(field_of(context, schema, path) for path in paths), *kept])]
+
+
+def _field_for(schema: Any, path: str) -> str | None:
+    for spelling in (path, steps_of(path)[0]):
+        for name in (spelling, *(n for n in schema.names if plain_name(n) == plain_name(spelling))):
+            if name in schema.names:
+                return str(name)
+    return None
 
 
 def field_of(context: ReadContext, schema: Any, path: str) -> str:
     """The top-level field that holds the column of a filter or a group."""
-    for spelling in (path, steps_of(path)[0]):
-        for name in (spelling, *(n for n in schema.names if plain_name(n) == plain_name(spelling))):
-            if name in schema.names:
-                return name
+    if (name := _field_for(schema, path)) is not None:
+        return name
     raise Error(
         f"{context.name} has no column {quoted([path])}. Its columns are: "
         f"{', '.join(schema.names[:20])}."
@@ -127,6 +140,7 @@ def flat_items(
     most = context.batch_bytes
     for rows in batches:
         columns = {f".{path}": _values_of(context, rows, path) for path in parsing.values}
+        columns |= {KEPT + path: _kept_of(context, rows, path) for path in context.kept}
         for item in arrow.string_batches(rows.column(parsing.columns[0]), columns, cuts_long, most):
             if isinstance(item, Batch):
                 yield item
@@ -143,15 +157,32 @@ def is_flat(context: ReadContext, schema: Any) -> bool:
 
 
 def _values_of(context: ReadContext, rows: Any, path: str) -> NDArray[Any]:
-    name = field_of(context, rows.schema, path)
+    if not isinstance(found := _column_at(rows, field_of(context, rows.schema, path), path), list):
+        return values_in(found)
+    context.account.lacking[path] += sum(value is ABSENT for value in found)
+    return column_of([None if value is ABSENT else plain_value(value) for value in found])
+
+
+def _kept_of(context: ReadContext, rows: Any, path: str) -> NDArray[Any]:
+    name = _field_for(rows.schema, path)
+    found = [ABSENT] * len(rows) if name is None else _column_at(rows, name, path)
+    if isinstance(found, list):
+        values = found
+    elif found.type == pa.float32():
+        values = [*values_in(found)]
+    else:
+        values = arrow.plain_values(found)
+    return column_of([kept_value(value, path, context)[0] for value in values])
+
+
+def _column_at(rows: Any, name: str, path: str) -> Any:
+    """The array at a path in the field `name`, or where there is none, a list of the values."""
     column, rest = rows.column(name), () if plain_name(name) == plain_name(path) else steps_of(path)
     for step in rest[1:]:
         if not pa.types.is_struct(column.type) or column.type.get_field_index(step) < 0:
-            values = [value_at(row, path) for row in arrow.plain_rows(rows.select([name]))]
-            context.account.lacking[path] += sum(value is ABSENT for value in values)
-            return column_of([None if value is ABSENT else plain_value(value) for value in values])
+            return [value_at(row, path) for row in arrow.plain_rows(rows.select([name]))]
         column = column.flatten()[column.type.get_field_index(step)]
-    return values_in(column)
+    return column
 
 
 def values_in(column: Any) -> NDArray[Any]:

@@ -206,9 +206,11 @@ def _inner(outer: ReadContext, member: TarMember, recipe: Recipe) -> ReadContext
     if parsing.compression and outer.parsing.compression:
         claims.claim("second window", ORDINARY_WINDOW, f"for inflating {member.name}")
     claims.claim("library", FORMATS[parsing.format].memory, f"for reading {member.name}")
-    return ReadContext(
+    inner = ReadContext(
         member, 0, member.size, parsing, Position(), outer.steps, outer.account, claims
     )
+    inner.kept, inner.is_for_kept = outer.kept, outer.is_for_kept
+    return inner
 
 
 def _documents_of(member: ReadContext) -> Iterator[Batch]:
