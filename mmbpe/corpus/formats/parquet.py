@@ -260,7 +260,7 @@ class _Table:
                 file = self._file
                 if self._is_fetched:
                     file = files.enter_context(context.source.open(*ranges[0]))
-                chunks.append(ColumnChunk(file, ranges, about.num_values, total))
+                chunks.append(ColumnChunk(file, ranges, about, total))
                 chunks[-1].on_page = claim
             batches = None
             while taken < wanted:

@@ -32,8 +32,10 @@ class ColumnChunk:
     """Some pages of a column, which pyarrow sees end to end from where the first of `ranges` is."""
 
     def __init__(
-        self, file: IO[bytes], ranges: list[tuple[int, int]], values: int, rows: int
+        self, file: IO[bytes], ranges: list[tuple[int, int]], about: Any, rows: int
     ) -> None:
+        """`about` is the chunk's metadata."""
+        values, self._is_of_strings = about.num_values, about.physical_type == "BYTE_ARRAY"
         self.start, self.size = ranges[0][0], sum(end - start for start, end in ranges)
         self.on_page: Callable[[], None] = lambda: None
         self._file, self._ranges, self._values_in_a_row = file, ranges, max(values / rows, 1)
@@ -91,7 +93,7 @@ class ColumnChunk:
             self._mean = max(self._mean, held.inflated / max(held.values, 1))
             self._repeats += page.values * (held is not page)
             is_repeated = held is not page and self._repeats > 1.25 * held.values
-            if is_repeated or page.encoding == _SHARED_PREFIXES:
+            if self._is_of_strings and (is_repeated or page.encoding == _SHARED_PREFIXES):
                 # Every other value takes at least the four bytes of its length.
                 others = 4 * (held.values - 1) * is_repeated
                 self._longest = max(self._longest, held.inflated - others)
