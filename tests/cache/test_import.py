@@ -19,6 +19,7 @@ from mmbpe.cache.export.token_files import export_cache
 from mmbpe.cache.imports.copying import TokenPiece
 from mmbpe.cache.info import describe_cache, take_inventory, verify_cache
 from mmbpe.cache.prune import prune
+from mmbpe.cache.view import refuse_unlike
 
 pytestmark = pytest.mark.filterwarnings("error::mmbpe.DataWarning", "ignore:.*nanotron")
 
@@ -94,6 +95,7 @@ def test_an_export_comes_back_as_it_was(encode, bring, oracle, monkeypatch, form
     facts, original = describe_cache(again.path), describe_cache(cache.path)
     for name in ("add_bos", "add_eos", "bos_id", "eos_id", "fingerprint", "bytes", "loss_mask"):
         assert facts[name] == original[name]
+    refuse_unlike([cache, again])
     assert (facts["reading"]["format"], verify_cache(again.path)) == (format, [])
 
 
@@ -113,7 +115,7 @@ def test_datatrove_keeps_its_loss_mask_beside_files_without_one(bring):
     datatrove("b.ds", [[4, 4]], "u4", tokenizer="Unknown Tokenizer|4")
     bare("c.ds", [3, END, END])
     shutil.copy("b.ds.metadata", "merged.ds.metadata")
-    cache = bring(".")
+    cache = bring(sorted(os.listdir()))
     assert ids_of(cache) == [*DOCUMENTS, [4, 4], [3, END], [END]]
     assert masks_of(cache) == [*loss, [1, 1], [1, 1], [1]]
     assert describe_cache(cache.path)["loss_mask"]
@@ -136,6 +138,15 @@ def test_llmc_documents_run_on_only_into_the_next_shard(bring):
     assert len(bring(".", split="all")) == 7
     with pytest.raises(mmbpe.UsageError, match="--split train"):
         bring(sorted(os.listdir())[1:])
+
+
+def test_texts_beside_token_files_do_not_choose_among_them(bring, tmp_path):
+    megatron("web_text_document", SEQUENCES)
+    for name in ("train.jsonl", "test.jsonl", "prepare.py", "meta.pkl"):
+        (tmp_path / name).write_text("{}")
+    assert ids_of(bring(".")) == DOCUMENTS
+    with pytest.raises(mmbpe.Error, match="no split val"):
+        bring(".", split="val")
 
 
 def test_llmc_with_a_start_token_has_no_end_token(bring):

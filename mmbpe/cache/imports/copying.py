@@ -114,12 +114,12 @@ class TokenCorpus(Corpus):
     def survey(self, run: RunOptions, own_needs: Needs) -> Survey:  # type: ignore[override]
         """This opens each file, so that one that is cut short stops the job before any work."""
         files, library = self.sources.files, ARROW_BYTES * ("parquet" in self.formats)
-        reading = ORDINARY_BYTES + library + max((file.ids.memory for file in files), default=0)
+        reading = library + max((file.ids.memory for file in files), default=0)
         needs = replace(
             own_needs,
             driver=own_needs.driver + reading,
             copied=own_needs.copied + reading,
-            tables=own_needs.tables + reading,
+            tables=own_needs.copied + reading,  # a worker encodes nothing
             reserve=ORDINARY_BYTES,
             reason="for reading Parquet" if library else "",
         )

@@ -39,7 +39,7 @@ from mmbpe.tokenizer.tokenizer import Tokenizer, TokenizerSource, as_tokenizer, 
 DTYPES = ("uint16", "uint32", "uint64")
 _USUAL_ENDS = (".", "\n", ".\n", "\n\n", ".\n\n")
 _SAMPLE_TOKENS, _LEAST_SAMPLE, _LEAST_RUN = 8192, 256, 16
-_MOST_CHANGED = 0.05  # of a sample's ids, when their text is encoded again
+_MOST_CHANGED = 0.02  # of a sample's ids, when their text is encoded again
 
 log = logging.getLogger(__name__)
 

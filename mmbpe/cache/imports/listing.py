@@ -25,6 +25,7 @@ SUFFIXES = {
     "llmc": (".bin",),
     "parquet": (".parquet",),
 }
+_METADATA = ".ds.metadata"  # datatrove's merger also writes one, with no ids, for the whole folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +61,15 @@ class TokenListing(Listing):
         for name in names:
             if not os.path.isfile(name) and os.path.isfile(os.path.expanduser(f"{name}.idx")):
                 name += ".idx"  # Megatron's tools take the prefix
-            listing = Listing([name], options, ignore, storage_options)
+            # The texts beside token files have no say in their splits, but a dataset's card has.
+            listing = Listing([name], ReadOptions(split="all"), ignore, storage_options)
+            if (layout := listing.inputs[0].layout) and layout.cards:
+                listing = Listing([name], options, ignore, storage_options)
+                has_split |= not all(map(listing.lacks_split, options.splits))
             self.account.add(replace(listing.account, doubts={}))  # which are about text
-            has_split |= not all(map(listing.lacks_split, options.splits))
             found = {each.location: each for each in self._file_sets(listing)}
-            if not found and not any(why.startswith(SPLIT) for why in listing.account.file_reasons):
+            is_of_a_split = any(why.startswith(SPLIT) for why in listing.account.file_reasons)
+            if not (found or is_of_a_split or name.endswith(_METADATA)):
                 raise Error(
                     f"There is no {format or 'token'} file in {shown(name)}. Check the "
                     "path, or name the files themselves and their --format."
@@ -108,7 +113,7 @@ class TokenListing(Listing):
                     sidecars=sidecars,
                     suffix=suffixes[0],
                 )
-            elif own != ".ds.metadata":  # datatrove's merger writes one for the whole folder
+            elif own != _METADATA:
                 raise Error(
                     f"{stem + suffixes[0]} is missing, and {source.name} holds no ids. Copy both "
                     "into one folder."
@@ -117,10 +122,7 @@ class TokenListing(Listing):
     def _of_splits(
         self, files: list[FileSet], asked: Sequence[str], *, must: bool = False
     ) -> Iterator[FileSet]:
-        """The corpus's listing has gone by a dataset's card, but takes `.bin` for no data.
-
-        Files of one split are all taken, unless they `must` be named for one that is asked for.
-        """
+        """Files of one split are all taken, unless they `must` be of one that is asked for."""
         splits = _splits_of(files)
         chosen = set(splits)
         if len(chosen) > 1 or must:
