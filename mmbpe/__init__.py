@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mmbpe.cache.build.encode import encode
     from mmbpe.cache.imports.import_tokens import import_tokens
     from mmbpe.cache.read.token_cache import TokenCache
+    from mmbpe.cache.select.select import select
     from mmbpe.loader.loader import Loader
     from mmbpe.loader.rows import BlockDataset
     from mmbpe.store.ingest import ingest
@@ -40,6 +41,7 @@ __all__ = [
     "import_tokens",
     "ingest",
     "prune",
+    "select",
     "train",
 ]
 
@@ -57,6 +59,7 @@ _HOMES = {
     "import_tokens": "cache.imports.import_tokens",
     "ingest": "store.ingest",
     "prune": "training.prune",
+    "select": "cache.select.select",
     "train": "training.train",
 }
 

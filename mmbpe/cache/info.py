@@ -96,7 +96,7 @@ def verify_cache(path: StrPath) -> list[Error]:
 
 @dataclass(frozen=True)
 class InventoryEntry:
-    """A cache, or as `UNUSED` the segments of one key that an unfinished build left."""
+    """A cache, or as `UNUSED` what unfinished work left: a key's segments, or a view's tasks."""
 
     kind: str
     path: Path
@@ -154,6 +154,10 @@ def take_inventory(root: Path) -> list[InventoryEntry]:
             entries.append(
                 InventoryEntry(UNUSED, key_folder.segments, key_folder.name, _newest(unused), files)
             )
+    for folder in (root / layout.SHARED / layout.SELECTING).glob("*"):
+        if (name := layout.CACHE_NAME.fullmatch(folder.name)) and not folder.is_symlink():
+            done = [*folder.rglob("*")]
+            entries.append(InventoryEntry(UNUSED, folder, name[1], _newest(done), _sizes(done)))
     return sorted(entries, key=lambda entry: (entry.last_used, entry.path))
 
 

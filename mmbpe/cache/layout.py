@@ -9,6 +9,7 @@
     shared/KEY/columns/    what each unfinished --keep has read, to go on from
     shared/builds/         the lock and the scratch folder of each running build
     shared/views/          a note of each view in another folder that needs a cache of this one
+    shared/selecting/VIEW/ the finished tasks of a `select` that is running or was stopped
 
 An encoding key stands for a tokenizer and its options. Only caches of one key share segments.
 A portable cache, which an export makes, shares none: it has a segments/ of its own.
@@ -30,6 +31,7 @@ OWN_FILES = (MANIFEST, TOKEN_LENGTHS, SOURCES, DOCUMENTS, COLUMNS)
 OWN_SEGMENTS = "segments"  # of a portable cache
 SHARED = "shared"
 VIEW_NOTES = "views"
+SELECTING = "selecting"
 SEGMENT_SUFFIX = ".segment"
 COLUMN_SUFFIX = ".column"
 
@@ -46,6 +48,11 @@ FORMAT = StoredFormat(
 
 def cache_folder(cache_dir: StrPath | None) -> Path:
     return user_path(user_cache_folder() / "tokens" if cache_dir is None else cache_dir).resolve()
+
+
+def progress_folder(view: Path) -> Path:
+    """What `select` has done so far towards a view."""
+    return view.parent / SHARED / SELECTING / view.name
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,8 @@ def prune(
                 if key_folder.name not in busy:
                     _tidy(key_folder)
             for entry in removed:  # last, so that a stopped prune still knows each name
+                for folder in entry.path.glob("*") if entry.kind == UNUSED else ():
+                    remove_if_empty(folder)
                 remove_if_empty(entry.path)
     return Freed(removed, before - left, left)
 

@@ -24,6 +24,7 @@ _COMMANDS = {
     "prune": ("train", "prune_command"),
     "encode": ("cache", "encode_command"),
     "import": ("imports", "command"),
+    "select": ("select", "command"),
     "export": ("artifacts", "export_command"),
     "info": ("artifacts", "info_command"),
     "verify": ("artifacts", "verify_command"),

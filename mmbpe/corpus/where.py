@@ -5,6 +5,7 @@ As in SQL, a comparison with a null neither holds nor fails, and nor does its ne
 
 import ast
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import reduce
 from itertools import pairwise
@@ -47,6 +48,18 @@ class Truth(NamedTuple):
         return Truth(self.fails, self.holds)
 
 
+class TextValues(ABC):
+    """A column of strings and nulls that needs no Python object for each record."""
+
+    @abstractmethod
+    def tested(self, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Truth | None:
+        """One side is this column, and the other a literal. None if it has no quick way."""
+
+    @abstractmethod
+    def distinct(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Its different values, and for each record which of them it has."""
+
+
 class _Column(NamedTuple):
     path: str
 
@@ -79,7 +92,7 @@ class Expression:
             raise self._refusal("names no column")
         self.text = ast.unparse(tree)
 
-    def holds(self, values: Values) -> NDArray[np.bool_]:
+    def holds(self, values: Mapping[str, NDArray[Any] | TextValues]) -> NDArray[np.bool_]:
         """For each record."""
         try:
             with np.errstate(invalid="ignore"):  # NaN is a null
@@ -166,8 +179,17 @@ def _truth(node: _Logic | _Test, test: Callable[[_Test], Truth]) -> Truth:
     return ~operands[0] if node.operation is operator.invert else reduce(node.operation, operands)
 
 
-def _tested(test: _Test, values: Values) -> Truth:
+def _tested(test: _Test, values: Mapping[str, Any]) -> Truth:
     left, right = (values[each.path] if type(each) is _Column else each for each in test[1:])
+    paths = [each.path for each in test[1:] if type(each) is _Column]
+    if len(paths) == 1 and isinstance(text := values[paths[0]], TextValues):
+        if (truth := text.tested(test.operation, left, right)) is not None:
+            return truth
+        distinct, which = text.distinct()
+        return Truth(*(each[which] for each in _tested(test, {paths[0]: distinct})))
+    left, right = (
+        np.take(*x.distinct()) if isinstance(x, TextValues) else x for x in (left, right)
+    )
     if test.operation is operator.is_:
         is_null = np.asarray((left == None) | (left != left), np.bool_)  # noqa: E711
         return Truth(is_null, ~is_null)

@@ -21,6 +21,7 @@ CALLS = {
     "prune": "tok store --output new --vocab-size 258",
     "encode": "a.txt --tokenizer tok",
     "import": "a.bin --tokenizer tok",
+    "select": "cache",
     "export": "tok --format hf --output new",
     "info": "tok",
     "verify": "tok",
@@ -71,6 +72,8 @@ def made(tmp_path_factory):
     (folder / "a.txt").write_text("low lower lowest, and slower")
     store = mmbpe.ingest([folder / "a.txt"], folder / "store")
     mmbpe.train(store, folder / "tok", vocab_size=260)
+    cache = mmbpe.encode([folder / "a.txt"], folder / "tok", cache_dir=folder / "caches")
+    (folder / "cache").symlink_to(cache.path)
     return folder
 
 

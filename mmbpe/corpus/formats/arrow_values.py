@@ -177,13 +177,19 @@ def _with_offsets(column: Any) -> Any:
 
 
 def _nulls_of(column: Any) -> NDArray[np.bool_]:
-    """Without `pyarrow.compute`, which is slow to import."""
-    if not column.null_count:
-        return np.zeros(0, bool)
-    bits = np.frombuffer(column.buffers()[0], np.uint8)[column.offset // 8 :]
-    is_valid = np.unpackbits(bits[: len(column) // 8 + 2], bitorder="little")
-    nulls: NDArray[np.bool_] = is_valid[column.offset % 8 :][: len(column)] == 0
-    return nulls
+    return ~bits_of(column, 0) if column.null_count else np.zeros(0, bool)
+
+
+def bits_of(column: Any, buffer: int) -> NDArray[np.bool_]:
+    """Buffer 0 says which values are not null, and buffer 1 of bools which are true.
+
+    Without `pyarrow.compute`, which is slow to import.
+    """
+    if (data := column.buffers()[buffer]) is None:
+        return np.ones(len(column), bool)
+    packed = np.frombuffer(data, np.uint8)[column.offset // 8 :]
+    bits = np.unpackbits(packed[: len(column) // 8 + 2], bitorder="little")
+    return bits[column.offset % 8 :][: len(column)].view(bool)
 
 
 def numbers_of(column: Any) -> NDArray[Any] | None:

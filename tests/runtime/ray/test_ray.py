@@ -92,6 +92,17 @@ def test_parity_with_parallel_texts(cluster, large_text, tmp_path):
     assert spread.fingerprint == mmbpe.train(stores, vocab_size=400, **options).fingerprint
 
 
+def test_select(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("mmbpe.cache.select.passes._PART_TOKENS", 10_000)
+    monkeypatch.setattr("mmbpe.cache.select.select._SECONDS_WORTH_A_WORKER", 1e-9)
+    rows = [{"text": f"text {number % 70}", "score": number % 3} for number in range(400)]
+    tokenizer = mmbpe.Trainer().tokenizer()
+    cache = mmbpe.encode(texts=rows, tokenizer=tokenizer, keep="score", cache_dir=tmp_path)
+    view = mmbpe.select(cache, where="score > 0", dedup=True, ray=cluster.address)
+    expected = dict.fromkeys(row["text"] for row in rows if row["score"] > 0)
+    assert [tokenizer.decode(ids, skip_special=True) for ids in view] == [*expected]
+
+
 def test_killed_workers_change_no_byte(cluster, large_text, tmp_path, monkeypatch):
     from mmbpe.runtime.ray.cluster_pool import RayPool
 

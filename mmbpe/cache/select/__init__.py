@@ -1,0 +1,1 @@
+"""`select`: filters, deduplicates and splits caches into a view."""
