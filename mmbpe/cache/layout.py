@@ -42,7 +42,9 @@ COLUMN_PART = re.compile(rf"\.?{CHECKSUM.pattern}\.(part|json)(\.[0-9a-f]+\.\w+)
 
 
 FORMAT = StoredFormat(
-    "mmbpe token cache", 3, "Delete it, if it is there, and run the same `mmbpe encode` again."
+    "mmbpe token cache",
+    3,
+    "Delete it, if it is there, and run the command that made the cache again.",
 )
 
 

@@ -60,6 +60,9 @@ class Manifest:
 
     @property
     def has_mask(self) -> bool:
+        """An import may have one without being of chats."""
+        if self.view:
+            return bool(self.view["has_mask"])
         return self.chat is not None or any(segment.has_mask for segment in self.segments)
 
     @cached_property

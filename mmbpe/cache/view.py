@@ -89,6 +89,7 @@ def write_view(
     bases = [*{base.path: base for cache in caches for base in bases_of(cache)}.values()]
     (draft := scratch / "view").mkdir()
     view = _write_index(bases, _in_bases(caches, bases, chosen), draft)
+    view["has_mask"] = any(manifest_of(base).has_mask for base in bases)
     view["bases"] = [
         {
             "path": base.path.name if base.path.parent == path.parent else str(base.path),
