@@ -7,6 +7,7 @@
     shared/KEY/journal/    the record of what is encoded already; only builds use it
     shared/KEY/memos/      which cache each set of unchanged files gave
     shared/KEY/columns/    what each unfinished --keep has read, to go on from
+    shared/KEY/tokenizer   a copy of the tokenizer, for `select` and `show`
     shared/builds/         the lock and the scratch folder of each running build
     shared/views/          a note of each view in another folder that needs a cache of this one
     shared/selecting/VIEW/ the finished tasks of a `select` that is running or was stopped
@@ -83,6 +84,10 @@ class KeyFolder:
     @property
     def column_parts(self) -> Path:
         return self.folder / "columns"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.folder / "tokenizer"
 
     def cache_path(self, identity: str) -> Path:
         return self.root / f"{self.name}-{identity[:24]}"

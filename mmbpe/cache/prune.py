@@ -16,7 +16,7 @@ from mmbpe.cache.info import (
     total_size,
     users_of_files,
 )
-from mmbpe.cache.layout import SHARED, KeyFolder
+from mmbpe.cache.layout import CHECKSUM, SHARED, KeyFolder
 from mmbpe.cache.locks import folder_locked, index_files, keys_being_built
 from mmbpe.cache.read.stored_file import close_segments
 from mmbpe.cache.view import views_elsewhere
@@ -110,6 +110,8 @@ def _check_names(names: Collection[str], entries: list[InventoryEntry], root: Pa
 
 def _tidy(key_folder: KeyFolder) -> None:
     forget_pruned(key_folder)
+    if not any(CHECKSUM.fullmatch(path.stem) for path in key_folder.segments.glob("*")):
+        delete(key_folder.tokenizer)
     for folder in (*key_folder.column_parts.glob("[0-9a-f]" * 32), key_folder.column_parts):
         remove_if_empty(folder)
     if not any(key_folder.segments.glob("*")):

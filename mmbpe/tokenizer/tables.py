@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,6 +91,14 @@ def keep(place: Path, loaded: Loaded) -> Loaded:
             file.writelines([_seal(place, body), *body])
         _delete_oldest(place.parent)
     return _unpacked(json.loads(header), buffers)
+
+
+def restored(place: Path) -> Model | None:
+    """The model of tables that other code may have written: all that is derived is made anew."""
+    with suppress(LookupError, TypeError, ValueError, Error):
+        if loaded := recall(place):
+            return replace(loaded.model, segmenter=replace(loaded.model.segmenter))
+    return None
 
 
 def _seal(place: Path, body: Iterable[bytes | memoryview]) -> bytes:

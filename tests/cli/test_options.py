@@ -36,6 +36,7 @@ NEEDS = {
     "train --parity-dev": "--parity",
     "encode --chat-template": "--chat",
     "show --chat-template": "--chat",
+    "show --cache": "--doc 0",
 }
 # What is not known to be something else is taken for a path.
 NO_PATHS = {"ADDRESS", "AGE", "CHAR", "COLUMN", "EXPRESSION", "I/N", "INPUT...", "KEY=VALUE"}

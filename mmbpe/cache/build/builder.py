@@ -18,6 +18,7 @@ from mmbpe.cache.info import is_cache
 from mmbpe.cache.layout import SOURCES, TOKEN_LENGTHS
 from mmbpe.cache.locks import building, clear_up_after, shared_journal
 from mmbpe.cache.manifest import LENGTH, Manifest
+from mmbpe.cache.own_tokenizer import keep_tokenizer
 from mmbpe.cache.publish import publish
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of
 from mmbpe.chat.process import RenderProcess
@@ -105,6 +106,7 @@ class CacheBuilder:
             finder.report(read, assembly.special, assembly.dropped_bytes)
             if not read.documents and not finder.shard:
                 raise self._no_document()
+            keep_tokenizer(folder, finder.encoding.model, scratch)
             cache = self._publish(self._manifest(assembly, read, draft), assembly, draft, journal)
         for note in self.tokenizer_notes if policy.new_bytes else ():
             log.warning("%s", note)
