@@ -118,6 +118,16 @@ def test_the_options_for_the_old_results_find_the_old_caches(second):
         loader.load_state_dict(LOADERS["mix"]["state"])
 
 
+def test_an_old_cache_takes_a_column(second):
+    path, options = second / "inputs/alpaca.jsonl", {"column": "output", "add_bos": False}
+    cache = mmbpe.encode(
+        path, second / "bpe", cache_dir=second / "caches", keep="instruction", **options
+    )
+    assert cache.path.name == FACTS["caches"]["alpaca"]
+    rows = released_inputs.rows_in(path)
+    assert cache.column("instruction").to_pylist() == [row["instruction"] for row in rows]
+
+
 def test_a_chat_cache_and_its_export_open(second):
     tokenizer = mmbpe.Tokenizer.load(second / "bpe")
     chats = released_inputs.rows_in(second / "inputs/chats.jsonl")

@@ -70,6 +70,8 @@ def values_at(record: object, column: str) -> list[object]:
 
 def value_at(record: object, column: str) -> object:
     """For a filter or a group: a list if the path has `[]`. A top-level name has no letter case."""
+    if type(record) is dict and column in record and EACH not in column:  # the usual case, quickly
+        return record[column]
     values = values_at(record, column)
     if EACH in column:
         return [None if value is ABSENT else value for value in values]

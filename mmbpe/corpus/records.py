@@ -148,9 +148,10 @@ def kept_value(value: Any, path: str, context: ReadContext) -> tuple[object, int
         return {FLOAT32: float(value)}, 0
     try:
         if type(value) is not str:
-            value = json.loads(text := _dumps_kept(value))
-            items = value if type(value) is list else [value]
-            value = text if any(type(item) in (list, dict) for item in items) else value
+            text = _dumps_kept(value)
+            value = text if text.startswith("{") else json.loads(text)
+            if type(value) is list and any(type(item) in (list, dict) for item in value):
+                value = text
         else:
             text = value
         if len(text) <= _LONGEST_KEPT:

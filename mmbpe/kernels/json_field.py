@@ -52,6 +52,30 @@ def take_field(data: bytes, start: i64, key: bytes) -> tuple[bytes, vec[i32], i6
     return text.getvalue(), bounds, start, lines
 
 
+def without_field(data: bytes, at: i64, stop: i64, key: bytes) -> list[bytes]:
+    """The records that `take_field` read from `at` up to `stop`, with the string at `key` emptied.
+
+    What is left is short, so Python parses it quickly.
+    """
+    records = []
+    while at < stop:
+        at = _skip_space(data, at)
+        if i64(data[at]) != LINE_FEED:
+            head, start = b"", at
+            while i64(data[at]) != CLOSE_OBJECT:
+                name = _skip_space(data, at + 1) + 1
+                at = next_special(data, name)
+                value = _skip_space(data, _skip_space(data, at + 1) + 1)
+                end = _skip_value(data, value, 0)
+                if at - name == len(key) and holds_at(data, name, key):
+                    head, start = data[start : value + 1], end - 1
+                at = _skip_space(data, end)
+            records.append(head + data[start : at + 1])
+            at = _skip_space(data, at + 1)
+        at += 1
+    return records
+
+
 def _read_record(data: bytes, at: i64, key: bytes, text: BytesWriter) -> i64:
     if i64(data[at]) != OPEN_OBJECT:
         return _ODD

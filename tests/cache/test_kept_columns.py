@@ -153,7 +153,7 @@ def test_a_later_column_reads_no_text(
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")
-@pytest.mark.parametrize("kind", ["dicts", "table", "jsonl", "csv"])
+@pytest.mark.parametrize("kind", ["dicts", "table", "jsonl", "csv", "tar"])
 def test_streams_keep_their_names(kind, encode, tokenizer, tmp_path, monkeypatch):
     rows = make_rows()
     rows[40]["text"] += " a long one, which is cut across pieces" * 15_000
@@ -164,7 +164,9 @@ def test_streams_keep_their_names(kind, encode, tokenizer, tmp_path, monkeypatch
             return encode(texts=texts, where="n != 7", **options)
         with write(tmp_path / f"a.{kind}", rows).open() as file:
             monkeypatch.setattr(sys, "stdin", file)
-            return encode(["-"], format=kind, where="n != 7", **options)
+            return encode(
+                ["-"], **({} if kind == "tar" else {"format": kind, "where": "n != 7"}), **options
+            )
 
     assert_aligned(first := run(keep=["n", "lang"]), tokenizer, rows, ["n", "lang"])
     assert run().path == run(keep=KEEP).path == first.path
@@ -229,6 +231,9 @@ def test_a_type_changes_no_value(encode, tmp_path):
             kind,
             expected or values,
         )
+    lines = write(tmp_path / "a.jsonl", [{"text": "a\n", "meta": {"a": 1}}, {"text": "b"}])
+    for name, values in (("meta.a", [1, None]), ("Text", ["a\n", "b"])):
+        assert encode([lines], keep=name).column(name).to_pylist() == values
     assert cache.column("meta.a").to_pylist() == [[1], None]
     meta = pa.StructArray.from_arrays([f32], ["p"])
     pq.write_table(pa.table({"text": ["a", "b"], "meta": meta}), tmp_path / "a.parquet")

@@ -10,7 +10,7 @@ from corpus_support import read, saved
 from support import odd_text
 
 from mmbpe.corpus.account import Account
-from mmbpe.kernels.json_field import take_field
+from mmbpe.kernels.json_field import take_field, without_field
 from mmbpe.kernels.json_layout import Abridger
 from mmbpe.kernels.plain_text import find, is_utf8
 
@@ -81,6 +81,17 @@ def test_both_paths_agree_with_json_on_mangled_lines(tmp_path, monkeypatch):
         )
         assert account.skipped == len(lines) - len(expected)
     assert all_statistics[0].replaced == all_statistics[1].replaced > 0
+
+
+def test_a_record_without_its_text_keeps_its_other_fields():
+    rng = random.Random(3)
+    lines = [b" " + random_line(rng) + b"\r\n" for _ in range(2000)]
+    lines = [line for line in lines if take_field(line, 0, b"text")[2] == len(line)]
+    assert len(lines) > 100
+    rests = without_field(data := b"".join(lines), 0, len(data), b"text")
+    for line, rest in zip(lines, rests, strict=True):
+        whole, emptied = (json.loads(each.decode(errors="replace")) for each in (line, rest))
+        assert repr(emptied) == repr(whole | {"text": ""})
 
 
 def test_an_abridged_line_is_still_json():

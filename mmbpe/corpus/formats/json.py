@@ -12,8 +12,8 @@ from typing import TypeAlias
 import numpy as np
 
 from mmbpe.corpus.account import Unusable
-from mmbpe.corpus.batch import Batch
-from mmbpe.corpus.columns import quoted, steps_of
+from mmbpe.corpus.batch import KEPT, Batch, Columns, column_of
+from mmbpe.corpus.columns import plain_name, quoted, steps_of, value_at
 from mmbpe.corpus.context import ReadContext, Span, peek
 from mmbpe.corpus.cutting import CutFinder
 from mmbpe.corpus.formats.format import Format
@@ -21,11 +21,11 @@ from mmbpe.corpus.formats.registry import TELLING_BYTES
 from mmbpe.corpus.formats.text import spans_between
 from mmbpe.corpus.memory import refuse_if_too_long, whole_lines
 from mmbpe.corpus.recipe import Parsing
-from mmbpe.corpus.records import Records, WithText, record_batches
+from mmbpe.corpus.records import Records, WithText, kept_value, record_batches
 from mmbpe.corpus.sources.decoding import MARK_INVALID, damaged
 from mmbpe.corpus.text_column import ColumnSurvey
 from mmbpe.errors import Error
-from mmbpe.kernels.json_field import take_field
+from mmbpe.kernels.json_field import take_field, without_field
 from mmbpe.kernels.json_layout import Abridger, Reliner
 from mmbpe.runtime.arrays import view
 from mmbpe.runtime.sizes import KIB, MIB, format_size
@@ -60,16 +60,17 @@ class JsonLines(Format):
         parsing, number = context.parsing, 0
         columns = parsing.columns
         is_one_field = len(columns) == 1 and steps_of(columns[0]) == columns != ("[]",)
-        is_for_kernel = is_one_field and not (parsing.needs_rows or parsing.values or context.kept)
+        is_for_kernel = is_one_field and not parsing.needs_rows and not parsing.values
         for block in whole_lines(lines(context), context.name, context.claims, _KERNEL_COPIES):
             at = 0
             while at < len(block):
                 end = len(block)
                 if is_for_kernel:
                     key = columns[0].encode(errors=MARK_INVALID)
-                    text, bounds, at, taken = take_field(block, at, key)
-                    number += taken
-                    yield Batch(text, view(bounds, np.int32))
+                    text, bounds, stop, taken = take_field(block, at, key)
+                    kept = _kept_of(context, block, at, stop, key) if context.kept else {}
+                    number, at = number + taken, stop
+                    yield Batch(text, view(bounds, np.int32), columns=kept)
                     end = block.find(b"\n", at) + 1
                 if at < end:
                     records = _records(context, block[at:end], number + 1)
@@ -120,6 +121,20 @@ class JsonLines(Format):
 
 class AnyJson(JsonLines):
     trusts_name = False
+
+
+def _kept_of(context: ReadContext, block: bytes, start: int, stop: int, key: bytes) -> Columns:
+    """Of the lines that the kernel took. Their text is parsed again only if it is kept too."""
+    firsts = {plain_name(steps_of(path)[0]) for path in context.kept}
+    is_text_kept = plain_name(context.parsing.columns[0]) in firsts
+    lines = without_field(block, start, stop, b'"' if is_text_kept else key)
+    columns: dict[str, list[object]] = {path: [] for path in context.kept}
+    for line in lines:
+        record = parsed(context, line, 0)  # which is valid, and so needs no number
+        for path, values in columns.items():
+            values.append(kept_value(value_at(record, path), path, context)[0])
+    context.claims.release("objects")
+    return {KEPT + path: column_of(values) for path, values in columns.items()}
 
 
 def _is_object_or_string(line: bytes) -> bool:
