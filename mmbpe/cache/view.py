@@ -150,6 +150,7 @@ def _in_bases(
     caches: Sequence[TokenCache], bases: Sequence[TokenCache], chosen: Iterable[Int64s]
 ) -> Iterator[Int64s]:
     """The same documents by their numbers among `bases`, so that no view depends on another."""
+    are_bases = [cache.path for cache in caches] == [base.path for base in bases]
     bounds = bounds_of([len(cache) for cache in caches], np.int64)
     firsts = bounds_of([len(base) for base in bases], np.int64).tolist()
     first_of = {base.path: first for base, first in zip(bases, firsts, strict=False)}
@@ -166,7 +167,8 @@ def _in_bases(
 
     for numbers in chosen:
         for done in range(0, len(numbers), _DOCUMENTS_AT_ONCE):
-            yield rows_at(numbers[done : done + _DOCUMENTS_AT_ONCE], renumbered)
+            some = numbers[done : done + _DOCUMENTS_AT_ONCE]
+            yield some if are_bases else rows_at(some, renumbered)
 
 
 def _write_index(bases: Sequence[TokenCache], chosen: Iterable[Int64s], draft: Path) -> Json:

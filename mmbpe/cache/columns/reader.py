@@ -42,7 +42,7 @@ class ColumnReader:
             order = np.lexsort((numbers, which))
             return taken(self.at(which[order], numbers[order]), order.argsort())
         found = [pa.nulls(0, arrow_type(self.type))]
-        for base in np.unique(which).tolist():
+        for base in np.flatnonzero(np.bincount(which)).tolist():
             own = numbers[slice(*which.searchsorted([base, base + 1]))]
             array = self.stored[base].values(self._bases[base], own)
             is_alike = self.stored[base].type == self.type

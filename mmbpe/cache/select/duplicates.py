@@ -9,7 +9,6 @@ Those that differ had only their hash in common, as a few among billions do. The
 each other, so they go through these passes again by themselves, under another hash.
 """
 
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -90,30 +89,42 @@ class Deduplication(SelectionStep):
         self, parts: Parts, stretch: DocumentStretch, documents: Int64s, pairs: Rows
     ) -> Bools:
         """Whether each of these documents equals the one that it is paired with."""
-        read, token_bounds = self._read, parts.token_bounds[:-1]
-
-        def place_of(position: int) -> tuple[TokenCache, int]:
-            which = bisect_right(token_bounds, position) - 1
-            return parts.caches[which], position - token_bounds[which]
-
         is_equal: Bools = np.diff(stretch.bounds)[documents] == pairs[:, 3]
         documents, pairs = documents[is_equal], pairs[is_equal]
+        which = np.searchsorted(parts.token_bounds[:-1], pairs[:, 2], "right") - 1
+        places = np.stack([which, pairs[:, 2] - np.take(parts.token_bounds, which), pairs[:, 3]])
         outcomes: list[bool] = []
-        for among, data, starts, stops in blocks_of(stretch, documents, read):
-            _, firsts, positions, lengths = pairs[among].T.tolist()
+        for among, data, starts, stops in blocks_of(stretch, documents, self._read):
             if data is None:
+                cache, start, length = places[:, among.start].tolist()
+                other = in_blocks(parts.caches[cache], start, length, self._read)
                 start = int(stretch.bounds[documents[among.start]])
-                own = in_blocks(stretch.cache, start, lengths[0], read)
-                other = in_blocks(*place_of(positions[0]), lengths[0], read)
+                own = in_blocks(stretch.cache, start, length, self._read)
                 outcomes.append(all(map(bytes.__eq__, own, other)))
-                continue
-            # Each is read once, however often it is repeated here.
-            places = dict(zip(firsts, zip(positions, lengths, strict=True), strict=True))
-            ids = {first: read(*place_of(at), length) for first, (at, length) in places.items()}
-            spans = zip(firsts, starts, stops, strict=True)
-            outcomes += [ids[first] == data[start:stop] for first, start, stop in spans]
+            else:
+                others, offsets = self._gathered(parts.caches, places[:, among])
+                spans = zip(starts, stops, offsets, strict=True)
+                outcomes += [others.startswith(data[start:stop], at) for start, stop, at in spans]
         is_equal[np.flatnonzero(is_equal)] = outcomes
         return is_equal
+
+    def _gathered(self, caches: Sequence[TokenCache], places: Int64s) -> tuple[bytes, list[int]]:
+        """The bytes of documents given by cache, start and length, and where each begins in them.
+
+        A repeated one, or neighbours as in a copied file, take one read.
+        """
+        order = np.lexsort(places[::-1])
+        which, starts, lengths = places[:, order]
+        stops, is_first = starts + lengths, np.ones(len(order), bool)
+        is_first[1:] = (which[1:] != which[:-1]) | (starts[1:] - stops[:-1] > lengths[1:])
+        firsts = np.flatnonzero(is_first)
+        counts = np.maximum.reduceat(stops, firsts) - starts[firsts]
+        sources = [caches[cache] for cache in which[firsts].tolist()]
+        data = b"".join(map(self._read, sources, starts[firsts].tolist(), counts.tolist()))
+        shifts = counts.cumsum() - counts - starts[firsts]
+        offsets = np.empty_like(starts)
+        offsets[order] = starts + shifts[is_first.cumsum() - 1]
+        return data, (offsets * (len(data) // max(counts.sum(), 1))).tolist()
 
 
 def _pair(hashed: str, parts: Parts, name: str, part: int) -> Facts:

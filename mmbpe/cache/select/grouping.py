@@ -84,9 +84,23 @@ def groups(read: ReadRows, low: int, high: int, scratch: Path) -> Iterator[tuple
     many are spilled again, in narrower ranges.
     """
     most = _rows_that_fit()
-    if (table := _least_rows(read(), most)) is not None:
-        yield table, read
+    table, waiting, count = NO_ROWS, [], 0
+    for rows in read():
+        waiting.append(rows)
+        if (count := count + len(rows)) > most:
+            table, waiting, count = _least_of_each_key([table, *waiting]), [], 0
+            if len(table) > most:
+                break
+    else:  # rows that all fit are not read again
+        yield _least_of_each_key([table, *waiting]), read if len(table) else waiting.__iter__
         return
+    del table
+    yield from _narrower_groups(read, low, high, scratch)
+
+
+def _narrower_groups(
+    read: ReadRows, low: int, high: int, scratch: Path
+) -> Iterator[tuple[Rows, ReadRows]]:
     shift = max((high - low - 1).bit_length() - PARTITION_BITS, 0)
     path = attempt_path(scratch, "")
     try:
@@ -95,7 +109,7 @@ def groups(read: ReadRows, low: int, high: int, scratch: Path) -> Iterator[tuple
                 spill.add(rows)
         ends, first = spill.counts.cumsum(), 0
         while first < PARTITIONS:
-            room = ends[first] - spill.counts[first] + most
+            room = ends[first] - spill.counts[first] + _rows_that_fit()
             last = max(int(ends.searchsorted(room, "right")), first + 1)
             some = partial(spilled_rows, [path], range(first, last))
             yield from groups(some, low + (first << shift), low + (last << shift), scratch)
@@ -104,19 +118,8 @@ def groups(read: ReadRows, low: int, high: int, scratch: Path) -> Iterator[tuple
         delete(path)
 
 
-def _least_rows(all_rows: Iterator[Rows], most: int) -> Rows | None:
-    """None if there are more than `most` keys."""
-    waiting, count = [NO_ROWS], 0
-    for rows in all_rows:
-        waiting.append(rows)
-        if (count := count + len(rows)) > most:
-            waiting, count = [_least_of_each_key(np.concatenate(waiting))], 0
-            if len(waiting[0]) > most:
-                return None
-    return _least_of_each_key(np.concatenate(waiting))
-
-
-def _least_of_each_key(rows: Rows) -> Rows:
+def _least_of_each_key(some: list[Rows]) -> Rows:
+    rows = np.concatenate(some)
     order = rows[:, 0].argsort()
     keys, seconds = rows[order, 0], rows[order, 1]
     starts = np.flatnonzero(np.diff(keys, prepend=-1))

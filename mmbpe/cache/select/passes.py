@@ -15,6 +15,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
+from math import isqrt
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -71,7 +72,8 @@ class Parts:
         self.token_bounds = [0, *accumulate(len(cache.tokens) for cache in caches)]
         self.everything = Kept(None, documents := self.document_bounds[-1], self.token_bounds[-1])
         work = self._work_before(documents)
-        count = min(max(work // _PART_TOKENS, 1), PARTITIONS)
+        # Each task of --dedup opens a file of each part, which must not outgrow the work.
+        count = max(min(work // _PART_TOKENS, isqrt(16 * work // _PART_TOKENS), PARTITIONS), 1)
         cuts = (
             bisect_left(range(documents), work * part // count, key=self._work_before)
             for part in range(count)
