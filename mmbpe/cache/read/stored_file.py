@@ -1,7 +1,7 @@
 """Stretches of one file of a cache.
 
 Reads are positioned, not mapped: a file cut short is an error and not a SIGBUS, the ids do not
-count as the process's memory, and threads and forked children can share a descriptor.
+count as the process's memory, and threads can share a descriptor.
 """
 
 import os
@@ -47,6 +47,10 @@ _opened = lru_cache(_MOST_OPEN_FILES)(_OpenFile)
 def close_segments() -> None:
     """Let go of every open segment. Whoever still reads one opens it again."""
     _opened.cache_clear()
+
+
+if sys.platform != "win32":  # a forked worker closes all descriptors, and reuses their numbers
+    os.register_at_fork(after_in_child=close_segments)
 
 
 class StoredFile:

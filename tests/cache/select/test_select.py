@@ -4,6 +4,8 @@ import logging
 import random
 import signal
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -231,14 +233,26 @@ def test_a_killed_select_redoes_no_finished_task(caches, tmp_path, monkeypatch, 
     assert len(seen) > 4
 
 
-def test_workers_give_the_same_view_and_a_small_job_starts_none(caches, monkeypatch, caplog):
+def test_a_small_job_starts_no_worker(caches, caplog):
     caplog.set_level(logging.INFO, "mmbpe")
     mmbpe.select(caches, dedup=True, workers=2)
     assert "Running 1 worker of 2: the input is too small" in caplog.text
-    caplog.clear()
-    monkeypatch.setattr(passes, "_PART_TOKENS", 15_000)
-    monkeypatch.setattr("mmbpe.cache.select.select._SECONDS_WORTH_A_WORKER", 1e-9)
-    view = mmbpe.select(caches, where="tokens > 0", dedup=True, split="train", workers=2)
+
+
+def test_the_commands_workers_give_the_same_view(caches):
+    """On Linux they are forks of a driver that has the segments open."""
+    code = """
+import os
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as `main` would, before numpy is imported
+from mmbpe.cache.select import passes, select
+from mmbpe.cli import main
+passes._PART_TOKENS, select._SECONDS_WORTH_A_WORKER = 15_000, 1e-9
+main()
+"""
+    options = ["--where", "tokens > 0", "--dedup", "--split", "train", "--workers", "2"]
+    command = [sys.executable, "-c", code, "select", *caches, *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stderr.startswith("From 800 documents") and not done.returncode, done.stderr
     given = firsts(ids for cache in caches for ids in ids_of(cache) if ids)
+    view = mmbpe.TokenCache.open(done.stdout.strip())
     assert ids_of(view) == [ids for ids in given if not is_val(ids, 0.01)]
-    assert "Running" not in caplog.text
