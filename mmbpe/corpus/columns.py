@@ -12,13 +12,17 @@ WHOLE_RECORD = "."  # the column of a record that is a bare string
 EACH = "[]"
 PART_TEXT = "[].text"
 ABSENT = object()  # in place of the value of a field that a record does not have
+BETWEEN_FIELDS = "\0"
 
+_QUESTIONS = ("question", "problem", "prompt", "query", "text", "input", "sentence", "goal")
 _DEEPEST_PATH = 8
 _ITEMS_LOOKED_AT = 200
 
 
-def text_of(record: object, columns: Sequence[str], required: Sequence[str] = ()) -> bytes:
-    """The strings at `columns`, joined by line feeds. Some may be null or absent, but not all."""
+def text_of(
+    record: object, columns: Sequence[str], required: Sequence[str] = (), between: str = "\n"
+) -> bytes:
+    """The strings at `columns`, joined by `between`. Some may be null or absent, but not all."""
     strings: list[str] = []
     absent = 0
     for column in columns:
@@ -36,7 +40,25 @@ def text_of(record: object, columns: Sequence[str], required: Sequence[str] = ()
     if not strings:
         fault, reason = ("missing", MISSING) if absent >= len(columns) else ("null", NULL)
         raise Unusable(f"{quoted(columns)} is {fault}", reason)
-    return "\n".join(strings).encode(errors=MARK_INVALID)
+    return between.join(strings).encode(errors=MARK_INVALID)
+
+
+def fields_of(record: object, columns: Sequence[str], takes_all: bool) -> bytes:
+    """The strings at `columns`, or all that there are, joined by `BETWEEN_FIELDS`.
+
+    Of all, the question comes first: the one with such a name, or else the longest.
+    """
+    found = leaves(record, items=None) if takes_all else ()
+    if not (fields := [(path, text) for path, text in found if isinstance(text, str) and text]):
+        return text_of(record, columns, between=BETWEEN_FIELDS)
+
+    def rank(field: tuple[str, str]) -> tuple[int, int]:
+        steps = steps_of(plain_name(field[0]))
+        is_named = [name in steps for name in _QUESTIONS]
+        return [*is_named, True].index(True), -len(field[1])
+
+    texts = (text for _, text in sorted(fields, key=rank))
+    return BETWEEN_FIELDS.join(texts).encode(errors=MARK_INVALID)
 
 
 def _texts_at(record: object, column: str) -> list[object]:
@@ -102,14 +124,14 @@ def plain_name(name: str) -> str:
 
 
 def leaves(
-    value: object, path: str = "", depth: int = _DEEPEST_PATH
+    value: object, path: str = "", depth: int = _DEEPEST_PATH, items: int | None = _ITEMS_LOOKED_AT
 ) -> Iterator[tuple[str, object]]:
     """`leaves({"a": [{"b": 1}]})` gives `("a[].b", 1)`."""
     if depth and value.__class__ is not str and isinstance(value, Mapping) and value:
         for name, item in value.items():
-            yield from leaves(item, f"{path}.{name}" if path else str(name), depth - 1)
+            yield from leaves(item, f"{path}.{name}" if path else str(name), depth - 1, items)
     elif depth and isinstance(value, list | tuple) and value:
-        for item in value[:_ITEMS_LOOKED_AT]:
-            yield from leaves(item, path + EACH, depth - 1)
+        for item in value[:items]:
+            yield from leaves(item, path + EACH, depth - 1, items)
     else:
         yield path or WHOLE_RECORD, value

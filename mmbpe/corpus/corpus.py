@@ -14,6 +14,7 @@ from mmbpe.corpus.account import Account, counted_from_start
 from mmbpe.corpus.cutting import AnyCharacter, CutFinder
 from mmbpe.corpus.formats import format as contract
 from mmbpe.corpus.formats.registry import FORMATS, kind_of
+from mmbpe.corpus.layout import HELD_OUT
 from mmbpe.corpus.listing import Listing, is_stream
 from mmbpe.corpus.memory import ARROW_PRIVATE_BYTES, ORDINARY_BYTES, SPARE_BYTES
 from mmbpe.corpus.options import ReadOptions
@@ -302,7 +303,9 @@ def refuse_idle_options(corpora: Sequence[Corpus]) -> None:
     for split in (
         () if any("split" in FORMATS[name].options for name in formats) else options.splits
     ):
-        if split != "all" and all(corpus.sources.lacks_split(split) for corpus in corpora):
+        if split not in ("all", HELD_OUT) and all(
+            corpus.sources.lacks_split(split) for corpus in corpora
+        ):
             raise UsageError(
                 f"No input has a split {split}. `mmbpe peek` shows a dataset's splits."
             )

@@ -16,6 +16,7 @@ from mmbpe.runtime.sizes import MIB
 DATASET, REPOSITORY, SAMPLES, LOOSE = "dataset", "source repository", "WebDataset", "loose files"
 FIRST_NAMES = 64  # from which the kind of a tar is told, and whether files are samples
 TRAIN = "train"
+HELD_OUT = "held-out"  # asks for all that is not for training, unless there is nothing else
 
 _CODE = re.compile(
     r"\.(pyi?|ipynb|(ba)?sh|[jt]sx?|mjs|vue|s?css|[ch](pp)?|cc|cu|rs|go|java|kt|scala|cs|swift|rb"
@@ -66,7 +67,7 @@ class Layout:
     _named_roles: set[_Role] = field(default_factory=set)
     _shard_folders: set[str] = field(default_factory=set)
     _has_build_file: bool = False
-    _chosen: Collection[str] | None = None  # of the splits that names show
+    _chosen: Collection[str | None] | None = None  # of the splits that names show
     _labels: Collection[str] = ()  # the extensions that go with a sample's text
 
     def see(self, path: str, size: int) -> _Role:
@@ -145,7 +146,9 @@ class Layout:
             self.kind = DATASET
         if "all" in self.asked or (len(named) == 1 and not self.asked and not self.cards):
             return  # whoever names a folder of one split means that split
-        if is_all or self.asked:
+        if HELD_OUT in self.asked:
+            self._chosen = {None, *chosen_splits(self.splits, self.asked, self.name)}
+        elif is_all or self.asked:
             self._chosen = chosen_splits(self.splits, self.asked, self.name)
         else:
             self.warning = mixed_splits(self.name)
@@ -206,6 +209,8 @@ def chosen_splits(present: Collection[str], asked: Sequence[str], name: str) -> 
     """Those of a dataset's splits that are read."""
     if "all" in asked:
         return set(present)
+    if HELD_OUT in asked:
+        return {split for split in present if TRAIN not in split} or set(present)
     wanted = {*asked, *map(_KEYWORDS.get, asked)} if asked else {TRAIN}
     if not asked and len(present) == 1 and _KEYWORDS.get(min(present), TRAIN) == TRAIN:
         wanted = {*present}

@@ -20,7 +20,7 @@ from mmbpe.corpus.context import pass_over_type
 from mmbpe.corpus.copies import first_name_in, is_packed_copy
 from mmbpe.corpus.data_files import SIDE_FILE, DataFiles, Listed, listed_below
 from mmbpe.corpus.formats.registry import FORMATS, kind_of
-from mmbpe.corpus.layout import TRAIN, Layout, chosen_splits, is_among, split_of
+from mmbpe.corpus.layout import HELD_OUT, TRAIN, Layout, chosen_splits, is_among, split_of
 from mmbpe.corpus.options import ReadOptions
 from mmbpe.corpus.sources.folders import WILDCARD, Entries, Folder, Reached, reach_path
 from mmbpe.corpus.sources.name_set import NameSet, name_set
@@ -216,6 +216,10 @@ class _Walk:
 
         return Services(self.storage_options)
 
+    @property
+    def _names_splits(self) -> bool:
+        return self.options.splits not in ((), (HELD_OUT,))
+
     def _lay_out(self, name: str, root: str) -> None:
         options = self.options
         has_columns = options.format and "column" in FORMATS[options.format].options
@@ -228,7 +232,7 @@ class _Walk:
         if isinstance(node, Folder) or kind_of(node.name).is_zip:
             root = node.path_of("") if isinstance(node, Folder) else f"{node.name}/"
             self._lay_out(node.name, root)
-        elif self.options.splits and (split := split_of(os.path.basename(node.name))):
+        elif self._names_splits and (split := split_of(os.path.basename(node.name))):
             self._lay_out(node.name, os.path.dirname(node.name))  # as a shell expands `data/*`
             assert self.current.layout
             self.current.layout.splits.add(split)

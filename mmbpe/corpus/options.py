@@ -93,6 +93,7 @@ class ReadOptions:
     )
     group_by: str | None = None  # only for ingest
     whole_records: bool = False  # set by a job that needs more of a record than its text
+    by_field: bool = False  # set by a job that wants each of a record's texts: see `fields_of`
     other_columns: tuple[str, ...] = ()  # that whole records keep, though no name shows it
     presumed_column: str | None = None  # taken as if it were chosen, to know an older cache
 

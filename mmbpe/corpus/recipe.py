@@ -37,6 +37,7 @@ class Parsing(NamedTuple):
     presumed_column: str | None = None
     whole_records: bool = False  # a document is JSON, with those of `columns` that its record has
     other_columns: tuple[str, ...] = ()  # and of these
+    by_field: bool = False  # a document is its record's `fields_of`
     values: tuple[str, ...] = ()  # the user's columns that batches carry
     group_by: str = ""
     line_unit: str = "line"  # what a message calls a line: "record" if a JSON array was relined
@@ -52,7 +53,7 @@ class Parsing(NamedTuple):
     @property
     def needs_rows(self) -> bool:
         """Whether it takes more than a column of text, and the columns of filters."""
-        return self.whole_records or bool(self.group_by)
+        return self.whole_records or self.by_field or bool(self.group_by)
 
 
 class Position(NamedTuple):
@@ -130,6 +131,7 @@ def asked_for(options: ReadOptions) -> Recipe:
         presumed_column=options.presumed_column,
         whole_records=options.whole_records,
         other_columns=options.other_columns,
+        by_field=options.by_field,
         values=tuple(dict.fromkeys(column for step in steps for column in step.columns)),
         group_by=options.group_by or "",
         delimiter=options.delimiter or "",

@@ -20,7 +20,16 @@ from mmbpe.corpus.batch import (
     batch_of,
     column_of,
 )
-from mmbpe.corpus.columns import ABSENT, inside, plain_name, quoted, text_of, value_at, values_at
+from mmbpe.corpus.columns import (
+    ABSENT,
+    fields_of,
+    inside,
+    plain_name,
+    quoted,
+    text_of,
+    value_at,
+    values_at,
+)
 from mmbpe.corpus.context import ReadContext
 from mmbpe.corpus.sources.decoding import MARK_INVALID
 from mmbpe.corpus.text_column import ColumnSurvey, required_of
@@ -112,6 +121,8 @@ def record_batches(
             if parsing.whole_records:
                 row.append(f"{noun} {context.records_before + number}")
                 documents.append(text or _as_json(record, [*columns, *parsing.other_columns]))
+            elif parsing.by_field:
+                documents.append(fields_of(record, columns, parsing.columns_chosen))
             else:
                 documents.append(text_of(record, columns, required))
             size += len(documents[-1])

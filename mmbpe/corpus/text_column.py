@@ -102,7 +102,7 @@ class ColumnSurvey:
         others = Counter({path: size for path, size in self._prose.items() if path not in taken})
         share = others.total() / max(others.total() + sum(map(self._sizes.__getitem__, taken)), 1)
         context.account.left_out = round(share, 3)
-        if not self._wanted:
+        if not self._wanted and not context.parsing.by_field:
             self._refuse_if_doubtful(columns, share, [path for path, _ in (+others).most_common(3)])
             if not self.is_named and not self._prose[columns[0]]:
                 context.account.wordless = [quoted(columns)]
@@ -118,6 +118,8 @@ class ColumnSurvey:
                 raise self._refusal(f"has no text in a column {quoted([column])}")
         if self._wanted:
             return tuple(self._find(column) or column for column in self._wanted)
+        if self._context.parsing.by_field and self._sizes:
+            return tuple(self._sizes)
         if named := self._named():
             return named
         if any(plain_name(path) == USUAL_NAMES[0] for path in self._others) or not self._sizes:

@@ -21,6 +21,7 @@ from mmbpe.corpus.formats.text import gathered, is_one_document, is_small_text
 from mmbpe.corpus.layout import (
     DATASET,
     FIRST_NAMES,
+    HELD_OUT,
     LOOSE,
     REPOSITORY,
     SAMPLES,
@@ -156,6 +157,8 @@ class _SplitWatch:
         if not asked and None in seen and not has_records(path):
             return None
         split = split_of(path)
+        if HELD_OUT in asked:
+            return SPLIT + split if split and TRAIN in split else None
         if asked:
             is_asked = any(is_among(each, [split or TRAIN]) for each in asked)
             return None if is_asked else SPLIT + (split or TRAIN)
