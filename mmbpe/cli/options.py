@@ -95,17 +95,17 @@ storage = shared(
 )
 
 
-def _reading_option(about: Field[Any]) -> Decorator:
+def reading_option(about: Field[Any], option: Callable[..., Decorator] = shared) -> Decorator:
     settings = {**about.metadata, "default": about.default, "is_flag": about.default is False}
     if choices := settings.pop("choices", None):
         settings["type"] = click.Choice(choices)
     elif settings.get("multiple"):
         settings["type"] = WHOLE_TEXT
-    return shared("--" + about.name.replace("_", "-"), **settings)
+    return option("--" + about.name.replace("_", "-"), **settings)
 
 
 # These arrive as the keywords of `ReadOptions`.
-reading = together(*(_reading_option(each) for each in fields(ReadOptions) if each.metadata))
+reading = together(*(reading_option(each) for each in fields(ReadOptions) if each.metadata))
 
 overwrite = click.option(
     "--overwrite", is_flag=True, help="Replace files in the way that mmbpe has no record of."

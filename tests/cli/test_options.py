@@ -37,11 +37,12 @@ NEEDS = {
     "encode --chat-template": "--chat",
     "show --chat-template": "--chat",
     "show --cache": "--doc 0",
+    "select --tokenizer": "--exclude-overlap a.txt",
 }
 # What is not known to be something else is taken for a path.
 NO_PATHS = {"ADDRESS", "AGE", "CHAR", "COLUMN", "EXPRESSION", "I/N", "INPUT...", "KEY=VALUE"}
 NO_PATHS |= {"N[,N...]", "NAME", "NAME|REGEX", "NAME|all", "SIZE", "TEXT", "TOKEN"}
-NO_PATHS |= {"--column", "--records", "FILE...", "text"}
+NO_PATHS |= {"--column", "--records", "FILE...", "INPUT", "text"}
 ADDRESSES = ["s3://bucket/a", "gs:/bucket/a", "HF://datasets/a/b", "zip::https://127.0.0.1:9/a"]
 
 

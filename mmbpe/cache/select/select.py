@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from mmbpe.cache import layout
 from mmbpe.cache.info import is_cache
@@ -31,6 +31,9 @@ from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.profiling import profiled
 from mmbpe.runtime.sizes import MIB, counted
 
+if TYPE_CHECKING:
+    from mmbpe.tokenizer.tokenizer import TokenizerSource
+
 _DRIVER_MEMORY = 24 * MIB  # for writing the view
 _TABLE_MEMORY = 12 * MIB
 _STRETCH_MEMORY = 8 * MIB
@@ -41,6 +44,22 @@ _SECONDS_WORTH_A_WORKER = 0.25
 log = logging.getLogger(__name__)
 
 
+class BenchmarkKeywords(TypedDict, total=False):
+    """The options of reading that `select` takes. None of them leaves records out."""
+
+    overlap_split: str | Sequence[str] | None
+    format: str | None
+    column: str | int | Sequence[str | int] | None
+    records: str | None
+    delimiter: str | None
+    no_header: bool
+    quoting: str | None
+    separator: str
+    lines: bool
+    encoding: str | None
+    on_error: str | None
+
+
 @keywords_checked
 @profiled
 def select(
@@ -49,9 +68,14 @@ def select(
     documents: Iterable[Any] | None = None,
     where: str | None = None,
     dedup: bool = False,
+    exclude_overlap: StrPath | Iterable[StrPath] | None = None,
+    ngram: int | None = None,
     split: str | None = None,
     val_fraction: float | None = None,
     seed: int | None = None,
+    tokenizer: "TokenizerSource | None" = None,
+    pattern: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     cache_dir: StrPath | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
@@ -59,6 +83,7 @@ def select(
     progress: bool = False,
     cpu_profile: StrPath | None = None,
     memory_profile: StrPath | None = None,
+    **reading: Unpack[BenchmarkKeywords],
 ) -> TokenCache:
     """A view: a cache of some of the documents of `caches`, with no copy of their ids.
 
@@ -72,8 +97,13 @@ def select(
     keywords are the options of `mmbpe select`, and apply in this order:
 
     `where` is an expression over the columns that `encode` kept, and `tokens`. `dedup` keeps the
-    first of the documents that have equal ids. `split` is "val" for `val_fraction` of them (by
-    default 0.01), chosen by `seed` and a hash of their ids, or "train" for the others.
+    first of the documents that have equal ids. `exclude_overlap` drops those that share a run of
+    `ngram` tokens (by default 13), or a short item, with these benchmarks. `split` is "val" for
+    `val_fraction` of them (by default 0.01), chosen by `seed` and a hash of their ids, or "train"
+    for the others.
+
+    `overlap_split`, `column`, `format` and the like say how the benchmarks are read. `tokenizer` is
+    needed only where that of the caches cannot be found.
 
     A view that exists is found at once, and an interrupted call goes on where it stopped.
     """
@@ -89,6 +119,15 @@ def select(
         steps.append(Condition(where, opened))
     if dedup:
         steps.append(Deduplication(opened))
+    given = {"ngram": ngram, "tokenizer": tokenizer, "pattern": pattern, **reading}
+    if exclude_overlap is not None and exclude_overlap not in ((), []):
+        from mmbpe.cache.select.benchmark import Benchmark
+        from mmbpe.cache.select.overlap import ExcludeOverlap
+
+        benchmark = Benchmark(exclude_overlap, reading, storage_options)
+        steps.append(ExcludeOverlap(benchmark, ngram, opened, tokenizer, pattern))
+    elif idle := [name for name, value in given.items() if value not in (None, False, ())]:
+        raise UsageError(f"--{idle[0].replace('_', '-')} does nothing without --exclude-overlap.")
     if split is not None:
         steps.append(HashSplit(split, val_fraction, seed))
     chosen = None if documents is None else ChosenDocuments(documents, opened)

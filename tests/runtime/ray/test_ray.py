@@ -98,8 +98,11 @@ def test_select(cluster, tmp_path, monkeypatch):
     rows = [{"text": f"text {number % 70}", "score": number % 3} for number in range(400)]
     tokenizer = mmbpe.Trainer().tokenizer()
     cache = mmbpe.encode(texts=rows, tokenizer=tokenizer, keep="score", cache_dir=tmp_path)
-    view = mmbpe.select(cache, where="score > 0", dedup=True, ray=cluster.address)
+    (tmp_path / "benchmark.txt").write_text("text 69")
+    steps = {"where": "score > 0", "dedup": True, "exclude_overlap": tmp_path / "benchmark.txt"}
+    view = mmbpe.select(cache, **steps, ngram=7, ray=cluster.address)
     expected = dict.fromkeys(row["text"] for row in rows if row["score"] > 0)
+    del expected["text 69"]
     assert [tokenizer.decode(ids, skip_special=True) for ids in view] == [*expected]
 
 
