@@ -29,6 +29,7 @@ PEERS = {
         "pyarrow==27.0.0",
         "orjson>=3.10",
         "regex",
+        "xxhash",
     ],
     "gigabpe": ["gigabpe==0.1.0"],
     "gigatoken": ["gigatoken==0.10.0", "awkward==2.15.1", _NUMPY, *_READERS],

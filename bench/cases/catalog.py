@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.cases import chat, encoding, library, release, tail, training
+from bench.cases import chat, encoding, library, release, selecting, tail, training
 from bench.cases.case import Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
@@ -31,6 +31,11 @@ def _train(title: str, file: str, limit: float, *peers: str) -> Case:
 
 def _against_release(title: str, file: str) -> Case:
     return Case(f"Ingest and encode {title}", release.reading, (file,), (RELEASE,))
+
+
+def _select(title: str, count: int) -> Case:
+    run, write = (partial(each, count=count) for each in (selecting.study, selecting.write_study))
+    return Case(f"Select from {title} in 256M", run, ("english.txt",), ("datatrove",), write)
 
 
 CASES = {
@@ -75,6 +80,8 @@ CASES = {
         chat.write_chats,
     ),
     "budget": Case("Tail in 256M", tail.in_budget, ("tail.txt",), (ORACLE,), tail.prepare),
+    "select": _select("2 million documents, 2 GB,", 2_000_000),
+    "select-tenth": _select("a tenth of that", 200_000),
     "short-encode": Case(
         "`encode` of a line of prose",
         partial(library.short, method="encode"),

@@ -56,6 +56,22 @@ def cache_ids(path: str, limit: int | None) -> Answer:
     return hash_ids(ids[:-1] for ids in islice(cache, limit))
 
 
+def compare_view(view: str, cache: str, folder: str, step: str) -> Answer:
+    """Not timed: all the scores and lengths, and some ids, of the documents that `step` keeps."""
+    import numpy as np
+
+    from mmbpe import TokenCache
+
+    some, whole, plan = TokenCache.open(view), TokenCache.open(cache), np.load(f"{folder}/plan.npz")
+    numbers = np.flatnonzero(plan[step])
+    is_as_planted = (
+        np.array_equal(some.column("score").to_numpy(), plan["scores"][numbers])
+        and np.array_equal(some.lengths, whole.lengths[numbers])
+        and all(np.array_equal(some[at], whole[numbers[at]]) for at in range(0, len(some), 100))
+    )
+    return {"documents": len(some), "tokens": len(some.tokens), "is_as_planted": is_as_planted}
+
+
 def loader(cache: str) -> Answer:
     from mmbpe import Loader, TokenCache
 

@@ -1,5 +1,6 @@
-"""Tokenizing a Parquet file as people do today. Like mmbpe, these write the ids to disk."""
+"""Tokenizing and deduplicating as people do today. Like mmbpe, these write to disk."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,24 @@ def datatrove(corpus: str, folder: str) -> Answer:
     LocalPipelineExecutor([reader, writer], logging_dir="logs").run()
     ids, index = (next(Path("tokens").glob(name)).stat().st_size for name in ("*.ds", "*.ds.index"))
     return {"tokens": ids // 4 - index // 8}  # less the end token of each document
+
+
+def datatrove_duplicates(corpus: str) -> Answer:
+    """Only the two stages that list the duplicates. The third would write the corpus anew."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.dedup import ExactDedupConfig, ExactDedupSignature, ExactFindDedups
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.utils.typeshelper import ExtensionHelperSD
+
+    def text_of(document: Any) -> bytes:
+        return str.encode(document.text)
+
+    config, cores = ExactDedupConfig(content_getter=text_of), len(os.sched_getaffinity(0))
+    stages = [
+        [JsonlReader(corpus, add_file_path=False), ExactDedupSignature("hashes", config, cores)],
+        [ExactFindDedups("hashes", "duplicates", config, lines_to_buffer=10_000)],
+    ]
+    for number, steps in enumerate(stages):
+        LocalPipelineExecutor(steps, cores, logging_dir=f"logs-{number}", start_method="fork").run()
+    files = Path("duplicates").rglob(f"*{ExtensionHelperSD.stage_2_duplicates}")
+    return {"duplicates": sum(file.stat().st_size for file in files) // 4}
