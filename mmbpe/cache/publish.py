@@ -6,6 +6,7 @@ from pathlib import Path
 from mmbpe.cache.layout import MANIFEST
 from mmbpe.cache.locks import folder_locked
 from mmbpe.cache.manifest import Manifest
+from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.errors import Error
 from mmbpe.runtime.files import move, sync_file, sync_folder
 
@@ -29,7 +30,8 @@ def publish(manifest: Manifest, draft: Path, path: Path, segments: Collection[Pa
 
 def _is_sound(cache: Path) -> bool:
     try:
-        Manifest.read(cache).check_for_use(cache, even_if_read_only=True)
+        (manifest := Manifest.read(cache)).check_for_use(cache, even_if_read_only=True)
+        TokenCache(cache, manifest)  # a view's bases may have moved
     except Error:
         return False
     return True

@@ -41,6 +41,7 @@ def info_command(
 ) -> None:
     """Describe a store, a tokenizer or a token cache."""
     from mmbpe.cache.info import describe_cache
+    from mmbpe.cache.select.summary import summary_lines
     from mmbpe.store.store import Store, describe_store
     from mmbpe.tokenizer.tokenizer import as_tokenizer
     from mmbpe.tokenizer.tokenizer_info import describe_tokenizer
@@ -70,10 +71,13 @@ def info_command(
         return
     if columns := facts.get("columns"):  # their names are the user's, and are shown as they are
         facts["columns"] = ", ".join(f"{name} ({type_})" for name, type_ in columns.items())
+    selection = facts.pop("selection", None)
     width = max(map(len, facts))
     for name, value in facts.items():
         if text := _plain(value):
             click.echo(printable(f"{name.replace('_', ' '):{width}}  {text}".replace("\n", "\\n")))
+    if selection:
+        click.echo(printable("\n".join(["", *summary_lines(selection)])))
     if words:
         click.echo()
         width = len(f"{words[0][1]:,}")

@@ -192,6 +192,7 @@ def test_a_view_is_found_again_with_its_summary(caches, monkeypatch):
     monkeypatch.setattr(passes.Parts, "__init__", None)
     same, again = run("--where", " ( tokens  > 2 )", "--workers", "2", "--memory", "1G")
     assert same == path and again[:3] == said[:3] and again[3].startswith("Found the view: ")
+    assert CliRunner().invoke(commands, ["info", path.strip()]).stdout.splitlines()[-3:] == said[:3]
     left = [ids for cache in caches for ids in ids_of(cache) if len(ids) > 2]
     assert said[2].startswith(f"  --dedup removed {len(left) - len(firsts(left))} documents (")
 
@@ -201,6 +202,14 @@ def test_a_damaged_view_is_made_again(caches):
     flip_a_byte(view.path / "documents.bin")
     with pytest.warns(mmbpe.DataWarning, match="documents.bin is damaged"):
         assert ids_of(mmbpe.select(caches, dedup=True)) == expected
+
+
+def test_a_view_whose_base_has_moved_is_made_again(caches, encode, tmp_path):
+    far = encode(texts=["far"], add_eos=False, cache_dir=tmp_path / "old")
+    expected = ids_of(mmbpe.select([caches[0], far], dedup=True))
+    moved = (tmp_path / "old").rename(tmp_path / "new") / far.path.name
+    with pytest.warns(mmbpe.DataWarning, match="which is missing"):
+        assert ids_of(mmbpe.select([caches[0], moved], dedup=True)) == expected
 
 
 def test_a_killed_select_redoes_no_finished_task(caches, tmp_path, monkeypatch, quick_recovery):
