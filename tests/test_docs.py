@@ -9,7 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from support import real_texts
+
+import mmbpe
+from mmbpe.cli import commands
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -17,8 +21,8 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 def examples(page, language):
     blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    starts = "" if language == "python" else ("mmbpe ", "python examples/")
-    return [block for block in blocks if block.startswith(starts)]
+    start = "" if language == "python" else r"(\w+=\$\()?mmbpe |python examples/"
+    return [block for block in blocks if re.match(start, block)]
 
 
 def run_examples(page, folder, python_folder="."):
@@ -70,6 +74,24 @@ def test_the_tutorial_runs_and_shows_what_it_says(tmp_path, monkeypatch):
     assert len(losses) == 2 and all(float(last) < float(first) - 1 for first, last in losses)
     assert re.search(r"Change password<\|im_end\|>\n<\|im_start\|>assistant\n", printed)
     assert len(list((tmp_path / "tutorial/caches").rglob("manifest.json"))) == 2
+
+
+def test_the_study_runs(tmp_path):
+    texts = [f"Page {n % 250}: {n % 250} apples and {n % 250 * 7} pears." for n in range(400)]
+    question = "How many pears are left if Ann eats three of the twelve in her basket?"
+    texts[7] += f" {question}"
+    web = [{"text": t, "language": "de", "score": n % 5 + 1} for n, t in enumerate(texts)]
+    maths = [{"text": f"{n} + {n} = {2 * n}"} for n in range(400)]
+    files = {"web/a": web, "maths/a": maths, "gsm8k": [{"question": question, "answer": "9"}]}
+    for name, rows in files.items():
+        (path := tmp_path / f"{name}.jsonl").parent.mkdir(exist_ok=True)
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    mmbpe.Trainer(special_tokens=["<|endoftext|>"]).tokenizer().save(tmp_path / "tok")
+    old = mmbpe.encode(texts=texts, tokenizer=tmp_path / "tok")
+    export = ["export", str(old.path), "--format", "megatron", "-o", str(tmp_path / "old")]
+    assert CliRunner().invoke(commands, export).exit_code == 0
+    assert "DocumentSource(name='web/a.jsonl'" in run_examples("docs/selecting.md", tmp_path)
+    assert len(mmbpe.import_tokens(tmp_path / "new.idx", tmp_path / "tok")) == len(set(texts))
 
 
 def prose(page):
