@@ -1,8 +1,8 @@
 """Segments: the immutable files that hold ids, and how one is written.
 
-A segment is its ids, zeros up to a multiple of 8 bytes, and then its tables: if it is compressed,
-the frames' bounds; if it has them, the loss mask and the gaps; and last the document ends.
-docs/caches.md describes each.
+A segment is its ids, zeros up to a multiple of 8 bytes, and then its tables: the checks; if it is
+compressed, the frames' bounds; if it has them, the loss mask and the gaps; and last the document
+ends. docs/caches.md describes each.
 """
 
 import os
@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mmbpe.cache.checks import CheckedOutput, Checks
 from mmbpe.cache.layout import FORMAT, SEGMENT_SUFFIX
 from mmbpe.runtime.arrays import Integers
 from mmbpe.runtime.integrity import OutputFile
@@ -35,6 +36,13 @@ class Segment(NamedTuple):
     documents: int
     has_mask: bool = False
     has_gaps: bool = False
+    checks_at: int = 0
+    checks_size: int = 0  # releases before 0.3.0 wrote none
+    crc: int = 0
+
+    @property
+    def checks(self) -> Checks:
+        return Checks(self.checks_at, self.checks_size, self.crc)
 
     def path_in(self, folder: Path) -> Path:
         return folder / (self.checksum + SEGMENT_SUFFIX)
@@ -88,7 +96,7 @@ class SegmentWriter:
         self, file: OutputFile, scratch: Path, dtype: np.dtype[Any], compress: bool
     ) -> None:
         self.tokens = self.documents = 0
-        self._file, self._dtype = file, dtype
+        self._file, self._dtype, self._out = file, dtype, CheckedOutput(file, scratch)
         self._released = 0
         self._tables = [
             tempfile.SpooledTemporaryFile(MIB // 2, dir=str(scratch))  # noqa: SIM115
@@ -154,19 +162,16 @@ class SegmentWriter:
 
     def finish(self) -> Segment:
         self._write_frames(memoryview(self._open_block))
-        self._write(bytes(-self._file.size % OFFSET.itemsize))
         last_bits = np.packbits(self._open_bits, bitorder="little").tobytes()
         self._mask.write(last_bits + bytes(-len(last_bits) % 8))
         if not self._has_gaps:
             self._gaps.truncate(0)
-        for table in self._tables:
-            table.seek(0)
-            while data := table.read(MIB):
-                self._write(data)
+        checks = self._out.finish(self._tables)
         counts = (self._file.size, self.tokens, self.documents)
-        return Segment(self._file.checksum(), *counts, self._has_mask, self._has_gaps)
+        return Segment(self._file.checksum(), *counts, self._has_mask, self._has_gaps, *checks)
 
     def close(self) -> None:
+        self._out.close()
         for table in self._tables:
             table.close()
 
@@ -181,7 +186,7 @@ class SegmentWriter:
         self._frame_bounds.write(struct.pack("<q", self._file.size))
 
     def _write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
+        self._out.write(data)
         if self._file.size >= self._released + _BYTES_BETWEEN_RELEASES:
             self._released = self._file.size
             _release_pages(self._file.file)

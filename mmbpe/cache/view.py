@@ -3,22 +3,24 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from mmbpe.cache import layout
+from mmbpe.cache.checks import CheckedOutput
 from mmbpe.cache.locks import building
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.publish import publish
 from mmbpe.cache.read.token_cache import TokenCache, bases_of, manifest_of, origins
 from mmbpe.cache.read.tokens import RunReader
-from mmbpe.cache.read.views import PAGE_ROWS, IndexRows
+from mmbpe.cache.read.views import IndexRows
 from mmbpe.cache.segment import OFFSET
 from mmbpe.corpus.account import Account
 from mmbpe.errors import Error
+from mmbpe.kernels.view_index import PAGE_ROWS
 from mmbpe.runtime import files
 from mmbpe.runtime.arrays import Int64s, bounds_of, rows_at
 from mmbpe.runtime.integrity import Json, OutputFile, checksum
@@ -136,8 +138,7 @@ def views_elsewhere(root: Path, *, forgets: bool) -> dict[Path, list[Path]]:
         except (Error, OSError):  # another user's, or a newer release's: it may need any
             views[view] = [*root.glob(f"{view.name[:16]}-*")]
     if forgets:
-        with suppress(OSError):
-            files.remove_if_empty(root / layout.SHARED / layout.VIEW_NOTES)
+        files.remove_if_empty(root / layout.SHARED / layout.VIEW_NOTES)
     return views
 
 
@@ -180,7 +181,11 @@ def _write_index(bases: Sequence[TokenCache], chosen: Iterable[Int64s], draft: P
         bounds = stored.document_bounds(start, stop)
         return np.column_stack([bounds[:-1], np.diff(bounds)])
 
-    with (draft.parent / "rows").open("w+b") as wide, (draft / layout.DOCUMENTS).open("wb") as file:
+    with (
+        (draft.parent / "rows").open("w+b") as wide,
+        (draft / layout.DOCUMENTS).open("wb") as file,
+        closing(CheckedOutput(index := OutputFile(file), draft.parent)) as out,
+    ):
         for numbers in chosen:
             starts, lengths = rows_at(numbers, spans).T
             wide.write(np.column_stack([tokens + lengths.cumsum(), starts, numbers]).data)
@@ -188,7 +193,7 @@ def _write_index(bases: Sequence[TokenCache], chosen: Iterable[Int64s], draft: P
         largest = (tokens, stored.tokens, stored.documents)
         widths = [max(-(-number.bit_length() // 8), 1) for number in largest]
         stride = documents // (PAGE_ROWS * _MOST_MARKS) + 1
-        out, marks, step = OutputFile(file), [], stride * PAGE_ROWS
+        marks, step = [], stride * PAGE_ROWS
         out.write(bytes(sum(widths)))
         wide.seek(0)
         for done in range(0, documents, _DOCUMENTS_AT_ONCE):
@@ -197,10 +202,11 @@ def _write_index(bases: Sequence[TokenCache], chosen: Iterable[Int64s], draft: P
             out.write(rows.packed(widths))
             marks.append(rows.ends[(-done - 1) % step :: step].astype(OFFSET).tobytes())
         out.write(b"".join(marks) + tokens.to_bytes(8, "little"))
+        checks = out.finish()
     return {
         "documents": documents,
         "tokens": tokens,
         "widths": widths,
         "stride": stride,
-        "index": {"size": out.size, "checksum": out.checksum()},
+        "index": {"size": index.size, "checksum": index.checksum(), "checks": checks},
     }

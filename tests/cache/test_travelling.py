@@ -71,7 +71,7 @@ def test_a_portable_cache_holds_no_other_documents_and_replaces_only_an_export(
     (out / "README").write_text("mine")
     run_cli("export", alone.path, "--format", "mmbpe", "-o", out)
     assert ids_of(mmbpe.TokenCache.open(out)) == ids_of(alone) and "README" in files_in(out)
-    assert sum(path.stat().st_size for path in segments_in(out)) <= 24
+    assert sum(path.stat().st_size for path in segments_in(out)) <= 40
     for cache, target in [(alone, both.path), (out, out)]:
         with pytest.raises(mmbpe.UsageError, match="another folder"):
             export_cache(cache, "mmbpe", target)

@@ -1,4 +1,4 @@
-"""Stretches of one file of a cache.
+"""Stretches of one file of a cache, checked as they are read.
 
 Reads are positioned, not mapped: a file cut short is an error and not a SIGBUS, the ids do not
 count as the process's memory, and threads can share a descriptor.
@@ -9,24 +9,16 @@ import sys
 from functools import lru_cache
 from pathlib import Path
 
+from isal.isal_zlib import crc32
+
+from mmbpe.cache.checks import Checks
 from mmbpe.cache.layout import FORMAT
+from mmbpe.kernels.checked_reads import CheckedReader, Read
 from mmbpe.runtime.files import explained_os_errors
+from mmbpe.runtime.integrity import Damaged
 from mmbpe.runtime.sizes import GIB
 
 _MOST_OPEN_FILES = 24  # in the whole process, however many caches it reads
-
-if sys.platform == "win32":
-
-    def _read_at(path: str, size: int, position: int) -> bytes:
-        with open(path, "rb") as file:
-            file.seek(position)
-            return file.read(size)
-
-else:
-
-    def _read_at(path: str, size: int, position: int) -> bytes:
-        file = _opened(path)  # a name keeps it open while another thread pushes it out
-        return os.pread(file.descriptor, size, position)
 
 
 class _OpenFile:
@@ -57,9 +49,24 @@ class StoredFile:
     def __init__(self, path: Path) -> None:
         self.path, self._name = path, str(path)
 
+    def checked(self, size: int, checks: Checks) -> Read:
+        """As `read`, for a file of this size. With no checks it is `read`."""
+        if not checks.size:
+            return self.read
+        return CheckedReader(self.read, size, checks, crc32, self._damaged).read
+
+    def _damaged(self, start: int, stop: int) -> Damaged:
+        return FORMAT.damaged(self.path, f"its bytes {start:,} to {stop:,} are not as written")
+
     def read(self, position: int, size: int) -> bytes:
         try:
-            data = _read_at(self._name, size if size < GIB else GIB, position)
+            if sys.platform == "win32":
+                with open(self._name, "rb") as file:
+                    file.seek(position)
+                    data = file.read(size)
+            else:
+                file = _opened(self._name)  # a name keeps it open if another thread pushes it out
+                data = os.pread(file.descriptor, size if size < GIB else GIB, position)
         except FileNotFoundError:
             raise FORMAT.damaged(self.path, "the file is missing, perhaps pruned") from None
         except OSError:

@@ -28,7 +28,10 @@ class SegmentReader:
     def __init__(self, segment: Segment, folder: Path, id_size: int) -> None:
         self._segment, self._id_size = segment, id_size
         self._file = StoredFile(segment.path_in(folder))
-        self._read, self._ends_at = self._file.read, segment.ends_at
+        self._read, self._ends_at = (
+            self._file.checked(segment.size, segment.checks),
+            segment.ends_at,
+        )
 
     def ids(self, start: int, count: int) -> bytes:
         return self._read(start * self._id_size, count * self._id_size)
