@@ -328,7 +328,8 @@ def test_info_by_counts_as_plain_python_does(encode, monkeypatch):
     rows = make_rows(nulls=False)
     for row in rows:
         row |= {"x": row["score"] and row["score"] - 0.5, "url": f"u{row['n'] * (row['n'] % 3)}"}
-    cache = encode(texts=rows, keep=[*KEEP, "x", "url"])
+        row |= {"few": row["n"] % 4 or None, "none": None}
+    cache = encode(texts=rows, keep=[*KEEP, "x", "url", "few", "none"])
     monkeypatch.setattr(summary, "_MOST_VALUES", 16)
 
     def by(name, *more):
@@ -340,7 +341,7 @@ def test_info_by_counts_as_plain_python_does(encode, monkeypatch):
         lengths = [len(ids) for ids, row in zip(cache, rows, strict=True) if holds(row)]
         return {"documents": len(lengths), "tokens": sum(lengths)}
 
-    for name in ("lang", "good", "url"):
+    for name in ("lang", "good", "few", "none", "url"):
         found = by(name, "--json")
         assert found["nulls"] == counts(lambda row: row[name] is None)  # noqa: B023
         for group in found["groups"]:

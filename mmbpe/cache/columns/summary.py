@@ -14,6 +14,7 @@ from mmbpe.cache.columns import column_chunks, column_names, reader_of
 from mmbpe.cache.columns.values import array_of
 from mmbpe.cache.export.chunks import document_bounds
 from mmbpe.cache.read.token_cache import TokenCache, runs_of
+from mmbpe.corpus.formats.arrow_values import bits_of
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
@@ -44,7 +45,8 @@ def summary_by(cache: TokenCache, name: str, top: int | None, most: int | None =
 
     nulls = [0, 0]
     for array, lengths in chunks():
-        nulls = [nulls[0] + array.null_count, nulls[1] + int(lengths[~_is_valid(array)].sum())]
+        own = lengths if kind == "null" else lengths[~bits_of(array, 0)]
+        nulls = [nulls[0] + len(own), nulls[1] + int(own.sum())]
     if kind.startswith(("int", "uint", "float")) and top is None:
         groups = _by_number(chunks, kind, len(cache) - nulls[0])
     else:
@@ -62,13 +64,6 @@ def summary_by(cache: TokenCache, name: str, top: int | None, most: int | None =
 
 def _group(counts: Any, **about: object) -> Json:
     return {**about, "documents": int(counts[0]), "tokens": int(counts[1])}
-
-
-def _is_valid(array: Any) -> NDArray[np.bool_]:
-    if array.null_count in (0, len(array)):
-        return np.full(len(array), not array.null_count)
-    bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
-    return bits[array.offset :][: len(array)].view(bool)
 
 
 def _by_value(chunks: _Chunks, kind: str) -> list[Json]:
@@ -120,7 +115,7 @@ def _by_number(chunks: _Chunks, kind: str, total: int) -> list[Json]:
     def numbers() -> Iterator[tuple[NDArray[Any], Int64s]]:
         for array, lengths in chunks():
             stored = np.frombuffer(array.buffers()[1], kind)[array.offset :][: len(array)]
-            if (is_valid := _is_valid(array)).any():
+            if (is_valid := bits_of(array, 0)).any():
                 yield stored[is_valid] + 0, lengths[is_valid]  # which makes one of 0.0 and -0.0
 
     distinct = np.zeros(0, kind)

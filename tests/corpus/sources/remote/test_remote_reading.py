@@ -9,6 +9,7 @@ import zstandard
 from corpus_support import FORMS, as_jsonl, as_parquet, read, saved, shrink, write_form
 from support import real_texts
 
+import mmbpe
 from mmbpe.corpus.formats import format
 from mmbpe.corpus.sources import name_set
 from mmbpe.corpus.sources.remote import objects
@@ -90,6 +91,19 @@ def test_of_parquet_only_the_columns_that_are_needed(s3):
     needed = len(as_parquet([{"text": text} for text in texts], row_group_size=7))
     assert s3.read(column=["title", "text"]) == [f"t\n{text}" for text in texts]
     assert s3.server.bytes_sent < needed + 100_000
+
+
+def test_a_later_column_fetches_no_text(s3, tmp_path):
+    rng = random.Random(0)
+    rows = [{"text": noise(rng, 50_000), "n": number} for number in range(40)]
+    s3.put("a.parquet", data := as_parquet(rows, row_group_size=7))
+    tokenizer = mmbpe.Trainer(special_tokens=["<|endoftext|>"]).tokenizer()
+    options = {"storage_options": s3.options, "cache_dir": tmp_path, "workers": 1}
+    cache = mmbpe.encode(f"{s3.address}/a.parquet", tokenizer, **options)
+    s3.server.forget()
+    mmbpe.encode(f"{s3.address}/a.parquet", tokenizer, keep="n", **options)
+    assert cache.column("n").to_pylist() == [*range(40)]
+    assert s3.server.bytes_sent < len(data) / 10
 
 
 def test_a_bad_line_is_placed_without_fetching_the_file_again(web, monkeypatch):
