@@ -67,7 +67,8 @@ def spilled_rows(paths: Iterable[Path], partitions: range) -> Iterator[Rows]:
     waiting, count = [], 0
     for path in paths:
         for data, first, last in read_blocks(path, partitions, PROGRESS):
-            waiting.append(np.frombuffer(data, np.int64).reshape(-1, 4)[first:last])
+            # A copy, since a few rows of each must not keep many whole blocks.
+            waiting.append(np.frombuffer(data, np.int64).reshape(-1, 4)[first:last].copy())
             if (count := count + last - first) >= _ROWS_AT_ONCE:
                 yield np.concatenate(waiting)
                 waiting, count = [], 0

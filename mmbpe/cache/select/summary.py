@@ -10,12 +10,11 @@ def summary_lines(selection: Json) -> list[str]:
     lines = [f"From {counted(documents, 'document')}, {counted(tokens, 'token')}:"]
     for step in selection["steps"]:
         fewer_documents, fewer_tokens = step["documents_removed"], step["tokens_removed"]
-        if min(fewer_documents, fewer_tokens) < 0:
-            amounts = (
-                counted(documents - fewer_documents, "document"),
-                counted(tokens - fewer_tokens, "token"),
+        if min(fewer_documents, fewer_tokens) < 0:  # by repeats
+            lines.append(
+                f"  {step['step']} gave {counted(documents - fewer_documents, 'document')}, "
+                f"{counted(tokens - fewer_tokens, 'token')}."
             )
-            lines.append("  {} gave {}, {}.".format(step["step"], *amounts))
         else:
             lines.append(
                 f"  {step['step']} removed {_share(fewer_documents, documents, 'document')}, "

@@ -89,6 +89,17 @@ def test_views_of_views(caches, small):
     assert ids_of(mmbpe.select([short.path, caches[0]], dedup=True)) == expected
 
 
+def test_an_empty_shard_among_the_caches(caches, encode, tmp_path):
+    (path := tmp_path / "one.txt").write_text("only")
+    shards = [encode([path], shard=f"{n}/2", add_eos=False) for n in range(2)]
+    empty, full = sorted(shards, key=len)
+    given = [empty, caches[0], empty, full, full, empty]
+    assert not len(empty)
+    assert ids_of(mmbpe.select(given, dedup=True)) == firsts(ids_of(caches[0]) + ids_of(full))
+    with pytest.raises(mmbpe.Error, match="There is no document in"):
+        mmbpe.select(empty)
+
+
 def test_one_document_that_is_repeated_more_than_a_table_holds(encode, small):
     cache = encode(texts=["rare", *["common"] * 3000, "rare", "last"])
     assert ids_of(mmbpe.select(cache, dedup=True)) == [cache[n].tolist() for n in (0, 1, -1)]
