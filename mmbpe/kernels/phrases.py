@@ -26,7 +26,7 @@ _IN_WORDS: Final = (1 << 13) - 1
 
 
 @final
-class Speller:
+class TokenWriter:
     """Writes the text of tokens, 16 bytes at a time and with no branch but for a longer token."""
 
     def __init__(self, spellings: bytes, bounds: Array) -> None:
@@ -76,9 +76,9 @@ class Speller:
 
 @final
 class Phrases:
-    def __init__(self, text: bytes, bounds: Array, speller: Speller) -> None:
+    def __init__(self, text: bytes, bounds: Array, writer: TokenWriter) -> None:
         """`bounds` are u32."""
-        self.text, self.bounds, self.speller = text, vec[u32](bounds), speller
+        self.text, self.bounds, self.writer = text, vec[u32](bounds), writer
         count = len(bounds) - 1
         bits = (_BITS_OF_A_HASH * (_STRIDE * count + len(text) // 8) | 1 << 16).bit_length() - 1
         self.shift = u64(64 - bits)
@@ -105,12 +105,12 @@ class Phrases:
     def find(self, ids: Array, bounds: Array) -> vec[i32]:
         """For each document, the first phrase in it, or -1. `ids` are u32, and `bounds` i64."""
         tokens, ends = vec[u32](ids), vec[i64](bounds)
-        found, speller = vec[i32]([-1] * (len(ends) - 1)), self.speller
+        found, writer = vec[i32]([-1] * (len(ends) - 1)), self.writer
         for document in range(len(found)):
             at, end = ends[document], ends[document + 1]
             while at < end and found[document] < 0:
-                found[document] = i32(self._first_in(speller.spell(tokens, at, end)))
-                at = end if speller.reached == end else speller.before(tokens, speller.reached, at)
+                found[document] = i32(self._first_in(writer.spell(tokens, at, end)))
+                at = end if writer.reached == end else writer.before(tokens, writer.reached, at)
         return found
 
     def _first_in(self, text: bytes) -> i64:

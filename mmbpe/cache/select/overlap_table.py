@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmbpe.kernels.ngrams import TAG_BITS, RunSet, Sieve, run_hashes
-from mmbpe.kernels.phrases import Phrases, Speller
+from mmbpe.kernels.phrases import Phrases, TokenWriter
 from mmbpe.runtime.arrays import Int64s, bounds_of, view
 from mmbpe.runtime.files import delete
 from mmbpe.runtime.sizes import MIB
@@ -161,7 +161,9 @@ class Table:
         bounds = bounds_of(np.fromfile(self._path("phrase-lengths"), np.uint32), np.uint32)
         with self.spellings.open("rb") as file:
             id_bounds, spellings = np.load(file), file.read()
-        return Phrases(self._path("phrases").read_bytes(), bounds, Speller(spellings, id_bounds))
+        return Phrases(
+            self._path("phrases").read_bytes(), bounds, TokenWriter(spellings, id_bounds)
+        )
 
     @property
     def _bucket_bits(self) -> int:
