@@ -35,7 +35,7 @@ def _against_release(title: str, file: str) -> Case:
 
 def _select(title: str, count: int) -> Case:
     run, write = (partial(each, count=count) for each in (selecting.study, selecting.write_study))
-    return Case(f"Select from {title} in 256M", run, ("english.txt",), ("datatrove",), write)
+    return Case(f"Select in 256M from {title}", run, ("english.txt",), ("datatrove",), write)
 
 
 CASES = {
@@ -80,7 +80,7 @@ CASES = {
         chat.write_chats,
     ),
     "budget": Case("Tail in 256M", tail.in_budget, ("tail.txt",), (ORACLE,), tail.prepare),
-    "select": _select("2 million documents, 2 GB,", 2_000_000),
+    "select": _select("2 million documents, 2 GB", 2_000_000),
     "select-tenth": _select("a tenth of that", 200_000),
     "short-encode": Case(
         "`encode` of a line of prose",

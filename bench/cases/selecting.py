@@ -15,6 +15,7 @@ from bench.environments import OURS
 from bench.jobs.common import documents
 from bench.lab import Lab, cli
 from bench.results import Outcome, Row, Target
+from mmbpe.cache.layout import MANIFEST
 from mmbpe.runtime.files import scratch_folder
 from mmbpe.runtime.sizes import MIB
 
@@ -30,8 +31,14 @@ _QUESTION_WORDS, _SHORT_QUESTION_WORDS, _ANSWER_WORDS = 50, 7, 140
 def study(lab: Lab, english: Path, *, count: int) -> Outcome:
     folder = write_study(lab, english, count=count)
     corpus, budget = folder / "corpus", ("--memory", _BUDGET)
-    encoding = encode(corpus, lab.gpt2(), "--keep", "score", *budget)
-    cache = lab.scratch / lab.run(encoding).output.strip()
+
+    def keep_cache(_: Row, run: Path) -> None:
+        (run / "cache").rename(lab.scratch / "cache")
+
+    keeping = {"encode": encode(corpus, lab.gpt2(), "--keep", "score", *budget)}
+    first = Contender("`encode --keep`", keeping, once=True, check=keep_cache)
+    (with_column,) = compete(lab, [first], [corpus])
+    cache = next((lab.scratch / "cache").glob(f"*/{MANIFEST}")).parent
     steps = {
         "where": ("--where", f"score >= {_THRESHOLD}"),
         "dedup": ("--dedup",),
@@ -54,7 +61,7 @@ def study(lab: Lab, english: Path, *, count: int) -> Outcome:
         unique = np.load(folder / "plan.npz")["dedup"]
         require_equal(row.output, {"duplicates": int((~unique).sum())}, "the corpus's plan")
 
-    contenders = [Contender("`encode`", {"encode": encoding})]
+    contenders = [Contender("`encode`", {"encode": encode(corpus, lab.gpt2(), *budget)})]
     for step, options in steps.items():
         command = cli("select", cache, *options, "--cache-dir", "views", *budget)
         contenders.append(Contender(f"`{options[0]}`", {step: command}, check=has_planted(step)))
@@ -74,11 +81,15 @@ def study(lab: Lab, english: Path, *, count: int) -> Outcome:
         time_ratio(dedup, encoded, 0.333),
         time_ratio(dedup, datatrove, 1),
         time_ratio(overlap, encoded, 1),
-        Target("highest peak ÷ budget", max(row.peak_bytes for row in rows[:4]) / _BUDGET, 1),
+        Target(
+            "highest peak ÷ budget",
+            max(row.peak_bytes for row in (with_column, *rows[:4])) / _BUDGET,
+            1,
+        ),
         Target("a view's bytes ÷ its documents", size, 16),
         time_ratio(on_view, on_cache, 1.25),
     ]
-    return Outcome([*rows, on_view, on_cache], targets)
+    return Outcome([with_column, *rows, on_view, on_cache], targets)
 
 
 def write_study(lab: Lab, english: Path, *, count: int) -> Path:

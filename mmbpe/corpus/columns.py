@@ -53,7 +53,7 @@ def fields_of(record: object, columns: Sequence[str], takes_all: bool) -> bytes:
         return text_of(record, columns, between=BETWEEN_FIELDS)
 
     def rank(field: tuple[str, str]) -> tuple[int, int]:
-        steps = steps_of(plain_name(field[0]))
+        steps = () if EACH in field[0] else steps_of(plain_name(field[0]))
         is_named = [name in steps for name in _QUESTIONS]
         return [*is_named, True].index(True), -len(field[1])
 

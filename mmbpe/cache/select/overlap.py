@@ -3,6 +3,7 @@
 There is a pass over the documents for each table, and all but the largest benchmarks fit in one.
 """
 
+import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from mmbpe.cache.select.overlap_index import Index, IndexWriter, index_memory
 from mmbpe.cache.select.overlap_table import Table
 from mmbpe.cache.select.passes import ROWS, Bools, DocumentStretch, Facts, Kept, Parts, Passes
 from mmbpe.cache.select.step import SelectionStep
+from mmbpe.corpus.memory import ORDINARY_BYTES
 from mmbpe.errors import Error, UsageError, printable, require_at_least, warn
 from mmbpe.kernels.phrases import LONGEST
 from mmbpe.runtime import progress
@@ -24,6 +26,7 @@ from mmbpe.runtime.arrays import Int64s, bounds_of, view
 from mmbpe.runtime.budget import Needs, RunOptions, alone_in_budget
 from mmbpe.runtime.files import atomic_write
 from mmbpe.runtime.integrity import Json
+from mmbpe.runtime.interpreter import release_freed_memory
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.token_bounds import cutter_of
@@ -70,12 +73,15 @@ class ExcludeOverlap(SelectionStep):
         except Error:
             index.delete_files()
             raise
+        gc.collect()  # the tokenizer, for which the budget has no room beside the workers
+        release_freed_memory()
         self.memory = max((table.memory for table in index.tables), default=0)
 
     def _fill(self, index: Index, running: RunOptions) -> None:
         model, benchmark = model_of(self._load_tokenizer(LoadingBudget(running))), self._benchmark
         alone = Needs(driver=index_memory(model), tables=0)
         survey = benchmark.corpus.survey(running, alone)
+        self.driver_memory = survey.needs.reserve - ORDINARY_BYTES  # libraries stay loaded
         with (
             alone_in_budget(running, survey.needs),
             progress.show_progress(
@@ -97,7 +103,7 @@ class ExcludeOverlap(SelectionStep):
             )
 
     def seconds(self, documents: int, tokens: int) -> float:
-        return tokens * 1e-8 * len(self._index.tables)
+        return tokens * 2e-8 * len(self._index.tables)
 
     def apply(self, passes: Passes, name: str, before: Kept) -> tuple[Kept, Json]:
         index, kept, hits = self._index, before, []

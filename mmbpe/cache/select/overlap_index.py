@@ -90,7 +90,8 @@ class IndexWriter:
         numbers = np.arange(index.items - len(items.records), index.items)
         owners = np.repeat(numbers, [*map(len, items.fields)])
         texts = [text for fields in items.fields for text in fields]
-        budget.claim(16 * sum(map(len, texts)), f"for text in {items.name} that cannot be cut")
+        sizes = np.array([*map(len, texts)])
+        budget.claim(16 * int(sizes.sum()), f"for text in {items.name} that cannot be cut")
         ids, bounds = self._encoded(texts, items.continued)
         index.tokens += len(ids)
         if items.continued:
@@ -98,12 +99,12 @@ class IndexWriter:
             bounds[1:] += len(self._rest)
         self._rest = ids[max(bounds[-2], len(ids) - self._length + 1) :].copy()
         runs, inner_runs = self._add_runs(ids, bounds, owners)
-        is_whole = np.ones(len(texts), bool)
-        is_whole[0] &= not items.continued
-        is_whole[-1] &= not items.unfinished
+        may_be_phrase = (sizes >= phrases.SHORTEST) & (inner_runs == 0)
+        may_be_phrase[0] &= not items.continued
+        may_be_phrase[-1] &= not items.unfinished
         is_question = np.diff(owners, prepend=-1) > 0
         found, finders = [], []
-        for field in np.flatnonzero(is_whole & (inner_runs == 0)).tolist():
+        for field in np.flatnonzero(may_be_phrase).tolist():
             is_enough = is_question[field] or runs[field]
             words = _WORDS_OF_A_QUESTION if is_enough else _WORDS_OF_ANOTHER_FIELD
             if phrase := self._phrase(texts[field], ids[bounds[field] : bounds[field + 1]], words):
@@ -164,7 +165,7 @@ class IndexWriter:
         self._add_runs(runs, bounds_of([self._length] * len(firsts), np.int64), owners[firsts])
 
     def _phrase(self, text: bytes, ids: Ids, least_words: int) -> bytes | None:
-        if len(text) < least_words or len(ids) > phrases.LONGEST:
+        if len(ids) > phrases.LONGEST:
             return None
         if len({*_WORD.findall(text.decode().lower())}) < least_words:
             return None

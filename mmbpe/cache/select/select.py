@@ -232,7 +232,7 @@ class Selection:
     def _needs(self) -> Needs:
         pages = _VIEW_MEMORY * bool(self.chosen or any(manifest_of(c).view for c in self.caches))
         return Needs(
-            driver=_DRIVER_MEMORY,
+            driver=_DRIVER_MEMORY + sum(step.driver_memory for step in self.steps),
             tables=_TABLE_MEMORY,
             reserve=_STRETCH_MEMORY + pages + sum(step.memory for step in self.steps),
             shared=_LIBRARY_BYTES,

@@ -18,6 +18,7 @@ class SelectionStep(ABC):
     label: str  # of its progress
     identity: object  # as JSON, all that decides which documents it keeps
     memory = 0  # what a worker holds for it, beyond the arrays of a stretch
+    driver_memory = 0  # what `prepare` leaves in the driver
 
     def prepare(self, running: RunOptions, folder: Path) -> None:  # noqa: B027
         """Long work, before the workers start. Files in `folder` outlive a kill."""

@@ -144,6 +144,10 @@ def test_every_field_of_every_split_but_train_is_read(encode, gpt2, tmp_path):
     assert dropped(cache, folder, overlap_split="train") == [0]
     assert dropped(cache, [folder / "train.jsonl", folder / "code.jsonl"]) == [0, 3, 4]
     assert dropped(cache, folder / "test.jsonl", column="answer") == [2]
+    task = write_records(tmp_path / "task.json", [{"examples": [{"input": texts[8]}] * 2}])
+    with pytest.raises(mmbpe.Error, match="Pass --records examples"):
+        dropped(cache, task)
+    assert dropped(cache, task, records="examples") == [8]
     with pytest.raises(mmbpe.Error, match="Pass --overlap-split with"):
         dropped(cache, folder, overlap_split="other")
     with pytest.raises(mmbpe.UsageError, match="--column does nothing without"):
