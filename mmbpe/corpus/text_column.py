@@ -106,9 +106,9 @@ class ColumnSurvey:
             self._refuse_if_doubtful(columns, share, [path for path, _ in (+others).most_common(3)])
             if not self.is_named and not self._prose[columns[0]]:
                 context.account.wordless = [quoted(columns)]
-        elif not self._wanted and self.records == 1 and self._sizes and not context.parsing.records:
-            # A whole benchmark may be one object, with a list of its items.
-            if f"{EACH}." in (longest := self._sizes.most_common(1)[0][0]):
+        elif not self._wanted and self.records == 1 and not context.parsing.records:
+            longest = max(self._sizes, key=self._sizes.__getitem__)
+            if f"{EACH}." in longest:  # a whole benchmark may be one object, with a list of items
                 self._refuse_if_doubtful([longest], 0, [])
         paths = tuple((prefix + column).rstrip(".") if prefix else column for column in columns)
         context.parsing = context.parsing._replace(
