@@ -182,6 +182,7 @@ def _cache_entry(path: Path) -> InventoryEntry:
     own = [path / name for name in reversed(layout.OWN_FILES)]
     kept = path.glob(f"*{layout.COLUMN_SUFFIX}")
     own[1:1] = [file for file in kept if layout.CHECKSUM.fullmatch(file.stem)]  # after their list
+    own.insert(0, path / layout.LAST_USE)
     try:
         manifest = Manifest.read(path)
     except Error as error:
@@ -191,7 +192,8 @@ def _cache_entry(path: Path) -> InventoryEntry:
         return InventoryEntry(kind, path, name[1] if name else None, _newest(own), _sizes(own))
     folder = manifest.segment_folder(path)
     files = _sizes([*(segment.path_in(folder) for segment in manifest.segments), *own])
-    return InventoryEntry(CACHE, path, manifest.encoding_key, _newest(own[-1:]), files, manifest)
+    last_used = _newest([path / layout.MANIFEST, path / layout.LAST_USE])
+    return InventoryEntry(CACHE, path, manifest.encoding_key, last_used, files, manifest)
 
 
 def _sizes(paths: list[Path]) -> dict[Path, int]:

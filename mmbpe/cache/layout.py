@@ -29,6 +29,7 @@ SOURCES = "sources.bin"
 DOCUMENTS = "documents.bin"
 COLUMNS = "columns.json"
 OWN_FILES = (MANIFEST, TOKEN_LENGTHS, SOURCES, DOCUMENTS, COLUMNS)
+LAST_USE = "last-use"  # empty; its time is that of an opening that passed over some segments
 OWN_SEGMENTS = "segments"  # of a portable cache
 SHARED = "shared"
 VIEW_NOTES = "views"

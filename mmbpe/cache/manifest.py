@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from mmbpe.runtime.arrays import id_dtype
 from mmbpe.runtime.integrity import Damaged, Json
 
 LENGTH = np.dtype("<u4")
+
+_SEGMENTS_LOOKED_AT = 64  # enough to see a copy that is unfinished
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,15 +128,19 @@ class Manifest:
         record: Json = {"portable": False}
         record |= dict.fromkeys(("sources", "chat", "special_tokens", "view"))
         record |= layout.FORMAT.read(cache / layout.MANIFEST)
-        segments = [Segment(**segment) for segment in record["segments"]]
-        record["runs"] = [Run(segments[number], *bounds) for number, *bounds in record["runs"]]
+        segments, runs = record["segments"], record["runs"]
+        for place, segment in enumerate(segments):  # in place, so that no list is held twice
+            segments[place] = Segment(**segment)
+        for place, (number, *bounds) in enumerate(runs):
+            runs[place] = Run(segments[number], *bounds)
         return cls(**{field.name: record[_key_of(field.name)] for field in fields(cls)})
 
-    def check_for_use(self, cache: Path, *, even_if_read_only: bool) -> None:
+    def check_for_use(self, cache: Path, *, thoroughly: bool) -> None:
         """Refuse a damaged cache at the cost of a `stat` a segment, and note the use.
 
-        The manifest's time is that of the last check. Only a segment written to since then is
-        read, and where the time cannot be set, so that this would recur, only on request.
+        The manifest's time is that of the last check of all segments. Only one written to since
+        then is read. Unless `thoroughly`, none is where the time cannot be set, so that this would
+        recur; and of many segments that are checked as they are read, only a few are looked at.
         """
         folder = self.segment_folder(cache)
         if self.runs and not folder.is_dir():
@@ -142,16 +149,23 @@ class Manifest:
                 "To move a cache, use `mmbpe export --format mmbpe`, and copy all that it writes."
             )
         checked = (cache / layout.MANIFEST).stat().st_mtime_ns
-        read_changed = even_if_read_only or os.access(cache / layout.MANIFEST, os.W_OK)
+        read_changed = thoroughly or os.access(cache / layout.MANIFEST, os.W_OK)
         files = [(cache / name, it["size"], it["checksum"]) for name, it in self.own_files.items()]
-        files += [(each.path_in(folder), each.size, each.checksum) for each in self.segments]
-        for path, size, checksum in files:
-            layout.FORMAT.check_file(path, size)
-            is_changed = read_changed and path.stat().st_mtime_ns >= checked
-            if is_changed or path.name == layout.TOKEN_LENGTHS:
+        step = len(self.segments) // _SEGMENTS_LOOKED_AT + 1
+        is_partial = not thoroughly and step > 1 and all(each.checks_size for each in self.segments)
+        segments = (
+            (each.path_in(folder), each.size, None if is_partial else each.checksum)
+            for each in self.segments[:: -step if is_partial else 1]
+        )
+        for path, size, checksum in chain(files, segments):
+            written = layout.FORMAT.check_file(path, size).st_mtime_ns
+            if (read_changed and written >= checked) or path.name == layout.TOKEN_LENGTHS:
                 layout.FORMAT.check_file(path, size, checksum)
         with suppress(OSError):
-            os.utime(cache / layout.MANIFEST)
+            if is_partial:
+                (cache / layout.LAST_USE).touch()
+            else:
+                os.utime(cache / layout.MANIFEST)
 
 
 def _key_of(field: str) -> str:

@@ -30,7 +30,7 @@ def publish(manifest: Manifest, draft: Path, path: Path, segments: Collection[Pa
 
 def _is_sound(cache: Path) -> bool:
     try:
-        (manifest := Manifest.read(cache)).check_for_use(cache, even_if_read_only=True)
+        (manifest := Manifest.read(cache)).check_for_use(cache, thoroughly=True)
         TokenCache(cache, manifest)  # a view's bases may have moved
     except Error:
         return False

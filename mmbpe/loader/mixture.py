@@ -9,7 +9,7 @@ from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
-from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of
+from mmbpe.cache.read.token_cache import TokenCache, manifest_of
 from mmbpe.corpus.shards import Shard, refuse_missing_shards, refuse_repeated_shards
 from mmbpe.errors import Error, UsageError
 from mmbpe.loader.schedule import integer_weights
@@ -24,9 +24,13 @@ LAST_POSITION = 1 << 62
 class Mixture:
     """Caches, grouped into weighted entries. Without weights, all are one entry."""
 
-    def __init__(self, entries: Entries, weights: Iterable[float] | None) -> None:
+    def __init__(
+        self, entries: Entries, weights: Iterable[float] | None, first: "Mixture | None" = None
+    ) -> None:
         entries, weights = _entries_and_weights(entries, weights)
-        groups = self.given_entries = [_opened(entry) for entry in entries]
+        # A path that several mixes of a schedule name is opened once.
+        self._by_path: dict[str, TokenCache] = first._by_path if first else {}
+        groups = self.given_entries = [_opened(entry, self._by_path) for entry in entries]
         self.caches = [cache for group in groups for cache in group]
         if not self.caches:
             raise UsageError("Loader needs at least one cache.")
@@ -118,7 +122,7 @@ def _checked_tokens(key: Any) -> int:
 def _scheduled_mixture(mix: Any, first: Mixture) -> Mixture:
     """Bare weights are for the entries of the first mix."""
     if isinstance(mix, TokenCache | str | os.PathLike | Mapping | set | frozenset):
-        return Mixture(mix, None)
+        return Mixture(mix, None, first)
     if not isinstance(mix, Iterable):
         raise UsageError(
             f"A mix is {{cache: weight, ...}}, caches, or a list of weights, not {mix!r}."
@@ -126,7 +130,7 @@ def _scheduled_mixture(mix: Any, first: Mixture) -> Mixture:
     items = list(mix)
     if any(isinstance(item, Real) for item in items):
         return Mixture(first.given_entries, items)
-    return Mixture(items, None)
+    return Mixture(items, None, first)
 
 
 def _entries_and_weights(
@@ -167,14 +171,21 @@ def _names_of(caches: Sequence[TokenCache]) -> list[str]:
     return names
 
 
-def _opened(caches: Caches) -> list[TokenCache]:
+def _opened(caches: Caches, by_path: dict[str, TokenCache]) -> list[TokenCache]:
+    def as_open(cache: TokenCache | StrPath) -> TokenCache:
+        if isinstance(cache, TokenCache):
+            return cache
+        if (path := os.fspath(cache)) not in by_path:
+            by_path[path] = TokenCache.open(cache)
+        return by_path[path]
+
     if isinstance(caches, TokenCache | str | os.PathLike):
-        return [as_cache(caches)]
+        return [as_open(caches)]
     if isinstance(caches, Mapping):
         raise UsageError("The caches of one entry have one weight. Give them as a list.")
     if not isinstance(caches, Iterable):
         raise UsageError(f"Give a cache, its path, or a list of those, not {caches!r}.")
-    opened = [as_cache(cache) for cache in caches]
+    opened = [as_open(cache) for cache in caches]
     if isinstance(caches, set | frozenset):  # whose order differs from rank to rank
         opened.sort(key=lambda cache: manifest_of(cache).identity)
     return opened

@@ -1,10 +1,13 @@
 """Checksums and format versions, the same for everything that mmbpe stores."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from os import stat_result
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from stat import S_ISREG
+from typing import Any, BinaryIO, TypeAlias, TypeGuard
 
 import xxhash
 
@@ -14,6 +17,8 @@ from mmbpe.runtime.sizes import MIB
 
 Json: TypeAlias = dict[str, Any]
 Hasher = xxhash.xxh3_128
+
+_ITEMS_AT_ONCE = 1000
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -26,7 +31,30 @@ def canonical_json(value: object) -> bytes:
 
 def json_checksum(value: object) -> str:
     """A checksum of what a JSON value says, whatever its layout and the order of its keys."""
-    return checksum(canonical_json(value))
+    hasher = Hasher()
+    for part in _canonical_parts(value):
+        hasher.update(part)
+    return hasher.hexdigest()
+
+
+def _canonical_parts(value: object) -> Iterator[bytes]:
+    """`canonical_json`, with the long lists of a record in parts: a manifest may take 30 MB."""
+    if _is_long(value):
+        for first in range(0, len(value), _ITEMS_AT_ONCE):
+            items = canonical_json(value[first : first + _ITEMS_AT_ONCE])[1:-1]
+            yield (b"," if first else b"[") + items
+        yield b"]"
+    elif isinstance(value, dict) and any(map(_is_long, value.values())):
+        for place, key in enumerate(sorted(value)):
+            yield (b"," if place else b"{") + canonical_json({key: 0})[1:-2]
+            yield from _canonical_parts(value[key])
+        yield b"}"
+    else:
+        yield canonical_json(value)
+
+
+def _is_long(value: object) -> TypeGuard[list[object]]:
+    return isinstance(value, list) and len(value) > _ITEMS_AT_ONCE
 
 
 def file_checksum(path: Path) -> str:
@@ -61,14 +89,20 @@ class StoredFormat:
     def damaged(self, path: Path, how: str = "its checksum does not match") -> Damaged:
         return Damaged(f"{path} is damaged: {how}.", self.remedy)
 
-    def check_file(self, path: Path, size: int, expected_checksum: str | None = None) -> None:
+    def check_file(
+        self, path: Path, size: int, expected_checksum: str | None = None
+    ) -> stat_result:
         """Refuse a file that is missing, has another size or, if given, another checksum."""
-        if not path.is_file():
+        status = None
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = path.stat()
+        if status is None or not S_ISREG(status.st_mode):
             raise self.damaged(path, "the file is missing")
-        if (found := path.stat().st_size) != size:
+        if (found := status.st_size) != size:
             raise self.damaged(path, f"it has {found:,} bytes and should have {size:,}")
         if expected_checksum is not None and file_checksum(path) != expected_checksum:
             raise self.damaged(path)
+        return status
 
     def is_named_in(self, path: Path) -> bool:
         """Whether `path` is a record of this kind, if only its beginning is sound."""

@@ -151,7 +151,9 @@ def verify_store(path: Path) -> list[Error]:
 
     store = Contents.of(path)
     database = store.database or store.ledger or {}
-    checks = [partial(STORE.check_file, path / DATABASE, database["size"], database["checksum"])]
+    checks: list[Callable[[], object]] = [
+        partial(STORE.check_file, path / DATABASE, database["size"], database["checksum"])
+    ]
     checks += [partial(chunk.check, path / CHUNKS) for chunk in store.chunks]
     if store.database and store.group is None:
         checks.append(partial(verify_rows, path / JOURNAL, STORE))

@@ -140,7 +140,7 @@ class CacheFinder:
             return None
         try:
             manifest = Manifest.read(path)
-            manifest.check_for_use(path, even_if_read_only=True)
+            manifest.check_for_use(path, thoroughly=True)
         except Damaged as damage:
             if not self.is_writable:
                 raise

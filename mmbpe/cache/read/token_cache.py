@@ -53,7 +53,7 @@ class TokenCache:
         folder = user_path(path).resolve()
         with explained_os_errors(folder):
             manifest = Manifest.read(folder)
-            manifest.check_for_use(folder, even_if_read_only=False)
+            manifest.check_for_use(folder, thoroughly=False)
         return cls(folder, manifest)
 
     @property

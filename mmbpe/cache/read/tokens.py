@@ -22,6 +22,7 @@ from mmbpe.runtime.arrays import Int64s, Integers
 
 _ENDS_READ_AT_ONCE = 2048
 _TOKENS_AT_ONCE = 1 << 20
+_MOST_READERS = 1 << 13
 
 
 class SegmentReader:
@@ -137,6 +138,9 @@ class IdReader(ABC):
         """Where a document begins and ends."""
 
     @abstractmethod
+    def document_at(self, token: int) -> int: ...
+
+    @abstractmethod
     def document_ends(self, start: int, stop: int) -> Int64s:
         """Where the documents from `start` up to `stop` end."""
 
@@ -157,14 +161,29 @@ class IdReader(ABC):
             return int(self.document_ends(document - 1, document)[0])
         return document and self.tokens
 
-    def document_at(self, token: int) -> int:
-        return bisect_right(range(self.documents), token, key=self.document_start) - 1
-
     def document_bounds(self, start: int, stop: int) -> Int64s:
         """Where the document `start` begins, and where each up to `stop` ends."""
         if start:
             return self.document_ends(start - 1, stop)
         return np.insert(self.document_ends(0, stop), 0, 0)
+
+
+class _SegmentReaders(dict[int, SegmentReader]):
+    """By run. Each is made when it is needed, and only some thousands are kept."""
+
+    def __init__(self, caches: Sequence[tuple[Path, Manifest]]) -> None:
+        self._caches = [(manifest.segment_folder(cache), manifest) for cache, manifest in caches]
+        self._run_bounds = [0, *accumulate(len(manifest.runs) for _, manifest in caches)]
+
+    def __missing__(self, run: int) -> SegmentReader:
+        cache = bisect_right(self._run_bounds, run) - 1
+        folder, manifest = self._caches[cache]
+        kind = CompressedSegmentReader if manifest.compressed else SegmentReader
+        segment = manifest.runs[run - self._run_bounds[cache]].segment
+        if len(self) >= _MOST_READERS:
+            self.clear()
+        reader = self[run] = kind(segment, folder, manifest.dtype.itemsize)
+        return reader
 
 
 class RunReader(IdReader):
@@ -173,11 +192,7 @@ class RunReader(IdReader):
     def __init__(self, caches: Sequence[tuple[Path, Manifest]]) -> None:
         self.dtype = caches[0][1].dtype
         self._runs = runs = [run for _, manifest in caches for run in manifest.runs]
-        self._readers: list[SegmentReader] = []
-        for cache, manifest in caches:
-            reader = CompressedSegmentReader if manifest.compressed else SegmentReader
-            folder, id_size = manifest.segment_folder(cache), self.dtype.itemsize
-            self._readers += [reader(run.segment, folder, id_size) for run in manifest.runs]
+        self._readers = _SegmentReaders(caches)
         self._token_bounds = [0, *accumulate(run.tokens for run in runs)]
         self._document_bounds = [0, *accumulate(run.documents for run in runs)]
         # What to add to a token's position in the cache to get its position in the segment.
@@ -203,6 +218,13 @@ class RunReader(IdReader):
             return self.document_start(document), self.document_start(document + 1)
         start, stop = self._readers[run].span(within + self._runs[run].document_start)
         return start - self._shifts[run], stop - self._shifts[run]
+
+    def document_at(self, token: int) -> int:
+        """Only the token's own segment is searched."""
+        run = bisect_right(self._token_bounds, token, hi=len(self._runs)) - 1
+        low, high = self._document_bounds[run : run + 2]
+        starting = range(low + 1, min(high + 1, self.documents))
+        return min(low + bisect_right(starting, token, key=self.document_start), self.documents - 1)
 
     def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
         found = [
