@@ -34,7 +34,7 @@ def _against_release(title: str, file: str) -> Case:
 
 
 def _select(title: str, count: int) -> Case:
-    run, write = (partial(each, count=count) for each in (selecting.study, selecting.write_study))
+    run, write = partial(selecting.study, count=count), partial(selecting.write_study, count=count)
     return Case(f"Select in 256M from {title}", run, ("english.txt",), ("datatrove",), write)
 
 
