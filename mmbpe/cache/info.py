@@ -15,6 +15,7 @@ from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Damaged, Json, faults_of
 
 CACHE, DAMAGED, UNREADABLE, UNUSED = "cache", "damaged", "unreadable", "unused"
+COUNTS = "counts"  # of a cache that lies elsewhere
 
 
 def is_cache(path: StrPath) -> bool:
@@ -158,7 +159,16 @@ def take_inventory(root: Path) -> list[InventoryEntry]:
         if (name := layout.CACHE_NAME.fullmatch(folder.name)) and not folder.is_symlink():
             done = [*folder.rglob("*")]
             entries.append(InventoryEntry(UNUSED, folder, name[1], _newest(done), _sizes(done)))
+    for path in counts_in(layout.counts_folder(root)):
+        if path.suffix == layout.COUNTS_SUFFIX:
+            files = _sizes([path.with_name(path.name + ".lock"), path])
+            entries.append(InventoryEntry(COUNTS, path, None, _newest([path]), files))
     return sorted(entries, key=lambda entry: (entry.last_used, entry.path))
+
+
+def counts_in(folder: Path) -> list[Path]:
+    """With any locks that killed counts left."""
+    return [path for path in folder.glob("*") if layout.COUNTS_NAME.fullmatch(path.name)]
 
 
 def users_of_files(entries: list[InventoryEntry]) -> Counter[Path]:
@@ -182,7 +192,7 @@ def _cache_entry(path: Path) -> InventoryEntry:
     own = [path / name for name in reversed(layout.OWN_FILES)]
     kept = path.glob(f"*{layout.COLUMN_SUFFIX}")
     own[1:1] = [file for file in kept if layout.CHECKSUM.fullmatch(file.stem)]  # after their list
-    own.insert(0, path / layout.LAST_USE)
+    own[:0] = [path / layout.LAST_USE, *counts_in(path)]
     try:
         manifest = Manifest.read(path)
     except Error as error:

@@ -3,12 +3,14 @@
     KEY-CONTENT/           a cache: manifest.json, token_lengths.bin and sources.bin
                            or a view, which has documents.bin in place of sources.bin
                            With --keep, a cache also has columns.json and CHECKSUM.column
+                           A loader adds CONTENT-SETTINGS.counts
     shared/KEY/segments/   the ids, in files named by their checksums
     shared/KEY/journal/    the record of what is encoded already; only builds use it
     shared/KEY/memos/      which cache each set of unchanged files gave
     shared/KEY/columns/    what each unfinished --keep has read, to go on from
     shared/KEY/tokenizer   a copy of the tokenizer, for `select` and `show`
     shared/builds/         the lock and the scratch folder of each running build
+    shared/counts/         a loader's counts of caches that are read-only or remote
     shared/views/          a note of each view in another folder that needs a cache of this one
     shared/selecting/VIEW/ the finished tasks of a `select` that is running or was stopped
 
@@ -36,10 +38,12 @@ VIEW_NOTES = "views"
 SELECTING = "selecting"
 SEGMENT_SUFFIX = ".segment"
 COLUMN_SUFFIX = ".column"
+COUNTS_SUFFIX = ".counts"
 
 ENCODING_KEY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 CACHE_NAME = re.compile(rf"({ENCODING_KEY.pattern})-[0-9a-f]{{24}}")
 CHECKSUM = re.compile(r"[0-9a-f]{32}")
+COUNTS_NAME = re.compile(r"[0-9a-f]{24}-[0-9a-f]{24}\.counts(\.lock)?")
 COLUMN_PART = re.compile(rf"\.?{CHECKSUM.pattern}\.(part|json)(\.[0-9a-f]+\.\w+)?")  # or its draft
 
 
@@ -52,6 +56,10 @@ FORMAT = StoredFormat(
 
 def cache_folder(cache_dir: StrPath | None) -> Path:
     return user_path(user_cache_folder() / "tokens" if cache_dir is None else cache_dir).resolve()
+
+
+def counts_folder(root: Path) -> Path:
+    return root / SHARED / "counts"
 
 
 def progress_folder(view: Path) -> Path:

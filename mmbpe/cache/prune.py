@@ -16,7 +16,7 @@ from mmbpe.cache.info import (
     total_size,
     users_of_files,
 )
-from mmbpe.cache.layout import CHECKSUM, SHARED, KeyFolder
+from mmbpe.cache.layout import CHECKSUM, SHARED, KeyFolder, counts_folder
 from mmbpe.cache.locks import folder_locked, index_files, keys_being_built
 from mmbpe.cache.read.stored_file import close_segments
 from mmbpe.cache.view import views_elsewhere
@@ -91,6 +91,7 @@ def prune(
                 for folder in entry.path.glob("*") if entry.kind == UNUSED else ():
                     remove_if_empty(folder)
                 remove_if_empty(entry.path)
+            remove_if_empty(counts_folder(root))
     return Freed(removed, before - left, left)
 
 

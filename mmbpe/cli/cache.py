@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
 _EXPLANATIONS = {
+    "counts": "a loader's count of the rows of a cache that is read-only or remote",
     "damaged": "damaged; encode it again, or prune it",
     "unreadable": "cannot be read; `mmbpe verify` says why",
     "unused": "files of no cache; an unfinished build goes on from them",
@@ -136,7 +137,7 @@ def prune_caches(
     With no choice given, this deletes only what unfinished builds left. It never deletes what a
     running build, a view or another cache uses, nor a file that mmbpe did not write.
     """
-    from mmbpe.cache.layout import cache_folder
+    from mmbpe.cache.layout import cache_folder, counts_folder
     from mmbpe.cache.prune import prune
 
     if everything and (caches or older_than is not None or max_size is not None):
@@ -146,7 +147,10 @@ def prune_caches(
         )
     root, paths = cache_folder(cache_dir), [*map(user_path, caches)]
     for cache, path in zip(caches, paths, strict=True):
-        if path.name != cache and (home := path.resolve().parent) != root:
+        if path.name != cache and (home := path.resolve().parent) not in (
+            root,
+            counts_folder(root),
+        ):
             raise UsageError(f"{cache} is not in {root}. Add --cache-dir {home}.")
     size = None if max_size is None else parse_size(max_size, "--max-size")
     pruned = prune(

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mmbpe.cache.read.token_cache import TokenCache, runs_of
+from mmbpe.cache.row_counts import CountingPass, RowCounts
 from mmbpe.errors import Error
 from mmbpe.kernels.packing import pack
-from mmbpe.loader.rows import NO_LOSS, DataSplit, Rows, Sample, SkippedRows, have_targets
+from mmbpe.loader.rows import NO_LOSS, DataSplit, Rows, Sample, have_targets
 from mmbpe.loader.shuffle import random_keys, shuffled
 from mmbpe.runtime.arrays import Int32s, Int64s, Integers, bounds_of, view
 from mmbpe.runtime.integrity import checksum
@@ -77,6 +78,20 @@ class PackedRows(Rows):
         )
 
 
+class SkippedRows:
+    """Renumbers rows so that some are passed over."""
+
+    def __init__(self, numbers: Int64s | None = None) -> None:
+        numbers = np.empty(0, np.int64) if numbers is None else numbers
+        self._kept_before = numbers - np.arange(len(numbers))
+
+    def __len__(self) -> int:
+        return len(self._kept_before)
+
+    def one_among_all(self, kept: int) -> int:
+        return kept + int(self._kept_before.searchsorted(kept, "right")) if self else kept
+
+
 class _Window(NamedTuple):
     """Documents go by their slots in the window. Each fills `length // block_size` whole rows, and
     what is left of it is packed. The whole rows are numbered first."""
@@ -111,14 +126,20 @@ class _Packer:
         self._stripe = _STRIPE_DOCUMENTS if is_striped else max(-(-count // self._windows), 1)
         self._stripes = max(-(-count // (self._stripe * self._windows)), 1)  # in a window
 
-        self.cut_documents, self.skips, sizes = 0, False, []
-        for starts, lengths in self._all_spans():
-            self.cut_documents += int(np.count_nonzero(lengths > block_size))
-            whole, skipped, rests = self._cut(starts, lengths)
-            rows = int(whole.sum()) - len(skipped)
-            self.skips |= bool(rows * block_size + rests.sum() < lengths.sum())
-            sizes.append(rows + _rows_for(rests[rests > 0], block_size))
-        self._sizes, self.rows = np.array(sizes, np.int64), sum(sizes)
+        # The seed's value decides no window's documents, and so none of its counts.
+        part = [self._documents.start, self._documents.stop, self._stripe, self._stripes]
+        work = CountingPass(
+            "the packed rows",
+            {"part": part, "block_size": block_size, "targets": require_targets, "spare": _SPARE},
+            documents=count,
+            mask_tokens=tokens * (require_targets and runs_of(cache).has_mask),
+            windows=self._windows,
+            numbers=3,
+            detail_bytes=0,
+        )
+        sizes, cut, skips = RowCounts(cache, work, self._counted).numbers.T
+        self._sizes, self.rows = sizes.copy(), int(sizes.sum())
+        self.cut_documents, self.skips = int(cut.sum()), bool(skips.any())
         # The latest of each, beside what it is for.
         self._epoch: tuple[int, Int64s, Int64s] | None = None
         self._window: tuple[tuple[int, int], _Window] | None = None
@@ -202,10 +223,17 @@ class _Packer:
             skipped = SkippedRows(np.flatnonzero(~have_targets(runs, firsts, stops)))
         return whole, skipped, rests
 
-    def _all_spans(self) -> Iterator[Int64s]:
+    def _counted(self, window: int) -> Iterator[tuple[tuple[int, int, bool], bytes]]:
+        """From this window on: its rows, its cut documents, and whether it leaves anything out."""
+        size = self._block_size
         at_once = max(_DOCUMENTS_COUNTED_AT_ONCE // (self._stripe * self._stripes), 1)
-        for first in range(0, self._windows, at_once):
-            yield from self._spans(first, min(first + at_once, self._windows))
+        for first in range(window, self._windows, at_once):
+            for starts, lengths in self._spans(first, min(first + at_once, self._windows)):
+                whole, skipped, rests = self._cut(starts, lengths)
+                rows = int(whole.sum()) - len(skipped)
+                skips = bool(rows * size + rests.sum() < lengths.sum())
+                rows += _rows_for(rests[rests > 0], size)
+                yield (rows, int(np.count_nonzero(lengths > size)), skips), b""
 
     def _spans(self, first: int, stop: int) -> Int64s:
         """By window from `first` up to `stop`: its slots' starts, and their lengths. A slot with

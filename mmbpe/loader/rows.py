@@ -5,7 +5,7 @@ Rows with nothing to learn can be left out, since a batch of them has a mean los
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, runs_of
 from mmbpe.cache.read.tokens import IdReader, position_in
+from mmbpe.cache.row_counts import CountingPass, RowCounts
 from mmbpe.errors import Error, require_at_least
 from mmbpe.keywords import keywords_checked
-from mmbpe.runtime.arrays import Int64s, Integers
+from mmbpe.runtime.arrays import Int64s, Integers, bounds_of
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.sizes import counted
 
@@ -24,6 +25,7 @@ NO_LOSS = -100  # the target that PyTorch's cross entropy ignores
 
 _TOKENS_AT_ONCE = 1 << 22
 _LARGEST_GAP_READ = 1 << 15
+_WINDOW_BLOCKS = 1 << 12
 # A cache's number, and the address of a row in it.
 Sample: TypeAlias = tuple[int, int]
 
@@ -42,31 +44,58 @@ def have_targets(runs: IdReader, starts: Int64s, stops: Int64s) -> NDArray[np.bo
     return found
 
 
-class SkippedRows:
-    """Renumbers rows so that some are passed over."""
+class KeptBlocks:
+    """Numbers the blocks that have a target, of `count` blocks from the token `first` on.
 
-    def __init__(self, numbers: Int64s | None = None) -> None:
-        numbers = np.empty(0, np.int64) if numbers is None else numbers
-        self._kept_before = numbers - np.arange(len(numbers))
+    Memory holds how many each window keeps. Which ones is a bit for each block, read as needed.
+    """
 
-    def __len__(self) -> int:
-        return len(self._kept_before)
+    def __init__(
+        self, cache: TokenCache, first: int, count: int, size: int, require_targets: bool
+    ) -> None:
+        self._cache, self._first, self._count, self._size = cache, first, count, size
+        self.kept = count
+        if require_targets and count and runs_of(cache).has_mask:
+            work = CountingPass(
+                "the blocks with a target",
+                {"first": first, "blocks": count, "block_size": size},
+                documents=0,
+                mask_tokens=count * size,
+                windows=-(-count // _WINDOW_BLOCKS),
+                numbers=1,
+                detail_bytes=_WINDOW_BLOCKS // 8,
+            )
+            self._counts = RowCounts(cache, work, self._counted)
+            self._bounds = bounds_of(self._counts.numbers[:, 0], np.int64)
+            self.kept = int(self._bounds[-1])
+        self.skips = self.kept < count
 
     def among_all(self, kept: Int64s) -> Int64s:
-        return kept + self._kept_before.searchsorted(kept, "right")
+        windows = self._bounds.searchsorted(kept, "right") - 1
+        places, order = kept - self._bounds[windows], windows.argsort()
+        for some in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1):
+            if len(some):
+                places[some] = self._kept_in(int(windows[some[0]]))[places[some]]
+        return windows * _WINDOW_BLOCKS + places
 
     def one_among_all(self, kept: int) -> int:
-        return kept + int(self._kept_before.searchsorted(kept, "right")) if self else kept
+        if not self.skips:
+            return kept
+        window = int(self._bounds.searchsorted(kept, "right")) - 1
+        return window * _WINDOW_BLOCKS + int(self._kept_in(window)[kept - self._bounds[window]])
 
+    def _kept_in(self, window: int) -> Int64s:
+        if self._counts.numbers[window, 0] == _WINDOW_BLOCKS:
+            return np.arange(_WINDOW_BLOCKS)
+        bits = np.frombuffer(self._counts.detail(window, self._counted), np.uint8)
+        return np.unpackbits(bits).view(bool).nonzero()[0]
 
-def blocks_without_target(runs: IdReader, first: int, count: int, size: int) -> SkippedRows:
-    """Of `count` blocks from the token `first` on."""
-    found, at_once = [np.empty(0, np.int64)], max(_TOKENS_AT_ONCE // max(size, 16), 1)
-    for done in range(0, count if runs.has_mask else 0, at_once):
-        blocks = np.arange(done, min(done + at_once, count))
-        starts = first + 1 + blocks * size
-        found.append(blocks[~have_targets(runs, starts, starts + size)])
-    return SkippedRows(np.concatenate(found))
+    def _counted(self, window: int) -> Iterator[tuple[tuple[int], bytes]]:
+        for done in range(window * _WINDOW_BLOCKS, self._count, _WINDOW_BLOCKS):
+            blocks = np.arange(done, min(done + _WINDOW_BLOCKS, self._count))
+            starts = self._first + 1 + blocks * self._size
+            kept = have_targets(runs_of(self._cache), starts, starts + self._size)
+            yield (int(kept.sum()),), np.packbits(kept).tobytes().ljust(_WINDOW_BLOCKS // 8, b"\0")
 
 
 def learn_only_last(targets: Integers) -> NDArray[np.bool_]:
@@ -162,20 +191,18 @@ class BlockRows(Rows):
         super().__init__(caches, block_size, split)
         ranges = [split.tokens(cache) for cache in caches]
         self._first_tokens = np.array([tokens.start for tokens in ranges], np.int64)
-        self.sizes, self._skipped = [], []
-        for runs, tokens, required in zip(self._runs, ranges, require_targets, strict=True):
-            count, skipped = blocks_in(len(tokens), block_size), SkippedRows()
-            if required:
-                skipped = blocks_without_target(runs, tokens.start, count, block_size)
-            self._skipped.append(skipped)
-            self.sizes.append(count - len(skipped))
-        self.skips = list(map(bool, self._skipped))
+        self._blocks = [
+            KeptBlocks(cache, part.start, blocks_in(len(part), block_size), block_size, required)
+            for cache, part, required in zip(caches, ranges, require_targets, strict=True)
+        ]
+        self.sizes = [blocks.kept for blocks in self._blocks]
+        self.skips = [blocks.skips for blocks in self._blocks]
 
     def addresses(self, caches: Int64s, rows: Int64s) -> Int64s:
         """Each block's first token."""
         blocks = rows % np.maximum(self.sizes, 1)[caches]
         for cache in np.flatnonzero(self.skips).tolist():
-            blocks[caches == cache] = self._skipped[cache].among_all(blocks[caches == cache])
+            blocks[caches == cache] = self._blocks[cache].among_all(blocks[caches == cache])
         return self._first_tokens[caches] + blocks * self._block_size
 
     def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
@@ -231,17 +258,14 @@ class BlockDataset:
     ) -> None:
         require_at_least(1, "block_size", block_size)
         self._cache, self._block_size = as_cache(cache), int(block_size)
-        self._as_dict, self._skipped = as_dict, SkippedRows()
-        runs = runs_of(self._cache)
-        self._blocks = blocks_in(runs.tokens, self._block_size)
-        if require_targets:
-            self._skipped = blocks_without_target(runs, 0, self._blocks, self._block_size)
+        self._as_dict, count = as_dict, blocks_in(len(self._cache.tokens), self._block_size)
+        self._blocks = KeptBlocks(self._cache, 0, count, self._block_size, require_targets)
 
     def __len__(self) -> int:
-        return self._blocks - len(self._skipped)
+        return self._blocks.kept
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        block = self._skipped.one_among_all(position_in(len(self), index, "block"))
+        block = self._blocks.one_among_all(position_in(len(self), index, "block"))
         start = block * self._block_size
         runs = runs_of(self._cache)
         learned = ids = np.frombuffer(runs.raw_ids(start, self._block_size + 1), runs.dtype)

@@ -18,7 +18,7 @@ from mmbpe.cache.columns import column_chunks, column_names, reader_of
 from mmbpe.cache.columns.stored import columns_in, listing_of, write_column
 from mmbpe.cache.document_sources import records_before_shard, writing_sources
 from mmbpe.cache.export.chunks import chunks_of
-from mmbpe.cache.info import is_cache, is_portable
+from mmbpe.cache.info import counts_in, is_cache, is_portable
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.token_cache import (
     TokenCache,
@@ -29,6 +29,7 @@ from mmbpe.cache.read.token_cache import (
     runs_of,
     stored_runs_of,
 )
+from mmbpe.cache.row_counts import copy_counts
 from mmbpe.cache.segment import Run, Segment, SegmentWriter
 from mmbpe.errors import Error, UsageError
 from mmbpe.runtime import files
@@ -65,7 +66,8 @@ def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
         manifest = replace(manifest, runs=runs, sources=sources, portable=True, view=None)
         shutil.copyfile(cache.path / layout.TOKEN_LENGTHS, scratch / layout.TOKEN_LENGTHS)
         columns = _write_columns(cache, scratch)
-        copied = [folder / name for name in (*manifest.own_files, *columns)]
+        counts = copy_counts(cache, scratch)
+        copied = [folder / name for name in (*manifest.own_files, *counts, *columns)]
         for path in copied:
             with (scratch / path.name).open("rb") as original, drafts.open(path) as file:
                 shutil.copyfileobj(original, file)
@@ -82,8 +84,8 @@ def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
         drafts.publish(*copied)
         drafts.publish(folder / layout.MANIFEST)
         _delete_unused(folder, runs)
-        for path in old_columns:
-            if path.name not in columns:
+        for path in (*old_columns, *counts_in(folder)):
+            if path.name not in columns and not path.name.startswith(manifest.identity[:24]):
                 files.delete(path)
     return [folder]
 
