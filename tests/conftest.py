@@ -5,6 +5,8 @@ import pytest
 
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# With no credentials, a bucket's client would ask the cloud's metadata service for some.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 
 
 @pytest.fixture(autouse=True, scope="session")

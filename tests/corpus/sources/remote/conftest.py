@@ -13,10 +13,8 @@ from mmbpe.corpus.options import ReadOptions
 
 # No client may look for credentials, or call, anywhere but on the servers that the tests start.
 CONFINED = {
-    "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "NO_GCE_CHECK": "true",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "NETRC": os.devnull,
