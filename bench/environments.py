@@ -34,11 +34,19 @@ PEERS = {
     "gigabpe": ["gigabpe==0.1.0"],
     "gigatoken": ["gigatoken==0.10.0", "awkward==2.15.1", _NUMPY, *_READERS],
     "ffbpe": ["ffbpe==0.1.10", _NUMPY],
+    "litdata": [
+        "litdata==0.2.76",
+        "torch==2.13.0",
+        _NUMPY,
+        *("boto3", "lightning-utilities", "obstore", "requests", "tifffile"),
+    ],
     "snaptokens": ["snaptokens==0.2.6", *_READERS],
     "tiktoken": ["tiktoken==0.14.0", _NUMPY],
     ORACLE: ["tokenizers==0.23.3"],
     "tokenizers 1.0": ["tokenizers==1.0.0", *_READERS],
 }
+# Its other dependencies are listed above: torchvision would bring gigabytes, for images alone.
+_WITHOUT_DEPENDENCIES = {"litdata"}
 PACKAGE_SOURCES = ["mmbpe", "pyproject.toml", "setup.py"]
 
 
@@ -110,6 +118,10 @@ def _install(data: Path, tool: str, requirements: list[str], identity: str) -> P
     if not stamp.exists() or stamp.read_text() != identity:
         print(f"Installing {tool}", file=sys.stderr, flush=True)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        subprocess.run([python, "-I", "-m", "pip", "install", "-q", *requirements], check=True)
+        pip: list[str | Path] = [python, "-I", "-m", "pip", "install", "-q"]
+        if tool in _WITHOUT_DEPENDENCIES:
+            subprocess.run([*pip, *requirements[1:]], check=True)
+            requirements = ["--no-deps", requirements[0]]
+        subprocess.run([*pip, *requirements], check=True)
         stamp.write_text(identity)
     return python

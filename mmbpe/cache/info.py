@@ -1,26 +1,31 @@
 """What `info` and `verify` say of a cache, and `cache list` of a folder of them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mmbpe.cache import layout
 from mmbpe.cache.columns.stored import columns_in, types_of_columns
 from mmbpe.cache.manifest import Manifest
-from mmbpe.cache.read.token_cache import TokenCache
+from mmbpe.cache.read.token_cache import TokenCache, remote_manifest
+from mmbpe.corpus.sources.remote.addresses import is_remote
+from mmbpe.corpus.sources.remote.paths import path_or_address
 from mmbpe.errors import Error
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Damaged, Json, faults_of
+from mmbpe.runtime.threads import map_in_threads
 
 CACHE, DAMAGED, UNREADABLE, UNUSED = "cache", "damaged", "unreadable", "unused"
+_FILES_AT_ONCE = 16  # of a remote cache
 COUNTS = "counts"  # of a cache that lies elsewhere
 
 
 def is_cache(path: StrPath) -> bool:
     """Whether `path` is a cache, sound or damaged."""
-    folder = user_path(path)
+    folder = path_or_address(path) if is_remote(path) else user_path(path)
     try:
         return (folder / layout.TOKEN_LENGTHS).is_file() or layout.FORMAT.is_named_in(
             folder / layout.MANIFEST
@@ -35,10 +40,13 @@ def is_portable(cache: Path) -> bool:
 
 
 def describe_cache(path: StrPath) -> Json:
-    cache = user_path(path).resolve()
-    manifest = Manifest.read(cache)
-    for segment in manifest.segments:
-        layout.FORMAT.check_file(segment.path_in(manifest.segment_folder(cache)), segment.size)
+    cache = path_or_address(path)
+    manifest = _manifest_in(cache)
+    folder = manifest.segment_folder(cache)
+    for _ in _map_for(cache)(
+        lambda each: layout.FORMAT.check_file(each.path_in(folder), each.size), manifest.segments
+    ):
+        pass
     if manifest.view:
         TokenCache(cache, manifest)  # which finds its bases
     shard, special = manifest.shard, manifest.special_tokens or {}
@@ -76,9 +84,9 @@ def describe_cache(path: StrPath) -> Json:
 
 def verify_cache(path: StrPath) -> list[Error]:
     """Read every file of a cache, or of a view and its bases. Each damaged one gives an error."""
-    cache = user_path(path).resolve()
+    cache = path_or_address(path)
     try:
-        manifest = Manifest.read(cache)
+        manifest = _manifest_in(cache)
     except Damaged as damage:
         return [damage]
     folder = manifest.segment_folder(cache)
@@ -86,13 +94,31 @@ def verify_cache(path: StrPath) -> list[Error]:
         partial(layout.FORMAT.check_file, cache / name, about["size"], about["checksum"])
         for name, about in manifest.own_files.items()
     ]
-    faults = faults_of(checks + [partial(segment.verify, folder) for segment in manifest.segments])
+    checks += [partial(segment.verify, folder) for segment in manifest.segments]
+    found = _map_for(cache)(lambda check: _damage_found_by(check, cache), checks)
+    faults = [fault for some in found for fault in some]
     faults += faults_of([partial(columns_in, cache)]) or faults_of(
         partial(column.verify, cache) for column in columns_in(cache).values()
     )
     for base in filter(is_cache, manifest.bases(cache)):
         faults += verify_cache(base)
     return faults or faults_of([partial(TokenCache, cache, manifest)] * bool(manifest.view))
+
+
+def _manifest_in(cache: Path) -> Manifest:
+    return remote_manifest(cache) if is_remote(cache) else Manifest.read(cache)
+
+
+def _map_for(cache: Path) -> Callable[..., Iterator[Any]]:
+    return partial(map_in_threads, threads=_FILES_AT_ONCE) if is_remote(cache) else map
+
+
+def _damage_found_by(check: Callable[[], object], cache: Path) -> list[Error]:
+    """A service that fails would do so for each file in turn, so that ends the checking."""
+    faults = faults_of([check])
+    if faults and is_remote(cache) and not isinstance(faults[0], Damaged):
+        raise faults[0]
+    return faults
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 from mmbpe.cache import layout
 from mmbpe.cache.segment import Run, Segment
 from mmbpe.corpus.account import Account
+from mmbpe.corpus.sources.remote.addresses import is_remote
 from mmbpe.errors import Error
 from mmbpe.runtime.arrays import id_dtype
 from mmbpe.runtime.integrity import Damaged, Json
@@ -124,6 +125,11 @@ class Manifest:
         if not (cache / layout.MANIFEST).is_file():
             if (cache / layout.TOKEN_LENGTHS).is_file():
                 raise layout.FORMAT.damaged(cache / layout.MANIFEST, "the file is missing")
+            if is_remote(cache):
+                raise Error(
+                    f"{cache} is not a token cache: it has no {layout.MANIFEST}. Check the "
+                    "address, and that `mmbpe export --format mmbpe` has finished."
+                )
             raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
         record: Json = {"portable": False}
         record |= dict.fromkeys(("sources", "chat", "special_tokens", "view"))

@@ -1,10 +1,13 @@
 """Finds the tokenizer that made a cache's ids."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from mmbpe.cache.layout import KeyFolder
 from mmbpe.cache.read.token_cache import TokenCache, bases_of, manifest_of
+from mmbpe.corpus.sources.remote.addresses import is_remote
 from mmbpe.errors import Error, UsageError
 from mmbpe.runtime.files import move
 from mmbpe.tokenizer import tables
@@ -26,10 +29,13 @@ def tokenizer_of(
     given: TokenizerSource | None = None,
     pattern: str | None = None,
     budget: LoadingBudget | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
     """`given`, else the copy that `encode` kept, else the one that it names. Each is checked."""
     if given is not None:
-        tokenizer = as_tokenizer(given, pattern, budget, for_ids=False)
+        tokenizer = as_tokenizer(
+            given, pattern, budget, for_ids=False, storage_options=storage_options
+        )
         if tokenizer.fingerprint != cache.fingerprint:
             raise UsageError(
                 f"That tokenizer did not make {cache.path}: its fingerprint is "
@@ -38,7 +44,7 @@ def tokenizer_of(
             )
         return tokenizer
     bases = bases_of(cache)
-    for base in bases:
+    for base in (each for each in bases if not is_remote(each.path)):
         model = tables.restored(
             KeyFolder(base.path.parent, manifest_of(base).encoding_key).tokenizer
         )

@@ -14,6 +14,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
@@ -21,9 +22,10 @@ import numpy as np
 import xxhash
 
 from mmbpe.cache import layout
-from mmbpe.cache.read.stored_file import StoredFile
+from mmbpe.cache.read.stored_file import stored_file
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
 from mmbpe.cache.segment import OFFSET
+from mmbpe.corpus.sources.remote.addresses import is_remote
 from mmbpe.errors import Error, printable
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.files import locked, make_folder, sync_file
@@ -79,11 +81,11 @@ class RowCounts:
         if isinstance(details, bytes):
             return details[position : position + size]
         with suppress(Error):
-            data = StoredFile(details).read(position, size)
+            data = stored_file(details).read(position, size)
             if _checksum_of(data) == self._checksums[window]:
                 return data
         _, data = next(count(window))
-        with suppress(OSError), _for_update(details) as file:
+        with suppress(OSError, Error), _for_update(details) as file:
             file.seek(position)
             file.write(data)
         return data
@@ -91,13 +93,13 @@ class RowCounts:
     def _stored(self, cache: TokenCache, count: CountFrom) -> Int64s | None:
         paths = [folder / self._name for folder in folders_of_counts(cache)]
         for path in paths:
-            with suppress(OSError):
+            with suppress(OSError, Error):  # a service may deny that a file is missing
                 if (rows := _whole_rows(path)) is not None:
-                    with suppress(OSError):
+                    with suppress(OSError, Error):
                         os.utime(path)  # its last use, for `cache prune`
                     self._details = path
                     return rows
-        for path in paths:
+        for path in filterfalse(is_remote, paths):
             with suppress(OSError), ExitStack() as stack:
                 try:
                     if path is not paths[0]:
@@ -158,7 +160,8 @@ def copy_counts(cache: TokenCache, target: Path) -> list[str]:
     """For an export: copy those that are finished into a folder, and give their names."""
     pattern = f"{manifest_of(cache).identity[:24]}-*{layout.COUNTS_SUFFIX}"
     names = []
-    for path in (path for folder in folders_of_counts(cache) for path in folder.glob(pattern)):
+    folders = filterfalse(is_remote, folders_of_counts(cache))
+    for path in (path for folder in folders for path in folder.glob(pattern)):
         if path.name not in names and os.access(path, os.R_OK) and _whole_rows(path) is not None:
             shutil.copyfile(path, target / path.name)
             names.append(path.name)

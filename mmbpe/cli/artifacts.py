@@ -1,15 +1,17 @@
 """`mmbpe info`, `verify` and `export`, which each take a store, a token cache or a tokenizer."""
 
 import json
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal, cast
 
 import click
 from click.core import ParameterSource
 
 from mmbpe.cli import options
 from mmbpe.cli.console import log, say
+from mmbpe.corpus.sources.remote.addresses import is_address, is_remote, shown
 from mmbpe.errors import Error, UsageError, printable
-from mmbpe.runtime.files import explained_os_errors, names_a_folder, user_path
+from mmbpe.runtime.files import StrPath, explained_os_errors, names_a_folder, user_path
 
 _MOST_ITEMS_SHOWN = 5
 _MOST_VALUES_SHOWN = 30
@@ -36,22 +38,29 @@ _TOKENIZER_FILES = ("tokenizer.json", "merges.txt", "meta.json", "*.tiktoken")
     help="List a store's N most frequent words, or with --by, the N values with the most tokens.",
 )
 @options.tokenizer_pattern
+@options.storage
 def info_command(
-    path: str, as_json: bool, by: str | None, top: int | None, pattern: str | None
+    path: str,
+    as_json: bool,
+    by: str | None,
+    top: int | None,
+    pattern: str | None,
+    storage_options: Any,
 ) -> None:
-    """Describe a store, a tokenizer or a token cache."""
+    """Describe a store, a tokenizer or a token cache. The last two may be at an address."""
     from mmbpe.cache.info import describe_cache
     from mmbpe.cache.select.summary import summary_lines
     from mmbpe.store.store import Store, describe_store
     from mmbpe.tokenizer.tokenizer import as_tokenizer
     from mmbpe.tokenizer.tokenizer_info import describe_tokenizer
 
-    kind = kind_of(path)
+    place, path = _located(path, storage_options)
+    kind = kind_of(place)
     refuse_pattern(path, kind)
     if by is not None:
         if kind != "cache":
             raise UsageError(f"--by is for a token cache, and {path} is a {kind}. Leave it out.")
-        _print_summary(path, by, top, as_json)
+        _print_summary(place, by, top, as_json)
         return
     if top is not None and kind != "store":
         raise UsageError(f"--top lists the words of a store, and {path} is a {kind}. Leave it out.")
@@ -59,9 +68,11 @@ def info_command(
         case "store":
             facts = describe_store(user_path(path))
         case "cache":
-            facts = describe_cache(user_path(path))
+            facts = describe_cache(place)
         case "tokenizer":
-            facts = describe_tokenizer(as_tokenizer(path, pattern, for_ids=False))
+            facts = describe_tokenizer(
+                as_tokenizer(place, pattern, for_ids=False, storage_options={})
+            )
     facts = {"kind": kind, **facts}
     words = Store.open(path).most_common(top) if top else []
     if as_json:
@@ -85,7 +96,7 @@ def info_command(
             click.echo(printable(f"{count:{width},}  {json.dumps(word, ensure_ascii=False)}"))
 
 
-def _print_summary(path: str, column: str, top: int | None, as_json: bool) -> None:
+def _print_summary(path: StrPath, column: str, top: int | None, as_json: bool) -> None:
     from mmbpe.cache.columns.summary import summary_by
     from mmbpe.cache.read.token_cache import TokenCache
 
@@ -135,18 +146,20 @@ def _plain(value: object) -> str:
 
 @click.command("verify")
 @click.argument("path")
+@options.storage
 @click.pass_context
-def verify_command(context: click.Context, path: str) -> None:
+def verify_command(context: click.Context, path: str, storage_options: Any) -> None:
     """Check every file of a store, a token cache or a tokenizer against its checksum."""
     from mmbpe.cache.info import verify_cache
     from mmbpe.store.store import verify_store
     from mmbpe.tokenizer.tokenizer_info import verify_tokenizer
 
-    if not user_path(path).is_dir():
+    place, path = _located(path, storage_options)
+    if not is_remote(place) and not user_path(path).is_dir():
         raise Error(f"{path} is not a folder. Name that of a store, a token cache or a tokenizer.")
-    kind = kind_of(path)
+    kind = kind_of(place)
     verify = {"store": verify_store, "cache": verify_cache, "tokenizer": verify_tokenizer}[kind]
-    faults = verify(user_path(path))
+    faults = verify(cast(Path, place) if is_remote(place) else user_path(path))
     for fault in faults:
         say(f"Error: {fault}")
     if faults:
@@ -171,6 +184,7 @@ def verify_command(context: click.Context, path: str) -> None:
     "--inexact", is_flag=True, help="Export even if some ids then differ, or TSV leaves words out."
 )
 @options.tokenizer_pattern
+@options.storage
 @options.overwrite
 @options.quiet
 def export_command(
@@ -180,6 +194,7 @@ def export_command(
     drop_mask: bool,
     inexact: bool,
     pattern: str | None,
+    storage_options: Any,
     overwrite: bool,
     progress: bool,
 ) -> None:
@@ -199,32 +214,42 @@ def export_command(
         raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
     if format in ("json", "tsv", "tiktoken", "sentencepiece") and names_a_folder(output):
         raise UsageError(f"{output} is a folder, and this format is one file. Add the file's name.")
-    local, written = user_path(source), [user_path(output)]
+    place, source = _located(source, storage_options)
+    written = [user_path(output)]
     with explained_os_errors(output):
-        kind = kind_of(source)
+        kind = kind_of(place)
         refuse_pattern(source, kind)
-        if format not in _FORMATS[kind] and local.exists():
+        if format not in _FORMATS[kind] and (is_remote(place) or user_path(place).exists()):
             raise UsageError(
                 f"{source} is a {kind}, whose formats are {', '.join(_FORMATS[kind])}."
             )
         if format in _FORMATS["store"]:
-            export_store(Contents.of(local), format, written[0], inexact=inexact)
+            export_store(Contents.of(user_path(place)), format, written[0], inexact=inexact)
         elif format in _FORMATS["cache"]:
             written = export_cache(
-                TokenCache.open(local), format, output, drop_mask=drop_mask, overwrite=overwrite
+                TokenCache.open(place), format, output, drop_mask=drop_mask, overwrite=overwrite
             )
         else:
-            tokenizer = as_tokenizer(source, pattern, for_ids=False)
+            tokenizer = as_tokenizer(place, pattern, for_ids=False, storage_options={})
             export_tokenizer(tokenizer, format, output, inexact=inexact, overwrite=overwrite)
     names = ", ".join(map(str, written if len(written) <= 3 else [written[0], "...", written[-1]]))
     log.info("Exported the %s as %s to %s.", kind, format, names)
 
 
-def kind_of(source: str) -> Literal["store", "cache", "tokenizer"]:
+def _located(name: str, storage_options: Any) -> tuple[StrPath, str]:
+    """What to read, and what to call it."""
+    from mmbpe.corpus.sources.remote.paths import path_or_address
+
+    return path_or_address(name, storage_options) if is_address(name) else name, shown(name)
+
+
+def kind_of(source: StrPath) -> Literal["store", "cache", "tokenizer"]:
     """What is no folder is left to the tokenizer loader, which also takes Hub names."""
     from mmbpe.cache.info import is_cache
     from mmbpe.store.contents import is_store
 
+    if is_remote(source):
+        return "cache" if is_cache(source) else _other_remote_kind(cast(Path, source))
     path = user_path(source)
     if is_store(path):
         return "store"
@@ -232,6 +257,14 @@ def kind_of(source: str) -> Literal["store", "cache", "tokenizer"]:
         return "cache"
     if path.is_dir() and not any(any(path.glob(name)) for name in _TOKENIZER_FILES):
         raise Error(f"{source} is not a store, a tokenizer or a token cache. Check the path.")
+    return "tokenizer"
+
+
+def _other_remote_kind(folder: Path) -> Literal["tokenizer"]:
+    from mmbpe.store.contents import is_store
+
+    if is_store(folder):
+        raise UsageError(f"{folder} is a store, which is read only from a disk. Copy it there.")
     return "tokenizer"
 
 

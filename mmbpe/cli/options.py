@@ -91,7 +91,7 @@ storage = shared(
     multiple=True,
     type=WHOLE_TEXT,
     callback=_storage_options,
-    help="A setting for remote inputs, such as anon=true or endpoint_url=URL. Repeatable.",
+    help="A setting for addresses, such as anon=true or endpoint_url=URL. Repeatable.",
 )
 
 

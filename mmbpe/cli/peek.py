@@ -59,7 +59,10 @@ def command(
 
         if source is None:
             raise UsageError("--chat needs the model's tokenizer. Pass --tokenizer.")
-        column, tokenizer = messages_column(asked), Tokenizer.load(source)
+        column, tokenizer = (
+            messages_column(asked),
+            Tokenizer.load(source, storage_options=storage_options),
+        )
         survey = ChatPreview(model_of(tokenizer), allow_special, column, **settings).survey
         asked = for_chats(asked)
     elif allow_special or click.get_current_context().get_parameter_source("source") is _TYPED:

@@ -2,7 +2,6 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,7 +11,6 @@ from mmbpe.cli import options
 from mmbpe.cli.chat import chat_options, require_chat
 from mmbpe.cli.console import log
 from mmbpe.errors import UsageError, printable, require_at_least, warn
-from mmbpe.runtime.files import user_path
 from mmbpe.runtime.sizes import counted
 
 if TYPE_CHECKING:
@@ -43,6 +41,7 @@ _LONGEST_VALUE = 200
     help=f"How much of that document to show. [default: {_TOKENS_SHOWN}]",
 )
 @chat_options
+@options.storage
 def command(
     text: str | None,
     source: str | None,
@@ -52,6 +51,7 @@ def command(
     max_tokens: int | None,
     allow_special: bool,
     chat: bool,
+    storage_options: Any,
     **chat_settings: Any,
 ) -> None:
     """Print TEXT, or standard input, as coloured tokens with their ids.
@@ -70,17 +70,16 @@ def command(
     if cache is not None or doc is not None or max_tokens is not None:
         if cache is None or doc is None:
             raise UsageError("To show a stored document, give both --cache and --doc.")
-        path = user_path(cache)
         if text is not None or chat or allow_special:
             raise UsageError(
                 "--cache shows ids as stored. Leave out TEXT, --chat, --allow-special."
             )
         origin = click.get_current_context().get_parameter_source("source")
         given = source if origin is ParameterSource.COMMANDLINE else None
-        return _show_document(path, doc, max_tokens, given, pattern)
+        return _show_document(cache, doc, max_tokens, given, pattern, storage_options)
     if source is None:
         raise UsageError("Give a tokenizer with -t, or a stored document with --cache and --doc.")
-    tokenizer = Tokenizer.load(source, pattern=pattern)
+    tokenizer = Tokenizer.load(source, pattern=pattern, storage_options=storage_options)
     if text is None and sys.stdin.isatty():
         log.info("Type the text, and end it with Ctrl-D (Ctrl-Z on Windows).")
     data = interruptible(sys.stdin.buffer).read() if text is None else os.fsencode(text)
@@ -103,20 +102,25 @@ def command(
 
 
 def _show_document(
-    path: Path, number: int, most: int | None, source: str | None, pattern: str | None
+    path: str,
+    number: int,
+    most: int | None,
+    source: str | None,
+    pattern: str | None,
+    storage_options: Any,
 ) -> None:
     from mmbpe.cache.own_tokenizer import tokenizer_of
     from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
 
     require_at_least(1, "--max-tokens", most)
-    cache = TokenCache.open(path)
+    cache = TokenCache.open(path, storage_options=storage_options)
     if not -len(cache) <= number < len(cache):
         raise UsageError(
             f"There is no document {number} among the {len(cache):,} of {cache.path}. "
             "--doc counts from 0."
         )
     tokenizer, runs, number = (
-        tokenizer_of(cache, source, pattern),
+        tokenizer_of(cache, source, pattern, storage_options=storage_options),
         runs_of(cache),
         number % len(cache),
     )

@@ -29,7 +29,7 @@ class Mixture:
     ) -> None:
         entries, weights = _entries_and_weights(entries, weights)
         # A path that several mixes of a schedule name is opened once.
-        self._by_path: dict[str, TokenCache] = first._by_path if first else {}
+        self._by_path: dict[StrPath, TokenCache] = first._by_path if first else {}
         groups = self.given_entries = [_opened(entry, self._by_path) for entry in entries]
         self.caches = [cache for group in groups for cache in group]
         if not self.caches:
@@ -171,13 +171,13 @@ def _names_of(caches: Sequence[TokenCache]) -> list[str]:
     return names
 
 
-def _opened(caches: Caches, by_path: dict[str, TokenCache]) -> list[TokenCache]:
+def _opened(caches: Caches, by_path: dict[StrPath, TokenCache]) -> list[TokenCache]:
     def as_open(cache: TokenCache | StrPath) -> TokenCache:
         if isinstance(cache, TokenCache):
             return cache
-        if (path := os.fspath(cache)) not in by_path:
-            by_path[path] = TokenCache.open(cache)
-        return by_path[path]
+        if cache not in by_path:
+            by_path[cache] = TokenCache.open(cache)
+        return by_path[cache]
 
     if isinstance(caches, TokenCache | str | os.PathLike):
         return [as_open(caches)]

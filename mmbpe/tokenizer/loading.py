@@ -91,7 +91,7 @@ def _load(
 
 def _files_with(path: Path) -> set[Path]:
     """It and those that may be read with it, whether they exist or not."""
-    return {path, *side_paths(path.parent), *_gpt2_pair(path)}
+    return {path, *side_paths(path.parent), *gpt2_files.pair_of(path)}
 
 
 def _parse(
@@ -183,7 +183,7 @@ def _read(path: Path, pattern: str | None, side: SideFiles) -> tuple[Model, list
     if is_model_file(path):
         return side.completing(_from_model_file(path, pattern, side)), files
     if path.suffix.lower() in (".txt", ".bpe"):
-        merges_path, vocab_path = path, _partner(path, "merges", "vocab", ".json")
+        merges_path, vocab_path = path, gpt2_files.partner(path, "merges", "vocab", ".json")
     else:
         with reading(path):
             document = hf_json.read_document(path)
@@ -198,7 +198,7 @@ def _read(path: Path, pattern: str | None, side: SideFiles) -> tuple[Model, list
                 return side.completing(tekken.model_from_tekken(document)), files
             if set(map(type, document.values())) != {int}:
                 raise Malformed("it holds neither a model nor a vocabulary")
-        merges_path, vocab_path = _partner(path, "vocab", "merges", ".txt"), path
+        merges_path, vocab_path = gpt2_files.partner(path, "vocab", "merges", ".txt"), path
         if not merges_path.is_file():
             raise Error(
                 f"{path} holds a vocabulary but no merges. Put {merges_path.name} beside it."
@@ -240,20 +240,6 @@ def _from_ranks(path: Path, data: bytes, pattern: str | None) -> Model:
     rules = SplitRules.from_pattern(pattern)
     with reading(path):
         return tiktoken_file.model_from_ranks(ranks, rules, len(ranks))
-
-
-def _gpt2_pair(path: Path) -> list[Path]:
-    """The other file that is read, if `path` is one of GPT-2's two."""
-    if path.suffix.lower() in (".txt", ".bpe"):
-        return [_partner(path, "merges", "vocab", ".json")]
-    is_vocab = "vocab" in path.stem or path.stem == "encoder"
-    return [_partner(path, "vocab", "merges", ".txt")] if is_vocab else []
-
-
-def _partner(path: Path, own: str, other: str, suffix: str) -> Path:
-    """`my-vocab.json` goes with `my-merges.txt`, and OpenAI's `encoder.json` with `vocab.bpe`."""
-    originals = {"encoder.json": "vocab.bpe", "vocab.bpe": "encoder.json"}
-    return path.with_name(originals.get(path.name) or path.stem.replace(own, other) + suffix)
 
 
 def refuse_unused(pattern: str | None, model: Model, name: StrPath) -> None:

@@ -2,13 +2,14 @@
 
 import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Never, TypeAlias
+from typing import TYPE_CHECKING, Any, Never, TypeAlias, cast
 
 import numpy as np
 
+from mmbpe.corpus.sources.remote.addresses import is_address
 from mmbpe.errors import UsageError
 from mmbpe.keywords import keywords_checked, wrong_keyword
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
@@ -89,16 +90,23 @@ class Tokenizer:
 
     @classmethod
     @keywords_checked
-    def load(cls, source: "TokenizerSource", *, pattern: str | None = None) -> "Tokenizer":
+    def load(
+        cls,
+        source: "TokenizerSource",
+        *,
+        pattern: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Tokenizer":
         """Load a folder, a file such as tokenizer.json or tokenizer.model, or a Hub name.
 
         `NAME@REVISION` pins the latter. An object of `tokenizers` or `transformers` is taken too.
         `pattern` is for files that hold none: `gpt2` by default, and required for .tiktoken.
+        The folder or file may be an address, such as `s3://bucket/tok`, with `storage_options`.
 
         >>> mmbpe.Tokenizer.load("openai-community/gpt2").vocab_size
         50257
         """
-        loaded = as_tokenizer(source, pattern)
+        loaded = as_tokenizer(source, pattern, storage_options=storage_options or {})
         return cls(loaded._model, meta=loaded._meta)
 
     def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
@@ -340,11 +348,20 @@ def as_tokenizer(
     *,
     for_ids: bool = True,
     tell: Callable[[str], None] = log.warning,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
-    """`for_ids` says that a model may get the ids, so `tell` hears if transformers' differ."""
+    """`for_ids` says that a model may get the ids, so `tell` hears if transformers' differ.
+
+    An address is taken only with `storage_options`, which may be empty.
+    """
     if isinstance(tokenizer, Tokenizer):
         refuse_unused(pattern, tokenizer._model, "a loaded Tokenizer")
         return tokenizer
+    if storage_options is not None and is_address(tokenizer):
+        from mmbpe.tokenizer.formats.remote import fetched
+
+        with fetched(cast(StrPath, tokenizer), storage_options) as copy:
+            return as_tokenizer(copy, pattern, budget, for_ids=for_ids, tell=tell)
     model, meta = load_model(tokenizer, pattern, budget, tell if for_ids else None)
     return Tokenizer(model, meta=meta)
 

@@ -1,11 +1,13 @@
 """`mmbpe info` and `mmbpe verify` for a tokenizer."""
 
+from mmbpe.corpus.sources.remote.addresses import is_remote
 from mmbpe.errors import Error
 from mmbpe.pretokenize.rules import in_words
 from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json
 from mmbpe.tokenizer.conventions import frame
 from mmbpe.tokenizer.formats.folder import check_listed_file, read_record
+from mmbpe.tokenizer.formats.remote import fetched, readdressed
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.tokenizer.tokenizer import Tokenizer
 
@@ -47,6 +49,9 @@ def verify_tokenizer(folder: StrPath) -> list[Error]:
 
     Another tool's tokenizer has no checksums, so all that can be checked is that it loads.
     """
+    if is_remote(folder):
+        with fetched(folder, None) as copy:
+            return [readdressed(error, copy, folder) for error in verify_tokenizer(copy)]
     path = user_path(folder)
     try:
         home = path if path.is_dir() else path.parent

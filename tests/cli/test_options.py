@@ -43,6 +43,9 @@ NEEDS = {
 NO_PATHS = {"ADDRESS", "AGE", "CHAR", "COLUMN", "EXPRESSION", "I/N", "INPUT...", "KEY=VALUE"}
 NO_PATHS |= {"N[,N...]", "NAME", "NAME|REGEX", "NAME|all", "SIZE", "TEXT", "TOKEN"}
 NO_PATHS |= {"--column", "--records", "FILE...", "INPUT", "text"}
+# These read from an address, so here they are given only one that is mistyped.
+READ_FROM_ADDRESSES = {"info path", "verify path", "export source", "encode tokenizer"}
+READ_FROM_ADDRESSES |= {"show source", "show cache", "peek source"}
 ADDRESSES = ["s3://bucket/a", "gs:/bucket/a", "HF://datasets/a/b", "zip::https://127.0.0.1:9/a"]
 
 
@@ -81,7 +84,8 @@ def made(tmp_path_factory):
 
 @pytest.fixture
 def here(made, monkeypatch):
-    """The test runs in that folder, and must leave nothing in it."""
+    """The test runs in that folder, and must leave nothing in it and reach no service."""
+    monkeypatch.setattr("mmbpe.corpus.sources.remote.services._client_of", None)
     monkeypatch.chdir(made)
     before = set(os.listdir())
     yield
@@ -96,7 +100,9 @@ def test_no_option_argument_or_variable_takes_an_address_for_a_path(here):
             continue
         tried.add(parameter.opts[0])
         call = call_without(name, parameter)
-        for address in ADDRESSES:
+        for address in (
+            ADDRESSES[1:2] if f"{name} {parameter.name}" in READ_FROM_ADDRESSES else ADDRESSES
+        ):
             if isinstance(parameter, click.Argument):
                 at = len(name.split()) + (name == "prune" and parameter.name == "stores")
                 results = [run(*call[:at], address, *call[at + 1 :])]
@@ -121,11 +127,11 @@ def test_nor_does_the_library(here, address):
         lambda: mmbpe.train("store", vocab_size=260, work_dir=address),
         lambda: mmbpe.encode(texts=["a"], tokenizer=tokenizer, cache_dir=address),
         lambda: mmbpe.id_map(tokenizer, address),
-        lambda: mmbpe.Loader({address: 1}, batch_size=1, block_size=1),
-        lambda: mmbpe.BlockDataset(address, block_size=1),
+        lambda: mmbpe.Loader({Path(address): 1}, batch_size=1, block_size=1),
+        lambda: mmbpe.BlockDataset(Path(address), block_size=1),
         lambda: mmbpe.Store.open(address),
-        lambda: mmbpe.TokenCache.open(address),
-        lambda: mmbpe.Tokenizer.load(address),
+        lambda: mmbpe.TokenCache.open(Path(address)),
+        lambda: mmbpe.Tokenizer.load(Path(address)),
         lambda: tokenizer.save(address),
     ):
         with pytest.raises(mmbpe.UsageError, match="bucket/a is an address"):

@@ -15,6 +15,7 @@ from mmbpe.chat.settings import ChatSettings
 from mmbpe.corpus.corpus import Corpus, refuse_idle_options
 from mmbpe.corpus.formats.registry import FORMATS
 from mmbpe.corpus.options import ReadKeywords, ReadOptions
+from mmbpe.corpus.sources.remote.addresses import is_address, shown
 from mmbpe.errors import UsageError
 from mmbpe.keywords import keywords_checked
 from mmbpe.runtime.budget import RunOptions
@@ -101,7 +102,13 @@ def encode(
         kept=names_to_keep(keep),
     )
     notes: list[str] = []
-    loaded = as_tokenizer(tokenizer, pattern, LoadingBudget(running), tell=notes.append)
+    loaded = as_tokenizer(
+        tokenizer,
+        pattern,
+        LoadingBudget(running),
+        tell=notes.append,
+        storage_options=storage_options or {},
+    )
     settings = None
     if chat:
         settings = ChatSettings.of(model_of(loaded), chat_template, train_on, chat_options, column)
@@ -135,6 +142,8 @@ def recorded_inputs(names: list[str]) -> list[str]:
 
 
 def recorded_tokenizer(tokenizer: TokenizerSource) -> str | None:
+    if is_address(tokenizer):
+        return shown(str(tokenizer))
     return _recorded_name(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
 
 

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from mmbpe.cache.columns.values import array_of, arrow_type, taken, type_name
 from mmbpe.cache.layout import COLUMN_SUFFIX, COLUMNS, FORMAT
-from mmbpe.cache.read.stored_file import StoredFile
+from mmbpe.cache.read.stored_file import stored_file
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.files import explained_os_errors, move, sync_file
 from mmbpe.runtime.integrity import OutputFile
@@ -52,7 +52,7 @@ class StoredColumn(NamedTuple):
         from mmbpe.corpus.formats.arrow_values import pa
 
         path, size = self.path_in(cache), self.blocks * _INDEX.itemsize
-        file = StoredFile(path)
+        file = stored_file(path)
         index = np.frombuffer(file.read(self.size - size, size), _INDEX)
         schema, firsts = _schema(self.type), index["first"].astype(np.int64)
         found, done = [pa.nulls(0, schema.types[0])], 0

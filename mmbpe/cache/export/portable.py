@@ -64,7 +64,9 @@ def write_portable(cache: TokenCache, folder: Path) -> list[Path]:
         files.sync_folder(segments)
         sources = _record_of_sources(cache, scratch / layout.SOURCES)
         manifest = replace(manifest, runs=runs, sources=sources, portable=True, view=None)
-        shutil.copyfile(cache.path / layout.TOKEN_LENGTHS, scratch / layout.TOKEN_LENGTHS)
+        (scratch / layout.TOKEN_LENGTHS).write_bytes(
+            (cache.path / layout.TOKEN_LENGTHS).read_bytes()
+        )
         columns = _write_columns(cache, scratch)
         counts = copy_counts(cache, scratch)
         copied = [folder / name for name in (*manifest.own_files, *counts, *columns)]
@@ -122,7 +124,8 @@ def _sources_of(cache: TokenCache, path: Path) -> Iterator[_Gaps]:
         yield lambda start, stop: np.zeros(stop - start, np.int64)
         return
     if not manifest_of(cache).view:
-        shutil.copyfile(cache.path / layout.SOURCES, path)
+        with (cache.path / layout.SOURCES).open("rb", 0) as original, path.open("wb") as file:
+            shutil.copyfileobj(original, file)
         yield stored.gaps
         return
     firsts = bounds_of([len(base) for base in bases], np.int64)

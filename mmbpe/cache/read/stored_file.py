@@ -6,19 +6,23 @@ count as the process's memory, and threads can share a descriptor.
 
 import os
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import cast
 
 from isal.isal_zlib import crc32
 
 from mmbpe.cache.checks import Checks
 from mmbpe.cache.layout import FORMAT
-from mmbpe.kernels.checked_reads import CheckedReader, Read
+from mmbpe.corpus.sources.remote.addresses import is_remote
+from mmbpe.corpus.sources.remote.paths import RemotePath
+from mmbpe.kernels.checked_reads import CHECKED_BYTES, CheckedReader, Read
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import Damaged
 from mmbpe.runtime.sizes import GIB
 
 _MOST_OPEN_FILES = 24  # in the whole process, however many caches it reads
+_MOST_EDGES = 1 << 14  # about 20 MB in the whole process
 
 
 class _OpenFile:
@@ -43,6 +47,10 @@ def close_segments() -> None:
 
 if sys.platform != "win32":  # a forked worker closes all descriptors, and reuses their numbers
     os.register_at_fork(after_in_child=close_segments)
+
+
+def stored_file(path: Path) -> "StoredFile":
+    return _RemoteFile(path) if is_remote(path) else StoredFile(path)
 
 
 class StoredFile:
@@ -77,3 +85,61 @@ class StoredFile:
         if not data:
             raise FORMAT.damaged(self.path, "it is cut short")
         return data + self.read(position + len(data), size - len(data))
+
+
+# By reader and position, the first and last blocks of remote reads, which the next document shares.
+_edges: dict[tuple[object, int], bytes] = {}
+
+
+class _RemoteFile(StoredFile):
+    """Checks show that it is the manifest's file. One with none stays at the version first seen."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._remote = cast(RemotePath, path)
+
+    def checked(self, size: int, checks: Checks) -> Read:
+        def unchecked(position: int, count: int) -> bytes:
+            FORMAT.check_file(self.path, size)
+            return self.read(position, count)
+
+        def fresh() -> Read:
+            fetch = partial(self._fetch, object(), size)
+            return CheckedReader(fetch, size, checks, crc32, self._damaged).read
+
+        latest = fresh()
+
+        def read(position: int, count: int) -> bytes:
+            nonlocal latest
+            try:
+                return latest(position, count)
+            except Damaged:  # perhaps on the way, and perhaps in what is kept of earlier reads
+                latest = again = fresh()
+            return again(position, count)
+
+        return read if checks.size else unchecked
+
+    def read(self, position: int, size: int) -> bytes:
+        if len(data := b"".join(self._remote.chunks(position, position + size))) != size:
+            raise FORMAT.damaged(self.path, "it is cut short")
+        return data
+
+    def _fetch(self, reader: object, size: int, position: int, count: int) -> bytes:
+        stop, last = position + count, position + (count - 1) // CHECKED_BYTES * CHECKED_BYTES
+        head = _edges.get((reader, position), b"")[:count]
+        tail = _edges.get((reader, last), b"")[: stop - last] if last > position else b""
+        tail = tail if len(tail) == stop - last else b""
+        data = head + self._remote.read_any_version(size, position + len(head), stop - len(tail))
+        data += tail
+        if len(_edges) >= _MOST_EDGES:
+            _edges.clear()
+        _edges[reader, position] = data[:CHECKED_BYTES]
+        _edges[reader, last] = data[last - position :]
+        return data
+
+    def _damaged(self, start: int, stop: int) -> Damaged:
+        return Damaged(
+            f"{self.path} has changed or is damaged: its bytes {start:,} to {stop:,} are not as "
+            "written.",
+            "Export the cache there again.",
+        )

@@ -1,24 +1,28 @@
 """A finished cache, open for reading."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmbpe.cache.document_sources import DocumentSource, Stretch, records_before_shard, stretch_of
-from mmbpe.cache.layout import MANIFEST, SOURCES, TOKEN_LENGTHS
+from mmbpe.cache.layout import FORMAT, MANIFEST, SOURCES, TOKEN_LENGTHS
 from mmbpe.cache.manifest import LENGTH, Manifest
 from mmbpe.cache.read.tokens import IdReader, RunReader, Tokens, position_in
 from mmbpe.cache.read.views import ViewReader
+from mmbpe.corpus.sources.remote.addresses import is_remote
+from mmbpe.corpus.sources.remote.paths import RemotePath, path_or_address
 from mmbpe.errors import Error
+from mmbpe.keywords import keywords_checked
 from mmbpe.runtime.arrays import Int64s, Integers, bounds_of
-from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
-from mmbpe.runtime.integrity import Damaged
+from mmbpe.runtime.files import StrPath, explained_os_errors
+from mmbpe.runtime.integrity import Damaged, checksum
 
 _DOCUMENTS_AT_ONCE = 1 << 18
+_LARGEST_SOURCES_CHECKED = 1 << 24
 
 
 class TokenCache:
@@ -44,13 +48,21 @@ class TokenCache:
         )
 
     @classmethod
-    def open(cls, path: StrPath) -> "TokenCache":
+    @keywords_checked
+    def open(
+        cls, path: StrPath, *, storage_options: Mapping[str, Any] | None = None
+    ) -> "TokenCache":
         """Open the folder that `mmbpe encode` printed. It may be read-only.
+
+        Or give the address of an `mmbpe` export, such as `s3://bucket/web.cache`. Only the ranges
+        that are read are fetched. `storage_options` are those of `encode`.
 
         >>> len(mmbpe.TokenCache.open(cache.path))
         2
         """
-        folder = user_path(path).resolve()
+        folder = path_or_address(path.path if isinstance(path, cls) else path, storage_options)
+        if is_remote(folder):
+            return cls(folder, remote_manifest(folder))
         with explained_os_errors(folder):
             manifest = Manifest.read(folder)
             manifest.check_for_use(folder, thoroughly=False)
@@ -58,7 +70,7 @@ class TokenCache:
 
     @property
     def path(self) -> Path:
-        """The cache's folder, as `mmbpe encode` prints it."""
+        """The cache's folder, as `mmbpe encode` prints it. An address can be printed or opened."""
         return self._path
 
     @property
@@ -93,7 +105,10 @@ class TokenCache:
         Bits per byte is `summed_loss / math.log(2) / lengths[targets[targets >= 0]].sum()`.
         """
         with explained_os_errors(self._path):
-            lengths = np.fromfile(self._path / TOKEN_LENGTHS, LENGTH).astype(np.int64)
+            data = (self._path / TOKEN_LENGTHS).read_bytes()
+        if checksum(data) != self._manifest.token_lengths_checksum:
+            raise FORMAT.damaged(self._path / TOKEN_LENGTHS)
+        lengths = np.frombuffer(data, LENGTH).astype(np.int64)
         lengths.flags.writeable = False
         return lengths
 
@@ -156,6 +171,15 @@ class TokenCache:
         return DocumentSource(stretch.name, stretch.records_before + int(within))
 
     @cached_property
+    def _sources(self) -> Path:
+        """A remote one was not checked when the cache was opened."""
+        path, about = self._path / SOURCES, self._manifest.own_files[SOURCES]
+        if is_remote(path):
+            is_small = about["size"] <= _LARGEST_SOURCES_CHECKED
+            FORMAT.check_file(path, about["size"], about["checksum"] if is_small else None)
+        return path
+
+    @cached_property
     def _records_before_shard(self) -> int | None:
         return records_before_shard(self._path, self._manifest)
 
@@ -174,10 +198,30 @@ class TokenCache:
         return str(self._path)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if is_remote(self._path):
+            return _reopened, (self._path, self._manifest.identity)
         return TokenCache.open, (str(self._path),)
 
     def __repr__(self) -> str:
         return f"<TokenCache {self._path}: {len(self):,} documents, {self._runs.tokens:,} tokens>"
+
+
+def remote_manifest(folder: Path) -> Manifest:
+    """No segment is looked at: there may be thousands, and as many ranks."""
+    manifest = Manifest.read(folder)
+    cast(RemotePath, folder / MANIFEST).require_ranges()
+    if not manifest.portable:
+        raise Error(
+            f"{folder} is a copy of a cache whose ids lie outside its folder. Write it there with "
+            "`mmbpe export CACHE --format mmbpe`."
+        )
+    return manifest
+
+
+def _reopened(folder: Path, identity: str) -> TokenCache:
+    if manifest_of(cache := TokenCache.open(folder)).identity != identity:
+        raise Error(f"{folder} has changed: it now holds another cache. Put the first one back.")
+    return cache
 
 
 def _opened_bases(view: Path, manifest: Manifest) -> list[TokenCache]:
@@ -213,7 +257,7 @@ def stored_runs_of(cache: TokenCache) -> RunReader:
 
 def numbered_stretch(cache: TokenCache, document: int) -> tuple[Stretch, int]:
     """As `stretch_of`, but with an `anchor` only if the records before that cannot be counted."""
-    stretch, stop = stretch_of(cache.path / SOURCES, document)
+    stretch, stop = stretch_of(cache._sources, document)
     if stretch.anchor and (before := cache._records_before_shard) is not None:
         stretch = stretch._replace(records_before=before + stretch.records_before, anchor=0)
     return stretch, stop

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from mmbpe.cache.layout import FORMAT
 from mmbpe.cache.manifest import Manifest
-from mmbpe.cache.read.stored_file import StoredFile, close_segments
+from mmbpe.cache.read.stored_file import close_segments, stored_file
 from mmbpe.cache.segment import BLOCK_TOKENS, OFFSET, Segment
 from mmbpe.runtime.arrays import Int64s, Integers
 
@@ -28,7 +28,7 @@ _MOST_READERS = 1 << 13
 class SegmentReader:
     def __init__(self, segment: Segment, folder: Path, id_size: int) -> None:
         self._segment, self._id_size = segment, id_size
-        self._file = StoredFile(segment.path_in(folder))
+        self._file = stored_file(segment.path_in(folder))
         self._read, self._ends_at = (
             self._file.checked(segment.size, segment.checks),
             segment.ends_at,

@@ -20,6 +20,7 @@ from mmbpe.cache.select.split import HashSplit
 from mmbpe.cache.select.step import SelectionStep
 from mmbpe.cache.select.summary import summary_lines
 from mmbpe.cache.view import holding, refuse_unlike, view_path, write_view
+from mmbpe.corpus.sources.remote.addresses import is_address, shown
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.keywords import keywords_checked
 from mmbpe.runtime import budget, files, progress
@@ -142,11 +143,20 @@ def select(
     return view
 
 
+def _local(cache: TokenCache | StrPath) -> TokenCache:
+    if is_address(place := cache.path if isinstance(cache, TokenCache) else cache):
+        raise UsageError(
+            f"{shown(str(place))} is an address, where a local cache is needed. Select before you "
+            "export, or fetch it with `mmbpe export ADDRESS --format mmbpe -o FOLDER`."
+        )
+    return as_cache(cache)
+
+
 def _opened(caches: TokenCache | StrPath | Iterable[TokenCache | StrPath]) -> list[TokenCache]:
     given: Iterable[Any] = [caches] if isinstance(caches, str | os.PathLike) else caches
     if isinstance(given, Mapping):
         raise UsageError("select takes a list of caches. Their weights are for the Loader.")
-    if not (opened := [*map(as_cache, given)]):
+    if not (opened := [*map(_local, given)]):
         raise UsageError("select needs a cache: what `encode` gave, or a list of them.")
     refuse_unlike(opened)
     if not any(map(len, opened)):

@@ -101,3 +101,17 @@ def _unit(ids: dict[str, int], parts: list[str], path: Path) -> Unit:
         f"{path} is not byte-level BPE: it uses SentencePiece's ▁, an end-of-word suffix or "
         "plain characters. Load the tokenizer's tokenizer.json instead."
     )
+
+
+def pair_of(path: Path) -> list[Path]:
+    """The other file that is read, if `path` is one of GPT-2's two."""
+    if path.suffix.lower() in (".txt", ".bpe"):
+        return [partner(path, "merges", "vocab", ".json")]
+    is_vocab = "vocab" in path.stem or path.stem == "encoder"
+    return [partner(path, "vocab", "merges", ".txt")] if is_vocab else []
+
+
+def partner(path: Path, own: str, other: str, suffix: str) -> Path:
+    """`my-vocab.json` goes with `my-merges.txt`, and OpenAI's `encoder.json` with `vocab.bpe`."""
+    originals = {"encoder.json": "vocab.bpe", "vocab.bpe": "encoder.json"}
+    return path.with_name(originals.get(path.name) or path.stem.replace(own, other) + suffix)

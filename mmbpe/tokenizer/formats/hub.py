@@ -8,7 +8,7 @@ from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_fil
 
 _MODEL_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@\w[\w./-]*)?", re.ASCII)
 # The first of these sets of files that a model has is its tokenizer.
-_MAIN_FILES = (
+MAIN_FILES = (
     (hf_json.FILE_NAME,),
     (gpt2_files.VOCAB_NAME, gpt2_files.MERGES_NAME),
     ("tekken.json",),
@@ -38,7 +38,7 @@ def download(source: str) -> Path:
         ) from None
     model = _Repository(source)
     try:
-        main = next(filter(None, map(model.fetch_all, _MAIN_FILES)), None)
+        main = next(filter(None, map(model.fetch_all, MAIN_FILES)), None)
     except errors.GatedRepoError as error:
         raise Error(
             f"{source} is a gated model. Accept its terms on its page of the Hugging Face Hub, "

@@ -35,6 +35,18 @@ _IGNORED_BY_0_2 = re.compile(
 _SECRET_KEY = re.compile("key|secret|token|pass|auth|cookie|credential|connection", re.IGNORECASE)
 
 
+class Remote:
+    """What stands for an address in place of a `Path`. See paths.py, which is slower to import."""
+
+
+def is_remote(path: object) -> bool:
+    return isinstance(path, Remote)
+
+
+def is_address(name: object) -> bool:
+    return is_remote(name) or (isinstance(name, str) and bool(protocol_of(name)))
+
+
 def protocol_of(name: str) -> str | None:
     """`protocol_of("S3://bucket/a")` gives `s3`, and a path gives None."""
     match = _ADDRESS.match(name)

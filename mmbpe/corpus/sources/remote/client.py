@@ -18,6 +18,7 @@ ATTEMPTS = 8  # in a row without a new byte
 FIRST_PAUSE = 0.25  # seconds; each is twice the last, so all of them take about half a minute
 _ATTEMPTS_AT_FIRST = 4  # to reach a server that has never answered, whose name may be mistyped
 _LONGEST_PAUSE = 300  # that a server may ask for
+ANY_VERSION = "*"  # as a tag, for a reader that checks the bytes itself
 _PASSING_STATUSES = (408, 429)
 
 Result = TypeVar("Result")

@@ -7,7 +7,7 @@ from typing import Any
 import fsspec
 
 from mmbpe.corpus.sources.remote.addresses import shown
-from mmbpe.corpus.sources.remote.client import FOLDER, Changed, Client, Fault, Stat
+from mmbpe.corpus.sources.remote.client import ANY_VERSION, FOLDER, Changed, Client, Fault, Stat
 from mmbpe.corpus.sources.remote.web_pages import PAGE_NAME
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import MIB
@@ -59,7 +59,7 @@ class FsspecClient(Client):
             chunk = self._files.cat_file(path, start=position, end=stop)
             is_short = len(chunk) != stop - position
             # No answer says what version it is of, so the last is held until that is known.
-            if (is_short or stop == end) and self._has_changed(path, stat):
+            if (is_short or stop == end) and self._has_changed(path, stat, is_short):
                 raise Changed
             if len(chunk) > stop - position:
                 raise ValueError("the server does not keep to the range asked for")
@@ -67,7 +67,9 @@ class FsspecClient(Client):
             if is_short:
                 return
 
-    def _has_changed(self, path: str, stat: Stat) -> bool:
+    def _has_changed(self, path: str, stat: Stat, is_short: bool) -> bool:
+        if stat.tag == ANY_VERSION:
+            return is_short and self.stat(path).size != stat.size
         if self.stat(path) == stat:
             return False
         # Some file systems spell a version otherwise in a listing.

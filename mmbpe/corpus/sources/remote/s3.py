@@ -11,7 +11,15 @@ from botocore import exceptions
 from fsspec.asyn import sync
 
 from mmbpe.corpus.sources.remote.addresses import shown, user_of
-from mmbpe.corpus.sources.remote.client import CHUNK_BYTES, FOLDER, Changed, Client, Fault, Stat
+from mmbpe.corpus.sources.remote.client import (
+    ANY_VERSION,
+    CHUNK_BYTES,
+    FOLDER,
+    Changed,
+    Client,
+    Fault,
+    Stat,
+)
 from mmbpe.errors import UsageError
 
 # S3 answers these with 400 or 403, though it is the credentials that are at fault.
@@ -80,7 +88,7 @@ class S3Client(Client):
         answer = self._call("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}")
         body, loop = answer["Body"], self._files.loop
         try:
-            if answer["ETag"].strip('"') != stat.tag:
+            if stat.tag not in (answer["ETag"].strip('"'), ANY_VERSION):
                 raise Changed
             if answer["ContentLength"] != end - start:
                 raise ValueError("the server does not keep to the range asked for")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from mmbpe.corpus.sources.remote.addresses import protocol_of, shown, user_of, without_secrets
 from mmbpe.corpus.sources.remote.client import Client
@@ -28,7 +29,7 @@ _GCS = _Kind("file_systems", "GcsClient", 72 * MIB, "gcs")
 _HUB = _Kind("hub", "HubClient", 36 * MIB, "hub")
 _OTHER = _Kind("file_systems", "FsspecClient", 56 * MIB)
 _KINDS = {"http": _WEB, "https": _WEB, "s3": _S3, "s3a": _S3, "gs": _GCS, "gcs": _GCS, "hf": _HUB}
-_connecting = threading.Lock()
+_connecting: dict[int, threading.Lock] = {}  # by process: a thread may hold it during a fork
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Service:
 
     @property
     def client(self) -> Client:
-        with _connecting:
-            return _client_of(self, os.getpid())  # a fork shares no connection with its parent
+        with _connecting.setdefault(process := os.getpid(), threading.Lock()):
+            return _client_of(self, process)  # a fork shares no connection with its parent
 
 
 class Services:
@@ -74,6 +75,17 @@ class Services:
         protocols = {protocol, *_KINDS}
         shared = {key: value for key, value in self._options.items() if key not in protocols}
         return {**shared, **self._options.get(protocol, {})}
+
+
+_shared = WeakValueDictionary[object, Service]()
+
+
+def shared_service(address: str, options: Mapping[str, Any] | None) -> Service:
+    """One for all that is open with the same login, such as a run's hundreds of caches."""
+    service = Services(options).of(address)
+    place = address if "::" in address else address.split("/")[:3]
+    key = service.kind, repr((place, service.options)), hash(frozenset(os.environ.items()))
+    return _shared.setdefault(key, service)
 
 
 @lru_cache(maxsize=16)

@@ -12,6 +12,7 @@ import urllib3
 
 from mmbpe.corpus.sources.remote.addresses import shown
 from mmbpe.corpus.sources.remote.client import (
+    ANY_VERSION,
     CHUNK_BYTES,
     FOLDER,
     Changed,
@@ -23,9 +24,9 @@ from mmbpe.corpus.sources.remote.client import (
 from mmbpe.corpus.sources.remote.web_pages import MARKUP, PAGE_NAME, WebPage
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import KIB
+from mmbpe.runtime.threads import MOST_THREADS
 
 _SECONDS = 30  # of silence
-_CONNECTIONS = 32
 _LOOKS_AT_ONCE = 8
 _RANGE = re.compile(r"bytes[ =](?:(?P<first>\d+)-(?P<last>\d+)|\*)/(?:(?P<size>\d+)|\*)", re.I)
 _OPTIONS = {"timeout", "verify", "cert"}
@@ -40,7 +41,7 @@ class WebClient(Client):
         super().__init__(address, options)
         self._session = requests.Session()
         for scheme in ("http://", "https://"):
-            self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
+            self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=MOST_THREADS))
         headers = {**options.get("client_kwargs", {}).get("headers", {})}  # as fsspec takes them
         for key, value in (headers | options.get("headers", {})).items():
             self._session.headers[key] = str(value)
@@ -129,7 +130,8 @@ class WebClient(Client):
         return path
 
     def _has_changed(self, answer: requests.Response, stat: Stat) -> bool:
-        return _tag_in(answer) != stat.tag or size_in(answer) not in (stat.size, None)
+        is_other = stat.tag not in (_tag_in(answer), ANY_VERSION)
+        return is_other or size_in(answer) not in (stat.size, None)
 
     def _refuse_page(self, url: str, answer: requests.Response) -> None:
         """Many servers answer a link that has lapsed with a page, and with no error."""
