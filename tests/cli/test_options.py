@@ -68,6 +68,8 @@ def call_without(name, option):
     if option.opts[0] in words:
         at = words.index(option.opts[0])
         del words[at : at + 2]
+    if option.opts[0] == "--cache":  # which takes no text
+        words.remove("text")
     return [*name.split(), *words, *NEEDS.get(f"{name} {option.opts[0]}", "").split()]
 
 
