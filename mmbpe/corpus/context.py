@@ -135,6 +135,9 @@ class ReadContext:
         if found := compression_of(head):
             blocks = decoding.inflate(blocks, found, self.name, self.claims)
             head, blocks = peek(_full(blocks, self._block_bytes - decoding.BLOCK_BYTES // 2))
+        # An upload with `Content-Encoding: gzip` may have compressed what was compressed already.
+        if found == "gzip" and self.source.is_remote and (inner := compression_of(head)):
+            head, blocks = peek(decoding.inflate(blocks, inner, self.name, self.claims))
         self._check_type(head)
         if self.parsing.compression and not found:
             raise decoding.damaged(self.name, f"it is not {self.parsing.compression} data")

@@ -24,12 +24,12 @@ _LEAST_TASK, _MOST_TASK, _TASK_WITH_NO_TOTAL = 4 * MIB, 256 * MIB, 32 * MIB
 def pieces_of(source: Source, recipe: Recipe, cutter: CutFinder | None) -> Iterator[Piece]:
     """A small source is not even opened: its worker finds its encoding and its columns."""
     if not _is_split(source, recipe):
-        yield Piece(source, 0, source.size, recipe)
+        yield Piece(source.handed_on(), 0, source.size, recipe)
         return
     with explained_os_errors(source.name):
         context = ReadContext(source, 0, None, *recipe)
         for span in format_named(recipe.parsing.format).split(context, cutter):
-            yield Piece(source, *span)
+            yield Piece(source.handed_on(), *span)
 
 
 def planning_reads(source: Source, recipe: Recipe) -> list[tuple[int, int]]:

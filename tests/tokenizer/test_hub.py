@@ -1,6 +1,5 @@
 """Fetching from a stand-in for the Hugging Face Hub, on loopback."""
 
-import functools
 import hashlib
 import json
 import threading
@@ -8,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from mmbpe import Error, Tokenizer
@@ -20,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::mmbpe.DataWarning")
 def hub(train_hf, tmp_path, monkeypatch):
     """Serves `files` by revision and name. A number among them is the status to answer."""
     state = SimpleNamespace(files={"main": {"tokenizer.json": json.dumps(train_hf())}}, code=None)
+    state.pauses, state.refusals = [], {}  # by a part of a path, the RateLimit of each 429
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -32,8 +32,13 @@ def hub(train_hf, tmp_path, monkeypatch):
                 )
             if content == 404:
                 code = "EntryNotFound" if files else "RevisionNotFound"
+            limits = next(
+                (v.pop() for k, v in state.refusals.items() if v and k in self.path), None
+            )
+            content = content if limits is None else 429
             status, body = (content, b"") if isinstance(content, int) else (200, content.encode())
             self.send_response(status)
+            self.send_header("RateLimit", limits or "")
             self.send_header("X-Error-Code", code or "")
             self.send_header("X-Repo-Commit", hashlib.sha1(revision.encode()).hexdigest())
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -48,13 +53,14 @@ def hub(train_hf, tmp_path, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False}
-        download = functools.partial(huggingface_hub.hf_hub_download, **options)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        api = huggingface_hub.HfApi(**options)
-        monkeypatch.setattr(huggingface_hub, "list_repo_tree", api.list_repo_tree)
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+        monkeypatch.setattr("time.sleep", state.pauses.append)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield state
         server.shutdown()
@@ -68,6 +74,15 @@ def test_a_revision_and_its_templates_are_fetched_and_then_load_offline(hub, mon
         assert not Tokenizer.load("some/model")._model.conventions.chat_templates
         pinned = Tokenizer.load("some/model@refs/pr/1.0")._model.conventions
         assert pinned.chat_templates == {"default": "a", "tool_use": "b"}
+
+
+@pytest.mark.parametrize("where", ["tokenizer.json", "tokenizer_config.json", "/tree/"])
+def test_the_rate_limit_is_waited_out(hub, caplog, where):
+    hub.files["main"] |= {"chat_template.jinja": "a", "additional_chat_templates/b.jinja": "b"}
+    hub.refusals[where] = ['"api";r=0;t=200'] * 8  # more than huggingface_hub bears by itself
+    assert Tokenizer.load("some/model")._model.conventions.chat_templates["b"] == "b"
+    assert len(hub.pauses) >= 6 and min(hub.pauses) > 200
+    assert "some/model: the rate limit is reached (HTTP 429). Waiting 201 s" in caplog.text
 
 
 def test_a_missing_revision_is_named(hub):

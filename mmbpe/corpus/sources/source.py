@@ -58,6 +58,10 @@ class Source(ABC):
         """The file of that name in the same folder, if there is one."""
         return None
 
+    def handed_on(self) -> "Source":
+        """For a worker: with what this process has learned of how to reach it."""
+        return self
+
     def replaces(self, location: str) -> bool:
         """Whether an equal file that lay at `location` has become this one, and is no copy."""
         return False

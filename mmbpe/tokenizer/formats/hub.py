@@ -1,12 +1,20 @@
 """Fetches a tokenizer's files from the Hugging Face Hub."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 from mmbpe.errors import Error
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_file
 
+Result = TypeVar("Result")
+
 _MODEL_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?:@\w[\w./-]*)?", re.ASCII)
+# By name, since the HTTP library of huggingface_hub depends on its release.
+_BROKEN = {"TransportError", "RequestException"}
 # The first of these sets of files that a model has is its tokenizer.
 MAIN_FILES = (
     (hf_json.FILE_NAME,),
@@ -39,6 +47,8 @@ def download(source: str) -> Path:
     model = _Repository(source)
     try:
         main = next(filter(None, map(model.fetch_all, MAIN_FILES)), None)
+    except Error:
+        raise
     except errors.GatedRepoError as error:
         raise Error(
             f"{source} is a gated model. Accept its terms on its page of the Hugging Face Hub, "
@@ -66,6 +76,9 @@ def download(source: str) -> Path:
 
 class _Repository:
     def __init__(self, source: str) -> None:
+        from mmbpe.corpus.sources.remote.hub import HubClient
+
+        self._client = HubClient(source, {})
         self.name, _, revision = source.partition("@")
         self.revision = revision or None
 
@@ -74,11 +87,12 @@ class _Repository:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.name, file_name, revision=self.revision))
+            download = partial(hf_hub_download, self.name, file_name, revision=self.revision)
+            return Path(self._patiently(download, retries_itself=True))
         except errors.EntryNotFoundError as error:
             # A mirror answers 404 without the Hub's header, which passes for an outage.
             is_local = isinstance(error, errors.LocalEntryNotFoundError)
-            out_of_reach = is_local and not _is_404(error.__cause__)
+            out_of_reach = is_local and not _is_404(error)
             if out_of_reach and not self._is_known(file_name, self.revision):
                 raise
             return None
@@ -120,13 +134,21 @@ class _Repository:
         return try_to_load_from_cache(self.name, file_name, revision=revision) is not None
 
     def _named_templates(self) -> list[str]:
-        from huggingface_hub import errors, list_repo_tree
+        from huggingface_hub import constants, errors, get_session
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            hf_raise_for_status,
+        )
 
-        folder = hf_config.TEMPLATES_FOLDER
+        def listed() -> Any:  # `list_repo_tree` would wait for ever on a silent connection
+            route = f"{self.name}/tree/{quote(self.revision or 'main', '')}"
+            url = f"{constants.ENDPOINT}/api/models/{route}/{hf_config.TEMPLATES_FOLDER}"
+            answer = get_session().get(url, headers=build_hf_headers(), timeout=30)
+            hf_raise_for_status(answer)
+            return answer.json()
+
         try:
-            paths = [
-                each.path for each in list_repo_tree(self.name, folder, revision=self.revision)
-            ]
+            paths = [each["path"] for each in self._patiently(listed)]
         except errors.OfflineModeIsEnabled:
             return []
         except errors.HfHubHTTPError as error:
@@ -135,9 +157,36 @@ class _Repository:
             return []
         return [path for path in paths if path.endswith(".jinja")]
 
+    def _patiently(self, request: Callable[[], Result], *, retries_itself: bool = False) -> Result:
+        """Waits as for a remote input. An error that no wait would mend comes as it is."""
+        from mmbpe.corpus.sources.remote.client import Fault, retry_after_in
 
-def _is_404(error: BaseException | None) -> bool:
-    return getattr(getattr(error, "response", None), "status_code", None) == 404
+        def attempt() -> Result | Exception:
+            try:
+                return request()
+            except Exception as error:
+                if (answer := _answer_in(error)) is not None:
+                    fault = Fault(answer.status_code, "", retry_after_in(answer.headers))
+                elif _BROKEN.intersection(kind.__name__ for kind in type(error).__mro__):
+                    fault = Fault(None, type(error).__name__)
+                else:
+                    return error
+                if fault.is_throttling or (fault.may_pass and not retries_itself):
+                    raise fault from None
+                return error
+
+        if isinstance(outcome := self._client.retrying(self.name, attempt), Exception):
+            raise outcome
+        return outcome
+
+
+def _answer_in(error: BaseException) -> Any:
+    answers = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return next((answer for answer in answers if answer is not None), None)
+
+
+def _is_404(error: BaseException) -> bool:
+    return getattr(_answer_in(error), "status_code", None) == 404
 
 
 def _reason(error: Exception) -> str:

@@ -76,6 +76,11 @@ def selecting_query(query: str) -> list[tuple[str, str]]:
     return sorted(pairs, key=lambda pair: pair[0])  # the order of one key's values may matter
 
 
+def is_signed(url: str) -> bool:
+    query = url.partition("?")[2]
+    return len(selecting_query(query)) < len(parse_qsl(query, keep_blank_values=True))
+
+
 def former_query(query: str) -> list[tuple[str, str]]:
     """What 0.2.0 took for the `selecting_query`, and so what its stores know a link by."""
     pairs = parse_qsl(query, keep_blank_values=True)

@@ -1,25 +1,34 @@
 """What mmbpe asks of a service, and how it bears with the service's faults."""
 
+import logging
 import random
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
+from email.utils import parsedate_to_datetime
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 from mmbpe.corpus.sources.remote.addresses import protocol_of, without_secrets
-from mmbpe.errors import Error
+from mmbpe.errors import Error, printable
 from mmbpe.runtime.integrity import Hasher
 from mmbpe.runtime.sizes import KIB
+
+log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 256 * KIB
 ATTEMPTS = 8  # in a row without a new byte
 FIRST_PAUSE = 0.25  # seconds; each is twice the last, so all of them take about half a minute
 _ATTEMPTS_AT_FIRST = 4  # to reach a server that has never answered, whose name may be mistyped
-_LONGEST_PAUSE = 300  # that a server may ask for
+THROTTLED_ATTEMPTS = 20  # which outlast the Hub's window of five minutes, if no pause is named
+_LONGEST_OWN_PAUSE, _LONGEST_ASKED_PAUSE = 32, 301
+_PAUSE_WORTH_A_WORD = 5
 ANY_VERSION = "*"  # as a tag, for a reader that checks the bytes itself
 _PASSING_STATUSES = (408, 429)
+# As in `"api";r=0;t=55`. The Hub sends it with every answer, so it counts only if none remain.
+_SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 
 Result = TypeVar("Result")
 
@@ -29,6 +38,7 @@ class Stat(NamedTuple):
     size: int | None = None  # None if the server does not say
     tag: str = ""  # changes with the content: an ETag, a hash or a time
     has_ranges: bool = True
+    note: str = ""  # what else its client needs to fetch it. It is no part of the version
 
 
 FOLDER = Stat(is_folder=True)
@@ -39,7 +49,11 @@ class Fault(Exception):
 
     def __init__(self, status: int | None, detail: str = "", retry_after: str = "") -> None:
         self.status, self.detail = status, detail
-        self.pause = min(int(retry_after), _LONGEST_PAUSE) if retry_after.isdecimal() else 0
+        self.pause = min(int(retry_after), _LONGEST_ASKED_PAUSE) if retry_after.isdecimal() else 0
+
+    @property
+    def is_throttling(self) -> bool:
+        return self.status == 429 or self.detail == "SlowDown"  # S3's, with 503
 
     @property
     def may_pass(self) -> bool:
@@ -50,6 +64,10 @@ class Changed(Exception):
     """The object is not the one that was listed."""
 
 
+class Unreadable(Exception):
+    """The object is there, but not in a form that can be read. Its text has the remedy."""
+
+
 class UnmarkedEnd(Exception):
     """An answer of no stated length ended with its connection, as a broken one would."""
 
@@ -58,10 +76,12 @@ class Client(ABC):
     """One process's connection to a service. Its methods may be called from any thread."""
 
     how_to_log_in = "Give credentials with --storage-option"
+    how_to_wait_less = ""
 
     def __init__(self, address: str, options: Mapping[str, Any]) -> None:
         self._options = options
         self._has_answered = False
+        self._announced_until = 0.0
 
     @abstractmethod
     def locate(self, address: str) -> tuple[str, str]:
@@ -85,6 +105,13 @@ class Client(ABC):
     def query_of(self, name: str, path: str) -> str:
         """The query that `name` leaves out."""
         return path.partition("?")[2] if protocol_of(path) else ""
+
+    def link_to(self, path: str, stat: Stat) -> str:
+        """Where a redirect has led for a file, which spares another process the asking."""
+        return ""
+
+    def take_link(self, path: str, stat: Stat, link: str) -> None:  # noqa: B027
+        """One that `link_to` gave in another process."""
 
     def fault_of(self, error: Exception) -> Fault | None:
         """None for an error that no second attempt would mend, such as a wrong option."""
@@ -138,6 +165,8 @@ class Client(ABC):
         """Or raise. No cause is chained, since a client's own error may hold a signed address."""
         if isinstance(error, Error | MemoryError):
             raise error
+        if isinstance(error, Unreadable):
+            raise Error(f"{name} {error}") from None
         fault = error if isinstance(error, Fault) else self.fault_of(error)
         status = fault and fault.status
         if isinstance(error, Changed) or (is_listed and status in (404, 412, 416)):
@@ -145,15 +174,36 @@ class Client(ABC):
                 f"{name} changed or was removed during the job. Wait until it is complete."
             ) from None
         most = ATTEMPTS if status or self._has_answered else _ATTEMPTS_AT_FIRST
-        if fault and fault.may_pass and attempt < most:
-            return max(fault.pause, FIRST_PAUSE * 2.0 ** (attempt - 1) * random.uniform(0.75, 1.25))
+        most = THROTTLED_ATTEMPTS if fault and fault.is_throttling else most
         detail = fault.detail if fault else f"{type(error).__name__}: {error}"
         detail = without_secrets(" ".join(detail.split()), self._options)[:200].rstrip(".")
         said = ", ".join(filter(None, (f"HTTP {status}" if status else "", detail))) or "no answer"
+        if fault and fault.may_pass and attempt < most:
+            own = min(FIRST_PAUSE * 2.0 ** (attempt - 1), _LONGEST_OWN_PAUSE)
+            # Ranks that were refused together must not all come back together.
+            pause = fault.pause + own * random.uniform(0.75, 1.25)
+            self._announce(name, fault, said, pause)
+            return pause
         kind = NotFound if status == 404 else Error
         raise kind(f"{name}: {self._advice(fault, said, attempt)}") from None
 
+    def _announce(self, name: str, fault: Fault, said: str, pause: float) -> None:
+        """Once for all the threads that meet the same limit."""
+        if pause < _PAUSE_WORTH_A_WORD or (now := time.monotonic()) < self._announced_until:
+            return
+        self._announced_until = now + pause
+        what = "the rate limit is reached" if fault.is_throttling else "the request failed"
+        why = ", as the server asks" * bool(fault.pause)
+        advice = self.how_to_wait_less * fault.is_throttling
+        log.warning(printable(f"{name}: {what} ({said}). Waiting {pause:.0f} s{why}.{advice}"))
+
     def _advice(self, fault: Fault | None, said: str, attempts: int) -> str:
+        if fault and fault.is_throttling:
+            return (
+                f"still over the rate limit after {attempts} attempts ({said}). Run the command "
+                f"again later, or with fewer workers: it goes on where it stopped."
+                f"{self.how_to_wait_less}"
+            )
         if fault and fault.may_pass:
             return (
                 f"gave up after {attempts} attempts ({said}). Check the address and the network, "
@@ -161,6 +211,7 @@ class Client(ABC):
             )
         return {
             401: f"no valid credentials were given ({said}). {self.how_to_log_in}.",
+            402: f"the account may download no more ({said}). See its billing page.",
             403: f"access is denied ({said}). Ask the owner for the right to list and read it, "
             "or renew the credentials or the signed link.",
             404: f"no such file or folder ({said}). Check the address.",
@@ -172,6 +223,27 @@ class Client(ABC):
 
 class NotFound(Error):
     """The service says that there is nothing at an address."""
+
+
+def require_known_encoding(content_encoding: str) -> None:
+    """Files come as they are stored. Gzip and zstd show in their first bytes, but these do not."""
+    if unknown := re.search(r"\b(br|deflate|compress)\b", content_encoding.lower()):
+        raise Unreadable(
+            f"is stored with Content-Encoding: {unknown[0]}, which cannot be read. Store it plain, "
+            "or with gzip or zstd."
+        )
+
+
+def retry_after_in(headers: Mapping[str, str]) -> str:
+    """In seconds, however the server has put it."""
+    given = {name.lower(): value for name, value in headers.items()}
+    if spent := _SPENT_QUOTA.search(given.get("ratelimit", "")):
+        return str(int(spent[1]) + 1)  # since it is rounded
+    retry_after = given.get("retry-after", "").strip()
+    with suppress(ValueError):  # a date goes by the server's clock
+        now = parsedate_to_datetime(given["date"]).timestamp() if "date" in given else time.time()
+        return f"{parsedate_to_datetime(retry_after).timestamp() - now:.0f}"
+    return retry_after
 
 
 def _after(chunks: Iterator[bytes], repeated: int, given: Hasher) -> Iterator[bytes]:

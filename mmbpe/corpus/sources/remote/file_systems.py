@@ -1,4 +1,4 @@
-"""Google Cloud Storage, and any other file system that fsspec knows."""
+"""Any file system that fsspec knows."""
 
 from collections.abc import Generator, Iterator, Mapping
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import fsspec
 
 from mmbpe.corpus.sources.remote.addresses import shown
-from mmbpe.corpus.sources.remote.client import ANY_VERSION, FOLDER, Changed, Client, Fault, Stat
+from mmbpe.corpus.sources.remote.client import ANY_VERSION, FOLDER, Changed, Client, Stat
 from mmbpe.corpus.sources.remote.web_pages import PAGE_NAME
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import MIB
@@ -45,12 +45,12 @@ class FsspecClient(Client):
         is_page = about.get("mimetype") == "text/html" and "url" in about  # from a web server
         if is_page and not PAGE_NAME.search(shown(about["url"])):
             raise Error(f"{shown(path)} gives a web page. Name the link with nothing before it.")
-        return _stat_of(about)
+        return stat_of(about)
 
     def entries(self, path: str, name: str) -> Iterator[tuple[str, Stat]]:
         for about in self.retrying(name, partial(self._files.ls, path, detail=True)):
             if (found := about["name"].strip("/")) != path.strip("/"):
-                yield found.rpartition("/")[2], _stat_of(about)
+                yield found.rpartition("/")[2], stat_of(about)
         self._files.invalidate_cache()
 
     def chunks(self, path: str, stat: Stat, start: int, end: int) -> Generator[bytes]:
@@ -70,31 +70,14 @@ class FsspecClient(Client):
     def _has_changed(self, path: str, stat: Stat, is_short: bool) -> bool:
         if stat.tag == ANY_VERSION:
             return is_short and self.stat(path).size != stat.size
-        if self.stat(path) == stat:
+        if self.stat(path)._replace(note=stat.note) == stat:
             return False
         # Some file systems spell a version otherwise in a listing.
         folder, _, entry = path.rpartition("/")
         return (entry, stat) not in self.entries(folder, shown(folder))
 
 
-class GcsClient(FsspecClient):
-    how_to_log_in = (
-        "Run `gcloud auth application-default login`; for a public bucket, pass "
-        "--storage-option token=anon"
-    )
-
-    def fault_of(self, error: Exception) -> Fault | None:
-        import aiohttp
-
-        if isinstance(status := getattr(error, "code", None), int):
-            return Fault(status)
-        if str(error).startswith("Forbidden"):
-            return Fault(403)
-        is_broken = isinstance(error, aiohttp.ClientError)
-        return Fault(None, type(error).__name__) if is_broken else super().fault_of(error)
-
-
-def _stat_of(about: Mapping[str, Any]) -> Stat:
+def stat_of(about: Mapping[str, Any]) -> Stat:
     if about["type"] == "directory":
         return FOLDER
     tag = next((str(about[key]).strip('"') for key in _TAGS if about.get(key)), "")

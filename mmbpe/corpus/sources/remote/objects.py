@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, dropwhile, islice
 from typing import IO, Any, ClassVar, cast
@@ -25,6 +25,7 @@ class RemoteFile(Source):
     service: Service
     path: str = field(repr=False)  # as the client wants it, which may be with a signature
     stat: Stat
+    link: str = field(default="", repr=False, compare=False)  # see `Client.link_to`
     window: ClassVar[int] = downloads.WINDOW_BYTES
 
     def open(self, start: int = 0, end: int | None = None) -> Opened:
@@ -38,6 +39,10 @@ class RemoteFile(Source):
     def beside(self, name: str) -> Source | None:
         folder = RemoteFolder(self.service, self.name, self.path).ancestor(1)
         return next((found for found, _ in folder.child(name) if isinstance(found, Source)), None)
+
+    def handed_on(self) -> Source:
+        link = self.service.client.link_to(self.path, self.stat)
+        return replace(self, link=link) if link else self
 
     def sample(self) -> bytes:
         return self.stat.tag.encode()
@@ -61,6 +66,8 @@ class RemoteFile(Source):
 
     @property
     def _target(self) -> downloads.Fetchable:
+        if self.link:
+            self.service.client.take_link(self.path, self.stat, self.link)
         fetch = partial(self.service.client.fetch, self.name, self.path, self.stat)
         size = sys.maxsize if self.stat.size is None else self.stat.size
         return downloads.Fetchable((self.service.key, self.path, self.stat), size, fetch)

@@ -1,24 +1,24 @@
 """S3 and its likes, through s3fs. Listings come a page at a time, and objects as streams."""
 
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import aiohttp
 import s3fs
 from botocore import exceptions
-from fsspec.asyn import sync
 
 from mmbpe.corpus.sources.remote.addresses import shown, user_of
+from mmbpe.corpus.sources.remote.async_bodies import chunks_of
 from mmbpe.corpus.sources.remote.client import (
     ANY_VERSION,
-    CHUNK_BYTES,
     FOLDER,
     Changed,
     Client,
     Fault,
     Stat,
+    require_known_encoding,
+    retry_after_in,
 )
 from mmbpe.errors import UsageError
 
@@ -62,23 +62,18 @@ class S3Client(Client):
                 return Stat(False, head["ContentLength"], head["ETag"].strip('"'))
             except (FileNotFoundError, PermissionError):
                 pass  # an answer to HEAD has no body, so only the listing can say what is wrong
-        page = self._page(path, MaxKeys=1)
-        if key and not page.get("Contents") and not page.get("CommonPrefixes"):
+        pages = self._pages(path, f"s3://{path}", MaxKeys=1)
+        if not any(page.get("Contents") or page.get("CommonPrefixes") for page in pages) and key:
             self._call("head_object", Bucket=bucket, Key=key)
         return FOLDER
 
     def entries(self, path: str, name: str) -> Iterator[tuple[str, Stat]]:
-        following: dict[str, str] = {}
-        while True:
-            page = self.retrying(name, partial(self._page, path, **following))
+        for page in self._pages(path, name):
             for folder in page.get("CommonPrefixes", ()):
                 yield folder["Prefix"][:-1].rpartition("/")[2] + "/", FOLDER
             for file in page.get("Contents", ()):
                 if entry := file["Key"].rpartition("/")[2]:  # else it only marks the folder
                     yield entry, Stat(False, file["Size"], file["ETag"].strip('"'))
-            if not page.get("IsTruncated"):
-                return
-            following = {"ContinuationToken": page["NextContinuationToken"]}
 
     def below(self, path: str, entry: str) -> str:
         return path + entry if path.endswith("/") else f"{path}/{entry}"
@@ -92,13 +87,8 @@ class S3Client(Client):
                 raise Changed
             if answer["ContentLength"] != end - start:
                 raise ValueError("the server does not keep to the range asked for")
-            while chunk := sync(loop, body.read, CHUNK_BYTES):
-                yield chunk
-        except _BROKEN:
-            # aiohttp reports a broken connection before it hands over what had come by then.
-            with suppress(AttributeError):
-                yield getattr(body, "_raw_stream", body).content._read_nowait(-1)
-            raise
+            require_known_encoding(answer.get("ContentEncoding", ""))
+            yield from chunks_of(getattr(body, "_raw_stream", body), loop)
         finally:
             loop.call_soon_threadsafe(body.close)
 
@@ -112,16 +102,22 @@ class S3Client(Client):
             )
             status = 408 if code == "RequestTimeout" else about["HTTPStatusCode"]
             status = 401 if code in _BAD_CREDENTIALS else status
-            pause = about.get("HTTPHeaders", {}).get("retry-after", "")
+            if status == 503 and cause.operation_name == "HeadObject":  # it has no body to say so
+                code = "SlowDown"
+            pause = retry_after_in(about.get("HTTPHeaders", {}))
             return Fault(status, "" if code.isdecimal() else code, pause)
         return Fault(None, str(error)) if isinstance(error, _BROKEN) else super().fault_of(error)
 
-    def _page(self, path: str, **settings: object) -> Any:
+    def _pages(self, path: str, name: str, **settings: object) -> Iterator[Any]:
+        """A page may be empty though more follow, as among many deleted versions."""
         bucket, _, key = path.partition("/")
         prefix = key and key.removesuffix("/") + "/"
-        return self._call(
-            "list_objects_v2", Bucket=bucket, Prefix=prefix, Delimiter="/", **settings
-        )
+        settings |= {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
+        while True:
+            yield (page := self.retrying(name, partial(self._call, "list_objects_v2", **settings)))
+            if not page.get("IsTruncated"):
+                return
+            settings["ContinuationToken"] = page["NextContinuationToken"]
 
     def _call(self, method: str, **settings: object) -> Any:
         return self._files.call_s3(method, **settings, **self._files.req_kw)

@@ -25,7 +25,7 @@ class _Kind(NamedTuple):
 
 _WEB = _Kind("web", "WebClient", 16 * MIB)
 _S3 = _Kind("s3", "S3Client", 56 * MIB, "s3")
-_GCS = _Kind("file_systems", "GcsClient", 72 * MIB, "gcs")
+_GCS = _Kind("gcs", "GcsClient", 72 * MIB, "gcs")
 _HUB = _Kind("hub", "HubClient", 36 * MIB, "hub")
 _OTHER = _Kind("file_systems", "FsspecClient", 56 * MIB)
 _KINDS = {"http": _WEB, "https": _WEB, "s3": _S3, "s3a": _S3, "gs": _GCS, "gcs": _GCS, "hf": _HUB}
@@ -61,8 +61,7 @@ class Services:
             )
         protocol = protocol_of(address) or ""
         is_chain = bool(re.search(r"::\w+://", address))
-        is_plain = not is_chain and not address.startswith("hf://buckets/")
-        kind = _KINDS.get(protocol, _OTHER) if is_plain else _OTHER
+        kind = _OTHER if is_chain else _KINDS.get(protocol, _OTHER)
         # fsspec takes a host and a user from the address.
         root = "/".join(address.split("/")[:3]) if kind is _OTHER else protocol
         if (key := address if is_chain else root) not in self._known:
@@ -83,6 +82,8 @@ _shared = WeakValueDictionary[object, Service]()
 def shared_service(address: str, options: Mapping[str, Any] | None) -> Service:
     """One for all that is open with the same login, such as a run's hundreds of caches."""
     service = Services(options).of(address)
+    if address.startswith("hf://buckets/"):  # its client keeps listings, which would go stale
+        return service
     place = address if "::" in address else address.split("/")[:3]
     key = service.kind, repr((place, service.options)), hash(frozenset(os.environ.items()))
     return _shared.setdefault(key, service)

@@ -1,8 +1,10 @@
 """HTTP and HTTPS. A folder is a page of links, as web servers make for one."""
 
 import re
+import ssl
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -20,28 +22,34 @@ from mmbpe.corpus.sources.remote.client import (
     Fault,
     Stat,
     UnmarkedEnd,
+    Unreadable,
+    require_known_encoding,
+    retry_after_in,
 )
+from mmbpe.corpus.sources.remote.redirects import Redirects
 from mmbpe.corpus.sources.remote.web_pages import MARKUP, PAGE_NAME, WebPage
+from mmbpe.corpus.sources.remote.web_session import WebSession
 from mmbpe.errors import Error
 from mmbpe.runtime.sizes import KIB
-from mmbpe.runtime.threads import MOST_THREADS
 
 _SECONDS = 30  # of silence
 _LOOKS_AT_ONCE = 8
 _RANGE = re.compile(r"bytes[ =](?:(?P<first>\d+)-(?P<last>\d+)|\*)/(?:(?P<size>\d+)|\*)", re.I)
 _OPTIONS = {"timeout", "verify", "cert"}
+_GZIP = "gzip"  # as a note: the file is to be asked for with that encoding
+_GZIP_NAME = re.compile(r"\.(t?gz|gzip)$", re.IGNORECASE)
 
 
 class WebClient(Client):
     how_to_log_in = (
         "Put them in ~/.netrc, or pass --storage-option 'headers.Authorization=Bearer TOKEN'"
     )
+    _reads_netrc = True
 
     def __init__(self, address: str, options: Mapping[str, Any]) -> None:
         super().__init__(address, options)
-        self._session = requests.Session()
-        for scheme in ("http://", "https://"):
-            self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=MOST_THREADS))
+        self._session = WebSession(reads_netrc=self._reads_netrc)
+        self._redirects = Redirects()
         headers = {**options.get("client_kwargs", {}).get("headers", {})}  # as fsspec takes them
         for key, value in (headers | options.get("headers", {})).items():
             self._session.headers[key] = str(value)
@@ -59,8 +67,15 @@ class WebClient(Client):
         return f"{folder.rstrip('/')}/{quote(entry)}{mark}{query}"
 
     def stat(self, path: str) -> Stat:
+        return self._stat(path, "")
+
+    def _stat(self, path: str, note: str) -> Stat:
         # A signed link is good for GET alone, and only a range shows whether ranges are served.
-        with self._get(path, {"Range": "bytes=0-0"}, tolerated=416) as answer:
+        with self._get(path, {"Range": "bytes=0-0"} | _accepting(note), tolerated=416) as answer:
+            # Cloud Storage inflates an object that is stored with that encoding, unless asked.
+            is_encoded = answer.headers.get("x-goog-stored-content-encoding") == _GZIP
+            if is_encoded and not note and _GZIP_NAME.search(urlsplit(path).path):
+                return self._stat(path, _GZIP)
             if _is_html(answer) and urlsplit(answer.url).path[-1:] in ("", "/") and answer.ok:
                 if _has_moved(path, answer):
                     self._links(path)  # which refuses a page that is no folder
@@ -69,7 +84,9 @@ class WebClient(Client):
                 self._refuse_page(path, answer)
                 if answer.status_code == 206:
                     answer.raw.read(1)  # so that the connection serves again
-                return Stat(False, size_in(answer), _tag_in(answer), answer.status_code == 206)
+                tag, note = _tag_in(answer), note or _mirror_in(path, answer)
+                self._redirects.of(path, tag).link = answer.url if answer.history else path
+                return Stat(False, size_in(answer), tag, answer.status_code == 206, note)
             empty = Stat(False, 0, _tag_in(answer))
             if size_in(answer) == 0:
                 return empty
@@ -93,20 +110,15 @@ class WebClient(Client):
             threads.shutdown(cancel_futures=True)
 
     def chunks(self, path: str, stat: Stat, start: int, end: int) -> Generator[bytes]:
-        url, last = self._url_of(path), "" if stat.size is None else end - 1
+        last = "" if stat.size is None else end - 1
         while start < end:  # a server may give less than the range asked for
             wanted = {"Range": f"bytes={start}-{last}"} if stat.has_ranges else {}
-            with self._get(url, wanted, tolerated=416 if stat.size is None else 200) as answer:
+            with self._get_file(path, stat, wanted | _accepting(stat.note)) as answer:
                 size = size_in(answer)
                 if answer.status_code == 416:
                     if size not in (start, None):
                         raise Changed
                     return
-                has_changed = self._has_changed(answer, stat)
-                if has_changed or size is None or not stat.tag:
-                    self._refuse_page(url, answer)
-                if has_changed:
-                    raise Changed
                 at, stop = _stretch_in(answer, start)
                 # Unlike `read`, this hands over what came before a connection broke.
                 while chunk := answer.raw.read1(CHUNK_BYTES, decode_content=False):
@@ -120,8 +132,15 @@ class WebClient(Client):
                 return
             start = at
 
+    def link_to(self, path: str, stat: Stat) -> str:
+        return self._redirects.of(path, stat.tag).link or ""
+
+    def take_link(self, path: str, stat: Stat, link: str) -> None:
+        if (redirect := self._redirects.of(path, stat.tag)).link is None:
+            redirect.link = link
+
     def fault_of(self, error: Exception) -> Fault | None:
-        if isinstance(error, ValueError | requests.exceptions.SSLError):
+        if isinstance(error, ValueError):
             return None
         is_broken = isinstance(error, urllib3.exceptions.HTTPError | OSError)
         return Fault(None, type(error).__name__) if is_broken else None  # its text has the address
@@ -129,9 +148,56 @@ class WebClient(Client):
     def _url_of(self, path: str) -> str:
         return path
 
-    def _has_changed(self, answer: requests.Response, stat: Stat) -> bool:
-        is_other = stat.tag not in (_tag_in(answer), ANY_VERSION)
-        return is_other or size_in(answer) not in (stat.size, None)
+    def _get_file(self, path: str, stat: Stat, headers: dict[str, str]) -> requests.Response:
+        """From where the last redirect led, until that is refused."""
+        url, redirect = self._url_of(path), self._redirects.of(path, stat.tag)
+        while True:
+            with redirect.asking:
+                if not (link := redirect.link):
+                    answer = self._get_unchanged(path, stat, url, headers)
+                    redirect.link = answer.url if answer.history else url
+                    return answer
+            try:
+                withheld = self._session.withheld(url, link)
+                return self._get_unchanged(path, stat, link, headers | withheld)
+            except Exception as error:
+                fault = error if isinstance(error, Fault) else self.fault_of(error)
+                if link == url or (fault and fault.is_throttling):
+                    raise
+                redirect.forget(link)
+                if fault and fault.may_pass:
+                    raise
+
+    def _get_unchanged(
+        self, path: str, stat: Stat, url: str, headers: Mapping[str, str | None]
+    ) -> requests.Response:
+        answer = self._get(url, headers, tolerated=416 if stat.size is None else 200)
+        if answer.status_code == 416:
+            return answer
+        with ExitStack() as unless_good:
+            unless_good.enter_context(answer)
+            has_changed = self._has_changed(path, answer, stat)
+            if has_changed or size_in(answer) is None or not stat.tag:
+                self._refuse_page(url, answer)
+            if has_changed:
+                raise Changed
+            require_known_encoding(answer.headers.get("Content-Encoding", ""))
+            unless_good.pop_all()
+        return answer
+
+    def _has_changed(self, path: str, answer: requests.Response, stat: Stat) -> bool:
+        is_as_long = size_in(answer) in (stat.size, None)
+        if is_as_long and stat.tag in (_tag_in(answer), ANY_VERSION):
+            return False
+        # Each mirror makes its own ETags, so two are compared by the time of the last change.
+        (first, _, then), (mirror, _, now) = (
+            note.partition(" ") for note in (stat.note, _mirror_in(path, answer))
+        )
+        if stat.note in ("", _GZIP) or mirror in ("", first) or _is_html(answer):
+            return True
+        if not (is_as_long and now and now == then):
+            raise Fault(None, "its mirrors do not agree on its version")
+        return False
 
     def _refuse_page(self, url: str, answer: requests.Response) -> None:
         """Many servers answer a link that has lapsed with a page, and with no error."""
@@ -157,12 +223,28 @@ class WebClient(Client):
             f"{self.how_to_log_in}. If that page is what you want, pass --storage-option html=true."
         )
 
-    def _get(self, url: str, headers: dict[str, str], tolerated: int = 200) -> requests.Response:
-        answer = self._session.get(url, headers=headers, stream=True, **self._settings)
+    def _get(
+        self,
+        url: str,
+        headers: Mapping[str, str | None],
+        tolerated: int = 200,
+        form: dict[str, str] | None = None,
+    ) -> requests.Response:
+        """With a `form`, it is posted."""
+        settings: dict[str, Any] = self._settings | {"headers": headers, "data": form}
+        try:
+            answer = self._session.request("POST" if form else "GET", url, stream=True, **settings)
+        except requests.exceptions.SSLError as error:
+            if refusal := _refused_certificate(error):
+                raise Unreadable(
+                    f"is on a server whose certificate is not trusted ({refusal}). If your network "
+                    "has an authority of its own, name its file in SSL_CERT_FILE."
+                ) from None
+            raise
         if answer.status_code not in (200, 206, tolerated):
             answer.close()
-            reason = answer.headers.get("X-Error-Code", "")
-            raise Fault(answer.status_code, reason, answer.headers.get("Retry-After", ""))
+            reason = answer.headers.get("X-Error-Code") or answer.headers.get("X-Error-Message", "")
+            raise Fault(answer.status_code, reason, retry_after_in(answer.headers))
         return answer
 
     def _links(self, url: str) -> list[str]:
@@ -189,8 +271,31 @@ def _is_html(answer: requests.Response) -> bool:
 
 def _has_moved(url: str, answer: requests.Response) -> bool:
     """Whether a redirect led to another name. One to a mirror keeps the name."""
-    names = (urlsplit(each).path.rstrip("/").rpartition("/")[2] for each in (url, answer.url))
-    return bool(answer.history) and len(set(map(unquote, names))) > 1
+    return bool(answer.history) and _name_in(url) != _name_in(answer.url)
+
+
+def _name_in(url: str) -> str:
+    return unquote(urlsplit(url).path.rstrip("/").rpartition("/")[2])
+
+
+def _mirror_in(url: str, answer: requests.Response) -> str:
+    """If another host answered for a file of the same name: that, and when the file changed."""
+    asked, host = (urlsplit(shown(each)).netloc.lower() for each in (url, answer.url))
+    is_mirror = host != asked and _name_in(url) == _name_in(answer.url)
+    return f"{host} {answer.headers.get('Last-Modified', '')}" if is_mirror else ""
+
+
+def _accepting(note: str) -> dict[str, str]:
+    return {"Accept-Encoding": _GZIP} if note == _GZIP else {}
+
+
+def _refused_certificate(error: BaseException | None) -> str:
+    """Any other failure of TLS may be a dropped connection."""
+    while error:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return error.verify_message
+        error = error.__cause__ or error.__context__
+    return ""
 
 
 def _stretch_in(answer: requests.Response, start: int) -> tuple[int, int | None]:

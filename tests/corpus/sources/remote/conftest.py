@@ -1,6 +1,6 @@
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import pytest
@@ -13,9 +13,9 @@ from mmbpe.corpus.options import ReadOptions
 
 # No client may look for credentials, or call, anywhere but on the servers that the tests start.
 CONFINED = {
+    "AWS_EC2_METADATA_DISABLED": "true",  # again, since all of AWS's variables are cleared
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "NETRC": os.devnull,
     "no_proxy": "127.0.0.1",
@@ -51,6 +51,7 @@ def confined(monkeypatch):
     for name, value in CONFINED.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("mmbpe.corpus.sources.remote.client.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("mmbpe.corpus.sources.remote.client._LONGEST_OWN_PAUSE", 0.01)
 
 
 @pytest.fixture(scope="session")
@@ -85,13 +86,15 @@ def web():
 @pytest.fixture
 def hub(web, monkeypatch):
     with serving(stand_in := Hub(web.server.url, web.stand_in)) as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        # In this order, since the first import reads the variable for good.
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
 
         def put(path, data):
             stand_in.commit(stand_in.commits.get(stand_in.branches.get("main"), {}) | {path: data})
 
-        stand_in.token = "hf_dummy_token"
+        stand_in.token, stand_in.server = "hf_dummy_token", server
         options = {"endpoint": server.url, "token": stand_in.token}
         yield Place("hf://datasets/org/data", web.server, put, options, stand_in)
 
@@ -104,9 +107,11 @@ def gcs():
             storage.files[f"data/{path}"] = data
 
         options = {"endpoint_url": server.url, "token": "anon", "project": "dummy"}
-        yield Place("gs://bucket/data", server, put, options)
+        yield Place("gs://bucket/data", server, put, options, storage)
 
 
-@pytest.fixture(params=["s3", "web", "hub", "gcs"])
+@pytest.fixture(params=["s3", "web", "hub", "hub_bucket", "gcs"])
 def place(request):
+    if request.param == "hub_bucket":
+        return replace(request.getfixturevalue("hub"), address="hf://buckets/org/bucket")
     return request.getfixturevalue(request.param)

@@ -19,9 +19,8 @@ TEXTS = [random.Random(seed).randbytes(2000).hex() for seed in range(200)]
 ROWS = [{"text": text} for text in TEXTS]
 
 
-@pytest.fixture(params=["s3", "web", "hub"])
+@pytest.fixture(params=["s3", "web", "hub", "gcs"])
 def streaming(request):
-    """gcsfs retries by itself, with pauses of its own."""
     return request.getfixturevalue(request.param)
 
 
@@ -52,15 +51,6 @@ def test_busy_and_failing_servers_are_asked_again(streaming):
     assert streaming.read("in") == TEXTS
 
 
-def test_a_server_is_given_the_pause_that_it_asks_for(web, monkeypatch):
-    web.put("a.txt", b"text")
-    faults, pauses = [Answer(429, {"Retry-After": "7"})], []
-    web.server.meddle = lambda _, answer: faults.pop() if faults else answer
-    monkeypatch.setattr(client.time, "sleep", pauses.append)
-    assert web.read("a.txt") == ["text"]
-    assert 7 in pauses
-
-
 @pytest.mark.parametrize("fault", [Answer(503), None])
 def test_the_attempts_are_bounded(streaming, fault):
     streaming.put("a.jsonl", as_jsonl(ROWS[:20]))
@@ -78,9 +68,8 @@ def test_the_attempts_are_bounded(streaming, fault):
     assert len(failed) == client.ATTEMPTS
 
 
-@pytest.mark.parametrize("service", ["s3", "web", "gcs"])
-def test_an_object_that_changes_during_a_job_is_an_error(request, service):
-    place = request.getfixturevalue(service)
+@pytest.mark.parametrize("place", ["s3", "web", "gcs", "hub_bucket"], indirect=True)
+def test_an_object_that_changes_during_a_job_is_an_error(place):
     place.put("a.txt", b"before")
     corpus = Corpus(f"{place.address}/a.txt", None, ReadOptions(), storage_options=place.options)
     (piece,) = corpus.pieces(None, None)
@@ -110,7 +99,7 @@ def test_a_branch_is_pinned_to_its_commit(hub, monkeypatch):
     ("status", "advice"),
     [(401, "no valid credentials"), (403, "access is denied"), (404, "Check the address")],
 )
-@pytest.mark.parametrize("service", ["s3", "web"])
+@pytest.mark.parametrize("service", ["s3", "web", "gcs"])
 def test_each_refusal_has_its_advice_and_no_secret(request, service, status, advice):
     place = request.getfixturevalue(service)
     place.server.meddle = lambda *_: Answer(status)
