@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -130,7 +130,10 @@ class InventoryEntry:
     encoding_key: str | None  # None if it could be any
     last_used: float
     files: dict[Path, int]  # with their sizes; the manifest comes last, as it lists the rest
-    manifest: Manifest | None = None
+    manifest: Manifest | None = None  # without its runs, which many large caches have no room for
+    documents: int = 0
+    tokens: int = 0
+    lacks_segments: bool = False
 
     @property
     def size(self) -> int:
@@ -141,8 +144,7 @@ class InventoryEntry:
         if self.manifest is None:
             return not self.files
         needed = {layout.MANIFEST, *self.manifest.own_files}
-        needed |= {segment.path_in(self.path).name for segment in self.manifest.segments}
-        return not needed <= {path.name for path in self.files}
+        return self.lacks_segments or not needed <= {path.name for path in self.files}
 
     @property
     def columns(self) -> list[str]:
@@ -167,7 +169,8 @@ def key_folders_in(root: Path) -> list[layout.KeyFolder]:
 
 def take_inventory(root: Path) -> list[InventoryEntry]:
     """Every entry, the one used longest ago first."""
-    entries = [_cache_entry(path) for path in root.glob("*") if _is_own_cache(path)]
+    known: dict[Path, Path] = {}
+    entries = [_cache_entry(path, known) for path in root.glob("*") if _is_own_cache(path)]
     used = users_of_files(entries)
     for key_folder in key_folders_in(root):
         unused = [
@@ -214,7 +217,8 @@ def _is_own_cache(path: Path) -> bool:
     return not path.is_symlink() and (is_cache(path) or is_emptied) and not is_portable(path)
 
 
-def _cache_entry(path: Path) -> InventoryEntry:
+def _cache_entry(path: Path, known: dict[Path, Path]) -> InventoryEntry:
+    """Caches that share a segment share its path in `known` too."""
     own = [path / name for name in reversed(layout.OWN_FILES)]
     kept = path.glob(f"*{layout.COLUMN_SUFFIX}")
     own[1:1] = [file for file in kept if layout.CHECKSUM.fullmatch(file.stem)]  # after their list
@@ -227,9 +231,16 @@ def _cache_entry(path: Path) -> InventoryEntry:
         kind = DAMAGED if is_damaged else UNREADABLE
         return InventoryEntry(kind, path, name[1] if name else None, _newest(own), _sizes(own))
     folder = manifest.segment_folder(path)
-    files = _sizes([*(segment.path_in(folder) for segment in manifest.segments), *own])
+    paths = (segment.path_in(folder) for segment in manifest.segments)
+    sizes = _sizes([known.setdefault(each, each) for each in paths])
     last_used = _newest([path / layout.MANIFEST, path / layout.LAST_USE])
-    return InventoryEntry(CACHE, path, manifest.encoding_key, last_used, files, manifest)
+    return InventoryEntry(
+        *(CACHE, path, manifest.encoding_key, last_used, sizes | _sizes(own)),
+        manifest=replace(manifest, runs=[]),
+        documents=manifest.documents,
+        tokens=manifest.tokens,
+        lacks_segments=len(sizes) < len(manifest.segments),
+    )
 
 
 def _sizes(paths: list[Path]) -> dict[Path, int]:

@@ -184,7 +184,8 @@ def _facts(entry: "InventoryEntry") -> dict[str, Any]:
         "last_used": last_used.isoformat(timespec="seconds"),
     }
     if entry.manifest:
-        names = ("documents", "tokens", "inputs", "tokenizer", "fingerprint")
+        facts |= {"documents": entry.documents, "tokens": entry.tokens}
+        names = ("inputs", "tokenizer", "fingerprint")
         facts |= {name: getattr(entry.manifest, name) for name in names}
         facts["columns"] = entry.columns
         facts["shard"] = entry.manifest.reading.get("shard")
