@@ -4,8 +4,9 @@ This is a pass of its own, and the same whether the ids are made now or were mad
 """
 
 import logging
+import marshal
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, compress
@@ -51,7 +52,8 @@ class ColumnKeeper:
     def __init__(self, finder: CacheFinder) -> None:
         self._finder, self._corpus, self.names = finder, finder.corpus, finder.corpus.kept
         self._work: ReadColumns | None = None
-        self._parts: dict[int, ColumnPart] = {}  # by the number of their task
+        self._ahead: dict[int, ColumnPart] = {}  # by the number of their task, until judged
+        self._listing = Path()  # of the judged parts, which may be millions
         self._waiting: dict[int, list[Piece]] = {}
         self._judged = self._documents = 0
         self._are_there: set[str] = set()
@@ -82,11 +84,12 @@ class ColumnKeeper:
 
         def tasks() -> Iterator[tuple[int, list[Piece]]]:
             for number, pieces in enumerate(in_chunks(job.pieces)):
-                if part := self._parts.get(number) or work.done_before(pieces):
+                if number >= self._judged and number not in self._ahead:
+                    if (part := work.done_before(pieces)) is None:
+                        yield number, self._waiting.get(number, pieces)
+                        continue
                     self._accept(work, number, part)
-                    progress.advance(sum(piece.size for piece in pieces))
-                else:
-                    yield number, self._waiting.get(number, pieces)
+                progress.advance(sum(piece.size for piece in pieces))
 
         with job.progress("Reading columns"):
             for (number, _), part in job.pool.map(work, tasks(), ahead=True):
@@ -153,6 +156,8 @@ class ColumnKeeper:
 
     def _begin(self, names: tuple[str, ...], scratch: Path) -> ReadColumns:
         files.make_folder(folder := scratch if self._corpus.has_stream else self._folder)
+        self._listing = scratch / "column-parts"
+        self._listing.touch()
         self._work = ReadColumns(names, folder, self._corpus.options.on_error != "skip")
         return self._work
 
@@ -180,12 +185,18 @@ class ColumnKeeper:
 
     def _accept(self, work: ReadColumns, number: int, part: ColumnPart) -> None:
         """Parts are judged in their order, so that the workers have no say in a stop."""
-        self._parts[number] = part
-        while following := self._parts.get(self._judged):
+        self._ahead[number] = part
+        while following := self._ahead.pop(self._judged, None):
+            with self._listing.open("ab") as file:
+                marshal.dump(tuple(following), file)
             self._judged += 1
             self._documents += sum(following.documents)
             self._are_there.update(following.are_there)
             work.refuse_if_long_lacking(self._are_there, self._documents)
+
+    def _parts(self) -> Iterator[ColumnPart]:
+        with self._listing.open("rb") as file:
+            yield from (ColumnPart(*marshal.load(file)) for _ in range(self._judged))
 
     def _refuse_lacking(self, work: ReadColumns) -> None:
         is_shard = bool(self._finder.shard)
@@ -201,11 +212,11 @@ class ColumnKeeper:
     def _written(
         self, work: ReadColumns, name: str, cache: TokenCache, scratch: Path
     ) -> StoredColumn:
-        parts = [self._parts[number] for number in range(len(self._parts))]
-        kinds = {kind for part in parts for kind in part.kinds[work.names.index(name)]}
+        parts = self._parts
+        kinds = {kind for part in parts() for kind in part.kinds[work.names.index(name)]}
         batches: Iterator[Iterable[Any]]
         if self._documents == len(cache):
-            batches = (values for part in parts for *_, values in work.batches_in(part, name))
+            batches = (values for part in parts() for *_, values in work.batches_in(part, name))
         elif manifest_of(cache).chat:
             batches = _of_chats_taken(cache, work, parts, name)
         else:
@@ -247,11 +258,11 @@ class ColumnKeeper:
 
 
 def _of_chats_taken(
-    cache: TokenCache, work: ReadColumns, parts: list[ColumnPart], name: str
+    cache: TokenCache, work: ReadColumns, parts: Callable[[], Iterator[ColumnPart]], name: str
 ) -> Iterator[Iterable[Any]]:
     """Only rendering tells which chats are bad, so the cache is asked which records it holds."""
     firsts = first_documents(cache.path / layout.SOURCES)
-    counts = np.fromiter(chain.from_iterable(part.documents for part in parts), np.int64)
+    counts = np.fromiter(chain.from_iterable(part.documents for part in parts()), np.int64)
     bounds = np.full(len(counts) + 1, len(cache))
     if len(firsts) == len(counts):
         bounds[:-1] = firsts
@@ -264,7 +275,7 @@ def _of_chats_taken(
             "same command with another --cache-dir."
         )
     document = pieces_before = 0
-    for part in parts:
+    for part in parts():
         for owner, records, values in work.batches_in(part, name):
             first, stop = bounds[pieces_before + owner :][:2].tolist()
             stop = min(stop, document + len(records))
