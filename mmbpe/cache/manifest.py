@@ -1,5 +1,6 @@
 """A cache's record of itself, and the checks of its files against that record."""
 
+import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -115,10 +116,12 @@ class Manifest:
             "has_mask": self.has_mask,
             "tokens": self.tokens,
             "documents": self.documents,
-            "runs": [[numbers[run.segment], *run[1:]] for run in self.runs],
+            "runs": [(numbers[run.segment], *run[1:]) for run in self.runs],
             "segments": [segment._asdict() for segment in self.segments],
         }
-        (cache / layout.MANIFEST).write_bytes(layout.FORMAT.dumps(record))
+        indent = 1 if len(self.runs) <= 1000 else None  # nobody reads a longer one by eye
+        with (cache / layout.MANIFEST).open("w", encoding="ascii", newline="\n") as file:
+            json.dump(layout.FORMAT.record_of(record), file, indent=indent)  # never whole in memory
 
     @classmethod
     def read(cls, cache: Path) -> "Manifest":

@@ -1,6 +1,5 @@
 """Gives a cache its folder, which appears whole or not at all, even in a power cut."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from mmbpe.cache.layout import MANIFEST
@@ -11,13 +10,19 @@ from mmbpe.errors import Error
 from mmbpe.runtime.files import move, sync_file, sync_folder
 
 
-def publish(manifest: Manifest, draft: Path, path: Path, segments: Collection[Path] = ()) -> None:
-    """`draft` has its other files. A sound cache at `path` stays, and a damaged one is mended."""
+def publish(manifest: Manifest, draft: Path, path: Path, segments: Path | None = None) -> None:
+    """`draft` has its other files. A sound cache at `path` stays, and a damaged one is mended.
+
+    `segments` is their folder, if some may not have reached the disk yet.
+    """
     manifest.write(draft)
-    for file in (*segments, *draft.iterdir()):
+    if segments and manifest.segments:
+        for segment in manifest.segments:
+            sync_file(segment.path_in(segments))
+        sync_folder(segments)
+    for file in draft.iterdir():
         sync_file(file)
-    for folder in (*{file.parent for file in segments}, draft):
-        sync_folder(folder)
+    sync_folder(draft)
     with folder_locked(path.parent):
         if not path.exists():
             move(draft, path)

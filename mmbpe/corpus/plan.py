@@ -1,6 +1,6 @@
 """Divides files into pieces, finds those that a limit or a shard leaves, and makes tasks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from mmbpe.corpus.context import ReadContext
@@ -127,30 +127,41 @@ def within(pieces: Iterable[Piece], low: int, high: int) -> Iterator[Piece]:
 
 
 def group_pieces(
-    pieces: Iterable[Piece], total_bytes: int | None, workers: int, share: float = 0.5
+    pieces: Iterable[Piece],
+    total_bytes: int | None,
+    workers: int,
+    share: float = 0.5,
+    passed: Callable[[], int] | None = None,
 ) -> Iterator[list[Piece]]:
     """Consecutive pieces: whole small files, or pieces of one large file, or a part of a stream.
 
     They come in waves of one for each worker, and a wave takes `share` of what is left. So tasks
     shrink towards the end, and the workers finish together.
+
+    `passed` is for a job that wants few outputs, and tells how many bytes of the corpus it is past.
+    Then any pieces go together. With no total, tasks grow, but a wave stays so small beside what
+    came before it that it may well be the last.
     """
     task: list[Piece] = []
-    weight = done = begun = 0
-    target = _TASK_WITH_NO_TOTAL
+    weight = done = begun = target = 0
     try:
         for piece in pieces:
-            if task and not _go_together(task[-1], piece):
+            if task and not (passed or _go_together(task[-1], piece)):
                 yield task
                 task = []
             if not task:
-                if total_bytes is not None and begun % workers == 0:
+                if total_bytes is None:
+                    grown = passed() // min(8 * workers, 256) if passed else 0
+                    target = min(grown, _MOST_TASK)
+                elif begun % workers == 0:
                     fair = int((total_bytes - done) * share) // workers
                     target = min(max(fair, _LEAST_TASK), _MOST_TASK)
                 weight, begun = 0, begun + 1
             task.append(piece)
             weight += piece.size + BYTES_TO_OPEN
             done += piece.size
-            if weight >= target or len(task) >= MOST_PIECES or piece.source.is_stream:
+            least = _TASK_WITH_NO_TOTAL * (total_bytes is None and not piece.source.is_stream)
+            if weight >= max(target, least) or len(task) >= MOST_PIECES:
                 yield task
                 task = []
     except Exception:
@@ -159,6 +170,10 @@ def group_pieces(
         raise
     if task:
         yield task
+
+
+def fewest_tasks(files: int, size: int) -> int:
+    return max(files // MOST_PIECES, size // _MOST_TASK)
 
 
 def _go_together(before: Piece, after: Piece) -> bool:

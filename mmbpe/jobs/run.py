@@ -5,7 +5,7 @@ place and commits its rows. It carries data only where it has to `relay` a piece
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -32,7 +32,8 @@ class Policy(ABC):
 
     audit: Audit
     label: str  # of its progress
-    wave_share = 0.5  # see `group_pieces`
+    wave_share = 0.5  # for this and the next, see `group_pieces`
+    passed: Callable[[], int] | None = None
     least_workers_planned = 1
 
     @abstractmethod
@@ -135,7 +136,7 @@ class Job:
                 else:
                     yield piece
 
-        tasks = group_pieces(others(), bytes_left, workers, policy.wave_share)
+        tasks = group_pieces(others(), bytes_left, workers, policy.wave_share, policy.passed)
         yield from pool.map(work, tasks, ahead=self._plans_quickly)
         for piece in large:
             done = relayed(work, piece, pool)

@@ -111,9 +111,12 @@ class StoredFormat:
         with path.open("rb") as file:
             return f'"{self.name}"'.encode() in file.read(100)
 
-    def dumps(self, fields: Json) -> bytes:
+    def record_of(self, fields: Json) -> Json:
         record = {"format": self.name, "format_version": self.version, **fields}
-        return json.dumps({**record, "checksum": json_checksum(record)}, indent=1).encode()
+        return {**record, "checksum": json_checksum(record)}
+
+    def dumps(self, fields: Json) -> bytes:
+        return json.dumps(self.record_of(fields), indent=1).encode()
 
     def loads(self, data: bytes, path: Path, *, with_version: bool = False) -> Json:
         """The fields that `dumps` was given. `path` names the place in an error."""

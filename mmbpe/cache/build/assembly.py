@@ -1,11 +1,13 @@
 """Lays the pieces of a build end to end. They finish in any order, and wait in a file."""
 
 import marshal
+from array import array
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 from xxhash import xxh3_128_intdigest
 
 from mmbpe.cache.build.doubling import Edge
@@ -35,6 +37,7 @@ class Assembly:
     def __init__(self, content: Content, waiting: BinaryIO, *, is_shard: bool) -> None:
         self.content = content
         self.runs: list[Run] = []
+        self.most_runs = 0  # known before any is held
         self.dropped_bytes = 0
         self.special = SpecialCounts()
         self.so_far = RunningCounts()
@@ -42,7 +45,8 @@ class Assembly:
         self._last_edge = Edge(-1, -1, -1, False)
         self.notes: Json = {}  # for the manifest, beside the checksum of the sources
         self._waiting, self._is_shard = waiting, is_shard
-        self._stretches: list[tuple[int, int, int]] = []  # first number, start and size
+        self._stretches = array("q")  # the first number, start and size of each
+        self._end: tuple[object, ...] = ()  # what would continue the latest piece's run
 
     def add(self, done: list[tuple[int, Piece, str, Segment, Any]]) -> None:
         """Pieces with their numbers in the corpus, digests, segments and results."""
@@ -54,7 +58,10 @@ class Assembly:
                     "byte": piece.start,
                     "whole_records": piece.recipe.parsing.whole_records,
                 }
-        for *_, result in done:
+        for number, _, _, segment, result in done:
+            self.most_runs += self._end != (number, segment, result[0], result[2])
+            self.most_runs += len(result[5].get("edges", ()))
+            self._end = (number + 1, segment, result[1], result[3])
             special = result[5].get("special")
             counts = special and SpecialCounts(**special)
             self.so_far.add(counts, result[1] - result[0], result[3] - result[2])
@@ -64,7 +71,7 @@ class Assembly:
                 for _, (number, piece, digest, segment, result) in stretch
             ]
             start = self._waiting.tell()
-            self._stretches.append((rows[0][0], start, self._waiting.write(marshal.dumps(rows))))
+            self._stretches.extend((rows[0][0], start, self._waiting.write(marshal.dumps(rows))))
 
     def finish(self, sources: Path) -> None:
         """`sources` is the file that gets where each document came from."""
@@ -107,7 +114,8 @@ class Assembly:
         )
 
     def _in_order(self) -> Iterator[Any]:
-        for _, start, size in sorted(self._stretches):
+        stretches = np.frombuffer(self._stretches, np.int64).reshape(-1, 3)
+        for _, start, size in stretches[stretches[:, 0].argsort()]:
             self._waiting.seek(start)
             yield from marshal.loads(self._waiting.read(size))
 

@@ -82,6 +82,7 @@ class CacheBuilder:
                 has_older = not all(journal.note(path.name) for path in caches)
                 has_past = has_older or any(journal.outputs())
                 self._keep_first_day(journal)
+            finder.claim_runs()
             work = self._work(scratch, stack)
             assembly = Assembly(finder.content(finder.shard), file, is_shard=bool(finder.shard))
             audit = Audit(corpus.options.on_error)
@@ -90,15 +91,18 @@ class CacheBuilder:
             with finder.started(journal, scratch, one_pass=not (has_past or corpus.kept)) as job:
                 if job.pool.shares.workers > 1:
                     stack.close()  # each worker renders in a process of its own
-                bytes_left = job.total_bytes
-                if has_past:
+                if has_older or (has_past and finder.is_worth_hashing):
                     job.hash_likely_duplicates(everything=has_older and not corpus.has_stream)
-                if has_past and not corpus.has_stream:
-                    if (cache := finder.found_by_content(job, finder.shard)) is not None:
+                    cache = (
+                        None if corpus.has_stream else finder.found_by_content(job, finder.shard)
+                    )
+                    if cache is not None:
                         return cache
-                    bytes_left = policy.bytes_left(job.pieces)
+                bytes_left = policy.plan(job)
                 with keeper.reading_beside(job, scratch) as encoding:
                     encoding.run(work, policy, bytes_left)
+            del work  # with a lone worker's tables, whose room the runs are to have
+            finder.claim_runs(assembly.most_runs)
             read = corpus.account_with(audit.close(job.total_bytes), audit.files)
             (draft := scratch / "cache").mkdir()
             assembly.finish(draft / SOURCES)
@@ -202,9 +206,7 @@ class CacheBuilder:
             return cache
         with journal.opened():
             journal.write_note(path.name, True)
-        publish(
-            manifest, draft, path, [each.path_in(folder.segments) for each in manifest.segments]
-        )
+        publish(manifest, draft, path, folder.segments)
         return TokenCache(path, manifest)
 
 

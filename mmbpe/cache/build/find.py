@@ -24,10 +24,12 @@ from mmbpe.chat.reading import note_chats
 from mmbpe.corpus.account import Account
 from mmbpe.corpus.audit import refuse_if_amiss
 from mmbpe.corpus.corpus import Corpus, Survey
+from mmbpe.corpus.plan import BYTES_TO_OPEN, fewest_tasks
 from mmbpe.errors import warn
 from mmbpe.jobs.journal import Journal
 from mmbpe.jobs.run import Job, in_chunks, start_job
 from mmbpe.pretokenize.cuts import Cutter
+from mmbpe.runtime import budget
 from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.integrity import Damaged, Json, json_checksum
 from mmbpe.runtime.sizes import MIB, counted, format_size
@@ -35,7 +37,9 @@ from mmbpe.tokenizer.encoder import encoder_memory, with_shared_tables
 from mmbpe.tokenizer.token_bounds import cutter_of
 from mmbpe.version import VERSION
 
-_DRIVER_MEMORY = 24 * MIB  # the journal's mapped pages, a chunk of pieces, the list of runs
+_DRIVER_MEMORY = 24 * MIB  # the journal's mapped pages and a block of pieces
+_BYTES_OF_A_RUN = 1536  # with its segment, in a manifest and in a reader
+_MANY_FILES = 4096
 _LIBRARY_BYTES = 16 * MIB  # the code of Python, numpy and the kernels, which is mapped only once
 _BYTES_WORTH_A_WORKER = 8 * MIB
 
@@ -162,6 +166,22 @@ class CacheFinder:
         return start_job(
             *inputs, journal, scratch, cutter, _BYTES_WORTH_A_WORKER, one_pass=one_pass
         )
+
+    def claim_runs(self, runs: int | None = None) -> None:
+        """They are held once the workers have ended. By default, as many as are to be expected."""
+        survey = self._survey
+        runs = fewest_tasks(survey.files, survey.bytes or 0) if runs is None else runs
+        reason = f"for a cache of {counted(runs, 'run')}"
+        needs = Needs(driver=survey.needs.driver, tables=runs * _BYTES_OF_A_RUN, reason=reason)
+        if budget.PROCESS_BYTES + needs.total > budget.budget_of(self.running):
+            raise budget.too_small(self.running, needs)
+
+    @property
+    def is_worth_hashing(self) -> bool:
+        """To hash a tiny file and look for its like takes longer than to encode it again."""
+        files, size = self._survey.files, self._survey.bytes
+        are_tiny = size is not None and files >= max(size // BYTES_TO_OPEN, _MANY_FILES)
+        return not are_tiny or bool(self.encoding.chat or self.shard)
 
     def content(self, shard: Json | None) -> Content:
         """A shard is known by its job too, since equal shares of two jobs are not the same."""
