@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.cases import chat, encoding, library, release, selecting, tail, training
+from bench.cases import chat, encoding, library, release, selecting, starting, tail, training
 from bench.cases.case import Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
@@ -94,5 +94,10 @@ CASES = {
         _PROSE,
         ("tiktoken",),
     ),
-    "loader": Case("A batch of 12 by 1,024 tokens", library.loader, ("prose-100MB.txt",)),
+    "loader": Case(
+        "A batch of 12 by 1,024 tokens", library.loader, ("prose-100MB.txt",), (RELEASE,)
+    ),
+    "ten-terabytes": Case(
+        "The first batch of a synthetic 10 TB", starting.first_batches, ("english.txt",)
+    ),
 }

@@ -98,7 +98,8 @@ def _time_batches(next_batch: Callable[[], tuple[Any, ...]]) -> Answer:
     started = perf_counter()
     for _ in range(_BATCHES):
         inputs, _targets = next_batch()
-    return {"seconds": (perf_counter() - started) / _BATCHES, "shape": inputs.shape}
+    seconds = (perf_counter() - started) / _BATCHES
+    return {"seconds": seconds, "shape": inputs.shape} | hash_ids(inputs)
 
 
 def _our_tokenizer(gpt2: str) -> Any:
