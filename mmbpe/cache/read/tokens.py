@@ -18,6 +18,8 @@ from mmbpe.cache.layout import FORMAT
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.stored_file import close_segments, stored_file
 from mmbpe.cache.segment import BLOCK_TOKENS, OFFSET, Segment
+from mmbpe.kernels.checked_reads import Read
+from mmbpe.kernels.run_ids import RunIds
 from mmbpe.runtime.arrays import Int64s, Integers
 
 _ENDS_READ_AT_ONCE = 2048
@@ -29,13 +31,8 @@ class SegmentReader:
     def __init__(self, segment: Segment, folder: Path, id_size: int) -> None:
         self._segment, self._id_size = segment, id_size
         self._file = stored_file(segment.path_in(folder))
-        self._read, self._ends_at = (
-            self._file.checked(segment.size, segment.checks),
-            segment.ends_at,
-        )
-
-    def ids(self, start: int, count: int) -> bytes:
-        return self._read(start * self._id_size, count * self._id_size)
+        self._read = self._file.checked(segment.size, segment.checks)
+        self._ends_at, self.id_bytes = segment.ends_at, self._read
 
     def ends(self, start: int, stop: int) -> Int64s:
         """Where the documents from `start` up to `stop` end."""
@@ -83,11 +80,16 @@ class SegmentReader:
 
 
 class CompressedSegmentReader(SegmentReader):
-    def ids(self, start: int, count: int) -> bytes:
-        first, skipped = divmod(start, BLOCK_TOKENS)
-        blocks = range(first, (start + count - 1) // BLOCK_TOKENS + 1)
+    def __init__(self, segment: Segment, folder: Path, id_size: int) -> None:
+        super().__init__(segment, folder, id_size)
+        self.id_bytes = self._decompressed
+
+    def _decompressed(self, position: int, size: int) -> bytes:
+        block_bytes = BLOCK_TOKENS * self._id_size
+        first, skipped = divmod(position, block_bytes)
+        blocks = range(first, (position + size - 1) // block_bytes + 1)
         data = b"".join([_recent_block(self, block) for block in blocks])
-        return data[skipped * self._id_size : (skipped + count) * self._id_size]
+        return data[skipped : skipped + size]
 
     def block(self, number: int) -> bytes:
         import zstandard
@@ -125,9 +127,7 @@ class IdReader(ABC):
     tokens: int
     documents: int
     has_mask: bool
-
-    @abstractmethod
-    def raw_ids(self, start: int, count: int) -> bytes: ...
+    raw_ids: Read  # takes a position and a count. It is no method, so that a kernel's can be it.
 
     @abstractmethod
     def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
@@ -199,17 +199,10 @@ class RunReader(IdReader):
         self._shifts = [run.token_start - self._token_bounds[k] for k, run in enumerate(runs)]
         self.tokens, self.documents = self._token_bounds[-1], self._document_bounds[-1]
         self.has_mask = any(run.segment.has_mask for run in runs)
+        bounds, shifts = (np.array(each, np.int64) for each in (self._token_bounds, self._shifts))
+        self.raw_ids = RunIds(bounds, shifts, self._readers, self.dtype.itemsize).read
         close_segments()  # a damaged file may have been replaced since it was opened
         weakref.finalize(self, close_segments)
-
-    def raw_ids(self, start: int, count: int) -> bytes:
-        run = bisect_right(self._token_bounds, start) - 1
-        if count and start + count <= self._token_bounds[run + 1]:
-            return self._readers[run].ids(start + self._shifts[run], count)
-        return b"".join(
-            self._readers[run].ids(low + self._shifts[run], high - low)
-            for run, low, high in _overlaps(self._token_bounds, start, start + count)
-        )
 
     def document_span(self, document: int) -> tuple[int, int]:
         run = bisect_right(self._document_bounds, document) - 1

@@ -17,6 +17,7 @@ from mmbpe.cache.layout import DOCUMENTS
 from mmbpe.cache.read.stored_file import StoredFile
 from mmbpe.cache.read.tokens import IdReader, RunReader
 from mmbpe.cache.segment import OFFSET
+from mmbpe.kernels.checked_reads import Read
 from mmbpe.kernels.view_index import PAGE_ROWS, ViewIndex
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.integrity import Json
@@ -55,8 +56,10 @@ class ViewReader(IdReader):
         self._read = file.checked(about["size"], Checks(*about["checks"]))
         self._row_bytes = sum(view["widths"])
 
-    def raw_ids(self, start: int, count: int) -> bytes:
-        return self._index.read(start, count, self._id_size, self._bases.raw_ids)
+    @cached_property
+    def raw_ids(self) -> Read:  # type: ignore[override]
+        read, size, of_bases = self._index.read, self._id_size, self._bases.raw_ids
+        return lambda start, count: read(start, count, size, of_bases)
 
     def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
         if not self.has_mask:
