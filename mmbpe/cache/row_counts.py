@@ -14,7 +14,6 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from itertools import filterfalse
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
@@ -22,7 +21,7 @@ import numpy as np
 import xxhash
 
 from mmbpe.cache import layout
-from mmbpe.cache.read.stored_file import stored_file
+from mmbpe.cache.read.stored_file import StoredFile
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of, runs_of
 from mmbpe.cache.segment import OFFSET
 from mmbpe.corpus.sources.remote.addresses import is_remote
@@ -68,6 +67,8 @@ class RowCounts:
         self._details: Path | bytes = b""
         cost = work.documents + work.mask_tokens // _MASK_TOKENS_FOR_A_DOCUMENT
         self._is_long = cost >= _LEAST_DOCUMENTS
+        is_exported = self._is_long and is_remote(cache.path)
+        self._exported = cache.path / self._name if is_exported else None
         rows = self._stored(cache, count) if self._is_long else None
         if rows is None:
             rows = self._completed(memory := io.BytesIO(), count)
@@ -81,11 +82,11 @@ class RowCounts:
         if isinstance(details, bytes):
             return details[position : position + size]
         with suppress(Error):
-            data = stored_file(details).read(position, size)
+            data = StoredFile(details).read(position, size)
             if _checksum_of(data) == self._checksums[window]:
                 return data
         _, data = next(count(window))
-        with suppress(OSError, Error), _for_update(details) as file:
+        with suppress(OSError), _for_update(details) as file:
             file.seek(position)
             file.write(data)
         return data
@@ -93,16 +94,16 @@ class RowCounts:
     def _stored(self, cache: TokenCache, count: CountFrom) -> Int64s | None:
         paths = [folder / self._name for folder in folders_of_counts(cache)]
         for path in paths:
-            with suppress(OSError, Error):  # a service may deny that a file is missing
+            with suppress(OSError):
                 if (rows := _whole_rows(path)) is not None:
-                    with suppress(OSError, Error):
+                    with suppress(OSError):
                         os.utime(path)  # its last use, for `cache prune`
                     self._details = path
                     return rows
-        for path in filterfalse(is_remote, paths):
+        for path in paths:
             with suppress(OSError), ExitStack() as stack:
                 try:
-                    if path is not paths[0]:
+                    if path is paths[-1]:
                         make_folder(path.parent)
                     if not os.access(path.parent, os.W_OK):
                         continue
@@ -127,6 +128,8 @@ class RowCounts:
 
     def _completed(self, file: BinaryIO, count: CountFrom) -> Int64s:
         """Count the windows that `file` lacks into it."""
+        if self._exported:
+            _download(self._exported, file)
         work, (known, _) = self._work, _sound_rows(file, self._name)
         rows, saved = np.empty((work.windows, work.numbers + 1), OFFSET), len(known)
         rows[:saved] = known.reshape(saved, work.numbers + 1)
@@ -153,19 +156,32 @@ class RowCounts:
 
 
 def folders_of_counts(cache: TokenCache) -> list[Path]:
-    return [cache.path, layout.counts_folder(layout.cache_folder(None))]
+    own = [] if is_remote(cache.path) else [cache.path]
+    return [*own, layout.counts_folder(layout.cache_folder(None))]
 
 
 def copy_counts(cache: TokenCache, target: Path) -> list[str]:
     """For an export: copy those that are finished into a folder, and give their names."""
     pattern = f"{manifest_of(cache).identity[:24]}-*{layout.COUNTS_SUFFIX}"
     names = []
-    folders = filterfalse(is_remote, folders_of_counts(cache))
-    for path in (path for folder in folders for path in folder.glob(pattern)):
+    for path in (path for folder in folders_of_counts(cache) for path in folder.glob(pattern)):
         if path.name not in names and os.access(path, os.R_OK) and _whole_rows(path) is not None:
             shutil.copyfile(path, target / path.name)
             names.append(path.name)
     return sorted(names)
+
+
+def _download(exported: Path, file: BinaryIO) -> None:
+    """Rows would each wait for their detail, so a machine keeps a copy. Its header comes last."""
+    # Some services deny access to a file that is missing.
+    with suppress(Error), exported.open("rb", buffering=0) as stream:
+        header = b"".join([stream.read(1) for _ in range(_HEADER.size)])  # reads may be short
+        file.seek(0)
+        file.write(bytes(len(header)))
+        shutil.copyfileobj(stream, file)
+        file.seek(0)
+        file.write(header)
+        file.flush()
 
 
 def _whole_rows(path: Path) -> Int64s | None:

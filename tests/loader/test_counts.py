@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from cache.test_views import view_of
 from click.testing import CliRunner
+from corpus.sources.remote.conftest import confined, web
+from remote_support import uploaded
 
 import mmbpe
 from mmbpe.cache import row_counts
@@ -18,6 +20,8 @@ from mmbpe.cache.layout import cache_folder
 from mmbpe.cache.read.stored_file import close_segments
 from mmbpe.cli import commands
 from mmbpe.loader import packing, rows
+
+__all__ = ["confined", "web"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
 both = pytest.mark.parametrize("kind", [None, "documents"])
@@ -183,3 +187,20 @@ def test_an_export_carries_the_counts(chats, counted, tmp_path, monkeypatch):
         assert CliRunner().invoke(commands, arguments).exit_code == 0
         assert len(stored(out)) == 2
         assert [epoch(out, kind) for kind in (None, "documents")] == expected and not counted
+
+
+@both
+@pytest.mark.parametrize("is_carried", [True, False])
+def test_a_remote_cache_has_its_counts_or_counts_once(
+    chats, kind, is_carried, counted, web, tmp_path
+):
+    expected = epoch(chats, kind)
+    if not is_carried:
+        stored(chats.path)[0].unlink()
+    remote = uploaded(chats, web, tmp_path)
+    for must_count in (not is_carried, False):
+        counted.clear()
+        loader = loader_of(remote, kind)
+        assert bool(counted) == must_count
+    batch = np.array(next(loader))
+    assert batch.tolist() == np.array(expected)[:, :64].tolist()
