@@ -85,7 +85,7 @@ class GcsClient(FsspecClient):
             at, stop = (start, end) if answer.status == 206 else (0, stat.size or 0)
             if answer.content_length not in (stop - at, None):
                 raise ValueError("the server does not keep to the range asked for")
-            for chunk in chunks_of(answer, self._files.loop):
+            for chunk in chunks_of(answer, answer.content.read, self._files.loop):
                 yield chunk[max(start - at, 0) :]
                 at += len(chunk)
 

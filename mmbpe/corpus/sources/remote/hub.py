@@ -8,6 +8,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
@@ -81,7 +82,7 @@ class HubClient(WebClient):
         repository, file = _parts_of(path)
         if not file:
             return FOLDER
-        if listings := self._listings_with(repository, file):
+        if listings := self._listings_with(repository, file, file.rpartition("/")[0]):
             found = listings.stat(file)
         elif repository.kind == _BUCKET:  # its listing of a file's path gives that file
             entries = self._listed(repository, file)
@@ -95,26 +96,22 @@ class HubClient(WebClient):
 
     def entries(self, path: str, name: str) -> Iterator[tuple[str, Stat]]:
         repository, folder = _parts_of(path)
-        if listings := self._listings_with(repository, folder):
+        if listings := self._listings_with(repository, folder, folder):
             yield from listings.entries(folder)
             return
         for at, stat in self._listed(repository, folder):
             if at != folder:
                 yield at.rpartition("/")[2], stat
 
-    def _listings_with(self, repository: _Repository, path: str) -> Listings | None:
-        """None if the Hub is to be asked about this path alone."""
+    def _listings_with(self, repository: _Repository, path: str, folder: str) -> Listings | None:
+        """Those with all that is in `folder`. None if the Hub is to be asked about `path` alone."""
         with self._listing:
             listings = self._listings[repository]
-            if listings.covers(path):
-                return listings
-            if (tree := listings.tree_worth_listing(path)) is None:
-                return None
-            try:
-                listings.keep(tree, self._listed(repository, tree, recursive=True))
-            except NotFound:  # the look at the path itself will say what is missing
-                return None
-            return listings
+            is_new = not listings.covers(path, folder)
+            if is_new and (tree := listings.tree_worth_listing(path)) is not None:
+                with suppress(NotFound):  # the look at the path itself will say what is missing
+                    listings.keep(tree, self._listed(repository, tree, recursive=True))
+            return listings if listings.covers(path, folder) else None
 
     def _listed(
         self, repository: _Repository, folder: str, *, recursive: bool = False

@@ -11,14 +11,14 @@ from collections.abc import Iterable
 from mmbpe.corpus.sources.name_set import temporary_database
 from mmbpe.corpus.sources.remote.client import FOLDER, Stat
 
-_SINGLE_LOOKS = 16
+_SINGLE_LOOKS = 8  # at different paths, each of which may be asked about and then listed
 
 
 class Listings:
     """Of one repository. Its paths have no slash at either end."""
 
     def __init__(self) -> None:
-        self._looks: list[str] = []
+        self._looks: set[str] = set()
         self._tree: str | None = None
         self._database = temporary_database()
         weakref.finalize(self, self._database.close)
@@ -27,14 +27,20 @@ class Listings:
             " WITHOUT ROWID"
         )
 
-    def covers(self, path: str) -> bool:
-        return self._tree is not None and is_within(path, self._tree)
+    def covers(self, path: str, folder: str) -> bool:
+        """No folder is empty, so one that seems so was left out, as by a proxy with flat lists."""
+        if self._tree is None or not is_within(path, self._tree):
+            return False
+        return any(self._database.execute("SELECT 1 FROM entries WHERE folder = ?", [folder]))
 
     def tree_worth_listing(self, path: str) -> str | None:
         """Counts a look at a path that is not covered."""
-        self._looks.append(path)
-        is_worth_it = len(self._looks) > _SINGLE_LOOKS and len(set(self._looks)) > 1
-        return posixpath.commonpath(self._looks) if is_worth_it else None
+        self._looks.add(path)
+        if len(self._looks) <= _SINGLE_LOOKS:
+            return None
+        tree = posixpath.commonpath(self._looks)
+        self._looks = {tree}
+        return None if tree == self._tree else tree
 
     def keep(self, tree: str, entries: Iterable[tuple[str, Stat]]) -> None:
         """Each tree holds the one before."""
@@ -43,11 +49,11 @@ class Listings:
         for path, stat in entries:
             folder, _, name = path.rpartition("/")
             self._database.execute(insert, (folder, name, stat.size, stat.tag))
-            above, last = folder * (folder != last), folder
-            while above:  # a bucket lists no folders
+            above, last = (tree if folder == last else folder), folder
+            while len(above) > len(tree):  # a bucket lists no folders
                 above, _, name = above.rpartition("/")
                 self._database.execute(insert, (above, name, None, ""))
-        self._tree, self._looks = tree, [tree]
+        self._tree = tree
 
     def stat(self, path: str) -> Stat | None:
         select = "SELECT size, tag FROM entries WHERE folder = ? AND name = ? ORDER BY size DESC"

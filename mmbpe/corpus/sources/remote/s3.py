@@ -88,7 +88,7 @@ class S3Client(Client):
             if answer["ContentLength"] != end - start:
                 raise ValueError("the server does not keep to the range asked for")
             require_known_encoding(answer.get("ContentEncoding", ""))
-            yield from chunks_of(getattr(body, "_raw_stream", body), loop)
+            yield from chunks_of(getattr(body, "_raw_stream", body), body.read, loop)
         finally:
             loop.call_soon_threadsafe(body.close)
 

@@ -178,7 +178,7 @@ class WebClient(Client):
             unless_good.enter_context(answer)
             has_changed = self._has_changed(path, answer, stat)
             if has_changed or size_in(answer) is None or not stat.tag:
-                self._refuse_page(url, answer)
+                self._refuse_page(self._url_of(path), answer)
             if has_changed:
                 raise Changed
             require_known_encoding(answer.headers.get("Content-Encoding", ""))

@@ -23,13 +23,14 @@ class WebSession(requests.Session):
             self.mount(scheme, _Adapter(pool_maxsize=MOST_THREADS))
 
     def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
-        for name in self.withheld(response.request.url, prepared_request.url):
-            prepared_request.headers.pop(name, None)
+        if self.should_strip_auth(response.request.url, prepared_request.url):
+            prepared_request.headers.pop("Authorization", None)
         self._authorize(prepared_request)
 
-    def withheld(self, url: str, target: str) -> dict[str, None]:
-        """The headers that are for `url`, and must not follow a redirect to `target`."""
-        return {"Authorization": None} if self.should_strip_auth(url, target) else {}
+    def withheld(self, url: str, link: str) -> dict[str, None]:
+        """The headers that a redirect from `url` to `link` would not have taken along."""
+        is_foreign = self.should_strip_auth(url, link)
+        return dict.fromkeys(("Authorization", "Cookie") if is_foreign else ())
 
     def _authorize(self, request: Any) -> Any:
         login: Any = get_auth_from_url(request.url)

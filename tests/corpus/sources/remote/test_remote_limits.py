@@ -90,6 +90,13 @@ def test_a_walk_costs_few_calls_however_the_files_are_named(place):
         ).survey()
 
 
+def test_a_proxy_that_lists_no_trees_loses_no_file(hub):
+    names, server = [f"d/{n:02}/x/a.txt" for n in range(20)], hub.stand_in.server
+    hub.stand_in.commit({name: name.encode() for name in names})
+    server.answer = lambda r: hub.stand_in(r._replace(path=r.path.replace("=true", "=false")))
+    assert hub.read("d/*/x/*.txt") == hub.read() == names
+
+
 def test_a_few_files_of_a_large_repository_need_no_listing_of_it(hub):
     hub.stand_in.commit({"a.txt": b"a"} | {f"d/{n}/b.txt": b"b" for n in range(100)})
     assert hub.read("*.txt") == ["a"]

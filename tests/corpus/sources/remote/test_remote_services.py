@@ -218,6 +218,13 @@ def test_a_file_is_read_from_one_mirror_or_from_those_that_agree(web, mirrors, m
     assert web.read("a.jsonl") == TEXTS
 
 
+def test_a_mirror_is_sent_no_credentials(web, mirrors):
+    web.options["headers"] = {"Authorization": "Bearer hunter2", "Cookie": "session=hunter2"}
+    mirrors[0].own |= {"Content-Type": "text/html", "ETag": "", "Last-Modified": ""}
+    assert web.read("a.jsonl") == TEXTS
+    assert "hunter2" not in str([each.requests for each in mirrors])
+
+
 def test_a_mirror_that_fails_is_left(web, mirrors):
     answer = mirrors[0].answer
     mirrors[0].answer = lambda r: answer(r) if len(mirrors[0].requests) == 1 else Answer(503)
