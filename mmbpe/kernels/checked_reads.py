@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import count
-from typing import Final, TypeAlias, final
+from typing import Any, Final, TypeAlias, final
 
 from librt.strings import read_u32_le
 from mypy_extensions import i64
@@ -17,6 +17,23 @@ _MOST_PAGES_KEPT: Final = 3 << 13  # about 25 MB in the whole process
 
 _kept: Final[dict[int, bytes]] = {}
 _tables: Final = count()
+
+
+@final
+class QuickReads:
+    """Reads with no Python frame. Whatever does not succeed at once is left to `carefully`."""
+
+    def __init__(self, opened: Any, name: str, pread: Any, carefully: Read) -> None:
+        self.opened, self.name, self.pread, self.carefully = opened, name, pread, carefully
+
+    def read(self, position: Any, size: Any) -> bytes:
+        try:
+            file = self.opened(self.name)
+            data: bytes = self.pread(file.descriptor, size, position)
+        except OSError:
+            return self.carefully(position, size)
+        # Compiled code lets go of `file` at its last use, and another thread could then close it.
+        return data if file is not None and len(data) == size else self.carefully(position, size)
 
 
 @final

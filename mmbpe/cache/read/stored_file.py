@@ -16,7 +16,7 @@ from mmbpe.cache.checks import Checks
 from mmbpe.cache.layout import FORMAT
 from mmbpe.corpus.sources.remote.addresses import is_remote
 from mmbpe.corpus.sources.remote.paths import RemotePath
-from mmbpe.kernels.checked_reads import CHECKED_BYTES, CheckedReader, Read
+from mmbpe.kernels.checked_reads import CHECKED_BYTES, CheckedReader, QuickReads, Read
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import Damaged
 from mmbpe.runtime.sizes import GIB
@@ -58,10 +58,11 @@ class StoredFile:
         self.path, self._name = path, str(path)
 
     def checked(self, size: int, checks: Checks) -> Read:
-        """As `read`, for a file of this size. With no checks it is `read`."""
-        if not checks.size:
-            return self.read
-        return CheckedReader(self.read, size, checks, crc32, self._damaged).read
+        """As `read`, for a file of this size. With no checks, none are made."""
+        read: Read = self.read
+        if sys.platform != "win32":
+            read = QuickReads(_opened, self._name, os.pread, read).read
+        return CheckedReader(read, size, checks, crc32, self._damaged).read if checks.size else read
 
     def _damaged(self, start: int, stop: int) -> Damaged:
         return FORMAT.damaged(self.path, f"its bytes {start:,} to {stop:,} are not as written")
