@@ -38,7 +38,7 @@ from mmbpe.tokenizer.token_bounds import cutter_of
 from mmbpe.version import VERSION
 
 _DRIVER_MEMORY = 24 * MIB  # the journal's mapped pages and a block of pieces
-_BYTES_OF_A_RUN = 1536  # with its segment, in a manifest and in a reader
+_BYTES_OF_A_RUN = 1792  # with its segment; a stream that is found again has two manifests
 _MANY_FILES = 4096
 _LIBRARY_BYTES = 16 * MIB  # the code of Python, numpy and the kernels, which is mapped only once
 _BYTES_WORTH_A_WORKER = 8 * MIB
