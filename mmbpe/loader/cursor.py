@@ -1,12 +1,15 @@
 """One rank's place in the order that the ranks share."""
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from mmbpe.corpus.sources.remote.client import outlasting_outages
 from mmbpe.errors import UsageError, require_at_least
 from mmbpe.loader.plan import OrderPlan, Place
+from mmbpe.loader.read_ahead import ReadAhead
 from mmbpe.loader.rows import Sample
 from mmbpe.loader.schedule import Schedule
 from mmbpe.runtime.arrays import Int64s, Integers
@@ -86,16 +89,19 @@ class OrderCursor:
 
     def seek(self, position: int) -> None:
         self.position = position
-        self._planned: list[list[Sample]] = []  # the coming batches, the next one last
+        self._planned = deque[list[Sample]]()  # the coming batches
+        self._ahead: ReadAhead | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_ahead": None}
 
     def read(self, boundaries: bool) -> tuple[Integers, ...]:
         """The next batch. There must be one."""
-        if not self._planned:
-            steps = np.arange(self._steps_to_plan(), dtype=np.int64)
-            self._planned = self.samples(self._before_end(self.position + steps * self.stride))
-            self._planned.reverse()
-        batch = self.plan.rows.read(self._planned[-1], self.batch_size, boundaries)
-        self._planned.pop()
+        if self.plan.rows.is_remote:
+            batch = self._fetched(boundaries)
+        else:
+            batch = self.plan.rows.read(self._coming(0) or [], self.batch_size, boundaries)
+        self._planned.popleft()
         self.position += self.stride
         return batch
 
@@ -148,14 +154,33 @@ class OrderCursor:
         self._numbers = {name: number for number, name in enumerate(plan.names)}
         self.seek(place.position)
 
-    def _steps_to_plan(self) -> int:
+    def _fetched(self, boundaries: bool) -> tuple[Integers, ...]:
+        ahead, self._ahead = self._ahead, None  # after an error, the next call begins afresh
+        with outlasting_outages():
+            if not (ahead and ahead.can_go_on()):
+                ahead = ReadAhead(self.plan.rows, self.batch_size, self.plan.block_size, boundaries)
+            batch = ahead.read(self._coming)
+        self._ahead = ahead
+        return batch
+
+    def _coming(self, step: int) -> list[Sample] | None:
+        """Of the batch so many steps on, if the run has it."""
+        while step >= len(self._planned):
+            position = self.position + len(self._planned) * self.stride
+            if self.end is not None and position >= self.end:
+                return None
+            steps = np.arange(self._steps_to_plan(position), dtype=np.int64)
+            self._planned += self.samples(self._before_end(position + steps * self.stride))
+        return self._planned[step]
+
+    def _steps_to_plan(self, position: int) -> int:
         """None is planned far past a change, which may begin a search. A search passes over the
         rows of all ranks, so all of them count towards what is planned at once."""
-        stage = int(self._course.stages_at(self.position))
-        is_searched = self._course.schedule(stage).phases[-1].is_searched(self.position)
+        stage = int(self._course.stages_at(position))
+        is_searched = self._course.schedule(stage).phases[-1].is_searched(position)
         steps = _SAMPLES_PLANNED_AT_ONCE // (self.stride if is_searched else self.batch_size)
         for start in self.plan.starts[stage + 1 : stage + 2]:
-            steps = min(steps, (start - self.position) // self.stride)
+            steps = min(steps, (start - position) // self.stride)
         return max(steps, 1)
 
     def _steps_in(self, samples: int) -> int:

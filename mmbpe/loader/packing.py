@@ -5,8 +5,10 @@ epoch takes the windows in a new order and packs each anew, so only one is ever 
 gives the same number of rows in every epoch, so a row is found from its number with no replay.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,6 +29,8 @@ _DOCUMENTS_COUNTED_AT_ONCE = 1 << 19
 _SPARE = 512  # one token in so many is left empty, so that most packings fit the rows
 _ATTEMPTS = 8
 _ROWS_SHUFFLED_AT_ONCE = 1024  # one long document may fill millions
+
+_Parts: TypeAlias = tuple[int, list[tuple[int, int]]]  # a cache's number, and what `parts_of` gives
 
 
 class PackedRows(Rows):
@@ -49,11 +53,21 @@ class PackedRows(Rows):
         self.cut_documents = sum(packer.cut_documents for packer in self._packers)
 
     def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
+        return self._filled([*map(self._parts, samples)], count, boundaries)
+
+    def reader(self, sample: Sample, boundaries: bool) -> Callable[[], tuple[Integers, ...]]:
+        """The parts are found in order, since only the latest window is kept."""
+        return partial(self._filled, [self._parts(sample)], 1, boundaries)
+
+    def _parts(self, sample: Sample) -> _Parts:
+        return sample[0], self._packers[sample[0]].parts_of(sample[1])
+
+    def _filled(self, rows: list[_Parts], count: int, boundaries: bool) -> tuple[Integers, ...]:
         size, (inputs, targets) = self._block_size, self._padding(count)
         starts: list[Sequence[int] | Int64s] = []
-        for row_inputs, row_targets, (cache, row) in zip(inputs, targets, samples, strict=False):
+        for row_inputs, row_targets, (cache, parts) in zip(inputs, targets, rows, strict=False):
             runs, used, ends = self._runs[cache], 0, []
-            for document, part in self._packers[cache].parts_of(row):
+            for document, part in parts:
                 first, end = runs.document_span(document)
                 start = first + (part if part >= 0 else (end - first) // size) * size
                 stop = min(start + size + 1, end)  # a cut loses no target
@@ -69,7 +83,7 @@ class PackedRows(Rows):
         return (inputs, targets, *self._layout(count, starts)) if boundaries else (inputs, targets)
 
     def documents(self, sample: Sample) -> list[int]:
-        return [document for document, _ in self._packers[sample[0]].parts_of(sample[1])]
+        return [document for document, _ in self._parts(sample)[1]]
 
     def _too_short(self, number: int) -> Error:
         return Error(
@@ -240,12 +254,16 @@ class _Packer:
         no document has a length of 0."""
         runs, width = runs_of(self._cache), (stop - first) * self._stripe
         spans = np.zeros((2, self._stripes, width), np.int64)
-        for stripe, (starts, lengths) in enumerate(zip(*spans, strict=True)):
+
+        def fill(stripe: int) -> None:
+            starts, lengths = spans[0, stripe], spans[1, stripe]
             start = (stripe * self._windows + first) * self._stripe
             if documents := self._documents[start : start + width]:
                 bounds = runs.document_bounds(documents.start, documents.stop)
                 starts[: len(documents)] = bounds[:-1]
                 lengths[: len(documents)] = bounds[1:] - bounds[:-1]
+
+        deque(runs.map(fill, range(self._stripes)), maxlen=0)
         by_window = spans.reshape(2, self._stripes, stop - first, self._stripe)
         return by_window.transpose(2, 0, 1, 3).reshape(stop - first, 2, -1)
 

@@ -5,7 +5,8 @@ Rows with nothing to learn can be left out, since a batch of them has a mean los
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, runs_of
 from mmbpe.cache.read.tokens import IdReader, position_in
 from mmbpe.cache.row_counts import CountingPass, RowCounts
+from mmbpe.corpus.sources.remote.client import outlasting_outages
 from mmbpe.errors import Error, require_at_least
 from mmbpe.keywords import keywords_checked
 from mmbpe.runtime.arrays import Int64s, Integers, bounds_of
@@ -37,10 +39,16 @@ def have_targets(runs: IdReader, starts: Int64s, stops: Int64s) -> NDArray[np.bo
         return found
     is_far = starts[1:] - stops[:-1] > _LARGEST_GAP_READ
     breaks = np.flatnonzero(is_far | (np.diff(starts // _TOKENS_AT_ONCE) > 0)) + 1
-    for low, high in pairwise([0, *breaks.tolist(), len(starts)]):
+
+    def learned(group: tuple[int, int]) -> NDArray[np.bool_]:
+        low, high = group
         mask = np.append(runs.mask(int(starts[low]), int(stops[high - 1])), False)
         edges = np.column_stack([starts[low:high], stops[low:high]]).ravel() - starts[low]
-        found[low:high] &= np.logical_or.reduceat(mask, edges)[::2]
+        return np.logical_or.reduceat(mask, edges)[::2]
+
+    groups = pairwise([0, *breaks.tolist(), len(starts)])
+    is_bulk = int((stops - starts).sum()) > (len(breaks) + 1) * _LARGEST_GAP_READ * 8
+    found &= np.concatenate([*runs.map(learned, groups, bulk=is_bulk)])
     return found
 
 
@@ -133,6 +141,14 @@ class Rows(ABC):
         self._caches, self._block_size, self._split = caches, block_size, split
         self._runs = [runs_of(cache) for cache in caches]
         self.has_mask = any(runs.has_mask for runs in self._runs)
+        self.is_remote = any(runs.is_remote for runs in self._runs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker reads through the caches, which it opens anew."""
+        return vars(self) | {"_runs": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _runs=[runs_of(cache) for cache in state["_caches"]])
 
     def addresses(self, caches: Int64s, rows: Int64s) -> Int64s:
         """What `read` finds rows by. Their numbers count on through the epochs."""
@@ -141,6 +157,10 @@ class Rows(ABC):
     @abstractmethod
     def read(self, samples: list[Sample], count: int, boundaries: bool) -> tuple[Integers, ...]:
         """A batch of `count` rows. Those past the samples are padding."""
+
+    def reader(self, sample: Sample, boundaries: bool) -> Callable[[], tuple[Integers, ...]]:
+        """For one row. These are made in the order of the samples, and called in any."""
+        return partial(self.read, [sample], 1, boundaries)
 
     @abstractmethod
     def documents(self, sample: Sample) -> list[int]:
@@ -265,6 +285,16 @@ class BlockDataset:
         return self._blocks.kept
 
     def __getitem__(self, index: SupportsIndex) -> Any:
+        if not runs_of(self._cache).is_remote:
+            return self._item(index)
+        with outlasting_outages():
+            return self._item(index)
+
+    def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[Any]:
+        """A `DataLoader` asks for a batch through this, so remote blocks are fetched together."""
+        return [*runs_of(self._cache).map(self.__getitem__, indices)]
+
+    def _item(self, index: SupportsIndex) -> Any:
         block = self._blocks.one_among_all(position_in(len(self), index, "block"))
         start = block * self._block_size
         runs = runs_of(self._cache)

@@ -63,7 +63,8 @@ class _Queue:
             if not (self.waiting and self._free):
                 return
             self._free -= 1
-        threading.Thread(target=self._context.copy().run, args=[self._work], daemon=True).start()
+        run = self._context.copy().run
+        threading.Thread(target=run, args=[self._work], name="mmbpe-call", daemon=True).start()
 
     def _work(self) -> None:
         while self._call_next():

@@ -236,7 +236,7 @@ def test_splits_share_no_document(encode, oracle):
 def test_boundaries_follow_the_documents(
     encode, oracle, tmp_path, small_tasks, monkeypatch, add_eos, block_size
 ):
-    monkeypatch.setattr(tokens, "_ENDS_READ_AT_ONCE", 3)
+    monkeypatch.setattr(tokens, "_ENDS_IN_A_PAGE", 3)
     texts = [*documents(3), f"a{EOT}b", "", "", "last"]
     cache = encode([write_jsonl(tmp_path / "a.jsonl", texts)], add_eos=add_eos)
     lengths = list(map(len, expected_ids(oracle, texts, end=add_eos)))

@@ -22,7 +22,7 @@ from mmbpe.runtime.integrity import Damaged
 from mmbpe.runtime.sizes import GIB
 
 _MOST_OPEN_FILES = 24  # in the whole process, however many caches it reads
-_MOST_EDGES = 1 << 14  # about 20 MB in the whole process
+_MOST_EDGES = 3 << 13  # about 30 MB in the whole process
 
 
 class _OpenFile:
@@ -105,7 +105,7 @@ class _RemoteFile(StoredFile):
             return self.read(position, count)
 
         def fresh() -> Read:
-            fetch = partial(self._fetch, object(), size)
+            fetch = partial(self._fetch, object(), size, range(checks.at, checks.at + checks.size))
             return CheckedReader(fetch, size, checks, crc32, self._damaged).read
 
         latest = fresh()
@@ -125,17 +125,20 @@ class _RemoteFile(StoredFile):
             raise FORMAT.damaged(self.path, "it is cut short")
         return data
 
-    def _fetch(self, reader: object, size: int, position: int, count: int) -> bytes:
+    def _fetch(self, reader: object, size: int, table: range, position: int, count: int) -> bytes:
         stop, last = position + count, position + (count - 1) // CHECKED_BYTES * CHECKED_BYTES
-        head = _edges.get((reader, position), b"")[:count]
-        tail = _edges.get((reader, last), b"")[: stop - last] if last > position else b""
-        tail = tail if len(tail) == stop - last else b""
-        data = head + self._remote.read_any_version(size, position + len(head), stop - len(tail))
-        data += tail
+        if position in table:  # whose pages the checked reader keeps
+            return self._remote.read_any_version(size, position, stop)
+        head = _edges.get((reader, position), b"")
+        tail = _edges.get((reader, last), b"") if last > position else b""
+        middle = self._remote.read_any_version(size, position + len(head), stop - len(tail))
+        data = head + middle + tail
         if len(_edges) >= _MOST_EDGES:
-            _edges.clear()
-        _edges[reader, position] = data[:CHECKED_BYTES]
-        _edges[reader, last] = data[last - position :]
+            for key in [*_edges][: _MOST_EDGES // 4]:
+                _edges.pop(key, None)
+        for at in (position, last):
+            _edges.pop((reader, at), None)  # the latest come last
+            _edges[reader, at] = data[at - position : at - position + CHECKED_BYTES]
         return data
 
     def _damaged(self, start: int, stop: int) -> Damaged:

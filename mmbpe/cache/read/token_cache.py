@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, SupportsIndex, cast
 
@@ -22,6 +23,7 @@ from mmbpe.runtime.files import StrPath, explained_os_errors
 from mmbpe.runtime.integrity import Damaged, checksum
 
 _DOCUMENTS_AT_ONCE = 1 << 18
+_TOKENS_AHEAD = 1 << 20
 _LARGEST_SOURCES_CHECKED = 1 << 24
 
 
@@ -192,7 +194,21 @@ class TokenCache:
         return runs.ids(*runs.document_span(position_in(len(self), index, "document")))
 
     def __iter__(self) -> Iterator[Integers]:
+        if self._runs.is_remote:
+            return self._fetched_in_bulk()
         return map(self.__getitem__, range(len(self)))
+
+    def _fetched_in_bulk(self) -> Iterator[Integers]:
+        held, first = np.empty(0, self.dtype), 0
+        for done in range(0, len(self), _DOCUMENTS_AT_ONCE // 8):
+            bounds = self._runs.document_bounds(
+                done, min(done + _DOCUMENTS_AT_ONCE // 8, len(self))
+            )
+            for start, stop in pairwise(bounds.tolist()):
+                if stop > first + len(held):
+                    further = min(max(stop, start + _TOKENS_AHEAD), self._runs.tokens)
+                    held, first = self._runs.ids(start, further), start
+                yield held[start - first : stop - first].copy()
 
     def __fspath__(self) -> str:
         return str(self._path)

@@ -4,8 +4,8 @@ import operator
 import struct
 import weakref
 from abc import ABC, abstractmethod
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -18,11 +18,14 @@ from mmbpe.cache.layout import FORMAT
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.stored_file import close_segments, stored_file
 from mmbpe.cache.segment import BLOCK_TOKENS, OFFSET, Segment
-from mmbpe.kernels.checked_reads import Read
+from mmbpe.corpus.sources.remote.addresses import is_remote
+from mmbpe.kernels.checked_reads import CHECKED_BYTES, Read
 from mmbpe.kernels.run_ids import RunIds
 from mmbpe.runtime.arrays import Int64s, Integers
+from mmbpe.runtime.threads import MOST_THREADS, Item, Result, map_in_threads
 
-_ENDS_READ_AT_ONCE = 2048
+_ENDS_IN_A_PAGE = CHECKED_BYTES // OFFSET.itemsize
+_BULK_READS_AT_ONCE = 4
 _TOKENS_AT_ONCE = 1 << 20
 _MOST_READERS = 1 << 13
 
@@ -38,10 +41,6 @@ class SegmentReader:
         """Where the documents from `start` up to `stop` end."""
         data = self._read(self._ends_at + start * OFFSET.itemsize, (stop - start) * OFFSET.itemsize)
         return np.frombuffer(data, OFFSET)
-
-    def end(self, document: int) -> int:
-        data = self._read(self._ends_at + document * OFFSET.itemsize, OFFSET.itemsize)
-        return int.from_bytes(data, "little")
 
     def span(self, document: int) -> tuple[int, int]:
         """Where a document other than the first begins and ends."""
@@ -66,17 +65,37 @@ class SegmentReader:
 
     def ends_between(self, low: int, high: int) -> Int64s:
         """The document ends `end` with `low < end <= high`."""
-        documents = self._segment.documents
-        pages = range(_ENDS_READ_AT_ONCE - 1, documents, _ENDS_READ_AT_ONCE)
-        first_page = bisect_left(pages, low + 1, key=self.end)
-        found = [np.empty(0, OFFSET)]
-        for start in range(first_page * _ENDS_READ_AT_ONCE, documents, _ENDS_READ_AT_ONCE):
-            ends = self.ends(start, min(start + _ENDS_READ_AT_ONCE, documents))
-            first, last = ends.searchsorted((low, high), "right")
-            found.append(ends[first:last])
-            if last < len(ends):
-                break
-        return np.concatenate(found)
+        stop, ends = self._page_of_ends(low)
+        found, count = [ends], _ENDS_IN_A_PAGE
+        while stop < self._segment.documents and not (len(ends) and ends[-1] > high):
+            found.append(ends := self.ends(stop, min(stop + count, self._segment.documents)))
+            stop, count = stop + count, 2 * count
+        ends = np.concatenate(found)
+        return ends[slice(*ends.searchsorted((low, high), "right"))]
+
+    def _page_of_ends(self, token: int) -> tuple[int, Int64s]:
+        """Some ends, before which none is past `token`, and the number of the document after them.
+
+        Each guess takes the documents to be equally long, so it needs few reads: a remote one is
+        slow. Where that leads nowhere, every second is a halving.
+        """
+        segment, ends = self._segment, np.empty(0, OFFSET)
+        skew = (segment.ends_at - segment.checks_at - segment.checks_size) // OFFSET.itemsize
+        low, high, low_token, high_token, turn = 0, segment.documents, 0, segment.tokens + 1, 0
+        while low < high:
+            share = (token - low_token) / (high_token - low_token)
+            guess = low + int((high - low) * (0.5 if turn > 2 and turn % 2 else share))
+            guess, turn = min(guess, high - 1), turn + 1
+            start = guess - (guess + skew) % _ENDS_IN_A_PAGE  # as the checked blocks lie
+            start, stop = max(start, low), min(start + _ENDS_IN_A_PAGE, high)
+            page = self.ends(start, stop)
+            if page[-1] <= token:
+                low, low_token = stop, int(page[-1])
+            elif page[0] > token:
+                high, high_token, ends = start, int(page[0]), page
+            else:
+                return stop, page
+        return high + len(ends), ends
 
 
 class CompressedSegmentReader(SegmentReader):
@@ -128,6 +147,7 @@ class IdReader(ABC):
     documents: int
     has_mask: bool
     raw_ids: Read  # takes a position and a count. It is no method, so that a kernel's can be it.
+    is_remote = False
 
     @abstractmethod
     def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
@@ -147,6 +167,13 @@ class IdReader(ABC):
     @abstractmethod
     def document_starts_within(self, start: int, stop: int) -> Int64s:
         """The positions after `start` and before `stop` where a document begins; some twice."""
+
+    def map(
+        self, read: Callable[[Item], Result], items: Iterable[Item], *, bulk: bool = False
+    ) -> Iterator[Result]:
+        """As `map`, but remote reads go many at a time, or a few if each takes megabytes."""
+        threads = _BULK_READS_AT_ONCE if bulk else MOST_THREADS
+        return map_in_threads(read, items, threads) if self.is_remote else map(read, items)
 
     def ids(self, start: int, stop: int) -> Integers:
         ids = np.empty(stop - start, self.dtype)
@@ -201,6 +228,7 @@ class RunReader(IdReader):
         self.has_mask = any(run.segment.has_mask for run in runs)
         bounds, shifts = (np.array(each, np.int64) for each in (self._token_bounds, self._shifts))
         self.raw_ids = RunIds(bounds, shifts, self._readers, self.dtype.itemsize).read
+        self.is_remote = is_remote(caches[0][0])
         close_segments()  # a damaged file may have been replaced since it was opened
         weakref.finalize(self, close_segments)
 

@@ -6,7 +6,8 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +24,7 @@ ATTEMPTS = 8  # in a row without a new byte
 FIRST_PAUSE = 0.25  # seconds; each is twice the last, so all of them take about half a minute
 _ATTEMPTS_AT_FIRST = 4  # to reach a server that has never answered, whose name may be mistyped
 THROTTLED_ATTEMPTS = 20  # which outlast the Hub's window of five minutes, if no pause is named
+TRAINING_ATTEMPTS = 26  # which take ten minutes
 _LONGEST_OWN_PAUSE, _LONGEST_ASKED_PAUSE = 32, 301
 _PAUSE_WORTH_A_WORD = 5
 ANY_VERSION = "*"  # as a tag, for a reader that checks the bytes itself
@@ -31,6 +33,18 @@ _PASSING_STATUSES = (408, 429)
 _SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 
 Result = TypeVar("Result")
+
+_is_training = ContextVar("is_training", default=False)
+
+
+@contextmanager
+def outlasting_outages() -> Iterator[None]:
+    """A command is soon run again, but a rank that gives up stops all the others."""
+    token = _is_training.set(True)
+    try:
+        yield
+    finally:
+        _is_training.reset(token)
 
 
 class Stat(NamedTuple):
@@ -175,6 +189,7 @@ class Client(ABC):
             ) from None
         most = ATTEMPTS if status or self._has_answered else _ATTEMPTS_AT_FIRST
         most = THROTTLED_ATTEMPTS if fault and fault.is_throttling else most
+        most = TRAINING_ATTEMPTS if _is_training.get() else most
         detail = fault.detail if fault else f"{type(error).__name__}: {error}"
         detail = without_secrets(" ".join(detail.split()), self._options)[:200].rstrip(".")
         said = ", ".join(filter(None, (f"HTTP {status}" if status else "", detail))) or "no answer"
@@ -198,6 +213,11 @@ class Client(ABC):
         log.warning(printable(f"{name}: {what} ({said}). Waiting {pause:.0f} s{why}.{advice}"))
 
     def _advice(self, fault: Fault | None, said: str, attempts: int) -> str:
+        if fault and fault.may_pass and _is_training.get():
+            return (
+                f"gave up after {attempts} attempts ({said}). Nothing was skipped: when the "
+                "service is back, ask for the batch again, or resume from a saved state."
+            )
         if fault and fault.is_throttling:
             return (
                 f"still over the rate limit after {attempts} attempts ({said}). Run the command "

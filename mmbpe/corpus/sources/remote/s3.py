@@ -20,6 +20,7 @@ from mmbpe.corpus.sources.remote.client import (
     require_known_encoding,
     retry_after_in,
 )
+from mmbpe.corpus.sources.remote.signed_requests import SignedRequests
 from mmbpe.errors import UsageError
 
 # S3 answers these with 400 or 403, though it is the credentials that are at fault.
@@ -47,6 +48,7 @@ class S3Client(Client):
             **{**options, "config_kwargs": config}, skip_instance_cache=True
         )
         self._files.retries = 1
+        self._signed = SignedRequests(self._files)
 
     def locate(self, address: str) -> tuple[str, str]:
         if user_of(address):
@@ -80,7 +82,13 @@ class S3Client(Client):
 
     def chunks(self, path: str, stat: Stat, start: int, end: int) -> Generator[bytes]:
         bucket, _, key = path.partition("/")
-        answer = self._call("get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}")
+        get = partial(
+            self._call, "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{end - 1}"
+        )
+        if stat.tag == ANY_VERSION and (data := self._signed.repeat(path, stat.size, start, end)):
+            yield data
+            return
+        answer = self._signed.note(path, get) if stat.tag == ANY_VERSION else get()
         body, loop = answer["Body"], self._files.loop
         try:
             if stat.tag not in (answer["ETag"].strip('"'), ANY_VERSION):
