@@ -5,11 +5,13 @@ compressed, the frames' bounds; if it has them, the loss mask and the gaps; and 
 ends. docs/caches.md describes each.
 """
 
+import io
 import os
 import struct
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -198,4 +200,5 @@ def _release_pages(file: BinaryIO) -> None:
     Output larger than memory then pushes nothing else out, and used pages are quicker to fill.
     """
     if sys.platform == "linux":
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with suppress(io.UnsupportedOperation):  # an upload has no pages
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

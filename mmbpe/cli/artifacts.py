@@ -1,6 +1,7 @@
 """`mmbpe info`, `verify` and `export`, which each take a store, a token cache or a tokenizer."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -11,10 +12,13 @@ from mmbpe.cli import options
 from mmbpe.cli.console import log, say
 from mmbpe.corpus.sources.remote.addresses import is_address, is_remote, shown
 from mmbpe.errors import Error, UsageError, printable
-from mmbpe.runtime.files import StrPath, explained_os_errors, names_a_folder, user_path
+from mmbpe.runtime.files import StrPath, explained_os_errors, user_path
+from mmbpe.runtime.sizes import MIB
 
 _MOST_ITEMS_SHOWN = 5
 _MOST_VALUES_SHOWN = 30
+_STORE_MEMORY = 32 * MIB  # a page of words, as objects and as text
+_SAVING_MEMORY = 16 * MIB
 _FORMATS = {
     "tokenizer": ("hf", "gpt2", "tiktoken", "sentencepiece"),
     "store": ("json", "tsv"),
@@ -176,7 +180,9 @@ def verify_command(context: click.Context, path: str, storage_options: Any) -> N
     metavar="FORMAT",
     help=" ".join(f"For a {kind}: {', '.join(names)}." for kind, names in _FORMATS.items()),
 )
-@click.option("--output", "-o", metavar="PATH", required=True, help="Where to write.")
+@click.option(
+    "--output", "-o", metavar="PATH", required=True, help="Where to write: a path, or an address."
+)
 @click.option(
     "--drop-mask", is_flag=True, help="Export a cache of chats to a format that has no loss mask."
 )
@@ -186,6 +192,7 @@ def verify_command(context: click.Context, path: str, storage_options: Any) -> N
 @options.tokenizer_pattern
 @options.storage
 @options.overwrite
+@options.memory
 @options.quiet
 def export_command(
     source: str,
@@ -196,14 +203,18 @@ def export_command(
     pattern: str | None,
     storage_options: Any,
     overwrite: bool,
+    memory: str | None,
     progress: bool,
 ) -> None:
     """Write a tokenizer, a store's word counts or a token cache in another tool's format."""
     from mmbpe.cache.export.token_files import export_cache
     from mmbpe.cache.read.token_cache import TokenCache
+    from mmbpe.corpus.outputs.output import Output, exporting
+    from mmbpe.runtime.budget import RunOptions
     from mmbpe.store.contents import Contents
     from mmbpe.store.store import export_store
     from mmbpe.tokenizer.exporting import export_tokenizer
+    from mmbpe.tokenizer.loading_budget import LoadingBudget
     from mmbpe.tokenizer.tokenizer import as_tokenizer
 
     if drop_mask and format not in _FORMATS["cache"]:
@@ -212,11 +223,13 @@ def export_command(
         raise UsageError(f"The {format} export is always exact. Leave out --inexact.")
     if output == "-":
         raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
-    if format in ("json", "tsv", "tiktoken", "sentencepiece") and names_a_folder(output):
-        raise UsageError(f"{output} is a folder, and this format is one file. Add the file's name.")
+    run = RunOptions(memory=memory)
+    target = Output.of(output, storage_options, overwrite=overwrite, progress=progress)
+    if format in ("json", "tsv", "tiktoken", "sentencepiece") and target.is_folder:
+        raise UsageError(f"{target} is a folder, and this format is one file. Add the file's name.")
     place, source = _located(source, storage_options)
-    written = [user_path(output)]
-    with explained_os_errors(output):
+    written: Sequence[object] = [target]
+    with explained_os_errors(str(target)):
         kind = kind_of(place)
         refuse_pattern(source, kind)
         if format not in _FORMATS[kind] and (is_remote(place) or user_path(place).exists()):
@@ -224,14 +237,16 @@ def export_command(
                 f"{source} is a {kind}, whose formats are {', '.join(_FORMATS[kind])}."
             )
         if format in _FORMATS["store"]:
-            export_store(Contents.of(user_path(place)), format, written[0], inexact=inexact)
+            with exporting(target, run, _STORE_MEMORY):
+                export_store(Contents.of(user_path(place)), format, target, inexact=inexact)
         elif format in _FORMATS["cache"]:
-            written = export_cache(
-                TokenCache.open(place), format, output, drop_mask=drop_mask, overwrite=overwrite
-            )
+            cache = TokenCache.open(place)
+            written = export_cache(cache, format, target, drop_mask=drop_mask, memory=memory)
         else:
-            tokenizer = as_tokenizer(place, pattern, for_ids=False, storage_options={})
-            export_tokenizer(tokenizer, format, output, inexact=inexact, overwrite=overwrite)
+            budget = LoadingBudget(run, target.needs(_SAVING_MEMORY).total)
+            tokenizer = as_tokenizer(place, pattern, budget, for_ids=False, storage_options={})
+            with exporting(target, run, _SAVING_MEMORY):
+                export_tokenizer(tokenizer, format, target, inexact=inexact)
     names = ", ".join(map(str, written if len(written) <= 3 else [written[0], "...", written[-1]]))
     log.info("Exported the %s as %s to %s.", kind, format, names)
 

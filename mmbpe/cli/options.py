@@ -108,7 +108,9 @@ def reading_option(about: Field[Any], option: Callable[..., Decorator] = shared)
 reading = together(*(reading_option(each) for each in fields(ReadOptions) if each.metadata))
 
 overwrite = click.option(
-    "--overwrite", is_flag=True, help="Replace files in the way that mmbpe has no record of."
+    "--overwrite",
+    is_flag=True,
+    help="Replace files in the way that mmbpe has no record of; in a bucket, any that differ.",
 )
 
 tokenizer_pattern = shared(

@@ -11,6 +11,7 @@ import click
 
 from mmbpe.cli import options
 from mmbpe.cli.console import log
+from mmbpe.corpus.sources.remote.addresses import shown
 from mmbpe.runtime.sizes import counted
 
 
@@ -29,7 +30,9 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
 
 @click.command("train")
 @click.argument("stores", metavar="STORE[:WEIGHT]...", nargs=-1, required=True)
-@click.option("--output", "-o", metavar="DIR", required=True, help="The tokenizer's folder.")
+@click.option(
+    "--output", "-o", metavar="DIR", required=True, help="The tokenizer's folder, or its address."
+)
 @click.option(
     "--vocab-size",
     metavar="N[,N...]",
@@ -111,6 +114,7 @@ def _number(flag: str, help: str, **settings: Any) -> options.Decorator:
     "--work-dir", metavar="DIR", help="For scratch files and the checkpoint. [default: beside DIR]"
 )
 @options.overwrite
+@options.storage
 @options.running
 def train_command(
     stores: tuple[str, ...], output: str, vocab_size: list[int] | None, **keywords: Any
@@ -127,6 +131,7 @@ def train_command(
     trained = train(list(stores), output, vocab_size=vocab_size, **keywords)
     tokenizers = trained if isinstance(trained, list) else [trained]
     sizes = vocab_size or []
+    output = shown(output)
     folders = [os.path.join(output, str(size)) for size in sizes] if len(sizes) > 1 else [output]
     for folder, tokenizer in zip(folders, tokenizers, strict=True):
         log.info("%s holds %s.", folder, counted(tokenizer.vocab_size, "token"))
@@ -140,10 +145,17 @@ def train_command(
 @click.command("prune")
 @click.argument("tokenizer", metavar="TOKENIZER")
 @click.argument("stores", metavar="STORE[:WEIGHT]...", nargs=-1, required=True)
-@click.option("--output", "-o", metavar="DIR", required=True, help="The new tokenizer's folder.")
+@click.option(
+    "--output",
+    "-o",
+    metavar="DIR",
+    required=True,
+    help="The new tokenizer's folder, or its address.",
+)
 @click.option("--vocab-size", type=int, metavar="N", required=True, help="Tokens in all.")
 @options.tokenizer_pattern
 @options.overwrite
+@options.storage
 @options.shared("--work-dir", metavar="DIR", help="For the checkpoint. [default: beside DIR]")
 @options.running
 def prune_command(tokenizer: str, stores: tuple[str, ...], output: str, **keywords: Any) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -102,6 +103,12 @@ def claim(size: int, reason: str) -> None:
     shares = _shares.get()
     if shares is not None and size > shares.reserve:
         raise Shortfall(size, reason)
+
+
+def claimable() -> int:
+    """The most that `claim` would grant."""
+    shares = _shares.get()
+    return sys.maxsize if shares is None else shares.reserve
 
 
 def has_spare() -> bool:

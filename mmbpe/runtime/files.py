@@ -55,7 +55,7 @@ def user_path(path: StrPath) -> Path:
     if address := _ADDRESS.match(name):
         raise UsageError(
             f"{address[1]}{address[2]} is an address, where a local path is needed. Give one, and "
-            "copy the files to or from there. Only a corpus, named by a string, can be remote."
+            "copy the files to or from there. In Python, an address must be a string."
         )
     local = Path(name)
     # pathlib drops the start of `./s3:/b`, which is how to name such a folder.

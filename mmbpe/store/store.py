@@ -11,12 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
+from mmbpe.corpus.outputs.output import Output, OutputPath
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.jobs import JOURNAL
 from mmbpe.pretokenize.rules import in_words
-from mmbpe.runtime.files import StrPath, atomic_write, make_folder, user_path
+from mmbpe.runtime.files import StrPath, user_path
 from mmbpe.runtime.integrity import Json, faults_of
 from mmbpe.runtime.sizes import counted
 from mmbpe.store.contents import Contents
@@ -160,42 +161,42 @@ def verify_store(path: Path) -> list[Error]:
     return faults_of(checks)
 
 
-def export_store(store: Contents, format: str, path: Path, *, inexact: bool = False) -> None:
-    make_folder(path.parent)
-    if format == "tsv":
-        _export_tsv(store, path, inexact)
-    else:
-        _export_json(store, path)
-
-
-def _export_json(store: Contents, path: Path) -> None:
-    with atomic_write(path) as file:
-        file.write(b"{")
-        for number, page in enumerate(store.pages()):
-            counts = dict(zip(map(bytes.decode, page.words()), page.counts.tolist(), strict=True))
-            members = json.dumps(counts, ensure_ascii=False, separators=(",\n", ": "))[1:-1]
-            file.write(f"{',' if number else ''}\n{members}".encode())
-        file.write(b"\n}\n")
-
-
-def _export_tsv(store: Contents, path: Path, inexact: bool) -> None:
-    """SentencePiece's TSV has no escapes, so it cannot hold a word that would break a line."""
-    distinct = occurrences = 0
-    with atomic_write(path) as file:
-        for page in store.pages():
-            for word, count in zip(page.words(), page.counts.tolist(), strict=True):
-                if _BREAKS_A_LINE.search(word):
-                    if not inexact:
-                        raise Error(
-                            f"{store.folder} has words with a tab, a line end or a NUL, which TSV "
-                            "cannot hold. --format json keeps them, and --inexact leaves them out."
-                        )
-                    distinct, occurrences = distinct + 1, occurrences + count
-                else:
-                    file.write(b"%b\t%d\n" % (word, count))
-    if distinct:
+def export_store(store: Contents, format: str, path: OutputPath, *, inexact: bool = False) -> None:
+    left_out: list[int] = []
+    write = partial(_write_tsv, store, inexact, left_out) if format == "tsv" else None
+    Output.of(path).write_file(write or partial(_write_json, store))
+    if any(left_out):
+        distinct, occurrences = left_out
         share = occurrences / store.totals["words"]
         warn(
             f"Left out {counted(distinct, 'distinct word')} ({share:.1%} of all words) with a tab, "
             "a line end or a NUL, which TSV cannot hold. --format json keeps every word."
         )
+
+
+def _write_json(store: Contents, file: BinaryIO) -> None:
+    file.write(b"{")
+    for number, page in enumerate(store.pages()):
+        counts = dict(zip(map(bytes.decode, page.words()), page.counts.tolist(), strict=True))
+        members = json.dumps(counts, ensure_ascii=False, separators=(",\n", ": "))[1:-1]
+        file.write(f"{',' if number else ''}\n{members}".encode())
+    file.write(b"\n}\n")
+
+
+def _write_tsv(store: Contents, inexact: bool, left_out: list[int], file: BinaryIO) -> None:
+    """SentencePiece's TSV has no escapes, so it cannot hold a word that would break a line."""
+    distinct = occurrences = 0
+    for page in store.pages():
+        lines = []
+        for word, count in zip(page.words(), page.counts.tolist(), strict=True):
+            if not _BREAKS_A_LINE.search(word):
+                lines.append(b"%b\t%d\n" % (word, count))
+            elif inexact:
+                distinct, occurrences = distinct + 1, occurrences + count
+            else:
+                raise Error(
+                    f"{store.folder} has words with a tab, a line end or a NUL, which TSV "
+                    "cannot hold. --format json keeps them, and --inexact leaves them out."
+                )
+        file.write(b"".join(lines))
+    left_out[:] = distinct, occurrences

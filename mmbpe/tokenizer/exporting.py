@@ -3,19 +3,18 @@
 import logging
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
+from mmbpe.corpus.outputs.output import Output, OutputPath, writer_of
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import Split, in_words
-from mmbpe.runtime.files import StrPath, atomic_write, make_folder, user_path
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json, tiktoken_file
 from mmbpe.tokenizer.formats.folder import write_folder
 from mmbpe.tokenizer.formats.hf_rules import GPT2_SPLIT
 from mmbpe.tokenizer.formats.named_vocabulary import OtherIds
 from mmbpe.tokenizer.formats.sentencepiece import model_to_sentencepiece
 from mmbpe.tokenizer.model import Model
-from mmbpe.tokenizer.tokenizer import Tokenizer
+from mmbpe.tokenizer.tokenizer import Tokenizer, save_to
 
 FORMATS = ("hf", "gpt2", "tiktoken", "sentencepiece")
 
@@ -28,21 +27,21 @@ log = logging.getLogger(__name__)
 def export_tokenizer(
     tokenizer: Tokenizer,
     format: str,
-    path: StrPath,
+    path: OutputPath,
     *,
     inexact: bool = False,
     overwrite: bool = False,
 ) -> None:
     """`hf` writes a folder, or one file if `path` ends in .json; `gpt2` a folder; else a file."""
-    model, path = tokenizer._model, user_path(path)
-    if format == "hf" and path.suffix.lower() == ".json":
-        _write_file(path, hf_json.model_to_json(model))
+    model, path = tokenizer._model, Output.of(path, overwrite=overwrite)
+    if format == "hf" and path.name.lower().endswith(".json"):
+        path.write_file(writer_of(lambda: hf_json.model_to_json(model)))
     elif format == "hf":
-        tokenizer.save(path, overwrite=overwrite)
+        save_to(tokenizer, path)
     elif format in FORMATS:
         try:
             if format == "gpt2":
-                _export_gpt2(tokenizer, path, inexact, overwrite)
+                _export_gpt2(tokenizer, path, inexact)
             elif format == "tiktoken":
                 _export_tiktoken(model, path, inexact)
             else:
@@ -55,39 +54,41 @@ def export_tokenizer(
         raise UsageError(f"A tokenizer exports as {', '.join(FORMATS)}, not as {format}.")
 
 
-def _export_sentencepiece(model: Model, path: Path, inexact: bool) -> None:
+def _export_sentencepiece(model: Model, path: Output, inexact: bool) -> None:
     data, odd = model_to_sentencepiece(model)
     if odd:
         _differs(f"SentencePiece's ids can differ for text with {'; or '.join(odd)}.", inexact)
-    _write_file(path, [data])
+    path.write_file(writer_of(lambda: [data]))
 
 
-def _export_gpt2(tokenizer: Tokenizer, folder: Path, inexact: bool, overwrite: bool) -> None:
+def _export_gpt2(tokenizer: Tokenizer, folder: Output, inexact: bool) -> None:
     model = tokenizer._model
     bpe = model.bpe("The gpt2 format")
-    merges = gpt2_files.merges_to_text(model)
-    if merges is None:
+    if gpt2_files.merges_to_text(model) is None:
         raise OtherIds("merges.txt cannot hold tokens with a space or a line end")
     _require_bytes_and_patterns(model)
     if bpe.ignore_merges:
         raise OtherIds("it sets ignore_merges")
-    if (folder / hf_json.FILE_NAME).exists():
+    if hf_json.FILE_NAME in folder.names():
         raise Error(f"{folder} holds a tokenizer.json, which would be lost. Choose another folder.")
-    files: dict[str, Iterable[bytes]] = {
-        gpt2_files.MERGES_NAME: merges,
-        gpt2_files.VOCAB_NAME: gpt2_files.vocab_to_json(model),
-        **hf_config.config_files(model, "GPT2Tokenizer"),
-    }
+
+    def contents() -> dict[str, Iterable[bytes]]:
+        return {
+            gpt2_files.MERGES_NAME: gpt2_files.merges_to_text(model) or (),
+            gpt2_files.VOCAB_NAME: gpt2_files.vocab_to_json(model),
+            **hf_config.config_files(model, "GPT2Tokenizer"),
+        }
+
     if model.rules.steps != (GPT2_SPLIT,):
         _differs(
             "The gpt2 format holds no pattern, and tools that read it assume GPT-2's. For the "
             f"same ids they must split by {model.rules.describe()}.",
             inexact,
         )
-    write_folder(model, folder, files, tokenizer._meta, overwrite=overwrite)
+    write_folder(model, folder, contents, tokenizer._meta)
 
 
-def _export_tiktoken(model: Model, path: Path, inexact: bool) -> None:
+def _export_tiktoken(model: Model, path: Output, inexact: bool) -> None:
     model.bpe("The tiktoken format")
     _require_bytes_and_patterns(model)
     match model.rules.steps:
@@ -107,7 +108,7 @@ def _export_tiktoken(model: Model, path: Path, inexact: bool) -> None:
             f"single_word, so its ids can differ for text that holds {odd[0].content!r}.",
             inexact,
         )
-    _write_file(path, [data])
+    path.write_file(writer_of(lambda: [data]))
 
     shown = {token.content: model.ids[token.content] for token in tokens[:_TOKENS_SHOWN]}
     more = f" and {len(tokens) - len(shown):,} more" if len(tokens) > len(shown) else ""
@@ -140,9 +141,3 @@ def _differs(how: str, inexact: bool) -> None:
     if not inexact:
         raise Error(f"{how} Use --format hf, or pass --inexact to export it all the same.")
     warn(how)
-
-
-def _write_file(path: Path, parts: Iterable[bytes]) -> None:
-    make_folder(path.parent)
-    with atomic_write(path) as file:
-        file.writelines(parts)

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Never, TypeAlias, cast
 
 import numpy as np
 
+from mmbpe.corpus.outputs.output import Output
 from mmbpe.corpus.sources.remote.addresses import is_address
 from mmbpe.errors import UsageError
 from mmbpe.keywords import keywords_checked, wrong_keyword
 from mmbpe.runtime.arrays import Int32s, Int64s, bounds_of, view
-from mmbpe.runtime.files import StrPath, user_path
+from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB, counted
 from mmbpe.tokenizer.conventions import framed
@@ -109,17 +110,26 @@ class Tokenizer:
         loaded = as_tokenizer(source, pattern, storage_options=storage_options or {})
         return cls(loaded._model, meta=loaded._meta)
 
-    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
+    def save(
+        self,
+        folder: StrPath,
+        *,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         """Write tokenizer.json and its side files, as `transformers.AutoTokenizer` loads them.
 
         A tokenizer that mmbpe saved in `folder` is replaced. Another tool's, or a chat template
-        that was added since, is replaced only with `overwrite`. Other files stay.
+        that was added since, is replaced only with `overwrite`. Other files stay. At an
+        address, such as `s3://bucket/tok`, any other tokenizer needs `overwrite`.
 
         >>> gpt2.save("copy")
         >>> mmbpe.Tokenizer.load("copy").fingerprint == gpt2.fingerprint
         True
         """
-        save_folder(self._model, user_path(folder), self._meta, overwrite=overwrite)
+        save_folder(
+            self._model, Output.of(folder, storage_options, overwrite=overwrite), self._meta
+        )
 
     @property
     def vocab_size(self) -> int:
@@ -364,6 +374,10 @@ def as_tokenizer(
             return as_tokenizer(copy, pattern, budget, for_ids=for_ids, tell=tell)
     model, meta = load_model(tokenizer, pattern, budget, tell if for_ids else None)
     return Tokenizer(model, meta=meta)
+
+
+def save_to(tokenizer: Tokenizer, folder: Output) -> None:
+    save_folder(tokenizer._model, folder, tokenizer._meta)
 
 
 def model_of(tokenizer: Tokenizer) -> Model:

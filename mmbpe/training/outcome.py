@@ -32,10 +32,8 @@ class Outcome:
 
     def tokenizer(self, vocab_size: int) -> Tokenizer:
         model = self.model(vocab_size)
-        settings = asdict(self.settings)
-        settings |= settings.pop("limits") | {"vocab_size": vocab_size, "unit": model.unit}
-        settings["extend"] = self.base.fingerprint if self.base else None
-        del settings["vocab_sizes"]
+        extend = self.base.fingerprint if self.base else None
+        settings = recorded(self.settings, vocab_size) | {"unit": model.unit, "extend": extend}
         meta = {
             "settings": settings,
             "stores": self.mix.describe(),
@@ -94,3 +92,11 @@ class Outcome:
     def _last_count(self, vocab_size: int) -> Fraction | None:
         merges = self._merges(vocab_size)
         return Fraction(self.learned.counts[merges - 1], self.mix.scale) if merges else None
+
+
+def recorded(settings: Settings, vocab_size: int) -> Json:
+    """As meta.json has them."""
+    record = asdict(settings)
+    record |= record.pop("limits") | {"vocab_size": vocab_size}
+    del record["vocab_sizes"]
+    return record

@@ -7,16 +7,18 @@ import base64
 import heapq
 import logging
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmbpe.corpus.batch import Batch
+from mmbpe.corpus.outputs.output import Output
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pairs import BREAK
@@ -24,7 +26,7 @@ from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.rules import MarkSpaces, Prepend, Split, SplitRules, contrasted
 from mmbpe.runtime.arrays import Int64s, bounds_of, view
 from mmbpe.runtime.budget import Needs, RunOptions, table_memory
-from mmbpe.runtime.files import StrPath, require_writable_folder, user_path
+from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import StoredFormat, json_checksum
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.pool.processes import start_workers
@@ -35,7 +37,6 @@ from mmbpe.store.chunks import PAGE_SYMBOLS
 from mmbpe.tokenizer.conventions import named_ids
 from mmbpe.tokenizer.decoder import space_mark
 from mmbpe.tokenizer.encoder import BatchEncoder, encoder_memory
-from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Bpe, Unigram
@@ -68,6 +69,7 @@ def prune(
     vocab_size: int,
     pattern: str | None = None,
     overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     work_dir: StrPath | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
@@ -90,30 +92,34 @@ def prune(
     mix, vocab_size = Mix(stores), operator.index(vocab_size)
     model = model_of(as_tokenizer(tokenizer, pattern, LoadingBudget(run), for_ids=False))
     rules = _rules_for_words(model, mix.rules)
-    folder = None if output is None else user_path(output).absolute()
-    if folder is not None:
-        require_writable_folder(folder)
-        check_can_save(folder, overwrite=overwrite)
+    folder, needs = None, _memory_needs(model, mix)
+    settings = {"prune": model.fingerprint, "vocab_size": vocab_size}
+    if output is not None:
+        folder = Output.of(
+            output, storage_options, overwrite=overwrite, progress=progress
+        ).absolute()
+        needs = replace(needs, driver=needs.driver + folder.memory)
+        workspace.check_output(folder, mix, settings)
     name = json_checksum(
         ["prune", model.fingerprint, mix.identity, mix.rules.to_json(), str(folder)]
     )
 
     with workspace.entered(work_dir, folder, name[:16], 0) as place:
-        with start_workers(run, _memory_needs(model, mix)) as pool:
+        with start_workers(run, needs) as pool:
             parts = parts_of(model)
             _require_size(model, parts, vocab_size)
             uses_of = partial(_token_uses, mix, rules, pool, place.checkpoint, progress)
             small, before, after = _shrunk(model, parts, uses_of, vocab_size)
         old, new = (Fraction(int(uses.sum()), mix.scale) for uses in (before, after))
         meta = {
-            "settings": {"prune": model.fingerprint, "vocab_size": vocab_size},
+            "settings": settings,
             "stores": mix.describe(),
             "tokens_before": as_number(old),
             "tokens_after": as_number(new),
         }
         result = Tokenizer(small, meta=meta)
         if folder is not None:
-            result.save(folder, overwrite=overwrite)
+            place.save([result], [folder])
     log.info(
         "Kept %s of %s. The stores used %s of them, and now take %s in place of %s (%+.2f%%).",
         f"{vocab_size:,}",

@@ -62,6 +62,7 @@ class TrainKeywords(TypedDict, total=False):
     pattern: str | None
     hot_pairs: int | None
     overwrite: bool
+    storage_options: Mapping[str, Any] | None
     report: StrPath | None
     work_dir: StrPath | None
     memory: int | str | None

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Unpack, overload
 
+from mmbpe.corpus.outputs.output import Output
 from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.rules import SplitRules
@@ -16,7 +17,6 @@ from mmbpe.runtime.files import (
     StrPath,
     delete,
     require_writable_file,
-    require_writable_folder,
     user_path,
 )
 from mmbpe.runtime.integrity import json_checksum
@@ -25,7 +25,6 @@ from mmbpe.runtime.pool.processes import start_workers
 from mmbpe.runtime.profiling import MemoryGauge, profiled
 from mmbpe.runtime.progress import show_progress
 from mmbpe.runtime.sizes import counted
-from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.loading_budget import LoadingBudget
 from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.tokenizer import Tokenizer, as_tokenizer, model_of
@@ -35,7 +34,7 @@ from mmbpe.training.bpe.rounds import Rounds, TokenMemory
 from mmbpe.training.characters import frequent_characters
 from mmbpe.training.languages import Languages, Parity, dev_paths
 from mmbpe.training.mix import Mix, Stores
-from mmbpe.training.outcome import Outcome
+from mmbpe.training.outcome import Outcome, recorded
 from mmbpe.training.rare_words import drop_rare_words
 from mmbpe.training.report import Report
 from mmbpe.training.settings import Settings, TrainKeywords, asked_sizes, check_combination
@@ -118,12 +117,16 @@ def train(
         if add_tokens is not None:
             settings = replace(settings, vocab_sizes=asked_sizes(None, add_tokens, base.vocab_size))
     settings.check_base(base)
-    folder = None if output is None else user_path(output).absolute()
-    if folder is not None:
-        require_writable_folder(folder)
-    overwrite = options.get("overwrite", False)
-    for destination in _destinations(folder, settings.vocab_sizes):
-        check_can_save(destination, overwrite=overwrite)
+    folder = None
+    if output is not None:
+        storage, overwrite = options.get("storage_options"), options.get("overwrite", False)
+        folder = Output.of(output, storage, overwrite=overwrite, progress=run.progress).absolute()
+    for size, place in zip(
+        settings.vocab_sizes, _destinations(folder, settings.vocab_sizes), strict=False
+    ):
+        asked = recorded(settings, size) | {"extend": base.fingerprint if base else None}
+        del asked["unit"]  # which may be left to the store
+        workspace.check_output(place, mix, asked)
     report, work_dir = options.get("report"), options.get("work_dir")
     report_path = None if report is None else user_path(report)
     if report_path is not None:
@@ -133,7 +136,7 @@ def train(
         training = _Training(
             settings, mix, base, add_tokens, hot_pairs, run, Report(gauge, mix.scale), dev
         )
-        tokenizers = training.run(work_dir, folder, report_path, overwrite)
+        tokenizers = training.run(work_dir, folder, report_path)
     return tokenizers if isinstance(vocab_size, Iterable) else tokenizers[0]
 
 
@@ -150,7 +153,7 @@ class _Training:
     languages: Languages | None = None
 
     def run(
-        self, work_dir: StrPath | None, output: Path | None, report: Path | None, overwrite: bool
+        self, work_dir: StrPath | None, output: Output | None, report: Path | None
     ) -> list[Tokenizer]:
         sizes = self.settings.vocab_sizes
         first_size = self.base.vocab_size if self.base else 0
@@ -162,28 +165,26 @@ class _Training:
                 )
             parallel = chain(*self.languages.parallel) if self.languages else ()
             needs = workspace.memory_needs(self.mix, self.settings.bpe_sizes, self.base, parallel)
-            with start_workers(self.options, needs) as pool:
-                outcome = self._learn(pool, place)
+            client = output.memory if output else 0
+            with start_workers(self.options, replace(needs, driver=needs.driver + client)) as pool:
+                outcome = self._learn(pool, place, client)
                 if self.settings.algorithm == "unigram":
                     outcome = narrowed(outcome, pool, place, self.report, self.options.progress)
             with self.report.phase("save"):
                 tokenizers = [outcome.tokenizer(size) for size in sizes]
-                for tokenizer, folder in zip(
-                    tokenizers, _destinations(output, sizes), strict=False
-                ):
-                    tokenizer.save(folder, overwrite=overwrite)
+                place.save(tokenizers, _destinations(output, sizes))
             if report is not None:
                 self.report.write(report, outcome.figures(max(sizes)))
         outcome.report(len(self.report.rounds))
         return tokenizers
 
-    def _name(self, output: Path | None) -> str:
+    def _name(self, output: Output | None) -> str:
         """Equal for two runs only if one may go on from the other's checkpoint."""
         base = self.base.fingerprint if self.base else None
         words = [self.mix.identity, self.mix.scale, self.mix.rules.to_json()]
         return json_checksum([words, self.settings.identity, base, str(output)])[:16]
 
-    def _learn(self, pool: Pool, place: workspace.Workspace) -> Outcome:
+    def _learn(self, pool: Pool, place: workspace.Workspace, client_memory: int) -> Outcome:
         settings, mix, vocab_size = self.settings, self.mix, max(self.settings.bpe_sizes)
         with self.report.phase("prepare"):
             pruned = None
@@ -203,7 +204,7 @@ class _Training:
             learned = Learned.load(place.checkpoint)
             if learned:
                 log.info("Resuming after %s.", counted(len(learned), "merge"))
-            standing = workspace.standing_memory(mix, settings.bpe_sizes, self.base)
+            standing = workspace.standing_memory(mix, settings.bpe_sizes, self.base) + client_memory
             rounds = Rounds(
                 model=start,
                 vocabulary=settings.bpe_limits.vocabulary(start, settings.script),
@@ -234,7 +235,7 @@ class _Training:
         return Outcome(settings, mix, self.base, start, pruned, learned)
 
 
-def _destinations(output: Path | None, sizes: Sequence[int]) -> list[Path]:
+def _destinations(output: Output | None, sizes: Sequence[int]) -> list[Output]:
     if output is None:
         return []
     return [output / str(size) for size in sizes] if len(sizes) > 1 else [output]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from mmbpe.corpus.outputs.output import Output
 from mmbpe.errors import Error
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import (
@@ -17,10 +18,13 @@ from mmbpe.runtime.files import (
     user_cache_folder,
     user_path,
 )
+from mmbpe.runtime.integrity import Json, json_checksum
 from mmbpe.runtime.sizes import MIB, format_size
 from mmbpe.store.chunks import PAGE_SYMBOLS
 from mmbpe.tokenizer.encoder import encoder_memory
+from mmbpe.tokenizer.formats.folder import check_can_save
 from mmbpe.tokenizer.model import Model
+from mmbpe.tokenizer.tokenizer import Tokenizer, save_to
 from mmbpe.training.bpe.pages import symbol_dtype
 from mmbpe.training.mix import Mix, WeightedChunk
 
@@ -43,6 +47,40 @@ class Workspace(NamedTuple):
     @property
     def words(self) -> Path:
         return self.checkpoint.with_name("words")
+
+    @property
+    def unsent(self) -> Path:
+        return self.checkpoint.with_name("unsent")
+
+    def save(self, tokenizers: Sequence[Tokenizer], folders: Sequence[Output]) -> None:
+        """If an upload fails, they are kept here until a run succeeds."""
+        pairs = [*zip(tokenizers, folders, strict=False)]
+        try:
+            for tokenizer, folder in pairs:
+                save_to(tokenizer, folder)
+        except Error as error:
+            if folders[0].local:
+                raise
+            kept = self.unsent / folders[0].name if len(pairs) == 1 else self.unsent
+            for tokenizer, folder in pairs:
+                tokenizer.save(self.unsent / folder.name, overwrite=True)
+            raise Error(
+                f"{error} The result is kept in {kept}, from where `mmbpe export --format hf` "
+                "can send it too."
+            ) from None
+        shutil.rmtree(self.unsent, ignore_errors=True)
+
+
+def check_output(folder: Output, mix: Mix, settings: Json) -> None:
+    """A bucket may hold the result of this very run, which is known by what meta.json records."""
+
+    def is_alike(record: Json) -> bool:
+        theirs = {key: record["settings"].get(key) for key in settings}
+        return json_checksum([theirs, record.get("stores")]) == json_checksum(
+            [settings, mix.describe()]
+        )
+
+    check_can_save(folder, is_alike)
 
 
 def memory_needs(
@@ -88,11 +126,11 @@ def disk_needs(mix: Mix, first_vocab_size: int, *, prunes: bool) -> int:
 
 @contextmanager
 def entered(
-    given: StrPath | None, output: Path | None, run_name: str, disk_bytes: int
+    given: StrPath | None, output: Output | None, run_name: str, disk_bytes: int
 ) -> Iterator[Workspace]:
     """A run's own folder, in the `given` one. Its checkpoint and words stay if the run fails."""
     if given is None:
-        given = output.parent if output else user_cache_folder()
+        given = output.local.parent if output and output.local else user_cache_folder()
     work_dir = user_path(given)
     folder = work_dir.absolute() / f".mmbpe-train-{run_name}"
     checkpoint, lock = folder / "checkpoint.json", folder.with_suffix(".lock")
@@ -105,14 +143,14 @@ def entered(
         explained_os_errors(work_dir),
         locked_scratch(folder / "scratch", lock, rival, keep_file=False) as scratch,
     ):
+        place = Workspace(checkpoint, scratch)
         try:
-            place = Workspace(checkpoint, scratch)
             kept = sum(path.stat().st_size for path in place.words.glob("*"))
             _require_room(work_dir, disk_bytes - kept)
             yield place
             delete(checkpoint)
         finally:
-            if not checkpoint.exists():
+            if not checkpoint.exists() and not place.unsent.exists():
                 shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -6,7 +6,7 @@ docs/caches.md describes both. Only this module reads them.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -100,27 +100,28 @@ def listing_of(columns: Mapping[str, StoredColumn]) -> bytes:
 
 def write_column(values: Iterable[Any], kinds: Iterable[str], folder: Path) -> StoredColumn:
     """Into a scratch folder. `kinds` are those of the values."""
-    from mmbpe.corpus.formats.arrow_values import pa
-
-    kinds, draft = sorted(kinds), folder / "column"
-    schema, first = _schema(type_name(kinds)), 0
-    rows = []
-    with explained_os_errors(draft), draft.open("wb") as file:
-        out = OutputFile(file)
-        out.write(schema.serialize())
-        for block in _blocks(values):
-            array = array_of(block, type_name(kinds))
-            data = pa.RecordBatch.from_arrays([array], schema=schema).serialize()
-            rows.append(
-                (first, len(block), out.size, len(data), _checksum(data, first, len(block)))
-            )
-            out.write(data)
-            first += len(block)
-        out.write(_END_OF_STREAM + np.array(rows, _INDEX).tobytes())
-    column = StoredColumn(out.checksum(), out.size, len(rows), kinds)
+    with explained_os_errors(draft := folder / "column"), draft.open("wb") as file:
+        column = stream_column(values, kinds, file)
     sync_file(draft)
     move(draft, column.path_in(folder))
     return column
+
+
+def stream_column(values: Iterable[Any], kinds: Iterable[str], file: BinaryIO) -> StoredColumn:
+    from mmbpe.corpus.formats.arrow_values import pa
+
+    kinds, out = sorted(kinds), OutputFile(file)
+    schema, first = _schema(type_name(kinds)), 0
+    rows = []
+    out.write(schema.serialize())
+    for block in _blocks(values):
+        array = array_of(block, type_name(kinds))
+        data = pa.RecordBatch.from_arrays([array], schema=schema).serialize()
+        rows.append((first, len(block), out.size, len(data), _checksum(data, first, len(block))))
+        out.write(data)
+        first += len(block)
+    out.write(_END_OF_STREAM + np.array(rows, _INDEX).tobytes())
+    return StoredColumn(out.checksum(), out.size, len(rows), kinds)
 
 
 def _blocks(values: Iterable[Any]) -> Iterator[list[Any]]:

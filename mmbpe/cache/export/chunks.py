@@ -9,6 +9,16 @@ from mmbpe.runtime.arrays import Int64s
 CHUNK = 1 << 18  # tokens, or documents
 
 
+class Place(NamedTuple):
+    """Where a chunk begins."""
+
+    token: int
+    document: int  # the first that has not ended before
+
+
+START = Place(0, 0)
+
+
 class ExportChunk(NamedTuple):
     """A stretch of tokens. A long document may begin in one chunk and end in a later one."""
 
@@ -16,6 +26,10 @@ class ExportChunk(NamedTuple):
     stop: int
     ends: Int64s  # of the documents that end here, from `start`
     first_document: int  # of those
+
+    @property
+    def place(self) -> Place:
+        return Place(self.start, self.first_document)
 
 
 def spans(start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -27,10 +41,11 @@ def document_bounds(cache: TokenCache) -> Iterator[Int64s]:
     return (runs_of(cache).document_bounds(*span) for span in spans(0, len(cache)))
 
 
-def chunks_of(cache: TokenCache) -> Iterator[ExportChunk]:
-    document = 0
-    for bounds in document_bounds(cache):
-        start, ends = int(bounds[0]), bounds[1:]
+def chunks_of(cache: TokenCache, first: Place = START) -> Iterator[ExportChunk]:
+    """From the place of any one of them on, they are the same."""
+    start, document = first
+    for _, high in spans(document - document % CHUNK, len(cache)):
+        ends = runs_of(cache).document_ends(document, high)
         while len(ends):
             stop = min(start + CHUNK, int(ends[-1]))
             ending = int(ends.searchsorted(stop, "right"))

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,19 +11,34 @@ import numpy as np
 
 from mmbpe.cache.columns import column_names, documents_at_once, reader_of
 from mmbpe.cache.columns.values import arrow_type
-from mmbpe.cache.export.chunks import chunks_of, document_bounds, spans
+from mmbpe.cache.export.chunks import START, Place, chunks_of, document_bounds, spans
 from mmbpe.cache.export.portable import write_portable
-from mmbpe.cache.info import verify_cache
-from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of, origins, runs_of
+from mmbpe.cache.layout import FORMAT
+from mmbpe.cache.read.token_cache import (
+    TokenCache,
+    as_cache,
+    bases_of,
+    manifest_of,
+    origins,
+    runs_of,
+)
+from mmbpe.corpus.outputs.bucket import Writer
+from mmbpe.corpus.outputs.output import Output, OutputPath, exporting
+from mmbpe.corpus.sources.remote.addresses import is_remote
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime import files
 from mmbpe.runtime.arrays import Int64s, Integers
+from mmbpe.runtime.budget import RunOptions
+from mmbpe.runtime.sizes import KIB, MIB
 
 _GROUP_TOKENS = 1 << 21
 _NAME_IN_A_FOLDER = "tokens"
 _FORMATS_WITH_A_MASK = ("mmbpe", "parquet")
 _MEGATRON_UINT16_BELOW = 65_500
 _LLMC_SHARD_TOKENS = 10**8
+_CHUNKS_MEMORY, _ARROW_MEMORY, _CLIENT_MEMORY = 40 * MIB, 72 * MIB, 72 * MIB
+_BYTES_A_RUN = 2 * KIB
+_BYTES_A_GROUPS_TOKEN, _BYTES_A_GROUP = 24, 8 * KIB  # the latter until the footer is written
 
 # `import` reads by these too.
 LLMC_HEADER = struct.Struct("<3i1012x")  # magic, version and tokens
@@ -33,7 +49,12 @@ MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: 
 PARQUET_IDS, PARQUET_MASK = "input_ids", "assistant_masks"
 
 
-def write_parquet(cache: TokenCache, path: Path) -> list[Path]:
+def _parquet(cache: TokenCache, path: Output) -> list[Output]:
+    path.write_file(partial(_write_parquet, cache))
+    return [path]
+
+
+def _write_parquet(cache: TokenCache, file: BinaryIO) -> None:
     """A row for each document, under the names that TRL looks for."""
     from mmbpe.corpus.formats.arrow_values import pa  # isort: skip
     from pyarrow import parquet
@@ -50,10 +71,7 @@ def write_parquet(cache: TokenCache, path: Path) -> list[Path]:
         fields.append((name, arrow_type(reader.type)))
     most = min((4 * documents_at_once(cache, name) for name in kept), default=len(cache))
     schema, first = pa.schema(fields), 0
-    with (
-        files.atomic_write(path) as file,
-        parquet.ParquetWriter(file, schema, compression="zstd") as out,
-    ):
+    with parquet.ParquetWriter(file, schema, compression="zstd") as out:
         for bounds in _row_groups(cache, most):
             start, stop = int(bounds[0]), int(bounds[-1])
             columns = [runs.ids(start, stop).astype(np.int32)]
@@ -64,7 +82,6 @@ def write_parquet(cache: TokenCache, path: Path) -> list[Path]:
                 places = origins(cache, first, first := first + len(bounds) - 1)[1:]
                 lists += [reader.at(*places) for reader in kept.values()]
             out.write_table(pa.table(lists, schema=schema))
-    return [path]
 
 
 def _row_groups(cache: TokenCache, most_documents: int) -> Iterator[Int64s]:
@@ -85,16 +102,17 @@ def _row_groups(cache: TokenCache, most_documents: int) -> Iterator[Int64s]:
 def export_cache(
     cache: TokenCache | files.StrPath,
     format: str,
-    path: files.StrPath,
+    path: OutputPath,
     *,
     drop_mask: bool = False,
     overwrite: bool = False,
-) -> list[Path]:
-    """Check the cache, write it in `format` at `path`, and return the files written."""
+    memory: int | str | None = None,
+) -> list[Path | str]:
+    """Write the cache in `format` at `path`, and return the files written."""
     if format not in CACHE_FORMATS:
         raise UsageError(f"A cache exports to {', '.join(CACHE_FORMATS)}, not to {format}.")
-    cache, target = as_cache(cache), files.user_path(path)
-    if files.names_a_folder(path) and format != "mmbpe":
+    cache, target = as_cache(cache), Output.of(path, overwrite=overwrite)
+    if target.is_folder and format != "mmbpe":
         if format in ("nanogpt", "llmc"):
             raise UsageError(
                 f"{target} is a folder. Give a name in it, such as {target / 'train'}."
@@ -108,13 +126,37 @@ def export_cache(
             f"The {format} export has no loss mask, so every token of it would be learned, prompts "
             "too. --format parquet and --format mmbpe keep the mask; --drop-mask goes without."
         )
-    for damage in verify_cache(cache.path):
-        raise damage
-    with files.explained_os_errors(target):
-        files.make_folder(target.parent)
-        if format == "llmc":  # whose files differ in number from one export to the next
-            return _llmc(cache, target, overwrite)
-        return CACHE_FORMATS[format](cache, target)
+    is_packed = format == "parquet" or (format == "mmbpe" and manifest_of(cache).compressed)
+    size = None if is_packed else len(cache.tokens) * cache.dtype.itemsize
+    with (
+        files.explained_os_errors(str(target)),
+        exporting(target, RunOptions(memory=memory), _memory_of(cache, format), size),
+    ):
+        _verify_what_reads_cannot(cache)
+        return [each.local or str(each) for each in CACHE_FORMATS[format](cache, target)]
+
+
+def _memory_of(cache: TokenCache, format: str) -> int:
+    """What writing takes, as measured."""
+    runs = sum(len(manifest_of(base).runs) for base in bases_of(cache))
+    memory = _CHUNKS_MEMORY + _BYTES_A_RUN * runs + _CLIENT_MEMORY * is_remote(cache.path)
+    if format == "parquet":
+        groups = (int(bounds[-1] - bounds[0]) for bounds in _row_groups(cache, len(cache)))
+        memory += _BYTES_A_GROUPS_TOKEN * max(groups, default=0)
+        memory += _BYTES_A_GROUP * (len(cache.tokens) // _GROUP_TOKENS)
+    uses_arrow = format == "parquet" or (format == "mmbpe" and bool(column_names(cache)))
+    return memory + _ARROW_MEMORY * uses_arrow
+
+
+def _verify_what_reads_cannot(cache: TokenCache) -> None:
+    """The segments of releases before 0.3.0 have no checks in blocks."""
+    for base in bases_of(cache):
+        manifest = manifest_of(base)
+        for name, about in manifest.own_files.items():
+            FORMAT.check_file(base.path / name, about["size"], about["checksum"])
+        for segment in manifest.segments:
+            if not segment.checks_size:
+                segment.verify(manifest.segment_folder(base.path))
 
 
 def _learns_all(cache: TokenCache) -> bool:
@@ -123,24 +165,26 @@ def _learns_all(cache: TokenCache) -> bool:
     return not runs.has_mask or all(mask.all() for mask in masks)
 
 
-def _megatron(cache: TokenCache, path: Path) -> list[Path]:
-    prefix = str(path).removesuffix(".bin")
-    data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+def _megatron(cache: TokenCache, path: Output) -> list[Output]:
+    prefix = path.name.removesuffix(".bin")
     code = 8 if cache.vocab_size < _MEGATRON_UINT16_BELOW else 4
     dtype, documents = MEGATRON_DTYPES[code], len(cache)
     id_size = np.dtype(dtype).itemsize
-    with files.drafting(data) as drafts:
-        with drafts.open(index) as file:
-            file.write(MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, code, documents, documents + 1))
-            _write(file, map(_megatron_lengths, document_bounds(cache)), "<i4")
-            _write(file, (bounds[:-1] * id_size for bounds in document_bounds(cache)), "<i8")
-            _write(file, (np.arange(*span) for span in spans(0, documents + 1)), "<i8")
-        with drafts.open(data) as file:
-            _write(file, _ids(cache), dtype)
-        drafts.remove_old(index)  # an old index must never describe the new ids
-        drafts.publish(data)
-        drafts.publish(index)
-    return [data, index]
+    for bounds in document_bounds(cache):  # before any id is read
+        _megatron_lengths(bounds)
+
+    def write_index(file: BinaryIO) -> None:
+        file.write(MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, code, documents, documents + 1))
+        _write(file, map(_megatron_lengths, document_bounds(cache)), "<i4")
+        _write(file, (bounds[:-1] * id_size for bounds in document_bounds(cache)), "<i8")
+        _write(file, (np.arange(*span) for span in spans(0, documents + 1)), "<i8")
+
+    writers: dict[str, Writer] = {
+        f"{prefix}.bin": partial(_write_ids, cache, dtype),
+        f"{prefix}.idx": write_index,
+    }
+    path.parent.write_files(writers, sizes=[len(cache.tokens) * id_size, 20 * documents])
+    return [path.parent / name for name in writers]
 
 
 def _megatron_lengths(bounds: Int64s) -> Int64s:
@@ -153,74 +197,68 @@ def _megatron_lengths(bounds: Int64s) -> Int64s:
     return lengths
 
 
-def _nanogpt(cache: TokenCache, path: Path) -> list[Path]:
+def _nanogpt(cache: TokenCache, path: Output) -> list[Output]:
     if cache.dtype.itemsize > 2:
         raise Error(
             f"nanoGPT's format holds 65,536 ids, and this vocabulary has {cache.vocab_size:,}. "
             "Export to llmc, megatron or datatrove."
         )
-    with files.atomic_write(path) as file:
-        _write(file, _delimited(cache, in_front=False), "<u2")
+    size = 2 * len(cache.tokens)
+    path.write_file(lambda file: _write(file, _delimited(cache, in_front=False), "<u2"), size)
     return [path]
 
 
-def _llmc(cache: TokenCache, path: Path, overwrite: bool = False) -> list[Path]:
-    total = sum(map(len, _delimited(cache, in_front=True)))  # for the headers
-    pending: Integers = np.empty(0, cache.dtype)
-    chunks = _delimited(cache, in_front=True)
-    prefix = path.name.removesuffix(".bin")
+def _llmc(cache: TokenCache, path: Output) -> list[Output]:
+    # For the headers, and so that each shard can be written by itself.
+    firsts: list[tuple[Place, int]] = []  # its first chunk, and the ids of that before it
+    total = 0
+    for chunk, ids in _delimited_chunks(cache, in_front=True):
+        while len(firsts) * _LLMC_SHARD_TOKENS < total + len(ids):
+            firsts.append((chunk, len(firsts) * _LLMC_SHARD_TOKENS - total))
+        total += len(ids)
 
-    def numbered(shard: int) -> Path:
-        return path.with_name(f"{prefix}_{shard:06d}.bin")
+    def write(shard: int, file: BinaryIO) -> None:
+        left = min(_LLMC_SHARD_TOKENS, total - shard * _LLMC_SHARD_TOKENS)
+        file.write(LLMC_HEADER.pack(*LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize], left))
+        first, skipped = firsts[shard] if left else (START, 0)
+        chunks = _delimited_chunks(cache, in_front=True, first=first)
+        while left:
+            taken, skipped = next(chunks)[1][skipped : skipped + left], 0
+            _write(file, [taken], cache.dtype.str)
+            left -= len(taken)
 
-    shards = -(-total // _LLMC_SHARD_TOKENS)
-    paths = [path] if shards <= 1 else [*map(numbered, range(shards))]
+    folder, prefix = path.parent, path.name.removesuffix(".bin")
+    names = [f"{prefix}_{n:06d}.bin" for n in range(len(firsts))] if firsts[1:] else [path.name]
     # No record says whose a shard is, and llm.c would train on all that it finds.
-    shard_name = re.compile(rf"{re.escape(prefix)}_\d{{6}}\.bin")
-    earlier = {each for each in path.parent.glob("*.bin") if shard_name.fullmatch(each.name)}
-    stale = sorted(each for each in {path, *earlier} - {*paths} if each.is_file())
-    if stale and not overwrite:
+    own_name = re.compile(rf"{re.escape(path.name)}|{re.escape(prefix)}_\d{{6}}\.bin")
+    stale = sorted({*filter(own_name.fullmatch, folder.names())} - {*names})
+    if stale and not path.overwrite:
         raise Error(
-            f"{stale[0]} is from an earlier export, and would be read as a part of this one. "
-            "Choose another name, or pass --overwrite to delete that export."
+            f"{folder / stale[0]} is from an earlier export, and would be read as a part of this "
+            "one. Choose another name, or pass --overwrite to delete that export."
         )
-    magic_and_version = LLMC_MAGIC_AND_VERSION[cache.dtype.itemsize]
-    with files.drafting(paths[0]) as drafts:
-        for shard, shard_path in enumerate(paths):
-            left = min(_LLMC_SHARD_TOKENS, total - shard * _LLMC_SHARD_TOKENS)
-            with drafts.open(shard_path) as file:
-                file.write(LLMC_HEADER.pack(*magic_and_version, left))
-                while left:
-                    pending = pending if len(pending) else next(chunks)
-                    taken, pending = pending[:left], pending[left:]
-                    _write(file, [taken], cache.dtype.str)
-                    left -= len(taken)
-        if shards > 1 or stale:
-            drafts.remove_old(*sorted([*paths, *stale]))
-            drafts.publish(*paths[1:])
-        drafts.publish(paths[0])  # so a set that has its first shard is whole
-    return paths
+    order = [*range(1, len(names)), 0]  # so a set that has its first shard is whole
+    sizes = [min(total, _LLMC_SHARD_TOKENS) * cache.dtype.itemsize] * len(names)
+    folder.write_files({names[shard]: partial(write, shard) for shard in order}, stale, sizes)
+    return [folder / name for name in names]
 
 
-def _datatrove(cache: TokenCache, path: Path) -> list[Path]:
-    prefix = str(path).removesuffix(".ds")
-    data, index, metadata = (Path(f"{prefix}.ds{end}") for end in ("", ".index", ".metadata"))
-    name = _tokenizer_name(cache, metadata)
+def _datatrove(cache: TokenCache, path: Output) -> list[Output]:
+    folder, prefix = path.parent, path.name.removesuffix(".ds")
+    data, index, metadata = (f"{prefix}.ds{end}" for end in ("", ".index", ".metadata"))
+    name = _tokenizer_name(cache, folder / metadata)
     tokens = len(cache.tokens)
     text = f"{name}|{cache.dtype.itemsize}\n{tokens}\n{_metric(tokens)}T"
-    with files.drafting(data) as drafts:
-        with drafts.open(data) as file:
-            _write(file, _ids(cache), cache.dtype.str)
-        with drafts.open(index) as file:
-            _write(file, (bounds[1:] for bounds in document_bounds(cache)), "<u8")
-        drafts.write(metadata, text.encode(errors="replace"))
-        drafts.remove_old(data)  # readers look for the ids, so those go first and come last
-        drafts.publish(index, metadata)
-        drafts.publish(data)
-    return [data, index, metadata]
+    writers: dict[str, Writer] = {
+        index: lambda file: _write(file, (each[1:] for each in document_bounds(cache)), "<u8"),
+        metadata: lambda file: file.write(text.encode(errors="replace")),
+        data: partial(_write_ids, cache, cache.dtype.str),  # which readers look for
+    }
+    folder.write_files(writers, sizes=[8 * len(cache), tokens * cache.dtype.itemsize])
+    return [folder / data, folder / index, folder / metadata]
 
 
-def _tokenizer_name(cache: TokenCache, metadata: Path) -> str:
+def _tokenizer_name(cache: TokenCache, metadata: Output) -> str:
     """What nanotron gives to `AutoTokenizer.from_pretrained`: a folder, or a name on the Hub."""
     given = manifest_of(cache).tokenizer or cache.fingerprint
     if (path := Path(given)).is_absolute():
@@ -250,27 +288,34 @@ def _write(file: BinaryIO, chunks: Iterable[Integers], dtype: str) -> None:
         file.write(chunk.astype(dtype, copy=False).data)
 
 
-def _ids(cache: TokenCache) -> Iterator[Integers]:
-    return (runs_of(cache).ids(*span) for span in spans(0, len(cache.tokens)))
+def _write_ids(cache: TokenCache, dtype: str, file: BinaryIO) -> None:
+    _write(file, (runs_of(cache).ids(*span) for span in spans(0, len(cache.tokens))), dtype)
 
 
 def _delimited(cache: TokenCache, *, in_front: bool) -> Iterator[Integers]:
+    return (ids for _, ids in _delimited_chunks(cache, in_front=in_front))
+
+
+def _delimited_chunks(
+    cache: TokenCache, *, in_front: bool, first: Place = START
+) -> Iterator[tuple[Place, Integers]]:
     """The ids, with just one token that marks each document, in front of it or behind."""
-    manifest = manifest_of(cache)
+    manifest, runs = manifest_of(cache), runs_of(cache)
     if manifest.chat:  # the template has marked them
-        yield from _ids(cache)
+        yield from ((each.place, runs.ids(*each[:2])) for each in chunks_of(cache, first))
         return
     mark = manifest.bos_id if in_front and manifest.bos_id is not None else _end_token(cache)
-    opens_document = True
-    for start, stop, ends, _ in chunks_of(cache):
-        ids, starts = runs_of(cache).ids(start, stop), np.r_[0, ends][0 if opens_document else 1 :]
+    opens_document = first.token == runs.document_start(first.document)
+    for chunk in chunks_of(cache, first):
+        ids, ends = runs.ids(chunk.start, chunk.stop), chunk.ends
+        starts = np.r_[0, ends][0 if opens_document else 1 :]
         if opens_document := len(ids) in ends[-1:]:
             starts = starts[:-1]
         outer = np.r_[starts[starts < len(ids)], ends[ends > 0] - 1]
         is_kept = np.ones(len(ids), bool)
         is_kept[outer] = ids[outer] != mark
         places = starts if in_front else ends
-        yield np.insert(ids, places, mark)[np.insert(is_kept, places, True)]
+        yield chunk.place, np.insert(ids, places, mark)[np.insert(is_kept, places, True)]
 
 
 def _end_token(cache: TokenCache) -> int:
@@ -282,9 +327,9 @@ def _end_token(cache: TokenCache) -> int:
     return cache.eos_id
 
 
-CACHE_FORMATS: dict[str, Callable[[TokenCache, Path], list[Path]]] = {
+CACHE_FORMATS: dict[str, Callable[[TokenCache, Output], list[Output]]] = {
     "mmbpe": write_portable,
-    "parquet": write_parquet,
+    "parquet": _parquet,
     "megatron": _megatron,
     "nanogpt": _nanogpt,
     "llmc": _llmc,

@@ -2,12 +2,23 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
+from mmbpe.corpus.outputs.output import Output, writer_of
+from mmbpe.corpus.outputs.upload import Upload
 from mmbpe.errors import Error, warn
-from mmbpe.runtime.files import Drafts, drafting, explained_os_errors, make_folder, sync_folder
+from mmbpe.runtime.files import (
+    Drafts,
+    drafting,
+    explained_os_errors,
+    make_folder,
+    require_writable_folder,
+    sync_folder,
+)
 from mmbpe.runtime.integrity import Hasher, Json, StoredFormat, checksum, file_checksum
 from mmbpe.tokenizer.formats import gpt2_files, hf_config, hf_json
 from mmbpe.tokenizer.model import Model
@@ -21,18 +32,24 @@ FILE_NAMES = (hf_json.FILE_NAME, hf_config.FILE_NAME, gpt2_files.VOCAB_NAME, gpt
 _OWN_FIELDS = ("fingerprint", "vocab_size", "role_ids", "files", "mmbpe_version")
 _UNFINISHED = {"unfinished": True}
 
+_Files: TypeAlias = dict[str, Iterable[bytes]]
 
-def save_folder(model: Model, folder: Path, meta: Json, *, overwrite: bool) -> None:
-    files: dict[str, Iterable[bytes]] = {
-        hf_json.FILE_NAME: hf_json.model_to_json(model),
-        **hf_config.config_files(model),
-    }
-    if is_bpe := isinstance(model.segmenter, Bpe):
-        files[gpt2_files.VOCAB_NAME] = gpt2_files.vocab_to_json(model)
-        if (merges := gpt2_files.merges_to_text(model)) is not None:
-            files[gpt2_files.MERGES_NAME] = merges
-    write_folder(model, folder, files, meta, overwrite=overwrite)
-    if is_bpe and gpt2_files.MERGES_NAME not in files:
+
+def save_folder(model: Model, folder: Output, meta: Json) -> None:
+    def contents() -> _Files:
+        files: _Files = {
+            hf_json.FILE_NAME: hf_json.model_to_json(model),
+            **hf_config.config_files(model),
+        }
+        if is_bpe:
+            files[gpt2_files.VOCAB_NAME] = gpt2_files.vocab_to_json(model)
+            if (merges := gpt2_files.merges_to_text(model)) is not None:
+                files[gpt2_files.MERGES_NAME] = merges
+        return files
+
+    is_bpe = isinstance(model.segmenter, Bpe)
+    names = write_folder(model, folder, contents, meta)
+    if is_bpe and gpt2_files.MERGES_NAME not in names:
         warn(
             f"{folder} has no merges.txt, because that format cannot hold tokens with a space or "
             "a line end. tokenizer.json holds the whole tokenizer."
@@ -40,22 +57,57 @@ def save_folder(model: Model, folder: Path, meta: Json, *, overwrite: bool) -> N
 
 
 def write_folder(
-    model: Model, folder: Path, files: dict[str, Iterable[bytes]], meta: Json, *, overwrite: bool
-) -> None:
-    """Replace the tokenizer in `folder` by `files`, of which the first appears last.
+    model: Model, folder: Output, contents: Callable[[], _Files], meta: Json
+) -> list[str]:
+    """Replace the tokenizer in `folder` by `contents`, of which the first appears last.
 
-    The old one stays whole until the new files are on the disk. From then until the end, the
-    record says that the folder is unfinished, and old files never stand beside new ones.
+    From the first change until the end, the record says that the folder is unfinished, and old
+    files never stand beside new ones.
     """
-    check_can_save(folder, overwrite=True)  # the files are looked at while no rival swaps them
+
+    def record_of(listing: Json) -> bytes:
+        own = (model.fingerprint, model.vocab_size, model.role_ids(), listing, VERSION)
+        return FORMAT.dumps({**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
+
+    files = contents()
+    if folder.local:
+        _write_locally(folder.local, files, record_of, overwrite=folder.overwrite)
+        return [*files]
+    upload, listing = folder.upload(META_NAME), dict[str, Json]({name: {} for name in files})
+    _own_record(upload, folder)
+    for name in reversed(files):
+        content = upload.add(name, writer_of(partial(lambda name: contents()[name], name)))
+        listing[name] = {"size": content.size, "checksum": content.checksum}
+    upload.add(META_NAME, writer_of(lambda: [record_of(listing)]))
+    upload.finish(_names_in(upload), placeholder=FORMAT.dumps(_UNFINISHED))
+    return [*files]
+
+
+def _names_in(upload: Upload) -> list[str]:
+    """As `_tokenizer_paths`."""
+    folder = hf_config.TEMPLATES_FOLDER
+    templates = [f"{folder}/{name}" for name in upload.names(folder) if name.endswith(".jinja")]
+    return [*FILE_NAMES, hf_config.TEMPLATE_NAME, *templates]
+
+
+def _own_record(upload: Upload, folder: Output) -> bytes | None:
+    if (data := upload.read(META_NAME)) is not None and not _is_our_record(data):
+        raise _foreign_record(folder / META_NAME)
+    return data
+
+
+def _write_locally(
+    folder: Path, files: _Files, record_of: Callable[[Json], bytes], *, overwrite: bool
+) -> None:
+    """The old tokenizer stays whole until the new files are on the disk."""
+    _check_folder(folder, overwrite=True)  # the files are looked at while no rival swaps them
     record_path = folder / META_NAME
     make_folder(folder)
     # A link may lead to a file that other tokenizers share, as in the Hub's cache.
     with drafting(record_path, follow=False) as drafts:
-        check_can_save(folder, overwrite=overwrite)
+        _check_folder(folder, overwrite=overwrite)
         listing = {name: _draft(drafts, folder / name, parts) for name, parts in files.items()}
-        own = (model.fingerprint, model.vocab_size, model.role_ids(), listing, VERSION)
-        record = FORMAT.dumps({**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
+        record = record_of(listing)
         # Every rank of a job may save and then load, so an equal save must disturb no reader.
         if _holds(folder, {META_NAME: {"checksum": checksum(record)}, **listing}):
             sync_folder(folder)
@@ -97,7 +149,32 @@ def _holds(folder: Path, files: Json) -> bool:
     )
 
 
-def check_can_save(folder: Path, *, overwrite: bool) -> None:
+def check_can_save(folder: Output, is_alike: Callable[[Json], bool]) -> None:
+    """Before long work. `is_alike` says whether a record may be that of the work's result."""
+    if folder.local:
+        require_writable_folder(folder.local)
+        _check_folder(folder.local, overwrite=folder.overwrite)
+        return
+    upload = folder.upload(META_NAME)
+    data = _own_record(upload, folder)
+    if not folder.overwrite and not upload.is_unfinished:
+        record = None
+        with suppress(Error):
+            record = data and FORMAT.loads(data, Path(META_NAME))
+        if not (record and "settings" in record and is_alike(record)):
+            for name in filter(upload.has, (META_NAME, *_names_in(upload))):
+                raise upload.in_the_way(name)
+    upload.require_writable()
+
+
+def _foreign_record(path: object) -> Error:
+    return Error(
+        f"{path} does not belong to a tokenizer, and saving would replace it. "
+        "Move it away, or choose another folder."
+    )
+
+
+def _check_folder(folder: Path, *, overwrite: bool) -> None:
     """Refuse a place where saving would destroy what is no tokenizer's, or was not saved by us."""
     with explained_os_errors(folder):
         is_file, has_record = folder.exists() and not folder.is_dir(), (folder / META_NAME).exists()
@@ -106,10 +183,7 @@ def check_can_save(folder: Path, *, overwrite: bool) -> None:
             f"{folder} is a file, and a tokenizer is saved as a folder. Choose another path."
         )
     if has_record and not _is_ours(folder / META_NAME):
-        raise Error(
-            f"{folder / META_NAME} does not belong to a tokenizer, and saving would replace it. "
-            "Move it away, or choose another folder."
-        )
+        raise _foreign_record(folder / META_NAME)
     if not overwrite and (names := _unlisted_files(folder)):
         raise Error(
             f"{folder} holds {', '.join(names)}, which mmbpe did not write and saving would "
@@ -155,7 +229,10 @@ def check_listed_file(folder: Path, record: Json, name: str) -> None:
 def _is_ours(path: Path) -> bool:
     """Other tools write a meta.json too. One of ours is known even when truncated or damaged."""
     with explained_os_errors(path):
-        data = path.read_bytes()
+        return _is_our_record(path.read_bytes())
+
+
+def _is_our_record(data: bytes) -> bool:
     try:
         record = json.loads(data)
     except (ValueError, RecursionError):

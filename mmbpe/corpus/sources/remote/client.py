@@ -31,6 +31,7 @@ ANY_VERSION = "*"  # as a tag, for a reader that checks the bytes itself
 _PASSING_STATUSES = (408, 429)
 # As in `"api";r=0;t=55`. The Hub sends it with every answer, so it counts only if none remain.
 _SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
+_READING = ("list and read", "read")
 
 Result = TypeVar("Result")
 
@@ -91,6 +92,7 @@ class Client(ABC):
 
     how_to_log_in = "Give credentials with --storage-option"
     how_to_wait_less = ""
+    is_writing = False  # for its advice
 
     def __init__(self, address: str, options: Mapping[str, Any]) -> None:
         self._options = options
@@ -229,15 +231,16 @@ class Client(ABC):
                 f"gave up after {attempts} attempts ({said}). Check the address and the network, "
                 "and run the command again: it goes on where it stopped."
             )
+        rights, use = ("list, read, write and delete", "written") if self.is_writing else _READING
         return {
             401: f"no valid credentials were given ({said}). {self.how_to_log_in}.",
             402: f"the account may download no more ({said}). See its billing page.",
-            403: f"access is denied ({said}). Ask the owner for the right to list and read it, "
+            403: f"access is denied ({said}). Ask the owner for the right to {rights} it, "
             "or renew the credentials or the signed link.",
             404: f"no such file or folder ({said}). Check the address.",
         }.get(
             (fault and fault.status) or 0,
-            f"cannot be read ({said}). Check the address and --storage-option.",
+            f"cannot be {use} ({said}). Check the address and --storage-option.",
         )
 
 

@@ -98,7 +98,7 @@ def _client_of(service: Service, _process: int) -> Client:
     except Exception as error:
         said = without_secrets(str(error), service.options).rstrip(".")
         if isinstance(error, ImportError) and kind.extra:
-            said = f"reading it needs an extra. Install it: pip install 'mmbpe[{kind.extra}]'"
+            said = f"it needs an extra. Install it: pip install 'mmbpe[{kind.extra}]'"
         elif not isinstance(error, ImportError):
             said += ". Check the address and --storage-option"
         raise Error(f"{name}: {said}.") from None

@@ -1,0 +1,150 @@
+"""Writes to Google Cloud Storage, as resumable uploads of its JSON API.
+
+The requests go through gcsfs's session and credentials, but not through its retries, which log the
+address of an upload. That address is a credential, so it is not noted for a later run either.
+"""
+
+import io
+import json
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from fsspec.asyn import sync
+
+from mmbpe.corpus.outputs.bucket import (
+    STAMP,
+    Bucket,
+    Conflict,
+    Content,
+    Transfer,
+    at_best,
+    in_parts,
+)
+from mmbpe.corpus.sources.remote.client import Fault
+from mmbpe.corpus.sources.remote.file_systems import FsspecClient
+from mmbpe.runtime.sizes import GIB
+
+_INCOMPLETE = 308
+_SECONDS = 300  # for a request, so that a silent connection ends
+
+
+class _Answer(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+class GcsBucket(Bucket):
+    client: FsspecClient
+    largest_object = 5 * 1024 * GIB
+    needs_md5 = True
+
+    def about(self, name: str, path: str) -> Content | None:
+        if not (answer := self.ask(name, partial(self._call, "GET", self._url(path)), (404,))):
+            return None
+        about = json.loads(answer.body)
+        return Content(int(about["size"]), about.get("metadata", {}).get(STAMP, ""))
+
+    def delete(self, name: str, path: str) -> None:
+        self.ask(name, partial(self._call, "DELETE", self._url(path)), (404,))
+
+    def clear(self, name: str, folder: str, paths: Iterable[str], noted: dict[str, str]) -> None:
+        """The service drops an unfinished upload after a week, and never shows it."""
+
+    def send(self, file: Transfer) -> str:
+        bucket, _, key = file.path.partition("/")
+        url = f"{self.client._files._location}/upload/storage/v1/b/{quote(bucket)}/o"
+        query = {"uploadType": "resumable"} | ({} if file.replace else {"ifGenerationMatch": "0"})
+        content = file.content
+        about = {"name": key, "md5Hash": content.md5, "metadata": {STAMP: content.checksum}}
+        headers = {"Content-Type": "application/json", "X-Upload-Content-Length": str(content.size)}
+        begin = partial(self._call, "POST", url, headers, json.dumps(about).encode(), **query)
+        if (answer := self.ask(file.name, begin, (412,))) is None:
+            raise Conflict
+        session, position = answer.headers["Location"], 0
+        under_way: list[Future[None]] = []
+
+        def take(data: bytes) -> None:
+            nonlocal position
+            if under_way:
+                under_way.pop().result()
+            under_way.append(thread.submit(self._send_chunk, file, session, position, data))
+            position += len(data)
+
+        try:
+            with ThreadPoolExecutor(1) as thread:
+                last = in_parts(file, self.part_bytes(content.size), take)  # multiples of 256 KiB
+                for chunk in under_way:
+                    chunk.result()
+            file.before_commit()
+            self._send_chunk(file, session, position, last)
+        except BaseException:
+            at_best(partial(self._call, "DELETE", session))
+            raise
+        return ""
+
+    def _send_chunk(self, file: Transfer, session: str, start: int, data: bytes) -> None:
+        """The service may keep less than was sent, and after a failure is asked how much it has."""
+        size, stop = file.content.size, start + len(data)
+        kept: int | None = start
+
+        def put(first: int) -> int:
+            span = f"{first}-{stop - 1}" if first < stop else "*"
+            headers = {"Content-Range": f"bytes {span}/{size}"}
+            answer = self._call("PUT", session, headers, data[first - start :])
+            if answer.status != _INCOMPLETE:
+                return size
+            return int(answer.headers.get("Range", "").rpartition("-")[2] or -1) + 1
+
+        def attempt() -> int:
+            nonlocal kept
+            known, kept = kept, None
+            if (first := put(stop) if known is None else known) >= stop and known is None:
+                return first
+            if first < start:
+                raise Fault(410)
+            if (reached := put(first)) == first < stop:
+                raise Fault(None, "it kept none of the bytes")
+            return reached
+
+        # At the end, 400 says that the MD5 differs, and the upload is void.
+        lost = (404, 410, 412, *[400] * (stop == size))
+        while (kept := self.ask(file.name, attempt, lost)) is not None:
+            if kept >= stop:
+                return
+        raise Conflict
+
+    def _url(self, path: str) -> str:
+        bucket, _, key = path.partition("/")
+        return f"{self.client._files.base}b/{quote(bucket)}/o/{quote(key, safe='')}"
+
+    def _call(
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str] | None = None,
+        data: bytes = b"",
+        **query: str,
+    ) -> _Answer:
+        files: Any = self.client._files
+
+        async def request() -> _Answer:
+            await files._set_session()
+            async with files.session.request(
+                method,
+                url,
+                params=files._get_params(query),
+                headers=files._get_headers(headers),
+                data=io.BytesIO(data) if data else None,
+                allow_redirects=False,
+                timeout=files.requests_timeout or _SECONDS,
+            ) as answer:
+                return _Answer(answer.status, answer.headers, await answer.read())
+
+        answer: _Answer = sync(files.loop, request)
+        if answer.status >= 300 and answer.status != _INCOMPLETE:
+            raise Fault(answer.status, "", answer.headers.get("Retry-After", ""))
+        return answer
