@@ -76,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.blocks_sent.append(len(block := data[start : start + _BLOCK]))
             self.wfile.write(block)
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
 
 
 @contextmanager

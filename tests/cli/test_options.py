@@ -43,9 +43,9 @@ NEEDS = {
 NO_PATHS = {"ADDRESS", "AGE", "CHAR", "COLUMN", "EXPRESSION", "I/N", "INPUT...", "KEY=VALUE"}
 NO_PATHS |= {"N[,N...]", "NAME", "NAME|REGEX", "NAME|all", "SIZE", "TEXT", "TOKEN"}
 NO_PATHS |= {"--column", "--records", "FILE...", "INPUT", "text"}
-# These read from an address, so here they are given only one that is mistyped.
-READ_FROM_ADDRESSES = {"info path", "verify path", "export source", "encode tokenizer"}
-READ_FROM_ADDRESSES |= {"show source", "show cache", "peek source"}
+# These take an address, so here they are given only one that is mistyped.
+TAKE_ADDRESSES = {"info path", "verify path", "export source", "encode tokenizer"}
+TAKE_ADDRESSES |= {"show source", "show cache", "peek source"}
 ADDRESSES = ["s3://bucket/a", "gs:/bucket/a", "HF://datasets/a/b", "zip::https://127.0.0.1:9/a"]
 
 
@@ -103,7 +103,7 @@ def test_no_option_argument_or_variable_takes_an_address_for_a_path(here):
         tried.add(parameter.opts[0])
         call = call_without(name, parameter)
         for address in (
-            ADDRESSES[1:2] if f"{name} {parameter.name}" in READ_FROM_ADDRESSES else ADDRESSES
+            ADDRESSES[1:2] if f"{name} {parameter.name}" in TAKE_ADDRESSES else ADDRESSES
         ):
             if isinstance(parameter, click.Argument):
                 at = len(name.split()) + (name == "prune" and parameter.name == "stores")
@@ -134,7 +134,7 @@ def test_nor_does_the_library(here, address):
         lambda: mmbpe.Store.open(address),
         lambda: mmbpe.TokenCache.open(Path(address)),
         lambda: mmbpe.Tokenizer.load(Path(address)),
-        lambda: tokenizer.save(address),
+        lambda: tokenizer.save(Path(address)),
     ):
         with pytest.raises(mmbpe.UsageError, match="bucket/a is an address"):
             call()
