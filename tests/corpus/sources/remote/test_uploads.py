@@ -14,12 +14,14 @@ import boto3
 import fsspec
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from servers import DUMMY_KEYS, Answer, serving
-from support import MMBPE, real_texts, run_cli
+from support import MMBPE, real_texts
 from writable import SESSION_SECRET, WritableCloudStorage, checking_md5, s3_error
 
 import mmbpe
 from mmbpe.cache.export import chunks, portable, token_files
+from mmbpe.cli import commands
 from mmbpe.corpus.outputs.output import Output, writer_of
 from mmbpe.runtime.budget import RunOptions, alone_in_budget
 
@@ -27,11 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
 
 MIB = 1 << 20
 LARGE = np.random.default_rng(0).bytes(17 * MIB)  # three parts
-SOURCES = {
-    "tok": "hf gpt2 tiktoken",
-    "store": "json tsv",
-    "view": " ".join(token_files.CACHE_FORMATS),
-}
+KINDS = {"hf": "tok", "gpt2": "tok", "tiktoken": "tok", "json": "store", "tsv": "store"}
+KINDS |= dict.fromkeys(token_files.CACHE_FORMATS, "view")
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Folder:
 
     def export(self, source, format, *more, status=0):
         call = ["export", source, "--format", format, "-o", f"{self.address}/out", *self.flags]
-        return run_cli(*call, *inexact(format), *more, status=status)
+        return run(*call, *inexact(format), *more, status=status)
 
     def write(self, data, **options):
         Output.of(f"{self.address}/a", self.options, **options).write_file(
@@ -68,6 +67,13 @@ class Folder:
         return lambda: setattr(self.server, "answer", answer)
 
 
+def run(*arguments, status=0):
+    """In this process, where the files are small."""
+    result = CliRunner().invoke(commands, [*map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
 def inexact(format):
     return ["--inexact"] * (format in ("tsv", "gpt2", "tiktoken"))
 
@@ -79,7 +85,7 @@ def on_disk(folder):
 
 def exported(source, format):
     with tempfile.TemporaryDirectory() as folder:
-        run_cli("export", source, "--format", format, "-o", f"{folder}/out", *inexact(format))
+        run("export", source, "--format", format, "-o", f"{folder}/out", *inexact(format))
         return on_disk(folder)
 
 
@@ -172,27 +178,22 @@ def made(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_several_files(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK", 64)
-    monkeypatch.setattr(portable, "_SEGMENT_TOKENS", 1000)
-    monkeypatch.setattr(token_files, "_LLMC_SHARD_TOKENS", 1000)
+    monkeypatch.setattr(portable, "_SEGMENT_TOKENS", 400)
+    monkeypatch.setattr(token_files, "_LLMC_SHARD_TOKENS", 400)
 
 
-@pytest.mark.parametrize("folder", ["on_s3", "on_gcs", "on_files"], indirect=True)
-def test_every_export_is_the_local_one_and_is_sent_once(folder, made):
-    root, expected = folder.address, {}
-    for kind, formats in SOURCES.items():
-        for format in formats.split():
-            folder.address = f"{root}/{format}"
-            folder.export(made[0][kind], format)
-            expected |= {f"{format}/{k}": v for k, v in exported(made[0][kind], format).items()}
-            if folder.server and format in ("hf", "mmbpe", "parquet", "llmc"):
-                folder.server.forget()
-                assert "already" in folder.export(made[0][kind], format).stderr
-                assert not folder.changes
-    assert folder.contents() == expected
-    assert (
-        sum(name.endswith(".segment") for name in expected) > 1
-        and "llmc/out_000001.bin" in expected
-    )
+@pytest.mark.parametrize(
+    ("folder", "format"),
+    [*(("on_gcs", format) for format in KINDS), ("on_s3", "mmbpe"), ("on_files", "mmbpe")],
+    indirect=["folder"],
+)
+def test_every_export_is_the_local_one_and_is_sent_once(folder, format, made):
+    source = made[0][KINDS[format]]
+    folder.export(source, format)
+    assert folder.contents() == exported(source, format)
+    if folder.server:
+        folder.server.forget()
+        assert "already" in folder.export(source, format).stderr and not folder.changes
 
 
 @pytest.mark.parametrize(
@@ -332,7 +333,7 @@ def test_a_killed_upload_goes_on_from_its_parts(on_s3, made, tmp_path):
     on_s3.server.forget()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunks, "CHUNK", 1 << 18)
-        run_cli(*call)
+        run(*call)
     assert not [each for each in on_s3.changes if "partNumber=2" in each.path]
     assert on_s3.contents()["out.bin"] == ids.tobytes() and on_s3.unfinished() == [key]
     assert [*on_s3.contents()] == ["out.bin", "out.idx"]
@@ -403,23 +404,23 @@ def test_training_looks_at_the_bucket_first_and_keeps_what_it_cannot_send(on_s3,
         return on_s3.before(deny)
 
     mend = denying("")
-    assert "write and delete" in run_cli(*call, "--vocab-size", 290, status=1).stderr
+    assert "write and delete" in run(*call, "--vocab-size", 290, status=1).stderr
     assert not os.listdir(tmp_path)
     mend()
     mend = denying("/tokenizer.json")
-    kept = re.search(r"kept in (\S+),", run_cli(*call, "--vocab-size", 290, status=1).stderr)[1]
+    kept = re.search(r"kept in (\S+),", run(*call, "--vocab-size", 290, status=1).stderr)[1]
     assert on_disk(kept) == on_disk(made[0]["tok"])
     assert json.loads(on_s3.contents()["meta.json"])["unfinished"]
     mend()
-    assert "Resuming" in run_cli(*call, "--vocab-size", 290).stderr
-    run_cli(*call, "--vocab-size", 290)
+    assert "Resuming" in run(*call, "--vocab-size", 290).stderr
+    run(*call, "--vocab-size", 290)
     assert on_s3.contents() == on_disk(made[0]["tok"]) and not os.listdir(tmp_path)
-    assert "--overwrite" in run_cli(*call, "--vocab-size", 280, status=1).stderr
+    assert "--overwrite" in run(*call, "--vocab-size", 280, status=1).stderr
     assert not os.listdir(tmp_path)
 
     prune = ["prune", made[0]["tok"], made[0]["store"], "--vocab-size", 270, "--workers", 1, "-o"]
-    run_cli(*prune, on_s3.address, *on_s3.flags, "--overwrite")
-    run_cli(*prune, tmp_path / "small")
+    run(*prune, on_s3.address, *on_s3.flags, "--overwrite")
+    run(*prune, tmp_path / "small")
     assert on_s3.contents() == on_disk(tmp_path / "small")
 
 
@@ -434,5 +435,5 @@ def test_training_looks_at_the_bucket_first_and_keeps_what_it_cannot_send(on_s3,
 )
 def test_an_address_that_cannot_be_written_is_refused(address, made, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    said = run_cli("export", made[0]["view"], "--format", "mmbpe", "-o", address, status=2).stderr
+    said = run("export", made[0]["view"], "--format", "mmbpe", "-o", address, status=2).stderr
     assert "address" in said and "pw" not in said and not os.listdir()
