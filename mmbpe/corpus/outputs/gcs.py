@@ -23,8 +23,8 @@ from mmbpe.corpus.outputs.bucket import (
     at_best,
     in_parts,
 )
-from mmbpe.corpus.sources.remote.client import Fault
-from mmbpe.corpus.sources.remote.file_systems import FsspecClient
+from mmbpe.corpus.sources.remote.client import Fault, retry_after_in
+from mmbpe.corpus.sources.remote.gcs import GcsClient
 from mmbpe.runtime.sizes import GIB
 
 _INCOMPLETE = 308
@@ -38,7 +38,7 @@ class _Answer(NamedTuple):
 
 
 class GcsBucket(Bucket):
-    client: FsspecClient
+    client: GcsClient
     largest_object = 5 * 1024 * GIB
     needs_md5 = True
 
@@ -146,5 +146,5 @@ class GcsBucket(Bucket):
 
         answer: _Answer = sync(files.loop, request)
         if answer.status >= 300 and answer.status != _INCOMPLETE:
-            raise Fault(answer.status, "", answer.headers.get("Retry-After", ""))
+            raise Fault(answer.status, "", retry_after_in(answer.headers))
         return answer
