@@ -209,7 +209,7 @@ def export_command(
     """Write a tokenizer, a store's word counts or a token cache in another tool's format."""
     from mmbpe.cache.export.token_files import export_cache
     from mmbpe.cache.read.token_cache import TokenCache
-    from mmbpe.corpus.outputs.output import Output, exporting
+    from mmbpe.corpus.outputs.destination import Destination, exporting
     from mmbpe.runtime.budget import RunOptions
     from mmbpe.store.contents import Contents
     from mmbpe.store.store import export_store
@@ -224,7 +224,7 @@ def export_command(
     if output == "-":
         raise UsageError("-o takes a path. For a format of one file, -o /dev/stdout prints it.")
     run = RunOptions(memory=memory)
-    target = Output.of(output, storage_options, overwrite=overwrite, progress=progress)
+    target = Destination.of(output, storage_options, overwrite=overwrite, progress=progress)
     if format in ("json", "tsv", "tiktoken", "sentencepiece") and target.is_folder:
         raise UsageError(f"{target} is a folder, and this format is one file. Add the file's name.")
     place, source = _located(source, storage_options)

@@ -13,7 +13,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from mmbpe.corpus.outputs.output import Output, OutputPath
+from mmbpe.corpus.outputs.destination import AnyDestination, Destination
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.jobs import JOURNAL
 from mmbpe.pretokenize.rules import in_words
@@ -161,10 +161,12 @@ def verify_store(path: Path) -> list[Error]:
     return faults_of(checks)
 
 
-def export_store(store: Contents, format: str, path: OutputPath, *, inexact: bool = False) -> None:
+def export_store(
+    store: Contents, format: str, path: AnyDestination, *, inexact: bool = False
+) -> None:
     left_out: list[int] = []
     write = partial(_write_tsv, store, inexact, left_out) if format == "tsv" else None
-    Output.of(path).write_file(write or partial(_write_json, store))
+    Destination.of(path).write_file(write or partial(_write_json, store))
     if any(left_out):
         distinct, occurrences = left_out
         share = occurrences / store.totals["words"]

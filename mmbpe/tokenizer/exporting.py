@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterable
 
-from mmbpe.corpus.outputs.output import Output, OutputPath, writer_of
+from mmbpe.corpus.outputs.destination import AnyDestination, Destination, writer_of
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import Split, in_words
@@ -27,13 +27,13 @@ log = logging.getLogger(__name__)
 def export_tokenizer(
     tokenizer: Tokenizer,
     format: str,
-    path: OutputPath,
+    path: AnyDestination,
     *,
     inexact: bool = False,
     overwrite: bool = False,
 ) -> None:
     """`hf` writes a folder, or one file if `path` ends in .json; `gpt2` a folder; else a file."""
-    model, path = tokenizer._model, Output.of(path, overwrite=overwrite)
+    model, path = tokenizer._model, Destination.of(path, overwrite=overwrite)
     if format == "hf" and path.name.lower().endswith(".json"):
         path.write_file(writer_of(lambda: hf_json.model_to_json(model)))
     elif format == "hf":
@@ -54,14 +54,14 @@ def export_tokenizer(
         raise UsageError(f"A tokenizer exports as {', '.join(FORMATS)}, not as {format}.")
 
 
-def _export_sentencepiece(model: Model, path: Output, inexact: bool) -> None:
+def _export_sentencepiece(model: Model, path: Destination, inexact: bool) -> None:
     data, odd = model_to_sentencepiece(model)
     if odd:
         _differs(f"SentencePiece's ids can differ for text with {'; or '.join(odd)}.", inexact)
     path.write_file(writer_of(lambda: [data]))
 
 
-def _export_gpt2(tokenizer: Tokenizer, folder: Output, inexact: bool) -> None:
+def _export_gpt2(tokenizer: Tokenizer, folder: Destination, inexact: bool) -> None:
     model = tokenizer._model
     bpe = model.bpe("The gpt2 format")
     if gpt2_files.merges_to_text(model) is None:
@@ -88,7 +88,7 @@ def _export_gpt2(tokenizer: Tokenizer, folder: Output, inexact: bool) -> None:
     write_folder(model, folder, contents, tokenizer._meta)
 
 
-def _export_tiktoken(model: Model, path: Output, inexact: bool) -> None:
+def _export_tiktoken(model: Model, path: Destination, inexact: bool) -> None:
     model.bpe("The tiktoken format")
     _require_bytes_and_patterns(model)
     match model.rules.steps:

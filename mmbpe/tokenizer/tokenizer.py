@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Never, TypeAlias, cast
 
 import numpy as np
 
-from mmbpe.corpus.outputs.output import Output
+from mmbpe.corpus.outputs.destination import Destination
 from mmbpe.corpus.sources.remote.addresses import is_address
 from mmbpe.errors import UsageError
 from mmbpe.keywords import keywords_checked, wrong_keyword
@@ -128,7 +128,7 @@ class Tokenizer:
         True
         """
         save_folder(
-            self._model, Output.of(folder, storage_options, overwrite=overwrite), self._meta
+            self._model, Destination.of(folder, storage_options, overwrite=overwrite), self._meta
         )
 
     @property
@@ -376,7 +376,7 @@ def as_tokenizer(
     return Tokenizer(model, meta=meta)
 
 
-def save_to(tokenizer: Tokenizer, folder: Output) -> None:
+def save_to(tokenizer: Tokenizer, folder: Destination) -> None:
     save_folder(tokenizer._model, folder, tokenizer._meta)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmbpe.corpus.batch import Batch
-from mmbpe.corpus.outputs.output import Output
+from mmbpe.corpus.outputs.destination import Destination
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.kernels.merge_list import MergeList
 from mmbpe.kernels.pairs import BREAK
@@ -95,7 +95,7 @@ def prune(
     folder, needs = None, _memory_needs(model, mix)
     settings = {"prune": model.fingerprint, "vocab_size": vocab_size}
     if output is not None:
-        folder = Output.of(
+        folder = Destination.of(
             output, storage_options, overwrite=overwrite, progress=progress
         ).absolute()
         needs = replace(needs, driver=needs.driver + folder.memory)

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Unpack, overload
 
-from mmbpe.corpus.outputs.output import Output
+from mmbpe.corpus.outputs.destination import Destination
 from mmbpe.errors import Error, UsageError, require_at_least
 from mmbpe.keywords import keywords_checked
 from mmbpe.pretokenize.rules import SplitRules
@@ -120,7 +120,9 @@ def train(
     folder = None
     if output is not None:
         storage, overwrite = options.get("storage_options"), options.get("overwrite", False)
-        folder = Output.of(output, storage, overwrite=overwrite, progress=run.progress).absolute()
+        folder = Destination.of(
+            output, storage, overwrite=overwrite, progress=run.progress
+        ).absolute()
     for size, place in zip(
         settings.vocab_sizes, _destinations(folder, settings.vocab_sizes), strict=False
     ):
@@ -153,7 +155,7 @@ class _Training:
     languages: Languages | None = None
 
     def run(
-        self, work_dir: StrPath | None, output: Output | None, report: Path | None
+        self, work_dir: StrPath | None, output: Destination | None, report: Path | None
     ) -> list[Tokenizer]:
         sizes = self.settings.vocab_sizes
         first_size = self.base.vocab_size if self.base else 0
@@ -178,7 +180,7 @@ class _Training:
         outcome.report(len(self.report.rounds))
         return tokenizers
 
-    def _name(self, output: Output | None) -> str:
+    def _name(self, output: Destination | None) -> str:
         """Equal for two runs only if one may go on from the other's checkpoint."""
         base = self.base.fingerprint if self.base else None
         words = [self.mix.identity, self.mix.scale, self.mix.rules.to_json()]
@@ -235,7 +237,7 @@ class _Training:
         return Outcome(settings, mix, self.base, start, pruned, learned)
 
 
-def _destinations(output: Output | None, sizes: Sequence[int]) -> list[Output]:
+def _destinations(output: Destination | None, sizes: Sequence[int]) -> list[Destination]:
     if output is None:
         return []
     return [output / str(size) for size in sizes] if len(sizes) > 1 else [output]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from mmbpe.corpus.outputs.output import Output
+from mmbpe.corpus.outputs.destination import Destination
 from mmbpe.errors import Error
 from mmbpe.runtime.budget import Needs
 from mmbpe.runtime.files import (
@@ -52,7 +52,7 @@ class Workspace(NamedTuple):
     def unsent(self) -> Path:
         return self.checkpoint.with_name("unsent")
 
-    def save(self, tokenizers: Sequence[Tokenizer], folders: Sequence[Output]) -> None:
+    def save(self, tokenizers: Sequence[Tokenizer], folders: Sequence[Destination]) -> None:
         """If an upload fails, they are kept here until a run succeeds."""
         pairs = [*zip(tokenizers, folders, strict=False)]
         try:
@@ -71,7 +71,7 @@ class Workspace(NamedTuple):
         shutil.rmtree(self.unsent, ignore_errors=True)
 
 
-def check_output(folder: Output, mix: Mix, settings: Json) -> None:
+def check_output(folder: Destination, mix: Mix, settings: Json) -> None:
     """A bucket may hold the result of this very run, which is known by what meta.json records."""
 
     def is_alike(record: Json) -> bool:
@@ -126,7 +126,7 @@ def disk_needs(mix: Mix, first_vocab_size: int, *, prunes: bool) -> int:
 
 @contextmanager
 def entered(
-    given: StrPath | None, output: Output | None, run_name: str, disk_bytes: int
+    given: StrPath | None, output: Destination | None, run_name: str, disk_bytes: int
 ) -> Iterator[Workspace]:
     """A run's own folder, in the `given` one. Its checkpoint and words stay if the run fails."""
     if given is None:

@@ -9,14 +9,14 @@ from mmbpe.runtime.arrays import Int64s
 CHUNK = 1 << 18  # tokens, or documents
 
 
-class Place(NamedTuple):
+class ChunkStart(NamedTuple):
     """Where a chunk begins."""
 
     token: int
     document: int  # the first that has not ended before
 
 
-START = Place(0, 0)
+START = ChunkStart(0, 0)
 
 
 class ExportChunk(NamedTuple):
@@ -28,8 +28,8 @@ class ExportChunk(NamedTuple):
     first_document: int  # of those
 
     @property
-    def place(self) -> Place:
-        return Place(self.start, self.first_document)
+    def place(self) -> ChunkStart:
+        return ChunkStart(self.start, self.first_document)
 
 
 def spans(start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -41,7 +41,7 @@ def document_bounds(cache: TokenCache) -> Iterator[Int64s]:
     return (runs_of(cache).document_bounds(*span) for span in spans(0, len(cache)))
 
 
-def chunks_of(cache: TokenCache, first: Place = START) -> Iterator[ExportChunk]:
+def chunks_of(cache: TokenCache, first: ChunkStart = START) -> Iterator[ExportChunk]:
     """From the place of any one of them on, they are the same."""
     start, document = first
     for _, high in spans(document - document % CHUNK, len(cache)):

@@ -19,7 +19,7 @@ from mmbpe.cache import layout
 from mmbpe.cache.columns import column_chunks, column_names, reader_of
 from mmbpe.cache.columns.stored import StoredColumn, columns_in, listing_of, stream_column
 from mmbpe.cache.document_sources import records_before_shard, writing_sources
-from mmbpe.cache.export.chunks import Place, chunks_of
+from mmbpe.cache.export.chunks import ChunkStart, chunks_of
 from mmbpe.cache.info import counts_in, is_cache, is_portable
 from mmbpe.cache.manifest import Manifest
 from mmbpe.cache.read.token_cache import (
@@ -33,8 +33,8 @@ from mmbpe.cache.read.token_cache import (
 )
 from mmbpe.cache.row_counts import copy_counts
 from mmbpe.cache.segment import Run, Segment, SegmentWriter
-from mmbpe.corpus.outputs.bucket import Content
-from mmbpe.corpus.outputs.output import Output, with_progress
+from mmbpe.corpus.outputs.bucket import Digest
+from mmbpe.corpus.outputs.destination import Destination, with_progress
 from mmbpe.corpus.outputs.upload import Upload
 from mmbpe.errors import Error, UsageError
 from mmbpe.runtime import files
@@ -56,7 +56,7 @@ class _Keep(Protocol):
     def __call__(self, write: Callable[[BinaryIO], _Stored], name: str) -> _Stored: ...
 
 
-def write_portable(cache: TokenCache, folder: Output) -> list[Output]:
+def write_portable(cache: TokenCache, folder: Destination) -> list[Destination]:
     """The manifest comes last, so a folder that opens is whole."""
     if folder.local:
         _write_locally(cache, folder.local)
@@ -110,7 +110,7 @@ def _write_locally(cache: TokenCache, folder: Path) -> None:
                 files.delete(path)
 
 
-def _upload(cache: TokenCache, folder: Output) -> None:
+def _upload(cache: TokenCache, folder: Destination) -> None:
     upload = folder.upload(layout.MANIFEST)
     size = len(cache.tokens) * cache.dtype.itemsize
     upload.expect(min(size, _SEGMENT_TOKENS * cache.dtype.itemsize), size)
@@ -125,9 +125,9 @@ def _upload(cache: TokenCache, folder: Output) -> None:
         upload.finish(layout.OWN_FILES, old)
 
 
-def _earlier_export(upload: Upload, folder: Output, identity: str) -> dict[str, Content | None]:
+def _earlier_export(upload: Upload, folder: Destination, identity: str) -> dict[str, Digest | None]:
     """Its files that are named by their checksums."""
-    old: dict[str, Content | None] = {}
+    old: dict[str, Digest | None] = {}
     for name, key, form in (
         (layout.MANIFEST, "segments", _SEGMENT_NAME),
         (layout.COLUMNS, "columns", _COLUMN_NAME),
@@ -143,7 +143,7 @@ def _earlier_export(upload: Upload, folder: Output, identity: str) -> dict[str, 
             if record.get("identity", identity) != identity and not folder.overwrite:
                 raise upload.in_the_way(name)
             for each in record[key]:
-                old[form.format(each["checksum"])] = Content(each["size"], each["checksum"])
+                old[form.format(each["checksum"])] = Digest(each["size"], each["checksum"])
     return old
 
 
@@ -152,7 +152,7 @@ def _is_old_count(name: str, cache: TokenCache) -> bool:
     return bool(layout.COUNTS_NAME.fullmatch(name)) and not is_own
 
 
-def _foreign(folder: Path | Output, name: str) -> Error:
+def _foreign(folder: Path | Destination, name: str) -> Error:
     return UsageError(f"{folder} has a {name} that is no export's. Choose another folder.")
 
 
@@ -256,7 +256,7 @@ def _record_of_sources(cache: TokenCache, path: Path) -> Json | None:
 
 
 def _write_segment(
-    cache: TokenCache, first: Place, gaps: _Gaps, scratch: Path, file: BinaryIO
+    cache: TokenCache, first: ChunkStart, gaps: _Gaps, scratch: Path, file: BinaryIO
 ) -> Segment:
     runs, compress = runs_of(cache), manifest_of(cache).compressed
     with closing(SegmentWriter(OutputFile(file), scratch, cache.dtype, compress)) as writer:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mmbpe.cache.columns import column_names, documents_at_once, reader_of
 from mmbpe.cache.columns.values import arrow_type
-from mmbpe.cache.export.chunks import START, Place, chunks_of, document_bounds, spans
+from mmbpe.cache.export.chunks import START, ChunkStart, chunks_of, document_bounds, spans
 from mmbpe.cache.export.portable import write_portable
 from mmbpe.cache.layout import FORMAT
 from mmbpe.cache.read.token_cache import (
@@ -23,7 +23,7 @@ from mmbpe.cache.read.token_cache import (
     runs_of,
 )
 from mmbpe.corpus.outputs.bucket import Writer
-from mmbpe.corpus.outputs.output import Output, OutputPath, exporting
+from mmbpe.corpus.outputs.destination import AnyDestination, Destination, exporting
 from mmbpe.corpus.sources.remote.addresses import is_remote
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime import files
@@ -49,7 +49,7 @@ MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: 
 PARQUET_IDS, PARQUET_MASK = "input_ids", "assistant_masks"
 
 
-def _parquet(cache: TokenCache, path: Output) -> list[Output]:
+def _parquet(cache: TokenCache, path: Destination) -> list[Destination]:
     path.write_file(partial(_write_parquet, cache))
     return [path]
 
@@ -102,7 +102,7 @@ def _row_groups(cache: TokenCache, most_documents: int) -> Iterator[Int64s]:
 def export_cache(
     cache: TokenCache | files.StrPath,
     format: str,
-    path: OutputPath,
+    path: AnyDestination,
     *,
     drop_mask: bool = False,
     overwrite: bool = False,
@@ -111,7 +111,7 @@ def export_cache(
     """Write the cache in `format` at `path`, and return the files written."""
     if format not in CACHE_FORMATS:
         raise UsageError(f"A cache exports to {', '.join(CACHE_FORMATS)}, not to {format}.")
-    cache, target = as_cache(cache), Output.of(path, overwrite=overwrite)
+    cache, target = as_cache(cache), Destination.of(path, overwrite=overwrite)
     if target.is_folder and format != "mmbpe":
         if format in ("nanogpt", "llmc"):
             raise UsageError(
@@ -165,7 +165,7 @@ def _learns_all(cache: TokenCache) -> bool:
     return not runs.has_mask or all(mask.all() for mask in masks)
 
 
-def _megatron(cache: TokenCache, path: Output) -> list[Output]:
+def _megatron(cache: TokenCache, path: Destination) -> list[Destination]:
     prefix = path.name.removesuffix(".bin")
     code = 8 if cache.vocab_size < _MEGATRON_UINT16_BELOW else 4
     dtype, documents = MEGATRON_DTYPES[code], len(cache)
@@ -197,7 +197,7 @@ def _megatron_lengths(bounds: Int64s) -> Int64s:
     return lengths
 
 
-def _nanogpt(cache: TokenCache, path: Output) -> list[Output]:
+def _nanogpt(cache: TokenCache, path: Destination) -> list[Destination]:
     if cache.dtype.itemsize > 2:
         raise Error(
             f"nanoGPT's format holds 65,536 ids, and this vocabulary has {cache.vocab_size:,}. "
@@ -208,9 +208,9 @@ def _nanogpt(cache: TokenCache, path: Output) -> list[Output]:
     return [path]
 
 
-def _llmc(cache: TokenCache, path: Output) -> list[Output]:
+def _llmc(cache: TokenCache, path: Destination) -> list[Destination]:
     # For the headers, and so that each shard can be written by itself.
-    firsts: list[tuple[Place, int]] = []  # its first chunk, and the ids of that before it
+    firsts: list[tuple[ChunkStart, int]] = []  # its first chunk, and the ids of that before it
     total = 0
     for chunk, ids in _delimited_chunks(cache, in_front=True):
         while len(firsts) * _LLMC_SHARD_TOKENS < total + len(ids):
@@ -243,7 +243,7 @@ def _llmc(cache: TokenCache, path: Output) -> list[Output]:
     return [folder / name for name in names]
 
 
-def _datatrove(cache: TokenCache, path: Output) -> list[Output]:
+def _datatrove(cache: TokenCache, path: Destination) -> list[Destination]:
     folder, prefix = path.parent, path.name.removesuffix(".ds")
     data, index, metadata = (f"{prefix}.ds{end}" for end in ("", ".index", ".metadata"))
     name = _tokenizer_name(cache, folder / metadata)
@@ -258,7 +258,7 @@ def _datatrove(cache: TokenCache, path: Output) -> list[Output]:
     return [folder / data, folder / index, folder / metadata]
 
 
-def _tokenizer_name(cache: TokenCache, metadata: Output) -> str:
+def _tokenizer_name(cache: TokenCache, metadata: Destination) -> str:
     """What nanotron gives to `AutoTokenizer.from_pretrained`: a folder, or a name on the Hub."""
     given = manifest_of(cache).tokenizer or cache.fingerprint
     if (path := Path(given)).is_absolute():
@@ -297,8 +297,8 @@ def _delimited(cache: TokenCache, *, in_front: bool) -> Iterator[Integers]:
 
 
 def _delimited_chunks(
-    cache: TokenCache, *, in_front: bool, first: Place = START
-) -> Iterator[tuple[Place, Integers]]:
+    cache: TokenCache, *, in_front: bool, first: ChunkStart = START
+) -> Iterator[tuple[ChunkStart, Integers]]:
     """The ids, with just one token that marks each document, in front of it or behind."""
     manifest, runs = manifest_of(cache), runs_of(cache)
     if manifest.chat:  # the template has marked them
@@ -327,7 +327,7 @@ def _end_token(cache: TokenCache) -> int:
     return cache.eos_id
 
 
-CACHE_FORMATS: dict[str, Callable[[TokenCache, Output], list[Output]]] = {
+CACHE_FORMATS: dict[str, Callable[[TokenCache, Destination], list[Destination]]] = {
     "mmbpe": write_portable,
     "parquet": _parquet,
     "megatron": _megatron,

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 Writer: TypeAlias = Callable[[BinaryIO], object]  # of a whole file, alike on every call
 
 
-class Content(NamedTuple):
+class Digest(NamedTuple):
     size: int
     checksum: str  # of an object, empty if it has no stamp
     md5: str = ""  # in base64, for a service that checks whole files by it
@@ -27,7 +27,7 @@ class Transfer(NamedTuple):
 
     name: str  # to show
     path: str
-    content: Content
+    content: Digest
     pour: Callable[[Callable[[memoryview], object]], None]  # raises unless they are `content`
     before_commit: Callable[[], None]  # once nothing is left to do but to make it appear
     replace: bool
@@ -54,7 +54,7 @@ class Bucket(ABC):
         return PART_BYTES
 
     @abstractmethod
-    def about(self, name: str, path: str) -> Content | None:
+    def about(self, name: str, path: str) -> Digest | None:
         """None if there is no such object."""
 
     @abstractmethod

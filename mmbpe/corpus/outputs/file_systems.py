@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
-from mmbpe.corpus.outputs.bucket import PART_BYTES, Bucket, Conflict, Content, Transfer, at_best
+from mmbpe.corpus.outputs.bucket import PART_BYTES, Bucket, Conflict, Digest, Transfer, at_best
 from mmbpe.corpus.sources.remote.client import Fault
 from mmbpe.corpus.sources.remote.file_systems import FsspecClient
 from mmbpe.errors import Error
@@ -19,12 +19,12 @@ _DRAFT = re.compile(rf"\.(.+)\.[0-9a-f]{{16}}{re.escape(PARTIAL_SUFFIX)}")
 class FsspecBucket(Bucket):
     client: FsspecClient
 
-    def about(self, name: str, path: str) -> Content | None:
+    def about(self, name: str, path: str) -> Digest | None:
         if (stat := self.ask(name, partial(self.client.stat, path), (404,))) is None:
             return None
         if stat.is_folder:
             raise Error(f"{name} is a folder, where a file is needed. Add the file's name.")
-        return Content(stat.size or 0, "")
+        return Digest(stat.size or 0, "")
 
     def delete(self, name: str, path: str) -> None:
         self.ask(name, partial(self.client._files.rm, path), (404,))

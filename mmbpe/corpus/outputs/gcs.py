@@ -18,7 +18,7 @@ from mmbpe.corpus.outputs.bucket import (
     STAMP,
     Bucket,
     Conflict,
-    Content,
+    Digest,
     Transfer,
     at_best,
     in_parts,
@@ -42,11 +42,11 @@ class GcsBucket(Bucket):
     largest_object = 5 * 1024 * GIB
     needs_md5 = True
 
-    def about(self, name: str, path: str) -> Content | None:
+    def about(self, name: str, path: str) -> Digest | None:
         if not (answer := self.ask(name, partial(self._call, "GET", self._url(path)), (404,))):
             return None
         about = json.loads(answer.body)
-        return Content(int(about["size"]), about.get("metadata", {}).get(STAMP, ""))
+        return Digest(int(about["size"]), about.get("metadata", {}).get(STAMP, ""))
 
     def delete(self, name: str, path: str) -> None:
         self.ask(name, partial(self._call, "DELETE", self._url(path)), (404,))

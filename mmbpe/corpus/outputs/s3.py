@@ -14,7 +14,7 @@ from mmbpe.corpus.outputs.bucket import (
     STAMP,
     Bucket,
     Conflict,
-    Content,
+    Digest,
     Transfer,
     at_best,
     in_parts,
@@ -42,12 +42,12 @@ class S3Bucket(Bucket):
         """By the size alone, so that a run with another budget can use the parts of the last."""
         return max(PART_BYTES, -(-size // (MOST_PARTS * MIB)) * MIB)
 
-    def about(self, name: str, path: str) -> Content | None:
+    def about(self, name: str, path: str) -> Digest | None:
         head = self.ask(name, partial(self._call, "head_object", path), (404,))
         if head is None:
             return None
         metadata = {key.lower(): value for key, value in head.get("Metadata", {}).items()}
-        return Content(head["ContentLength"], metadata.get(STAMP, ""))
+        return Digest(head["ContentLength"], metadata.get(STAMP, ""))
 
     def delete(self, name: str, path: str) -> None:
         self.ask(name, partial(self._call, "delete_object", path), (404,))

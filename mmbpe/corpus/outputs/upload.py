@@ -17,7 +17,7 @@ from typing import BinaryIO, NamedTuple
 from mmbpe.corpus.outputs.bucket import (
     Bucket,
     Conflict,
-    Content,
+    Digest,
     Result,
     Transfer,
     Writer,
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 class _File(NamedTuple):
-    content: Content
+    content: Digest
     write: Writer
     stands_alone: bool = False  # its name says what it holds, so no reader can mistake it
     is_optional: bool = False
@@ -107,7 +107,7 @@ class Upload:
         if not self.has(self._main) and total >= _WORTH_A_PROBE:
             self.require_writable()
 
-    def add(self, name: str, write: Writer, *, is_optional: bool = False) -> Content:
+    def add(self, name: str, write: Writer, *, is_optional: bool = False) -> Digest:
         """With or without an optional file, it is the same output."""
         self._files[name] = _File(self._measured(write)[0], write, is_optional, is_optional)
         return self._files[name].content
@@ -121,7 +121,7 @@ class Upload:
     def finish(
         self,
         stale: Iterable[str] = (),
-        old: Mapping[str, Content | None] | None = None,
+        old: Mapping[str, Digest | None] | None = None,
         placeholder: bytes | None = None,
     ) -> None:
         """Send the files in the order that they were added, and the main one last.
@@ -172,7 +172,7 @@ class Upload:
                 different.append(name)
         return missing, different
 
-    def _begin(self, unsent: set[str], old: Mapping[str, Content | None]) -> bool:
+    def _begin(self, unsent: set[str], old: Mapping[str, Digest | None]) -> bool:
         """Write the record. False if nothing is left to do."""
         needed = ((name, file) for name, file in self._files.items() if not file.is_optional)
         identity = json_checksum({name: file.content[:2] for name, file in needed})
@@ -245,7 +245,7 @@ class Upload:
         noted = {upload: self._path(name) for upload, (name, _) in self._record["uploads"].items()}
         try:
             for name in listed.keys() - self._files.keys():
-                if not listed[name] or self._holds(name, Content(*listed[name])):
+                if not listed[name] or self._holds(name, Digest(*listed[name])):
                     self._delete(name)
             paths = map(self._path, [*listed, self._record_name])
             self._bucket.clear(self._name, self._folder, paths, noted)
@@ -301,7 +301,7 @@ class Upload:
                 "that with `mmbpe verify`, and run the command again."
             )
 
-    def _measured(self, write: Callable[[BinaryIO], Result]) -> tuple[Content, Result]:
+    def _measured(self, write: Callable[[BinaryIO], Result]) -> tuple[Digest, Result]:
         hasher, md5 = Hasher(), hashlib.md5(usedforsecurity=False)
 
         def take(data: memoryview) -> None:
@@ -312,11 +312,11 @@ class Upload:
 
         result = write(file := stream_to(take))
         digest = base64.b64encode(md5.digest()).decode() * self._bucket.needs_md5
-        return Content(file.tell(), hasher.hexdigest(), digest), result
+        return Digest(file.tell(), hasher.hexdigest(), digest), result
 
     def _small(self, data: bytes) -> _File:
         md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-        return _File(Content(len(data), checksum(data), md5), lambda file: file.write(data))
+        return _File(Digest(len(data), checksum(data), md5), lambda file: file.write(data))
 
     def _lanes(self, size: int) -> int:
         """How many parts of such a file may be under way, while one more is being filled."""
@@ -329,7 +329,7 @@ class Upload:
         claim(2 * part + listing, f"for the parts of a file of {format_size(size)}")
         return max(min((claimable() - listing) // part - 1, self._bucket.most_lanes), 1)
 
-    def _holds(self, name: str, content: Content, about: Content | None = None) -> bool:
+    def _holds(self, name: str, content: Digest, about: Digest | None = None) -> bool:
         """An object without a stamp, such as a copy that another tool made, has to be read."""
         if not (about := about or self._about(name)) or about.size != content.size:
             return False
@@ -345,7 +345,7 @@ class Upload:
         stat = client.retrying(shown, partial(client.stat, path))
         return client.fetch(shown, path, stat, 0, stat.size or 0)
 
-    def _about(self, name: str) -> Content | None:
+    def _about(self, name: str) -> Digest | None:
         return self._bucket.about(self._shown(name), self._path(name))
 
     def _delete(self, name: str) -> None:

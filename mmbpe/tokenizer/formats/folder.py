@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from mmbpe.corpus.outputs.output import Output, writer_of
+from mmbpe.corpus.outputs.destination import Destination, writer_of
 from mmbpe.corpus.outputs.upload import Upload
 from mmbpe.errors import Error, warn
 from mmbpe.runtime.files import (
@@ -35,7 +35,7 @@ _UNFINISHED = {"unfinished": True}
 _Files: TypeAlias = dict[str, Iterable[bytes]]
 
 
-def save_folder(model: Model, folder: Output, meta: Json) -> None:
+def save_folder(model: Model, folder: Destination, meta: Json) -> None:
     def contents() -> _Files:
         files: _Files = {
             hf_json.FILE_NAME: hf_json.model_to_json(model),
@@ -57,7 +57,7 @@ def save_folder(model: Model, folder: Output, meta: Json) -> None:
 
 
 def write_folder(
-    model: Model, folder: Output, contents: Callable[[], _Files], meta: Json
+    model: Model, folder: Destination, contents: Callable[[], _Files], meta: Json
 ) -> list[str]:
     """Replace the tokenizer in `folder` by `contents`, of which the first appears last.
 
@@ -90,7 +90,7 @@ def _names_in(upload: Upload) -> list[str]:
     return [*FILE_NAMES, hf_config.TEMPLATE_NAME, *templates]
 
 
-def _own_record(upload: Upload, folder: Output) -> bytes | None:
+def _own_record(upload: Upload, folder: Destination) -> bytes | None:
     if (data := upload.read(META_NAME)) is not None and not _is_our_record(data):
         raise _foreign_record(folder / META_NAME)
     return data
@@ -149,7 +149,7 @@ def _holds(folder: Path, files: Json) -> bool:
     )
 
 
-def check_can_save(folder: Output, is_alike: Callable[[Json], bool]) -> None:
+def check_can_save(folder: Destination, is_alike: Callable[[Json], bool]) -> None:
     """Before long work. `is_alike` says whether a record may be that of the work's result."""
     if folder.local:
         require_writable_folder(folder.local)

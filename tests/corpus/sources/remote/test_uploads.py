@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ from writable import SESSION_SECRET, WritableCloudStorage, checking_md5, s3_erro
 import mmbpe
 from mmbpe.cache.export import chunks, portable, token_files
 from mmbpe.cli import commands
-from mmbpe.corpus.outputs.output import Output, writer_of
+from mmbpe.corpus.outputs.destination import Destination, writer_of
 from mmbpe.runtime.budget import RunOptions, alone_in_budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::mmbpe.DataWarning")
@@ -56,7 +57,7 @@ class Folder:
         return run(*call, *inexact(format), *more, status=status)
 
     def write(self, data, **options):
-        Output.of(f"{self.address}/a", self.options, **options).write_file(
+        Destination.of(f"{self.address}/a", self.options, **options).write_file(
             writer_of(lambda: [data])
         )
 
@@ -302,7 +303,8 @@ def test_an_upload_that_gives_up_leaves_no_parts_and_tells_no_secret(bucket):
     assert bucket.contents() == {"a": b"other"}
 
 
-def test_a_killed_upload_goes_on_from_its_parts(on_s3, made, tmp_path):
+def test_a_killed_upload_goes_on_from_its_parts(on_s3, made, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK", 1 << 18)
     ids = np.random.default_rng(0).integers(0, 256, 17 * MIB // 2).astype("<u2")
     ids[99_999::100_000] = ids[-1] = mmbpe.Tokenizer.load(made[0]["tok"]).eos_id
     ids.tofile(tmp_path / "ids.bin")
@@ -331,16 +333,14 @@ def test_a_killed_upload_goes_on_from_its_parts(on_s3, made, tmp_path):
     assert [*on_s3.contents()] == [".out.idx.upload"] and len(on_s3.unfinished()) == 2
     mend()
     on_s3.server.forget()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "CHUNK", 1 << 18)
-        run(*call)
+    run(*call)
     assert not [each for each in on_s3.changes if "partNumber=2" in each.path]
     assert on_s3.contents()["out.bin"] == ids.tobytes() and on_s3.unfinished() == [key]
     assert [*on_s3.contents()] == ["out.bin", "out.idx"]
 
 
 def test_a_file_past_a_limit_is_refused_before_any_request(on_s3):
-    place = Output.of(f"{on_s3.address}/a", on_s3.options)
+    place = Destination.of(f"{on_s3.address}/a", on_s3.options)
     for size, words in [
         (1 << 40, "parts of a file of 1.0 TiB.*--memory 3..M"),
         (1 << 46, "48.8 TiB"),
@@ -369,7 +369,7 @@ def test_a_service_without_conditional_writes_is_written(on_s3):
 def test_a_source_that_changes_between_the_passes_is_not_sent(folder):
     versions = iter([b"first", b"other"])
     with pytest.raises(mmbpe.Error, match="source changed"):
-        Output.of(f"{folder.address}/a", folder.options).write_file(
+        Destination.of(f"{folder.address}/a", folder.options).write_file(
             lambda file: file.write(next(versions))
         )
     assert [*folder.contents()] == [".a.upload"]
@@ -437,3 +437,28 @@ def test_an_address_that_cannot_be_written_is_refused(address, made, tmp_path, m
     monkeypatch.chdir(tmp_path)
     said = run("export", made[0]["view"], "--format", "mmbpe", "-o", address, status=2).stderr
     assert "address" in said and "pw" not in said and not os.listdir()
+
+
+def test_the_manuals_whole_run(on_s3, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[4] / "docs/cluster.md").read_text("utf-8")
+    page = page.partition("## From a corpus to")[2].replace("s3://bucket", on_s3.address)
+    shell, python = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
+    lines = (json.dumps({"text": text}) + "\n" for text in real_texts(8))
+    on_s3.put("corpus/a.jsonl", "".join(lines).encode())
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MMBPE_WORKERS", "1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", on_s3.server.url)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", DUMMY_KEYS["key"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", DUMMY_KEYS["secret"])
+    ingest, train, encode, export, verify = re.findall(r"mmbpe (\w+ [^)\n]+)", shell)
+    run(*shlex.split(ingest))
+    run(*shlex.split(train.replace("32000", "300")))
+    caches = []
+    for shard in "0123":
+        caches.append(run(*shlex.split(encode.replace("$shard", shard))).stdout.strip())
+        run(*shlex.split(export.replace("$shard", shard).replace("$cache", caches[-1])))
+    run(*shlex.split(verify))
+    exec(python.replace("range(100)", "range(3)"), names := {})
+    local = mmbpe.Loader([caches], batch_size=8, block_size=1024)
+    *_, (inputs, _) = itertools.islice(local, 3)
+    assert (inputs == names["inputs"]).all() and local.state_dict() == names["state"]

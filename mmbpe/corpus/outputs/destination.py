@@ -26,7 +26,7 @@ _SENDING_MEMORY = 8 * MIB
 
 
 @dataclass(frozen=True)
-class Output:
+class Destination:
     """A local path, or else an address. As a string, it shows no secret."""
 
     local: Path | None
@@ -39,14 +39,14 @@ class Output:
     @classmethod
     def of(
         cls,
-        given: "OutputPath",
+        given: "AnyDestination",
         storage_options: Mapping[str, Any] | None = None,
         *,
         overwrite: bool = False,
         progress: bool = False,
-    ) -> "Output":
-        """An `Output` stays as it is, but for `overwrite`."""
-        if isinstance(given, Output):
+    ) -> "Destination":
+        """A `Destination` stays as it is, but for `overwrite`."""
+        if isinstance(given, Destination):
             return replace(given, overwrite=given.overwrite or overwrite)
         if not isinstance(given, str) or not (protocol := protocol_of(given)):
             return cls(files.user_path(given), files.names_a_folder(given), overwrite, progress)
@@ -83,20 +83,20 @@ class Output:
         return Needs(driver=writing + self.memory, tables=0, reserve=parts)
 
     @property
-    def parent(self) -> "Output":
+    def parent(self) -> "Destination":
         if self.local:
             return replace(self, local=self.local.parent, is_folder=True)
         protocol, _, rest = self._address.partition("://")
         folder, slash, _ = rest.rpartition("/")
         return replace(self, _address=f"{protocol}://{folder or slash}", is_folder=True)
 
-    def __truediv__(self, name: str) -> "Output":
+    def __truediv__(self, name: str) -> "Destination":
         if self.local:
             return replace(self, local=self.local / name, is_folder=False)
         slash = "/" * (not self._address.endswith("/"))
         return replace(self, _address=f"{self._address}{slash}{name}", is_folder=False)
 
-    def absolute(self) -> "Output":
+    def absolute(self) -> "Destination":
         return replace(self, local=self.local and self.local.absolute())
 
     def names(self) -> Iterable[str]:
@@ -145,12 +145,12 @@ class Output:
         self.parent.write_files({self.name: write}, sizes=[size])
 
 
-OutputPath: TypeAlias = files.StrPath | Output
+AnyDestination: TypeAlias = files.StrPath | Destination
 
 
 @contextmanager
 def exporting(
-    place: Output, run: RunOptions, writing: int, size: int | None = None
+    place: Destination, run: RunOptions, writing: int, size: int | None = None
 ) -> Iterator[None]:
     """The budget and the progress of an export of about `size`, whose writers take so much."""
     with (
