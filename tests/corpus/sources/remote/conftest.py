@@ -1,4 +1,5 @@
 import os
+import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -100,7 +101,16 @@ def hub(web, monkeypatch):
 
 
 @pytest.fixture
-def gcs():
+def gcs(monkeypatch):
+    """Google's libraries like to look around, so any other host is refused, and fails the test."""
+    strays, connect, look_up = [], socket.socket.connect, socket.getaddrinfo
+
+    def check(host):
+        strays.extend({host} - {"127.0.0.1"})
+        assert not strays
+
+    monkeypatch.setattr(socket.socket, "connect", lambda s, to: check(to[0]) or connect(s, to))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda h, *a, **k: check(h) or look_up(h, *a, **k))
     with serving(storage := CloudStorage()) as server:
 
         def put(path, data):
@@ -108,6 +118,7 @@ def gcs():
 
         options = {"endpoint_url": server.url, "token": "anon", "project": "dummy"}
         yield Place("gs://bucket/data", server, put, options, storage)
+    assert not strays
 
 
 @pytest.fixture(params=["s3", "web", "hub", "hub_bucket", "gcs"])
