@@ -253,7 +253,10 @@ class _Packer:
         """By window from `first` up to `stop`: its slots' starts, and their lengths. A slot with
         no document has a length of 0."""
         runs, width = runs_of(self._cache), (stop - first) * self._stripe
-        spans = np.zeros((2, self._stripes, width), np.int64)
+        reads = self._stripes
+        if stop - first == self._windows:  # the stripes follow each other
+            reads, width = 1, width * self._stripes
+        spans = np.zeros((2, reads, width), np.int64)
 
         def fill(stripe: int) -> None:
             starts, lengths = spans[0, stripe], spans[1, stripe]
@@ -263,7 +266,7 @@ class _Packer:
                 starts[: len(documents)] = bounds[:-1]
                 lengths[: len(documents)] = bounds[1:] - bounds[:-1]
 
-        deque(runs.map(fill, range(self._stripes)), maxlen=0)
+        deque(runs.map(fill, range(reads)), maxlen=0)
         by_window = spans.reshape(2, self._stripes, stop - first, self._stripe)
         return by_window.transpose(2, 0, 1, 3).reshape(stop - first, 2, -1)
 
