@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Never, TypeAlias, cast
 
 import numpy as np
 
-from mmbpe.corpus.outputs.destination import Destination
 from mmbpe.corpus.sources.remote.addresses import is_address
 from mmbpe.errors import UsageError
 from mmbpe.keywords import keywords_checked, wrong_keyword
@@ -28,6 +27,7 @@ from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.texts import batches_of, utf8_of
 
 if TYPE_CHECKING:
+    from mmbpe.corpus.outputs.destination import Destination
     from mmbpe.tokenizer.offsets import OffsetFinder
 
 # The most that remembered words may take. The table starts small and grows with the text.
@@ -127,9 +127,9 @@ class Tokenizer:
         >>> mmbpe.Tokenizer.load("copy").fingerprint == gpt2.fingerprint
         True
         """
-        save_folder(
-            self._model, Destination.of(folder, storage_options, overwrite=overwrite), self._meta
-        )
+        from mmbpe.corpus.outputs.destination import Destination  # not needed to load and encode
+
+        save_to(self, Destination.of(folder, storage_options, overwrite=overwrite))
 
     @property
     def vocab_size(self) -> int:
@@ -376,7 +376,7 @@ def as_tokenizer(
     return Tokenizer(model, meta=meta)
 
 
-def save_to(tokenizer: Tokenizer, folder: Destination) -> None:
+def save_to(tokenizer: Tokenizer, folder: "Destination") -> None:
     save_folder(tokenizer._model, folder, tokenizer._meta)
 
 

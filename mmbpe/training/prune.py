@@ -90,14 +90,15 @@ def prune(
     """
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     mix, vocab_size = Mix(stores), operator.index(vocab_size)
-    model = model_of(as_tokenizer(tokenizer, pattern, LoadingBudget(run), for_ids=False))
+    budget, storage = LoadingBudget(run), storage_options or {}
+    model = model_of(
+        as_tokenizer(tokenizer, pattern, budget, for_ids=False, storage_options=storage)
+    )
     rules = _rules_for_words(model, mix.rules)
     folder, needs = None, _memory_needs(model, mix)
     settings = {"prune": model.fingerprint, "vocab_size": vocab_size}
     if output is not None:
-        folder = Destination.of(
-            output, storage_options, overwrite=overwrite, progress=progress
-        ).absolute()
+        folder = Destination.of(output, storage, overwrite=overwrite, progress=progress).absolute()
         needs = replace(needs, driver=needs.driver + folder.memory)
         workspace.check_output(folder, mix, settings)
     name = json_checksum(

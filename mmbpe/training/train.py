@@ -101,6 +101,7 @@ def train(
         progress=options.get("progress", False),
     )
     require_at_least(1, "--hot-pairs", hot_pairs := options.get("hot_pairs"))
+    storage = options.get("storage_options") or {}
     base, pattern = None, options.get("pattern")
     if extend is None:
         settings = settings.with_defaults(mix.defaults)
@@ -111,7 +112,9 @@ def train(
             )
     else:
         budget = LoadingBudget(run, workspace.memory_needs(mix, settings.vocab_sizes, None).total)
-        base = model_of(as_tokenizer(extend, pattern, budget, for_ids=False))
+        base = model_of(
+            as_tokenizer(extend, pattern, budget, for_ids=False, storage_options=storage)
+        )
         if not options.get("change_splitting"):
             require_same_splitting(base, mix.rules)
         if add_tokens is not None:
@@ -119,7 +122,7 @@ def train(
     settings.check_base(base)
     folder = None
     if output is not None:
-        storage, overwrite = options.get("storage_options"), options.get("overwrite", False)
+        overwrite = options.get("overwrite", False)
         folder = Destination.of(
             output, storage, overwrite=overwrite, progress=run.progress
         ).absolute()

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -168,9 +167,4 @@ def with_progress(file: BinaryIO) -> BinaryIO:
 
 def writer_of(parts: Callable[[], Iterable[Any]]) -> Writer:
     """`parts` gives all the bytes of a file, anew on each call."""
-    return partial(_write_parts, parts)
-
-
-def _write_parts(parts: Callable[[], Iterable[Any]], file: BinaryIO) -> None:
-    for part in parts():
-        file.write(part)
+    return lambda file: file.writelines(parts())

@@ -8,7 +8,7 @@ file shows whose it is, and lists what a later run may have to remove.
 import base64
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,7 @@ from mmbpe.runtime.sizes import GIB, MIB, counted, format_size
 
 RECORD = StoredFormat("mmbpe upload", 1, "Delete it, and run the command again.")
 _FRESH_STARTS = 3  # of a file whose unfinished upload is lost
+_MOST_OVERTAKINGS = 20
 _BYTES_A_FILE = 2048  # of memory
 _WORTH_A_PROBE = GIB // 4
 _LARGEST_RECORD = 256 * MIB
@@ -120,20 +121,28 @@ class Upload:
 
     def finish(
         self,
-        stale: Iterable[str] = (),
+        stale: Sequence[str] = (),
         old: Mapping[str, Digest | None] | None = None,
         placeholder: bytes | None = None,
     ) -> None:
         """Send the files in the order that they were added, and the main one last.
 
         What is `stale` must never stand beside them. What is `old` belongs to the output that they
-        replace, and goes at the end, if it still has any content that is given. A `placeholder`
-        stands for the main file until then.
+        replace, and goes at the end, unless it differs from a digest that is given. Until then, a
+        `placeholder` stands for the main file.
         """
         files, main = self._files, self._main
         files[main] = files.pop(main)
         self._lanes(max(file.content.size for file in files.values()))
         self._placeholder = None if placeholder is None else self._small(placeholder)
+        for _ in range(_MOST_OVERTAKINGS):
+            with suppress(_Overtaken):
+                return self._send_all(stale, old or {})
+        raise self._rival()
+
+    def _send_all(self, stale: Sequence[str], old: Mapping[str, Digest | None]) -> None:
+        files, main = self._files, self._main
+        self._to_retire, self._has_placeholder = [], False
         missing, different = self._compare()
         stale = [name for name in stale if name not in files and self.has(name)]
         if (different or stale) and not self._overwrite:
@@ -144,7 +153,7 @@ class Upload:
             self._to_retire = list(dict.fromkeys([main, *mixed, *stale]))
         unsent = {*missing, *different, *self._to_retire}
         unsent |= {main} if unsent and self._placeholder else set()
-        if not self._begin(unsent, old or {}):
+        if not self._begin(unsent, old):
             log.info("All of it is in %s already.", self._name)
             return
         if there := len(files.keys() - unsent):
@@ -203,12 +212,9 @@ class Upload:
         self._send(self._record_name, self._small(RECORD.dumps(self._record)), replace=replace)
 
     def _require_own_record(self) -> None:
-        """With none, a rival has finished, and it must have been with the same output."""
-        if record := self._read_record():
-            is_own = record["identity"] == self._record["identity"]
-        else:
-            is_own = self._holds(self._main, self._files[self._main].content)
-        if not is_own:
+        if not (record := self._read_record()):
+            raise _Overtaken
+        if record["identity"] != self._record["identity"]:
             raise self._rival()
 
     def _rival(self) -> Error:
@@ -234,8 +240,11 @@ class Upload:
         names, self._to_retire = self._to_retire, []
         if self._placeholder and not self._has_placeholder:
             self._has_placeholder = True
-            with suppress(_Taken):  # by a rival with the same output
+            try:
                 self._send(self._main, self._placeholder, replace=self._overwrite)
+            except _Taken:
+                if not self._holds(self._main, self._files[self._main].content):
+                    raise
         for name in names:
             if name != self._main or not self._placeholder:
                 self._delete(name)
@@ -336,8 +345,13 @@ class Upload:
         if about.checksum:
             return about.checksum == content.checksum
         hasher = Hasher()
-        for chunk in self._chunks(name):
-            hasher.update(chunk)
+        try:
+            for chunk in self._chunks(name):
+                hasher.update(chunk)
+        except Error:
+            if self._about(name) == about:
+                raise
+            return self._holds(name, content)  # a rival has replaced it
         return hasher.hexdigest() == content.checksum
 
     def _chunks(self, name: str) -> Iterator[bytes]:
@@ -360,6 +374,10 @@ class Upload:
 
 class _Taken(Error):
     """Another writer has put something else under a name that was free."""
+
+
+class _Overtaken(Exception):
+    """A rival has finished and removed the record, so what is there has to be looked at again."""
 
 
 def _is_inside(name: str) -> bool:

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
-from mmbpe.corpus.outputs.destination import Destination, writer_of
-from mmbpe.corpus.outputs.upload import Upload
 from mmbpe.errors import Error, warn
 from mmbpe.runtime.files import (
     Drafts,
@@ -25,6 +23,10 @@ from mmbpe.tokenizer.model import Model
 from mmbpe.tokenizer.segmenters import Bpe
 from mmbpe.version import VERSION
 
+if TYPE_CHECKING:
+    from mmbpe.corpus.outputs.destination import Destination
+    from mmbpe.corpus.outputs.upload import Upload
+
 META_NAME = "meta.json"
 FORMAT = StoredFormat("mmbpe tokenizer", 1, "Restore it from a copy, or save the tokenizer again.")
 FILE_NAMES = (hf_json.FILE_NAME, hf_config.FILE_NAME, gpt2_files.VOCAB_NAME, gpt2_files.MERGES_NAME)
@@ -35,7 +37,7 @@ _UNFINISHED = {"unfinished": True}
 _Files: TypeAlias = dict[str, Iterable[bytes]]
 
 
-def save_folder(model: Model, folder: Destination, meta: Json) -> None:
+def save_folder(model: Model, folder: "Destination", meta: Json) -> None:
     def contents() -> _Files:
         files: _Files = {
             hf_json.FILE_NAME: hf_json.model_to_json(model),
@@ -57,7 +59,7 @@ def save_folder(model: Model, folder: Destination, meta: Json) -> None:
 
 
 def write_folder(
-    model: Model, folder: Destination, contents: Callable[[], _Files], meta: Json
+    model: Model, folder: "Destination", contents: Callable[[], _Files], meta: Json
 ) -> list[str]:
     """Replace the tokenizer in `folder` by `contents`, of which the first appears last.
 
@@ -69,6 +71,9 @@ def write_folder(
         own = (model.fingerprint, model.vocab_size, model.role_ids(), listing, VERSION)
         return FORMAT.dumps({**meta, **dict(zip(_OWN_FIELDS, own, strict=True))})
 
+    def write(name: str, file: BinaryIO) -> None:
+        file.writelines(contents()[name])
+
     files = contents()
     if folder.local:
         _write_locally(folder.local, files, record_of, overwrite=folder.overwrite)
@@ -76,21 +81,21 @@ def write_folder(
     upload, listing = folder.upload(META_NAME), dict[str, Json]({name: {} for name in files})
     _own_record(upload, folder)
     for name in reversed(files):
-        content = upload.add(name, writer_of(partial(lambda name: contents()[name], name)))
+        content = upload.add(name, partial(write, name))
         listing[name] = {"size": content.size, "checksum": content.checksum}
-    upload.add(META_NAME, writer_of(lambda: [record_of(listing)]))
+    upload.add(META_NAME, lambda file: file.write(record_of(listing)))
     upload.finish(_names_in(upload), placeholder=FORMAT.dumps(_UNFINISHED))
     return [*files]
 
 
-def _names_in(upload: Upload) -> list[str]:
+def _names_in(upload: "Upload") -> list[str]:
     """As `_tokenizer_paths`."""
     folder = hf_config.TEMPLATES_FOLDER
     templates = [f"{folder}/{name}" for name in upload.names(folder) if name.endswith(".jinja")]
     return [*FILE_NAMES, hf_config.TEMPLATE_NAME, *templates]
 
 
-def _own_record(upload: Upload, folder: Destination) -> bytes | None:
+def _own_record(upload: "Upload", folder: "Destination") -> bytes | None:
     if (data := upload.read(META_NAME)) is not None and not _is_our_record(data):
         raise _foreign_record(folder / META_NAME)
     return data
@@ -149,7 +154,7 @@ def _holds(folder: Path, files: Json) -> bool:
     )
 
 
-def check_can_save(folder: Destination, is_alike: Callable[[Json], bool]) -> None:
+def check_can_save(folder: "Destination", is_alike: Callable[[Json], bool]) -> None:
     """Before long work. `is_alike` says whether a record may be that of the work's result."""
     if folder.local:
         require_writable_folder(folder.local)

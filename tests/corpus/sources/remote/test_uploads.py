@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -191,7 +192,8 @@ def in_several_files(monkeypatch):
 def test_every_export_is_the_local_one_and_is_sent_once(folder, format, made):
     source = made[0][KINDS[format]]
     folder.export(source, format)
-    assert folder.contents() == exported(source, format)
+    assert folder.contents() == (files := exported(source, format))
+    assert len(files) > {"mmbpe": 6, "llmc": 1}.get(format, 0)
     if folder.server:
         folder.server.forget()
         assert "already" in folder.export(source, format).stderr and not folder.changes
@@ -353,6 +355,20 @@ def test_a_file_past_a_limit_is_refused_before_any_request(on_s3):
     assert not on_s3.server.requests
 
 
+def test_an_upload_whose_beginning_got_no_answer_is_aborted(on_s3):
+    def losing(request, answer):
+        reply = answer(request)
+        if request.path.endswith("?uploads"):
+            mend()
+            raise ConnectionError
+        return reply
+
+    mend = on_s3.before(losing)
+    on_s3.write(LARGE[: 9 * MIB])
+    assert sum(each.path.endswith("?uploads") for each in on_s3.changes) == 2
+    assert on_s3.contents() == {"a": LARGE[: 9 * MIB]} and not on_s3.unfinished()
+
+
 def test_a_service_without_conditional_writes_is_written(on_s3):
     def old(request, answer):
         return (
@@ -373,6 +389,23 @@ def test_a_source_that_changes_between_the_passes_is_not_sent(folder):
             lambda file: file.write(next(versions))
         )
     assert [*folder.contents()] == [".a.upload"]
+
+
+@pytest.mark.parametrize("turn", ["meta.json", "vocab.json", "tokenizer.json"])
+def test_a_rank_that_is_overtaken_leaves_the_tokenizer_whole(on_gcs, made, turn):
+    old, new = (mmbpe.Tokenizer.load(each["tok"]) for each in made)
+    options = {"storage_options": on_gcs.options, "overwrite": True}
+    old.save(on_gcs.address, **options)
+
+    def overtaking(request, answer):
+        if request.method == "POST" and f'/{turn}"'.encode() in request.body:
+            mend()
+            new.save(on_gcs.address, **options)
+        return answer(request)
+
+    mend = on_gcs.before(overtaking)
+    new.save(on_gcs.address, **options)
+    assert on_gcs.server.answer is on_gcs.stand_in and on_gcs.contents() == on_disk(made[1]["tok"])
 
 
 def test_every_rank_may_save_the_same_tokenizer(bucket, made):
@@ -418,9 +451,9 @@ def test_training_looks_at_the_bucket_first_and_keeps_what_it_cannot_send(on_s3,
     assert "--overwrite" in run(*call, "--vocab-size", 280, status=1).stderr
     assert not os.listdir(tmp_path)
 
-    prune = ["prune", made[0]["tok"], made[0]["store"], "--vocab-size", 270, "--workers", 1, "-o"]
-    run(*prune, on_s3.address, *on_s3.flags, "--overwrite")
-    run(*prune, tmp_path / "small")
+    rest = [made[0]["store"], "--vocab-size", 270, "--workers", 1, "-o"]
+    run("prune", on_s3.address, *rest, on_s3.address, *on_s3.flags, "--overwrite")
+    run("prune", made[0]["tok"], *rest, tmp_path / "small")
     assert on_s3.contents() == on_disk(tmp_path / "small")
 
 
@@ -439,11 +472,22 @@ def test_an_address_that_cannot_be_written_is_refused(address, made, tmp_path, m
     assert "address" in said and "pw" not in said and not os.listdir()
 
 
+def test_a_released_cache_is_read_whole_before_any_of_it_is_sent(in_memory, tmp_path):
+    cache = shutil.copytree(Path(__file__).parents[3] / "released/2/portable", tmp_path / "old")
+    opened, (segment,) = mmbpe.TokenCache.open(cache), cache.glob("segments/*")
+    token_files.export_cache(opened, "mmbpe", f"{in_memory.address}/sound")
+    assert [*map(list, mmbpe.TokenCache.open(f"{in_memory.address}/sound"))] == [*map(list, opened)]
+    segment.write_bytes(bytes([(data := segment.read_bytes())[0] ^ 1]) + data[1:])
+    with pytest.raises(mmbpe.Error, match=segment.name):
+        token_files.export_cache(opened, "mmbpe", f"{in_memory.address}/rotten")
+    assert not [name for name in in_memory.contents() if "rotten" in name]
+
+
 def test_the_manuals_whole_run(on_s3, tmp_path, monkeypatch):
     page = (Path(__file__).parents[4] / "docs/cluster.md").read_text("utf-8")
     page = page.partition("## From a corpus to")[2].replace("s3://bucket", on_s3.address)
     shell, python = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
-    lines = (json.dumps({"text": text}) + "\n" for text in real_texts(8))
+    lines = (json.dumps({"text": text[:4000]}) + "\n" for text in real_texts(8))
     on_s3.put("corpus/a.jsonl", "".join(lines).encode())
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MMBPE_WORKERS", "1")
