@@ -27,9 +27,7 @@ def is_cache(path: StrPath) -> bool:
     """Whether `path` is a cache, sound or damaged."""
     folder = path_or_address(path) if is_remote(path) else user_path(path)
     try:
-        return (folder / layout.TOKEN_LENGTHS).is_file() or layout.FORMAT.is_named_in(
-            folder / layout.MANIFEST
-        )
+        return layout.has_cache_files(folder) or layout.FORMAT.is_named_in(folder / layout.MANIFEST)
     except OSError:
         return False
 

@@ -1,7 +1,7 @@
 """Where things lie in a cache folder.
 
     KEY-CONTENT/           a cache: manifest.json, token_lengths.bin and sources.bin
-                           or a view, which has documents.bin in place of sources.bin
+                           or a view, which has only manifest.json and documents.bin
                            With --keep, a cache also has columns.json and CHECKSUM.column
                            A loader adds CONTENT-SETTINGS.counts
     shared/KEY/segments/   the ids, in files named by their checksums
@@ -52,6 +52,12 @@ FORMAT = StoredFormat(
     3,
     "Delete it, if it is there, and run the command that made the cache again.",
 )
+
+
+def has_cache_files(folder: Path) -> bool:
+    """Whether it is a cache or a view, even if its manifest is lost."""
+    is_view = bool(CACHE_NAME.fullmatch(folder.name))
+    return (folder / TOKEN_LENGTHS).is_file() or (is_view and (folder / DOCUMENTS).is_file())
 
 
 def cache_folder(cache_dir: StrPath | None) -> Path:

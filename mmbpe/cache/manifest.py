@@ -85,11 +85,12 @@ class Manifest:
     @property
     def own_files(self) -> dict[str, Json]:
         """By name, the `size` and the `checksum` of each that lies beside the manifest."""
+        if self.view:
+            return {layout.DOCUMENTS: self.view["index"]}
         size = self.vocab_size * LENGTH.itemsize
         files = {
             layout.TOKEN_LENGTHS: {"size": size, "checksum": self.token_lengths_checksum},
             layout.SOURCES: self.sources,
-            layout.DOCUMENTS: self.view and self.view["index"],
         }
         return {name: about for name, about in files.items() if about}
 
@@ -126,7 +127,7 @@ class Manifest:
     @classmethod
     def read(cls, cache: Path) -> "Manifest":
         if not (cache / layout.MANIFEST).is_file():
-            if (cache / layout.TOKEN_LENGTHS).is_file():
+            if layout.has_cache_files(cache):
                 raise layout.FORMAT.damaged(cache / layout.MANIFEST, "the file is missing")
             if is_remote(cache):
                 raise Error(

@@ -1,7 +1,6 @@
 """Writes a view, and keeps `prune` off the caches that it needs. read/views.py has the format."""
 
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -99,7 +98,6 @@ def write_view(
         }
         for base in bases
     ]
-    shutil.copyfile(bases[0].path / layout.TOKEN_LENGTHS, draft / layout.TOKEN_LENGTHS)
     inputs = dict.fromkeys(name for base in bases for name in manifest_of(base).inputs)
     manifest = replace(
         manifest_of(bases[0]),

@@ -64,6 +64,7 @@ def test_a_view_equals_a_cache_of_its_documents(
         assert all(
             np.array_equal(cache.loss_mask(k), plain.loss_mask(k)) for k in range(len(plain))
         )
+        assert np.array_equal(cache.token_byte_lengths, plain.token_byte_lengths)
         assert verify_cache(cache.path) == []
     for one, other in zip(*(mmbpe.BlockDataset(c, 500) for c in (view, plain)), strict=True):
         assert np.array_equal(one, other)

@@ -167,7 +167,7 @@ def _write_contents(cache: TokenCache, scratch: Path, keep: _Keep) -> dict[str, 
     sources = _record_of_sources(cache, scratch / layout.SOURCES)
     manifest = replace(manifest_of(cache), runs=runs, sources=sources, portable=True, view=None)
     originals = {name: scratch / name for name in manifest.own_files}
-    originals[layout.TOKEN_LENGTHS] = cache.path / layout.TOKEN_LENGTHS
+    originals[layout.TOKEN_LENGTHS] = bases_of(cache)[0].path / layout.TOKEN_LENGTHS
     originals |= {name: scratch / name for name in copy_counts(cache, scratch)}
     names = column_names(cache)
     columns = {name: keep(partial(_write_column, cache, name), _COLUMN_NAME) for name in names}

@@ -106,6 +106,8 @@ class TokenCache:
 
         Bits per byte is `summed_loss / math.log(2) / lengths[targets[targets >= 0]].sum()`.
         """
+        if self._bases:
+            return self._bases[0].token_byte_lengths
         with explained_os_errors(self._path):
             data = (self._path / TOKEN_LENGTHS).read_bytes()
         if checksum(data) != self._manifest.token_lengths_checksum:
