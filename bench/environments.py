@@ -80,7 +80,7 @@ def install_checkout(data: Path) -> Path:
             shutil.copy(ROOT / name, Path(copy) / name)
             if name != "README.md":  # which every run rewrites
                 digest.update(name.encode() + (ROOT / name).read_bytes())
-        return _install(data, OURS, [copy, "matplotlib>=3.9"], digest.hexdigest())
+        return _install(data, OURS, [f"{copy}[s3]", "matplotlib>=3.9"], digest.hexdigest())
 
 
 def git(*arguments: str) -> str:

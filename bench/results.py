@@ -27,6 +27,7 @@ class Row:
     error: str = ""
     cpu_times: list[float] = field(default_factory=list)  # of whole processes
     driver_share: float = 0  # of the first run's CPU time
+    figures: str = ""  # what the report gives besides the time and the memory
 
     @property
     def seconds(self) -> float:

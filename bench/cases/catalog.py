@@ -2,7 +2,17 @@
 
 from functools import partial
 
-from bench.cases import chat, encoding, library, release, selecting, starting, tail, training
+from bench.cases import (
+    bucket,
+    chat,
+    encoding,
+    library,
+    release,
+    selecting,
+    starting,
+    tail,
+    training,
+)
 from bench.cases.case import Case
 from bench.environments import ORACLE, RELEASE
 from bench.lab import Lab
@@ -96,6 +106,9 @@ CASES = {
     ),
     "loader": Case(
         "A batch of 12 by 1,024 tokens", library.loader, ("prose-100MB.txt",), (RELEASE,)
+    ),
+    "bucket": Case(
+        "One rank's epoch from a bucket", bucket.training, ("english.txt",), (bucket.PEER,)
     ),
     "ten-terabytes": Case(
         "The first batch of a synthetic 10 TB", starting.first_batches, ("english.txt",)

@@ -91,7 +91,9 @@ def _comparison(outcome: Outcome, peer: Row | None = None) -> list[str]:
 
 
 def _costs(row: Row) -> str:
-    return "failed" if row.error else f"{duration(row.seconds)}, {memory(row.peak_bytes)}"
+    if row.error:
+        return "failed"
+    return ", ".join(filter(None, (duration(row.seconds), memory(row.peak_bytes), row.figures)))
 
 
 def _verdict(target: Target) -> str:
