@@ -12,7 +12,7 @@ from mmbpe.errors import Error, UsageError, require_at_least, warn
 from mmbpe.keywords import keywords_checked
 from mmbpe.loader import distributed
 from mmbpe.loader.cursor import OrderCursor
-from mmbpe.loader.mixture import Entries, Mixture, stages_of
+from mmbpe.loader.mixture import Entries, Mixture, OpenCaches, stages_of
 from mmbpe.loader.plan import OrderPlan
 from mmbpe.loader.rows import DataSplit
 from mmbpe.runtime.arrays import Integers
@@ -42,6 +42,9 @@ class Loader:
     `packing="documents"` fills rows with whole documents. A target is -100 where there is no loss.
     A row with no other target is left out, unless `require_targets=False`.
     The loader is endless unless `epochs` is given; then its last batch is filled up with padding.
+
+    A cache may be the address of an export, opened with `storage_options`. The rank's coming rows
+    are then fetched ahead in threads. After an error, the next call asks for the same batch.
 
     `schedule` changes the mix at counts of the tokens of all ranks, from the first row that begins
     at or after each. Every cache goes on where it was. A mix is given as `caches` is, or as a list
@@ -73,6 +76,7 @@ class Loader:
         packing: str | None = None,
         epochs: int | None = None,
         require_targets: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         require_at_least(1, "batch_size", batch_size)
         require_at_least(1, "block_size", block_size)
@@ -88,9 +92,8 @@ class Loader:
         if packing not in (None, "documents"):
             raise UsageError(f'packing must be "documents" or None, not {packing!r}.')
         part = _checked_split(split, val_fraction)
-        stages = stages_of(
-            Mixture(caches, weights), schedule, int(block_size), allow_missing_shards
-        )
+        first = Mixture(caches, weights, OpenCaches(storage_options))
+        stages = stages_of(first, schedule, int(block_size), allow_missing_shards)
         required = {name: bool(require_targets) for stage in stages for name in stage.mixture.names}
         plan = OrderPlan(
             stages, int(block_size), part, int(seed) if shuffle else None, packing, required

@@ -2,35 +2,61 @@
 
 import math
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import chain, pairwise
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
-from mmbpe.cache.read.token_cache import TokenCache, manifest_of
+from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of
 from mmbpe.corpus.shards import Shard, refuse_missing_shards, refuse_repeated_shards
+from mmbpe.corpus.sources.remote.addresses import is_address
 from mmbpe.errors import Error, UsageError
 from mmbpe.loader.schedule import integer_weights
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import json_checksum
+from mmbpe.runtime.threads import map_in_threads
 
 Caches: TypeAlias = TokenCache | StrPath | Iterable[TokenCache | StrPath]
 Entries: TypeAlias = Caches | Iterable[Caches | tuple[Caches, float]] | Mapping[Any, float]
 LAST_POSITION = 1 << 62
 
 
+class OpenCaches:
+    """A path that several mixes of a schedule name is opened once."""
+
+    def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
+        self._storage_options = storage_options
+        self._by_path: dict[StrPath, TokenCache] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpenCaches, (None,)  # all is open by then
+
+    def of(self, cache: TokenCache | StrPath) -> TokenCache:
+        if not isinstance(cache, str | os.PathLike):
+            return as_cache(cache)
+        if cache not in self._by_path:
+            self._by_path[cache] = as_cache(cache, self._storage_options)
+        return self._by_path[cache]
+
+    def open_addresses(self, entries: Iterable[Any]) -> None:
+        """The first makes the connection, and the others, such as its shards, go together."""
+        lists = (entry if isinstance(entry, list | tuple) else [entry] for entry in entries)
+        addresses = [*dict.fromkeys(filter(is_address, chain.from_iterable(lists)))]
+        deque(chain(map(self.of, addresses[:1]), map_in_threads(self.of, addresses[1:], 16)), 0)
+
+
 class Mixture:
     """Caches, grouped into weighted entries. Without weights, all are one entry."""
 
     def __init__(
-        self, entries: Entries, weights: Iterable[float] | None, first: "Mixture | None" = None
+        self, entries: Entries, weights: Iterable[float] | None, opened: OpenCaches
     ) -> None:
         entries, weights = _entries_and_weights(entries, weights)
-        # A path that several mixes of a schedule name is opened once.
-        self._by_path: dict[StrPath, TokenCache] = first._by_path if first else {}
-        groups = self.given_entries = [_opened(entry, self._by_path) for entry in entries]
+        self.opened = opened
+        opened.open_addresses(entries)
+        groups = self.given_entries = [_opened(entry, opened) for entry in entries]
         self.caches = [cache for group in groups for cache in group]
         if not self.caches:
             raise UsageError("Loader needs at least one cache.")
@@ -122,15 +148,15 @@ def _checked_tokens(key: Any) -> int:
 def _scheduled_mixture(mix: Any, first: Mixture) -> Mixture:
     """Bare weights are for the entries of the first mix."""
     if isinstance(mix, TokenCache | str | os.PathLike | Mapping | set | frozenset):
-        return Mixture(mix, None, first)
+        return Mixture(mix, None, first.opened)
     if not isinstance(mix, Iterable):
         raise UsageError(
             f"A mix is {{cache: weight, ...}}, caches, or a list of weights, not {mix!r}."
         )
     items = list(mix)
     if any(isinstance(item, Real) for item in items):
-        return Mixture(first.given_entries, items)
-    return Mixture(items, None, first)
+        return Mixture(first.given_entries, items, first.opened)
+    return Mixture(items, None, first.opened)
 
 
 def _entries_and_weights(
@@ -171,21 +197,14 @@ def _names_of(caches: Sequence[TokenCache]) -> list[str]:
     return names
 
 
-def _opened(caches: Caches, by_path: dict[StrPath, TokenCache]) -> list[TokenCache]:
-    def as_open(cache: TokenCache | StrPath) -> TokenCache:
-        if isinstance(cache, TokenCache):
-            return cache
-        if cache not in by_path:
-            by_path[cache] = TokenCache.open(cache)
-        return by_path[cache]
-
+def _opened(caches: Caches, known: OpenCaches) -> list[TokenCache]:
     if isinstance(caches, TokenCache | str | os.PathLike):
-        return [as_open(caches)]
+        return [known.of(caches)]
     if isinstance(caches, Mapping):
         raise UsageError("The caches of one entry have one weight. Give them as a list.")
     if not isinstance(caches, Iterable):
         raise UsageError(f"Give a cache, its path, or a list of those, not {caches!r}.")
-    opened = [as_open(cache) for cache in caches]
+    opened = [known.of(cache) for cache in caches]
     if isinstance(caches, set | frozenset):  # whose order differs from rank to rank
         opened.sort(key=lambda cache: manifest_of(cache).identity)
     return opened

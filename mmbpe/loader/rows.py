@@ -5,7 +5,7 @@ Rows with nothing to learn can be left out, since a batch of them has a mean los
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
@@ -264,7 +264,8 @@ class BlockDataset:
 
     A target that the cache's loss mask leaves out is -100, and a block with no other target is
     left out unless `require_targets=False`. `as_dict=True` gives `input_ids` and `labels` as
-    transformers expects them: not shifted, since its models do that.
+    transformers expects them: not shifted, since its models do that. `storage_options` are for a
+    cache that is given by its address.
     """
 
     @keywords_checked
@@ -275,9 +276,10 @@ class BlockDataset:
         *,
         as_dict: bool = False,
         require_targets: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         require_at_least(1, "block_size", block_size)
-        self._cache, self._block_size = as_cache(cache), int(block_size)
+        self._cache, self._block_size = as_cache(cache, storage_options), int(block_size)
         self._as_dict, count = as_dict, blocks_in(len(self._cache.tokens), self._block_size)
         self._blocks = KeptBlocks(self._cache, 0, count, self._block_size, require_targets)
 

@@ -54,7 +54,7 @@ def test_batches_and_states_are_those_of_the_local_caches(
         options = {"rank": 1, "world_size": 2, "boundaries": True, "epochs": 1, "split": "train"}
         return mmbpe.Loader({a: 3, b: 1}, schedule=schedule, packing=packing, **options, **SIZES)
 
-    remote, local = made(str(far_a.path), far_b), made(a, b)
+    remote, local = made(str(far_a.path), str(far_b.path)), made(a, b)
     assert batches(remote, 5) == batches(local, 5)
     state = local.state_dict()
     assert remote.state_dict() == state
@@ -113,8 +113,10 @@ def test_rows_are_fetched_together_and_ahead_but_not_far(pair, web, monkeypatch)
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_dataloader_workers_after_the_parent_has_read(start, s3, encode, tmp_path):
     local = encode(texts=documents(20))
-    remote = uploaded(local, s3, tmp_path)
-    loaders = [mmbpe.Loader(cache, **SIZES) for cache in (remote, local)]
+    remote = str(uploaded(local, s3, tmp_path).path)
+    loaders = [
+        mmbpe.Loader(cache, storage_options=s3.options, **SIZES) for cache in (remote, local)
+    ]
     assert batches(loaders[0], 1) == batches(loaders[1], 1)
     workers = DataLoader(
         loaders[0].as_torch(), None, num_workers=1, multiprocessing_context=start, timeout=120

@@ -255,8 +255,12 @@ def _opened_bases(view: Path, manifest: Manifest) -> list[TokenCache]:
     return bases
 
 
-def as_cache(cache: TokenCache | StrPath) -> TokenCache:
-    return cache if isinstance(cache, TokenCache) else TokenCache.open(cache)
+def as_cache(
+    cache: TokenCache | StrPath, storage_options: Mapping[str, Any] | None = None
+) -> TokenCache:
+    if isinstance(cache, TokenCache):
+        return cache
+    return TokenCache.open(cache, storage_options=storage_options)
 
 
 def manifest_of(cache: TokenCache) -> Manifest:

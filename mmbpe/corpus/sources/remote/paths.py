@@ -29,7 +29,8 @@ def path_or_address(name: StrPath, storage_options: Mapping[str, Any] | None = N
         return user_path(name).resolve()
     service = shared_service(address, storage_options)
     # A client of the Hub stays at the commit that it first saw.
-    client = (Services(storage_options).of(address) if address[:3] == "hf:" else service).client
+    is_hub = protocol_of(address) == "hf"
+    client = (Services(storage_options).of(address) if is_hub else service).client
     shown_name, path = client.retrying(shown(address), partial(client.locate, address))
     return cast(Path, RemotePath(_Visit(service), shown_name.rstrip("/"), path))
 

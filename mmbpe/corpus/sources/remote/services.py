@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,16 @@ _HUB = _Kind("hub", "HubClient", 36 * MIB, "hub")
 _OTHER = _Kind("file_systems", "FsspecClient", 56 * MIB)
 _KINDS = {"http": _WEB, "https": _WEB, "s3": _S3, "s3a": _S3, "gs": _GCS, "gcs": _GCS, "hf": _HUB}
 _connecting: dict[int, threading.Lock] = {}  # by process: a thread may hold it during a fork
+
+
+def _forget_event_loop() -> None:
+    """Its thread does not survive a fork, which older releases of fsspec do not notice."""
+    if asynchronous := sys.modules.get("fsspec.asyn"):
+        asynchronous.reset_lock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 @dataclass(frozen=True)

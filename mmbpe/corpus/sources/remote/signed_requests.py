@@ -1,6 +1,6 @@
 """Sends a request that botocore has signed again, for other ranges of the same object.
 
-botocore takes several times as much CPU for a request as its connection pool does, and a loader
+botocore takes three times as much CPU for a request as its connection pool does, and a loader
 makes hundreds a second. A signature is good for 15 minutes and need not cover `Range`. Unlike a
 presigned link, a request that has been answered is right for the bucket's region and its rules.
 """
