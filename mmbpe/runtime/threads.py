@@ -3,14 +3,22 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from contextvars import copy_context
+from concurrent.futures import CancelledError, Future
+from contextvars import ContextVar, copy_context
 from typing import Any, Generic, TypeVar
 
 MOST_THREADS = 64
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_working_for = ContextVar[tuple["_Queue", ...]]("working_for", default=())
+
+
+def stop_if_cancelled() -> None:
+    """For a call that is about to wait long, though nobody may want its result any more."""
+    if any(queue.is_cancelled for queue in _working_for.get()):
+        raise CancelledError
 
 
 class Calls(Generic[Item, Result]):
@@ -30,6 +38,7 @@ class Calls(Generic[Item, Result]):
 
     def cancel(self) -> None:
         """Begin no further call."""
+        self._queue.is_cancelled = True
         self._queue.waiting.clear()
 
     __del__ = cancel
@@ -57,6 +66,7 @@ class _Queue:
         self.waiting = deque[tuple[Any, Future[Any]]]()
         self._prepare, self._free, self._context = prepare, threads, copy_context()
         self._counting, self._preparing = threading.Lock(), threading.Lock()
+        self.is_cancelled = False
 
     def add_thread(self) -> None:
         with self._counting:
@@ -67,6 +77,7 @@ class _Queue:
         threading.Thread(target=run, args=[self._work], name="mmbpe-call", daemon=True).start()
 
     def _work(self) -> None:
+        _working_for.set((*_working_for.get(), self))
         while self._call_next():
             pass
 

@@ -182,6 +182,18 @@ def test_training_outlasts_an_outage_and_an_error_skips_nothing(pair, web, monke
     assert batches(remote, 9) == batches(local, 9)
 
 
+def test_a_loader_that_is_dropped_stops_asking(web, encode, tmp_path):
+    remote = uploaded(encode(texts=documents(200)), web, tmp_path)
+    loader, dropped = mmbpe.Loader(remote, batch_size=1, block_size=2048), threading.Event()
+    next(loader), threads_end()
+    web.server.forget()
+    web.server.meddle = lambda *_: (dropped.wait(60), Answer(503))[1]
+    next(loader), next(loader)
+    del loader
+    dropped.set(), threads_end()
+    assert len(web.server.requests) <= 2
+
+
 def test_a_failure_far_ahead_is_tried_again(web, encode, tmp_path):
     local = encode(texts=documents(200))
     remote, local = (

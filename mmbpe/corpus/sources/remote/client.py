@@ -16,6 +16,7 @@ from mmbpe.corpus.sources.remote.addresses import protocol_of, without_secrets
 from mmbpe.errors import Error, printable
 from mmbpe.runtime.integrity import Hasher
 from mmbpe.runtime.sizes import KIB
+from mmbpe.runtime.threads import stop_if_cancelled
 
 log = logging.getLogger(__name__)
 
@@ -181,6 +182,7 @@ class Client(ABC):
         """Or raise. No cause is chained, since a client's own error may hold a signed address."""
         if isinstance(error, Error | MemoryError):
             raise error
+        stop_if_cancelled()
         if isinstance(error, Unreadable):
             raise Error(f"{name} {error}") from None
         fault = error if isinstance(error, Fault) else self.fault_of(error)
