@@ -26,7 +26,7 @@ _SEGMENTS_LOOKED_AT = 64  # enough to see a copy that is unfinished
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    identity: str  # a checksum of all that decides the ids; the cache's name holds its start
+    identity: str  # a checksum of all that decides the ids; but for a view, the name has its start
     encoding_key: str
     fingerprint: str
     tokenizer: str | None  # where it was loaded from, for people to read

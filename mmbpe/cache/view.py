@@ -22,7 +22,7 @@ from mmbpe.errors import Error
 from mmbpe.kernels.view_index import PAGE_ROWS
 from mmbpe.runtime import files
 from mmbpe.runtime.arrays import Int64s, bounds_of, rows_at
-from mmbpe.runtime.integrity import Json, OutputFile, checksum
+from mmbpe.runtime.integrity import Json, OutputFile, checksum, json_checksum
 
 _DOCUMENTS_AT_ONCE = 1 << 17
 _MOST_MARKS = 1 << 19  # a reader holds them all
@@ -54,13 +54,22 @@ def refuse_unlike(caches: Sequence[TokenCache]) -> None:
 def view_path(
     caches: Sequence[TokenCache], identity: str, cache_dir: files.StrPath | None = None
 ) -> Path:
-    """Beside the first cache, unless that is an export or is read-only and has no such view."""
+    """Beside the first cache, unless that is an export or is read-only and has no such view.
+
+    It is named by where its bases lie too. A copy of one has the same identity, but may have other
+    columns, and may be deleted.
+    """
     first = caches[0]
-    key = f"{first.fingerprint[:16]}-{_KEY_ENDING}"
-    beside = layout.KeyFolder(first.path.parent, key).cache_path(identity)
+
+    def path_in(root: Path) -> Path:
+        places = [_as_recorded(base, root) for base in _bases(caches)]
+        folder = layout.KeyFolder(root, f"{first.fingerprint[:16]}-{_KEY_ENDING}")
+        return folder.cache_path(json_checksum([identity, places]))
+
+    beside = path_in(first.path.parent)
     if cache_dir is None and (beside.exists() or _is_prunable(first)):
         return beside
-    return layout.cache_folder(cache_dir) / beside.name
+    return path_in(layout.cache_folder(cache_dir))
 
 
 @contextmanager
@@ -87,15 +96,12 @@ def write_view(
     scratch: Path,
 ) -> TokenCache:
     """`chosen` has numbers among the documents of `caches`. `selection` is read after it."""
-    bases = [*{base.path: base for cache in caches for base in bases_of(cache)}.values()]
+    bases = _bases(caches)
     (draft := scratch / "view").mkdir()
     view = _write_index(bases, _in_bases(caches, bases, chosen), draft)
     view["has_mask"] = any(manifest_of(base).has_mask for base in bases)
     view["bases"] = [
-        {
-            "path": base.path.name if base.path.parent == path.parent else str(base.path),
-            "identity": manifest_of(base).identity,
-        }
+        {"path": _as_recorded(base, path.parent), "identity": manifest_of(base).identity}
         for base in bases
     ]
     inputs = dict.fromkeys(name for base in bases for name in manifest_of(base).inputs)
@@ -138,6 +144,15 @@ def views_elsewhere(root: Path, *, forgets: bool) -> dict[Path, list[Path]]:
     if forgets:
         files.remove_if_empty(root / layout.SHARED / layout.VIEW_NOTES)
     return views
+
+
+def _bases(caches: Sequence[TokenCache]) -> list[TokenCache]:
+    return [*{base.path: base for cache in caches for base in bases_of(cache)}.values()]
+
+
+def _as_recorded(base: TokenCache, root: Path) -> str:
+    """By name in the view's own folder, so that this can be moved whole."""
+    return base.path.name if base.path.parent == root else str(base.path)
 
 
 def _is_prunable(cache: TokenCache) -> bool:

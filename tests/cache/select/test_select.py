@@ -219,8 +219,15 @@ def test_a_view_whose_base_has_moved_is_made_again(caches, encode, tmp_path):
     far = encode(texts=["far"], add_eos=False, cache_dir=tmp_path / "old")
     expected = ids_of(mmbpe.select([caches[0], far], dedup=True))
     moved = (tmp_path / "old").rename(tmp_path / "new") / far.path.name
-    with pytest.warns(mmbpe.DataWarning, match="which is missing"):
-        assert ids_of(mmbpe.select([caches[0], moved], dedup=True)) == expected
+    assert ids_of(mmbpe.select([caches[0], moved], dedup=True)) == expected
+
+
+def test_caches_with_the_same_ids_share_no_view(encode, tmp_path):
+    for score in (1, 2):
+        rows = [{"text": "same", "score": score}] * 2
+        cache = encode(texts=rows, keep="score", cache_dir=tmp_path / str(score))
+        view = mmbpe.select(cache, dedup=True, cache_dir=tmp_path / "views")
+        assert view.column("score").to_pylist() == [score]
 
 
 def test_a_killed_select_redoes_no_finished_task(caches, tmp_path, monkeypatch, quick_recovery):
