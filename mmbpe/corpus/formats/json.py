@@ -34,6 +34,7 @@ _DEEPEST_NESTING = 500
 _KERNEL_COPIES = 4  # the line, the text as it grows, the text, and the text repaired
 _OBJECT_BYTES = 100  # the most that `json` makes of one comma, colon or bracket
 _LONGEST_SAMPLE = 256 * KIB
+_LINES_AT_ONCE, _BYTES_AT_ONCE = 64, 64 * KIB
 _KEY = re.compile(rb'\s*("(?:[^"\\]|\\.)*+")\s*:')
 # How pandas writes a table as one object: by columns, by index, or split.
 _DATA_FRAME = re.compile(
@@ -129,12 +130,22 @@ def _kept_of(context: ReadContext, block: bytes, start: int, stop: int, key: byt
     is_text_kept = plain_name(context.parsing.columns[0]) in firsts
     lines = without_field(block, start, stop, b'"' if is_text_kept else key)
     columns: dict[str, list[object]] = {path: [] for path in context.kept}
-    for line in lines:
-        record = parsed(context, line, 0)  # which is valid, and so needs no number
+    for records in _parsed_together(context, lines):
         for path, values in columns.items():
-            values.append(kept_value(value_at(record, path), path, context)[0])
+            values += [kept_value(value_at(each, path), path, context)[0] for each in records]
     context.claims.release("objects")
     return {KEPT + path: column_of(values) for path, values in columns.items()}
+
+
+def _parsed_together(context: ReadContext, lines: list[bytes]) -> Iterator[list[object]]:
+    """Valid records. For short ones, a call of the parser costs more than its work."""
+    for start in range(0, len(lines), _LINES_AT_ONCE):
+        some = lines[start : start + _LINES_AT_ONCE]
+        if sum(map(len, some)) <= _BYTES_AT_ONCE:
+            with suppress(ValueError):  # a very long number
+                yield _decode(f"[{b','.join(some).decode(errors=MARK_INVALID)}]")
+                continue
+        yield from ([parsed(context, line, 0)] for line in some)
 
 
 def _is_object_or_string(line: bytes) -> bool:
