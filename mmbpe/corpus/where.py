@@ -5,9 +5,10 @@ As in SQL, a comparison with a null neither holds nor fails, and nor does its ne
 
 import ast
 import operator
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,6 +30,9 @@ _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
 _WORDS = {"true": True, "false": False, "null": None}  # as JSON and SQL spell them
 _NULLS = ("", "na", "n/a", "#n/a", "null", "none", r"\n")  # as R, Excel and SQL export a number's
 WORDS_FOR_NUMBERS = {"true": True, "false": False, **dict.fromkeys((*_NULLS, "nan"), float("nan"))}
+# Whether `1,234` is about one, or a thousand, or two labels cannot be told.
+_WITH_COMMA = re.compile(r"\s*[-+]?[\d.]*\d,[\d,.]*\d\s*")
+_ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
 _LONGEST, _DEEPEST = 100_000, 100
 
 
@@ -99,7 +103,13 @@ class Expression:
                 return np.asarray(_truth(self._root, lambda test: _tested(test, values)).holds)
         except _Incomparable as clash:
             left, right = (repr(value)[:60] for value in clash.args)
-            raise Error(f"--where {self.text!r} cannot compare {left} with {right}.") from None
+            problem = f"--where {self.text!r} cannot compare {left} with {right}."
+            if any(map(_has_comma, clash.args)):
+                problem += (
+                    " A number with a comma is text, since the comma may mark decimals or "
+                    "thousands. Save the input with numbers such as 1234.5."
+                )
+            raise Error(problem) from None
 
     def may_hold(self, bounds: Values) -> bool:
         """For any record, given the least and the greatest value of some of the columns."""
@@ -133,7 +143,10 @@ class Expression:
             return _Test(operator.contains, right, left)
         if isinstance(kind, ast.Is) and not isinstance(right, bool):
             raise self._refusal("has an `is` that None, True or False does not follow")
-        return _Test(_COMPARISONS.get(type(kind), operator.eq), left, right)
+        operation = _COMPARISONS.get(type(kind), operator.eq)
+        if operation in _ORDERINGS and (_has_comma(left) or _has_comma(right)):
+            raise self._refusal("would order numbers as text. Write one as 3.5, with no quotes")
+        return _Test(operation, left, right)
 
     def _operand(self, node: ast.expr) -> Any:
         steps: list[str] = []
@@ -205,9 +218,8 @@ def _tested(test: _Test, values: Mapping[str, Any]) -> Truth:
     elif test.operation is operator.contains:
         outcomes = np.frompyfunc(_contains, 2, 1)(left, right)
     else:
-        if type(test.left) is type(test.right):  # two columns, of which a CSV's may be numbers
-            left, right = map(np.frompyfunc(_number_or_text, 1, 1), (left, right))
-        outcomes = np.frompyfunc(lambda *two: _compared(test.operation, *two), 2, 1)(left, right)
+        compared = _compared_cells if type(test.left) is type(test.right) else _compared
+        outcomes = np.frompyfunc(partial(compared, test.operation), 2, 1)(left, right)
     return Truth(np.equal(outcomes, True), np.equal(outcomes, False))
 
 
@@ -227,6 +239,17 @@ def _compared(operation: Callable[[Any, Any], bool], left: Any, right: Any) -> b
         if left != left or right != right:
             return None
     return operation(left, right)
+
+
+def _compared_cells(operation: Callable[[Any, Any], bool], left: Any, right: Any) -> bool | None:
+    """Of two columns, of which a CSV's may be numbers."""
+    if operation in _ORDERINGS and _has_comma(left) and _has_comma(right):
+        raise _Incomparable(left, right)  # as text, 10,0 is less than 3,5
+    return _compared(operation, _number_or_text(left), _number_or_text(right))
+
+
+def _has_comma(value: Any) -> bool:
+    return type(value) is str and "," in value and bool(_WITH_COMMA.fullmatch(value))
 
 
 def _number(value: Any) -> int | float:

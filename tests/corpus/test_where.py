@@ -109,6 +109,16 @@ def test_a_mistyped_column_or_value_stops(tmp_path, form):
         read(path, where="lang > 3")
 
 
+def test_numbers_with_commas_are_never_ordered_as_text(tmp_path):
+    path = saved(tmp_path / "a.csv", "text;a;b\nx y;3,5;10,0\ny z;1,5;1,5\n")
+    for where in ("a >= 3", "a > b", "a in (3.5, 2)"):
+        with pytest.raises(Error, match=r"'3,5'.*with a comma is text"):
+            read(path, where=where)
+    with pytest.raises(Error, match="order numbers as text"):
+        read(path, where="b > '3,0'")
+    assert read(path, where="a == b") == read(path, where="a == '1,5'") == ["y z"]
+
+
 def test_sparse_columns_do_not_stop(tmp_path):
     rows = [{"text": "a", "flagged": True}, *[{"text": "b"}] * 9]
     path = saved(tmp_path / "a.jsonl", as_jsonl(rows))
