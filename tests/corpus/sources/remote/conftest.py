@@ -2,7 +2,7 @@ import os
 import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import count
+from uuid import uuid4
 
 import pytest
 from corpus_support import BeforeSpaces, batches_in, documents_in
@@ -21,7 +21,6 @@ CONFINED = {
     "NETRC": os.devnull,
     "no_proxy": "127.0.0.1",
 }
-_prefixes = count()
 
 
 @dataclass
@@ -67,7 +66,8 @@ def moto():
 
 @pytest.fixture
 def s3(moto):
-    (server, put), prefix = moto, f"test{next(_prefixes)}"
+    # All of moto's servers share their objects, and other folders import these fixtures anew.
+    (server, put), prefix = moto, f"test{uuid4().hex}"
     server.meddle = lambda _, answer: answer
     server.forget()
     options = {"endpoint_url": server.url, **DUMMY_KEYS}
