@@ -127,13 +127,13 @@ class Manifest:
     @classmethod
     def read(cls, cache: Path) -> "Manifest":
         if not (cache / layout.MANIFEST).is_file():
-            if layout.has_cache_files(cache):
-                raise layout.FORMAT.damaged(cache / layout.MANIFEST, "the file is missing")
             if is_remote(cache):
                 raise Error(
                     f"{cache} is not a token cache: it has no {layout.MANIFEST}. Check the "
                     "address, and that `mmbpe export --format mmbpe` has finished."
                 )
+            if layout.has_cache_files(cache):
+                raise layout.FORMAT.damaged(cache / layout.MANIFEST, "the file is missing")
             raise Error(f"{cache} is not a token cache. Give the path that `mmbpe encode` printed.")
         record: Json = {"portable": False}
         record |= dict.fromkeys(("sources", "chat", "special_tokens", "view"))

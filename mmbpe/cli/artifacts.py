@@ -280,6 +280,8 @@ def _other_remote_kind(folder: Path) -> Literal["tokenizer"]:
 
     if is_store(folder):
         raise UsageError(f"{folder} is a store, which is read only from a disk. Copy it there.")
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES[:3]) and not folder.is_file():
+        raise Error(f"{folder} is not a tokenizer or a token cache. Check the address.")
     return "tokenizer"
 
 

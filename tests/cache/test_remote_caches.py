@@ -86,6 +86,7 @@ def test_what_is_no_whole_export_is_refused(web, encode, tmp_path):
     local = encode(texts=documents(20))
     with pytest.raises(mmbpe.Error, match=r"/data/none is not a token cache: it has no manifest"):
         mmbpe.TokenCache.open(f"{web.address}/none")
+    assert "not a tokenizer or a token cache" in run("info", f"{web.address}/none").stderr
     with pytest.raises(mmbpe.Error, match="whose ids lie outside its folder"):
         mmbpe.TokenCache.open(upload(local.path, web))
     remote = uploaded(local, web, tmp_path)
