@@ -119,6 +119,14 @@ def test_numbers_with_commas_are_never_ordered_as_text(tmp_path):
     assert read(path, where="a == b") == read(path, where="a == '1,5'") == ["y z"]
 
 
+def test_a_point_that_may_separate_thousands_stops(tmp_path):
+    table = "text;n;score\nx y;700;3.125\ny z;1.400;2.250\n"
+    with pytest.raises(Error, match=r"line 3: 1\.400 .* or 1400"):
+        read(path := saved(tmp_path / "a.csv", table), where="n > 1000")
+    assert read(path, where="score > 3") == ["x y"]
+    assert read(saved(tmp_path / "b.csv", table.replace(";", ",")), where="n < 2") == ["y z"]
+
+
 def test_sparse_columns_do_not_stop(tmp_path):
     rows = [{"text": "a", "flagged": True}, *[{"text": "b"}] * 9]
     path = saved(tmp_path / "a.jsonl", as_jsonl(rows))

@@ -31,6 +31,8 @@ _ONE_COLUMN = "\udffe"  # a delimiter that no decoded text holds
 _MOST_TITLE_ROWS = 20
 _MOST_WORDS_IN_NAME = 3
 _LETTER = re.compile(r"[^\W\d]")  # numbers and dates have none
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,\d{1,2}")
 _EXCEL_HINT = re.compile(r'sep=([^"\r\n])[\r\n]')
 _OPENING_FENCE = re.compile(r"[\r\n]*(`{3,}|~{3,}) ?\w* *[\r\n]")  # of a Markdown code block
 _NO_QUOTING = "If quotes are text there, pass --quoting none"
@@ -91,6 +93,8 @@ class Csv(Format):
         if header := _find_header(head, context.parsing, is_all=is_all):
             if not context.parsing.whole_records:
                 _choose_columns(context, header, head, is_all=is_all)
+            if header.dialect.delimiter == ";":
+                _refuse_grouped_numbers(context, header, head)
             records = _records(context, blocks, header, fence and fence[1])
             yield from record_batches(context, records, "line", are_cells=True)
 
@@ -214,6 +218,28 @@ def _choose_columns(context: ReadContext, header: _Header, head: str, *, is_all:
     for column in columns:
         if header.names.count(column) > 1:
             raise Error(f"{context.name} has several columns named {quoted([column])}. Rename one.")
+
+
+def _refuse_grouped_numbers(context: ReadContext, header: _Header, head: str) -> None:
+    """Where spreadsheets save with semicolons, 1.400 is 1400, and a filter would take it for 1.4.
+
+    It is a fraction if its column has one such as 0.5, or if nothing else points to that custom.
+    """
+    used = {*map(plain_name, (*context.parsing.values, *context.kept))}
+    rows = header.dialect.first_rows(head) if used else {}
+    rows = {line: row for line, row in rows.items() if line > header.line}
+    has_commas = any(_DECIMAL_COMMA.fullmatch(cell) for row in rows.values() for cell in row)
+    for at in (at for at, name in enumerate(header.names) if plain_name(name) in used):
+        cells = {line: row[at].strip() for line, row in rows.items() if at < len(row)}
+        dotted = [(line, cell) for line, cell in cells.items() if "." in cell]
+        are_grouped = dotted and all(_GROUPED.fullmatch(cell) for _, cell in dotted)
+        if are_grouped and (has_commas or any(map(str.isdecimal, cells.values()))):
+            line, cell = dotted[0]
+            raise Error(
+                f"{context.name}, line {line}: {cell} under {quoted([header.names[at]])} may be a "
+                f"fraction or {cell.replace('.', '')}. Save the file with no separator of "
+                "thousands, or with commas between its cells."
+            )
 
 
 def _records(
