@@ -25,8 +25,8 @@ class ColumnReader:
                 raise Error(
                     f"{base} has no column {quoted([str(name)])}. "
                     + (f"Its columns are {known}. " if columns else "It has no columns. ")
-                    + "To add one, run the same `mmbpe encode` with --keep: nothing is tokenized "
-                    "again."
+                    + "To add one to a cache that `mmbpe encode` made, run the same command with "
+                    "--keep: nothing is tokenized again. An export or an import takes no more."
                 )
             self.stored.append(columns[found])
         self.kinds = {kind for column in self.stored for kind in column.kinds}

@@ -23,6 +23,7 @@ from mmbpe.errors import Error, UsageError
 from mmbpe.runtime.files import StrPath
 from mmbpe.runtime.integrity import Hasher
 from mmbpe.runtime.replay import Replay
+from mmbpe.runtime.sizes import counted
 
 _ITEMS_AT_ONCE = 2048
 
@@ -83,7 +84,9 @@ class Benchmark:
     def notes(self) -> list[str]:
         """What was not read."""
         read = self.account
-        return [f"{_with_own_option(read.files_passed_over())}."] * bool(read.passed_over)
+        notes = [f"{_with_own_option(read.files_passed_over())}."] * bool(read.passed_over)
+        skipped = f"Skipped {counted(read.skipped, 'bad record')}, whose text is not looked for."
+        return notes + [skipped] * bool(read.skipped)
 
 
 def _with_own_option(message: str) -> str:

@@ -287,4 +287,5 @@ def _emptied(record: Json, before: Kept) -> Error:
     return Error(
         f"{last['step']} keeps none of the {counted(before.documents, 'document')}{after}, and a "
         "view cannot be empty. Change that option."
+        + "".join(f"\n  {note}" for note in last.get("notes", ()))
     )
