@@ -21,7 +21,7 @@ from click.testing import CliRunner
 import mmbpe
 from mmbpe.cache.build import column_work
 from mmbpe.cache.build.encoding_work import EncodeDocuments
-from mmbpe.cache.columns import read_column, stored, summary
+from mmbpe.cache.columns import column_chunks, read_column, reader_of, stored, summary
 from mmbpe.cache.export.token_files import export_cache
 from mmbpe.cache.info import describe_cache, verify_cache
 from mmbpe.cache.prune import prune
@@ -368,3 +368,19 @@ def test_encode_without_keep_imports_no_pyarrow(tokenizer_file, tmp_path):
     program += "; print(*sys.modules)"
     command = [sys.executable, "-c", program, path, tokenizer_file, tmp_path / "caches"]
     assert b"pyarrow" not in subprocess.run(command, capture_output=True, check=True).stdout
+
+
+def test_long_values_that_lie_together_or_repeat_are_read_a_few_at_a_time(encode, tmp_path):
+    notes = ["x" * 900_000 + str(n) if 500 <= n < 512 else str(n) for n in range(3000)]
+    cache = encode(
+        texts=[{"text": "a", "note": note} for note in notes], column="text", keep="note"
+    )
+    for numbers in (range(3000), [7, *[500] * 12, 3]):
+        view, expected = mmbpe.select(cache, documents=numbers), [notes[n] for n in numbers]
+        chunks = column_chunks(view, [reader_of(view, "note")], 0, len(view))
+        arrays = [array for *_, [array] in chunks]
+        assert max(array.nbytes for array in arrays) <= 2 << 20 and len(arrays) < 40
+        assert pa.concat_arrays(arrays).to_pylist() == expected
+        export_cache(view, "parquet", tmp_path / "a.parquet")
+        assert pq.read_table(tmp_path / "a.parquet")["note"].to_pylist() == expected
+        assert len(mmbpe.select(view, where="'x' in note and tokens > 0")) == 12

@@ -1,10 +1,11 @@
 """The columns that `encode --keep` stored, for caches and views alike."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mmbpe.cache.columns.reader import ColumnReader
-from mmbpe.cache.columns.stored import types_of_columns
+from mmbpe.cache.columns.stored import TooManyBytes, types_of_columns
 from mmbpe.cache.read.token_cache import TokenCache, bases_of, manifest_of, origins
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.runtime.sizes import MIB
@@ -33,15 +34,27 @@ def column_identity(cache: TokenCache, name: str) -> str:
     return json_checksum([manifest_of(cache).identity, [column.checksum for column in stored]])
 
 
-def documents_at_once(cache: TokenCache, name: str) -> int:
-    """How many values take a few MiB, on average."""
-    sizes = zip(reader_of(cache, name).stored, bases_of(cache), strict=True)
-    mean = max(column.size // max(len(base), 1) for column, base in sizes) + 1
-    return min(max(_BYTES_AT_ONCE // mean, 1), _DOCUMENTS_AT_ONCE)
+def column_chunks(
+    cache: TokenCache,
+    readers: Sequence[ColumnReader],
+    start: int,
+    stop: int,
+    most_bytes: int = _BYTES_AT_ONCE,
+) -> Iterator[tuple[int, int, list[Any]]]:
+    """Ranges of these documents, with an array from each reader and `most_bytes` in all.
 
-
-def column_chunks(cache: TokenCache, name: str) -> Iterator[tuple[int, Any]]:
-    """All of a column in small arrays, each with the number of its first document."""
-    reader, step = reader_of(cache, name), documents_at_once(cache, name)
-    for start in range(0, len(cache), step):
-        yield start, reader.at(*origins(cache, start, min(start + step, len(cache)))[1:])
+    The mean size of a value is no guide: long ones may lie together, or be all that a view holds.
+    """
+    step, share = _DOCUMENTS_AT_ONCE, most_bytes // max(len(readers), 1)
+    while start < stop:
+        end = min(start + step, stop) if readers else stop
+        places, most = origins(cache, start, end)[1:], share if end > start + 1 else math.inf
+        try:
+            arrays = [reader.at(*places, most) for reader in readers]
+        except TooManyBytes:
+            step = -(-(end - start) // 4)
+            continue
+        yield start, end, arrays
+        start = end
+        if all(array.nbytes < share // 2 for array in arrays):
+            step = min(2 * step, _DOCUMENTS_AT_ONCE)

@@ -1,5 +1,6 @@
 """One column of a cache, or of the bases of a view, which may have stored it in other types."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ class ColumnReader:
         self.kinds = {kind for column in self.stored for kind in column.kinds}
         self.type = type_name(self.kinds)
 
-    def at(self, which: Int64s, numbers: Int64s) -> Any:
+    def at(self, which: Int64s, numbers: Int64s, most_bytes: float = math.inf) -> Any:
         """An array with the value of document `numbers[i]` of base `which[i]`, in any order."""
         from mmbpe.corpus.formats.arrow_values import pa
 
@@ -40,11 +41,12 @@ class ColumnReader:
         is_in_order = ((steps > 0) | ((steps == 0) & (np.diff(numbers) >= 0))).all()
         if not is_in_order:
             order = np.lexsort((numbers, which))
-            return taken(self.at(which[order], numbers[order]), order.argsort())
+            return taken(self.at(which[order], numbers[order], most_bytes), order.argsort())
         found = [pa.nulls(0, arrow_type(self.type))]
         for base in np.flatnonzero(np.bincount(which)).tolist():
             own = numbers[slice(*which.searchsorted([base, base + 1]))]
-            array = self.stored[base].values(self._bases[base], own)
+            array = self.stored[base].values(self._bases[base], own, most_bytes)
+            most_bytes -= array.nbytes
             is_alike = self.stored[base].type == self.type
             found.append(array if is_alike else array_of(array.to_pylist(), self.type))
         return pa.concat_arrays(found)

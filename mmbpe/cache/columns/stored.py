@@ -25,6 +25,10 @@ _INDEX = np.dtype([(name, "<u8") for name in ("first", "documents", "start", "si
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
+class TooManyBytes(Exception):
+    """The values that were asked for together."""
+
+
 class StoredColumn(NamedTuple):
     checksum: str
     size: int
@@ -47,7 +51,7 @@ class StoredColumn(NamedTuple):
         if path.stat().st_mtime_ns >= (cache / COLUMNS).stat().st_mtime_ns:
             self.verify(cache)
 
-    def values(self, cache: Path, documents: Int64s) -> Any:
+    def values(self, cache: Path, documents: Int64s, most_bytes: float) -> Any:
         """Those of some documents, in rising order, as an array. Each block is checked."""
         from mmbpe.corpus.formats.arrow_values import pa
 
@@ -65,10 +69,17 @@ class StoredColumn(NamedTuple):
                 raise FORMAT.damaged(path)
             block = pa.ipc.read_record_batch(pa.py_buffer(data), schema).column(0)
             own = documents[done : documents.searchsorted(first + count)] - first
-            if (np.diff(own) == 1).all():  # copied, since a slice would hold all of its block
+            steps = np.diff(own)
+            if not steps.all():  # the repeats of one long value may be any number of bytes
+                distinct, repeats = np.unique(own, return_counts=True)
+                if taken(block, distinct).nbytes * int(repeats.max()) > most_bytes:
+                    raise TooManyBytes
+            if (steps == 1).all():  # copied, since a slice would hold all of its block
                 found.append(pa.concat_arrays([block.slice(int(own[0]), len(own))]))
             else:
                 found.append(taken(block, own))
+            if (most_bytes := most_bytes - found[-1].nbytes) < 0:
+                raise TooManyBytes
             done += len(own)
         return pa.concat_arrays(found)
 

@@ -35,13 +35,16 @@ def summary_by(cache: TokenCache, name: str, top: int | None, most: int | None =
     `most` limits the values where there is no `top`, but leaves numbers to their ranges.
     """
     is_length = name == "tokens" and name not in column_names(cache)
-    kind = "int64" if is_length else reader_of(cache, name).type
+    readers = [] if is_length else [reader_of(cache, name)]
+    kind = "int64" if is_length else readers[0].type
 
     def chunks() -> Iterator[tuple[Any, Int64s]]:
         for lengths in map(np.diff, document_bounds(cache)) if is_length else ():
             yield array_of(lengths.tolist(), kind), lengths
-        for start, array in () if is_length else column_chunks(cache, name):
-            yield array, np.diff(runs_of(cache).document_bounds(start, start + len(array)))
+        for start, stop, [array] in (
+            () if is_length else column_chunks(cache, readers, 0, len(cache))
+        ):
+            yield array, np.diff(runs_of(cache).document_bounds(start, stop))
 
     nulls = [0, 0]
     for array, lengths in chunks():

@@ -184,8 +184,9 @@ def _copy(original: Path, file: BinaryIO) -> None:
 
 
 def _write_column(cache: TokenCache, name: str, file: BinaryIO) -> StoredColumn:
-    values = (value for _, array in column_chunks(cache, name) for value in array.to_pylist())
-    return stream_column(values, reader_of(cache, name).kinds, file)
+    chunks = column_chunks(cache, [reader := reader_of(cache, name)], 0, len(cache))
+    values = (value for *_, [array] in chunks for value in array.to_pylist())
+    return stream_column(values, reader.kinds, file)
 
 
 def _note(folder: Path, stored: Iterable[Segment | StoredColumn]) -> None:

@@ -5,11 +5,12 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from mmbpe.cache.columns import column_names, documents_at_once, reader_of
+from mmbpe.cache.columns import column_chunks, column_names, reader_of
+from mmbpe.cache.columns.reader import ColumnReader
 from mmbpe.cache.columns.values import arrow_type
 from mmbpe.cache.export.chunks import START, ChunkStart, chunks_of, document_bounds, spans
 from mmbpe.cache.export.portable import write_portable
@@ -19,7 +20,6 @@ from mmbpe.cache.read.token_cache import (
     as_cache,
     bases_of,
     manifest_of,
-    origins,
     runs_of,
 )
 from mmbpe.corpus.outputs.bucket import Writer
@@ -69,34 +69,31 @@ def _write_parquet(cache: TokenCache, file: BinaryIO) -> None:
         while name in reserved or name in dict(fields):
             name = f"kept_{name}"
         fields.append((name, arrow_type(reader.type)))
-    most = min((4 * documents_at_once(cache, name) for name in kept), default=len(cache))
-    schema, first = pa.schema(fields), 0
+    schema = pa.schema(fields)
     with parquet.ParquetWriter(file, schema, compression="zstd") as out:
-        for bounds in _row_groups(cache, most):
+        for bounds, arrays in _row_groups(cache, [*kept.values()]):
             start, stop = int(bounds[0]), int(bounds[-1])
             columns = [runs.ids(start, stop).astype(np.int32)]
             columns += [runs.mask(start, stop).astype(np.int8)] if runs.has_mask else []
             offsets = (bounds - start).astype(np.int32)
             lists = [pa.ListArray.from_arrays(offsets, values) for values in columns]
-            if kept:
-                places = origins(cache, first, first := first + len(bounds) - 1)[1:]
-                lists += [reader.at(*places) for reader in kept.values()]
-            out.write_table(pa.table(lists, schema=schema))
+            out.write_table(pa.table(lists + arrays, schema=schema))
 
 
-def _row_groups(cache: TokenCache, most_documents: int) -> Iterator[Int64s]:
-    """The bounds of the documents of each. One longer than a group is a group of its own."""
+def _row_groups(cache: TokenCache, kept: list[ColumnReader]) -> Iterator[tuple[Int64s, list[Any]]]:
+    """The bounds of the documents of each, and their values. A very long one is alone."""
+    first = 0
     for bounds in document_bounds(cache):
         while len(bounds) > 1:
             count = max(int(bounds.searchsorted(bounds[0] + _GROUP_TOKENS, "right")) - 1, 1)
-            count = min(count, most_documents)
             if (tokens := bounds[count] - bounds[0]) >= 1 << 31:
                 raise Error(
                     f"A document has {tokens:,} tokens, more than a row of Parquet can hold. "
                     "Encode again with --separator or --lines."
                 )
-            yield bounds[: count + 1]
-            bounds = bounds[count:]
+            for low, high, arrays in column_chunks(cache, kept, first, first + count, 8 * MIB):
+                yield bounds[low - first : high - first + 1], arrays
+            bounds, first = bounds[count:], first + count
 
 
 def export_cache(
@@ -141,7 +138,7 @@ def _memory_of(cache: TokenCache, format: str) -> int:
     runs = sum(len(manifest_of(base).runs) for base in bases_of(cache))
     memory = _CHUNKS_MEMORY + _BYTES_A_RUN * runs + _CLIENT_MEMORY * is_remote(cache.path)
     if format == "parquet":
-        groups = (int(bounds[-1] - bounds[0]) for bounds in _row_groups(cache, len(cache)))
+        groups = (int(bounds[-1] - bounds[0]) for bounds, _ in _row_groups(cache, []))
         memory += _BYTES_A_GROUPS_TOKEN * max(groups, default=0)
         memory += _BYTES_A_GROUP * (len(cache.tokens) // _GROUP_TOKENS)
     uses_arrow = format == "parquet" or (format == "mmbpe" and bool(column_names(cache)))

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mmbpe.cache.columns import column_identity, column_names, documents_at_once, reader_of
+from mmbpe.cache.columns import column_chunks, column_identity, column_names, reader_of
 from mmbpe.cache.columns.reader import ColumnReader
-from mmbpe.cache.read.token_cache import TokenCache, origins
+from mmbpe.cache.read.token_cache import TokenCache
 from mmbpe.cache.select.passes import Bools, DocumentStretch, Facts
 from mmbpe.cache.select.step import StretchStep
 from mmbpe.corpus.memory import ARROW_BYTES
@@ -27,7 +27,7 @@ class Condition(StretchStep):
         values = [[column_identity(cache, name) for cache in caches] for name in self._columns]
         self.identity = ["where", expression.text, values]
         self.memory = ARROW_BYTES * bool(self._columns)
-        self._latest: dict[Path, tuple[int, dict[str, ColumnReader]]] = {}
+        self._latest: dict[Path, list[ColumnReader]] = {}
 
     def seconds(self, documents: int, tokens: int) -> float:
         return documents * (2e-8 + 4e-8 * len(self._columns))
@@ -38,18 +38,15 @@ class Condition(StretchStep):
             return self._expression.holds({_TOKENS: lengths})
         from mmbpe.cache.select.arrow_columns import values_for_where
 
-        holds, (at_once, readers) = [], self._readers_of(stretch.cache)
-        for done in range(0, len(lengths), at_once):
-            start, stop = stretch.start + done, min(stretch.start + done + at_once, stretch.stop)
-            _, which, numbers = origins(stretch.cache, start, stop)
-            values = {name: values_for_where(readers[name].at(which, numbers)) for name in readers}
-            holds.append(self._expression.holds({_TOKENS: lengths[done:][:at_once], **values}))
+        holds, readers, first = [], self._readers_of(stretch.cache), stretch.start
+        for start, stop, arrays in column_chunks(stretch.cache, readers, first, stretch.stop):
+            values = dict(zip(self._columns, map(values_for_where, arrays), strict=True))
+            values.setdefault(_TOKENS, lengths[start - first : stop - first])
+            holds.append(self._expression.holds(values))
         return np.concatenate(holds)
 
-    def _readers_of(self, cache: TokenCache) -> tuple[int, dict[str, ColumnReader]]:
-        """With how many documents to read at once. Making them reads a file of each base."""
+    def _readers_of(self, cache: TokenCache) -> list[ColumnReader]:
+        """Making them reads a file of each base."""
         if cache.path not in self._latest:
-            at_once = min(documents_at_once(cache, name) for name in self._columns)
-            readers = {name: reader_of(cache, name) for name in self._columns}
-            self._latest = {cache.path: (at_once, readers)}
+            self._latest = {cache.path: [reader_of(cache, name) for name in self._columns]}
         return self._latest[cache.path]

@@ -183,3 +183,13 @@ def test_the_report_names_the_items_and_is_found_again(encode, gpt2, tmp_path, c
     assert f"12 documents: {file}, record 11: \\x1b[2J {items[11][5:30]}" in caplog.text
     write_jsonl(file, items[1:-1])
     assert len(mmbpe.select(cache, dedup=True, exclude_overlap=file)) == 13
+
+
+def test_skipped_records_and_the_item_that_left_nothing_are_named(encode, gpt2, tmp_path):
+    item = prose(random.Random(0), 30)
+    (file := tmp_path / "a.jsonl").write_text(json.dumps({"text": item}) + "\n{cut short\n")
+    with (
+        pytest.warns(mmbpe.DataWarning, match="Skipped"),
+        pytest.raises(mmbpe.Error, match=r"(?s)keeps none.*Skipped 1 bad record.*record 0: "),
+    ):
+        mmbpe.select(encode(texts=[item], tokenizer=gpt2), exclude_overlap=file, on_error="skip")
