@@ -95,7 +95,7 @@ def verify_cache(path: StrPath) -> list[Error]:
     checks += [partial(segment.verify, folder) for segment in manifest.segments]
     found = _map_for(cache)(lambda check: _damage_found_by(check, cache), checks)
     faults = [fault for some in found for fault in some]
-    faults += faults_of([partial(columns_in, cache)]) or faults_of(
+    faults += faults_of([partial(columns_in, cache, manifest.identity)]) or faults_of(
         partial(column.verify, cache) for column in columns_in(cache).values()
     )
     for base in filter(is_cache, manifest.bases(cache)):

@@ -12,6 +12,7 @@ from corpus.sources.remote.conftest import confined, gcs, hub, moto, place, s3, 
 from remote_support import documents, upload, uploaded
 
 import mmbpe
+from mmbpe.cache.export.token_files import export_cache
 from mmbpe.cli import commands
 
 __all__ = ["confined", "gcs", "hub", "moto", "place", "s3", "web"]
@@ -128,6 +129,26 @@ def test_a_changed_object_fails_by_name_and_a_garbled_answer_does_not(web, encod
     uploaded(encode(texts=documents(61)), web, tmp_path)
     with pytest.raises(mmbpe.Error, match="changed"):
         pickle.loads(copy)
+
+
+@pytest.mark.parametrize("protocol", ["", "file://"])
+def test_an_open_export_gives_nothing_of_the_one_that_replaces_it(protocol, encode, tmp_path):
+    def export(name, score):
+        (path := tmp_path / name).write_text(json.dumps({"text": name, "score": score}))
+        export_cache(encode(path, keep=["score"]), "mmbpe", address, overwrite=True)
+
+    address = f"{protocol}{tmp_path}/out"
+    export("a.jsonl", 1)
+    used, unused = mmbpe.TokenCache.open(address), mmbpe.TokenCache.open(address)
+    assert used.source(0).name.endswith("a.jsonl")
+    export("b.jsonl", 2)
+    for read in (
+        lambda: unused.column("score"),
+        lambda: (unused if protocol else used).source(0),
+        lambda: pickle.loads(pickle.dumps(unused)),
+    ):
+        with pytest.raises(mmbpe.Error, match="another cache|changed|damaged"):
+            read()
 
 
 def test_an_export_of_the_last_release_stays_at_its_first_version(web):

@@ -143,7 +143,7 @@ class ColumnKeeper:
         """Of those that are asked for, one that was written to since it was listed is read."""
         columns: dict[str, StoredColumn] = {}
         try:
-            columns = columns_in(cache.path)
+            columns = columns_in(cache.path, manifest_of(cache).identity)
         except Damaged as damage:
             self._finder.report_damage(damage)
         for name in columns.keys() & self.names:
@@ -234,7 +234,7 @@ class ColumnKeeper:
                 files.move(column.path_in(scratch), column.path_in(cache.path))
             files.sync_folder(cache.path)
             with files.atomic_write(scratch / layout.COLUMNS, alone=True) as file:
-                file.write(listing_of(listed | columns))
+                file.write(listing_of(manifest_of(cache).identity, listed | columns))
             files.move(scratch / layout.COLUMNS, cache.path / layout.COLUMNS)
             files.sync_folder(cache.path)
         return True

@@ -20,7 +20,7 @@ def column_names(cache: TokenCache) -> list[str]:
 
 
 def reader_of(cache: TokenCache, name: str) -> ColumnReader:
-    return ColumnReader([base.path for base in bases_of(cache)], name)
+    return ColumnReader(bases_of(cache), name)
 
 
 def read_column(cache: TokenCache, name: str, start: int, stop: int) -> Any:

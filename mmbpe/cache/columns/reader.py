@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmbpe.cache.columns.stored import columns_in
 from mmbpe.cache.columns.values import array_of, arrow_type, taken, type_name
+from mmbpe.cache.read.token_cache import TokenCache, manifest_of
 from mmbpe.corpus.columns import plain_name, quoted
 from mmbpe.errors import Error
 from mmbpe.runtime.arrays import Int64s
 
 
 class ColumnReader:
-    def __init__(self, bases: Sequence[Path], name: str) -> None:
-        self._bases, self.stored = bases, []
-        for base in bases:
-            columns = columns_in(base)
+    def __init__(self, bases: Sequence[TokenCache], name: str) -> None:
+        self._bases, self.stored = [cache.path for cache in bases], []
+        for cache in bases:
+            columns = columns_in(base := cache.path, manifest_of(cache).identity)
             # As in the reader, a name that is not there may be so in another letter case.
             alike = (each for each in columns if plain_name(each) == plain_name(str(name)))
             if (found := name if name in columns else next(alike, None)) is None:

@@ -16,7 +16,7 @@ from mmbpe.cache.layout import COLUMN_SUFFIX, COLUMNS, FORMAT
 from mmbpe.cache.read.stored_file import stored_file
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.files import explained_os_errors, move, sync_file
-from mmbpe.runtime.integrity import OutputFile
+from mmbpe.runtime.integrity import Damaged, OutputFile
 from mmbpe.runtime.sizes import KIB
 
 _BLOCK_DOCUMENTS = 1 << 13
@@ -84,12 +84,17 @@ class StoredColumn(NamedTuple):
         return pa.concat_arrays(found)
 
 
-def columns_in(cache: Path) -> dict[str, StoredColumn]:
-    """By name, in the order that they were kept."""
+def columns_in(cache: Path, identity: str | None = None) -> dict[str, StoredColumn]:
+    """By name, in the order that they were kept. An export may no longer be of this `identity`."""
     with explained_os_errors(cache):
         if not (cache / COLUMNS).exists():
             return {}
     record = FORMAT.read(cache / COLUMNS)
+    if identity not in (None, record.get("identity")):
+        raise Damaged(
+            f"{cache / COLUMNS} lists the columns of another cache.",
+            "If the cache was replaced, open it again. Else delete that file.",
+        )
     return {
         each["name"]: StoredColumn(each["checksum"], each["size"], each["blocks"], each["kinds"])
         for each in record["columns"]
@@ -103,10 +108,10 @@ def types_of_columns(bases: Sequence[Path]) -> dict[str, str]:
     return {name: type_name({k for each in listed for k in each[name].kinds}) for name in names}
 
 
-def listing_of(columns: Mapping[str, StoredColumn]) -> bytes:
+def listing_of(identity: str, columns: Mapping[str, StoredColumn]) -> bytes:
     """What columns.json holds."""
     listed = [{"name": name, "type": c.type, **c._asdict()} for name, c in columns.items()]
-    return FORMAT.dumps({"columns": listed})
+    return FORMAT.dumps({"identity": identity, "columns": listed})
 
 
 def write_column(values: Iterable[Any], kinds: Iterable[str], folder: Path) -> StoredColumn:

@@ -173,7 +173,7 @@ def _write_contents(cache: TokenCache, scratch: Path, keep: _Keep) -> dict[str, 
     columns = {name: keep(partial(_write_column, cache, name), _COLUMN_NAME) for name in names}
     if columns:
         originals[layout.COLUMNS] = scratch / layout.COLUMNS
-        originals[layout.COLUMNS].write_bytes(listing_of(columns))
+        originals[layout.COLUMNS].write_bytes(listing_of(manifest.identity, columns))
     manifest.write(scratch)
     return originals | {layout.MANIFEST: scratch / layout.MANIFEST}
 

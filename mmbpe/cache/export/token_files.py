@@ -24,7 +24,7 @@ from mmbpe.cache.read.token_cache import (
 )
 from mmbpe.corpus.outputs.bucket import Writer
 from mmbpe.corpus.outputs.destination import AnyDestination, Destination, exporting
-from mmbpe.corpus.sources.remote.addresses import is_remote
+from mmbpe.corpus.sources.remote.addresses import is_address, is_remote
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.runtime import files
 from mmbpe.runtime.arrays import Int64s, Integers
@@ -263,7 +263,7 @@ def _tokenizer_name(cache: TokenCache, metadata: Destination) -> str:
             path, given = path.parent, str(path.parent)
         loads = (path / "tokenizer.json").is_file() or (path / "tokenizer_config.json").is_file()
     else:
-        loads = given != cache.fingerprint and "@" not in given
+        loads = given != cache.fingerprint and "@" not in given and not is_address(given)
     name = " ".join(given.replace("|", " ").split())
     if not loads or name != given:
         warn(

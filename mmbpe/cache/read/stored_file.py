@@ -145,5 +145,5 @@ class _RemoteFile(StoredFile):
         return Damaged(
             f"{self.path} has changed or is damaged: its bytes {start:,} to {stop:,} are not as "
             "written.",
-            "Export the cache there again.",
+            "Delete it, and export the cache there again.",
         )

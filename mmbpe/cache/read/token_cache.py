@@ -42,6 +42,7 @@ class TokenCache:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         """Not for users: call `TokenCache.open` or `mmbpe.encode`."""
         self._path, self._manifest = path, manifest
+        self._sources_checked: object = None
         self._bases = _opened_bases(path, manifest)
         self._base_bounds = bounds_of([len(base) for base in self._bases], np.int64)
         self._stored = RunReader([(each._path, each._manifest) for each in self._bases or [self]])
@@ -135,8 +136,7 @@ class TokenCache:
         """
         from mmbpe.cache.columns.reader import ColumnReader
 
-        reader = ColumnReader([base.path for base in bases_of(self)], name)
-        return reader.at(*origins(self, 0, len(self))[1:])
+        return ColumnReader(bases_of(self), name).at(*origins(self, 0, len(self))[1:])
 
     def loss_mask(self, index: SupportsIndex) -> NDArray[np.bool_]:
         """For each token of `cache[index]`, whether it is learned. With no mask, all are.
@@ -174,13 +174,16 @@ class TokenCache:
         within = document - stretch.first_document + self._stored.gaps(document, document + 1)[0]
         return DocumentSource(stretch.name, stretch.records_before + int(within))
 
-    @cached_property
+    @property
     def _sources(self) -> Path:
-        """A remote one was not checked when the cache was opened."""
+        """An export's may have been replaced since the cache was opened, or never looked at."""
         path, about = self._path / SOURCES, self._manifest.own_files[SOURCES]
-        if is_remote(path):
-            is_small = about["size"] <= _LARGEST_SOURCES_CHECKED
-            FORMAT.check_file(path, about["size"], about["checksum"] if is_small else None)
+        if self._manifest.portable:
+            found = FORMAT.check_file(path, about["size"])
+            version = found.st_ino, found.st_mtime_ns
+            if version != self._sources_checked and about["size"] <= _LARGEST_SOURCES_CHECKED:
+                FORMAT.check_file(path, about["size"], about["checksum"])
+                self._sources_checked = version
         return path
 
     @cached_property
@@ -216,9 +219,8 @@ class TokenCache:
         return str(self._path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if is_remote(self._path):
-            return _reopened, (self._path, self._manifest.identity)
-        return TokenCache.open, (str(self._path),)
+        path = self._path if is_remote(self._path) else str(self._path)
+        return _reopened, (path, self._manifest.identity)
 
     def __repr__(self) -> str:
         return f"<TokenCache {self._path}: {len(self):,} documents, {self._runs.tokens:,} tokens>"
@@ -236,7 +238,7 @@ def remote_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def _reopened(folder: Path, identity: str) -> TokenCache:
+def _reopened(folder: StrPath, identity: str) -> TokenCache:
     if manifest_of(cache := TokenCache.open(folder)).identity != identity:
         raise Error(f"{folder} has changed: it now holds another cache. Put the first one back.")
     return cache
