@@ -147,7 +147,7 @@ def test_an_open_export_gives_nothing_of_the_one_that_replaces_it(protocol, enco
         lambda: (unused if protocol else used).source(0),
         lambda: pickle.loads(pickle.dumps(unused)),
     ):
-        with pytest.raises(mmbpe.Error, match="another cache|changed|damaged"):
+        with pytest.raises(mmbpe.Error, match=r"another cache|changed|damaged"):
             read()
 
 

@@ -4,10 +4,12 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeVar, cast
 
 from mmbpe.corpus.sources.remote.client import Client, Fault
 from mmbpe.runtime.sizes import MIB
+from mmbpe.runtime.threads import Calls
 
 PART_BYTES = 8 * MIB
 STAMP = "mmbpe-checksum"  # in an object's metadata, which appears together with its bytes
@@ -114,21 +116,31 @@ def stream_to(take: Callable[[memoryview], object], file: BinaryIO | None = None
     return cast(BinaryIO, _Stream(take, file))
 
 
-def in_parts(file: Transfer, size: int, take: Callable[[bytes], object]) -> bytes:
-    """Give `take` each part but the last, which is returned once the file is known to be right."""
-    part = io.BytesIO()
+def send_parts(
+    file: Transfer, size: int, send: Callable[[int, bytes], Result]
+) -> tuple[list[Result], bytes]:
+    """Send each part but the last, which is returned once the file is known to be right.
+
+    A failure or Ctrl-C waits for none that is under way, which might be retried for minutes.
+    """
+    part, sent = io.BytesIO(), list[Result]()
+    under_way = Calls[tuple[int, bytes], Result](lambda item: partial(send, *item), file.lanes)
 
     def add(data: memoryview) -> None:
         nonlocal part
         while data:
             if part.tell() == size:
-                full, part = part.getvalue(), io.BytesIO()
-                take(full)
-                del full
+                if len(under_way) == file.lanes:
+                    sent.append(under_way.take())
+                under_way.add([(len(sent) + len(under_way), part.getvalue())])
+                part = io.BytesIO()
             data = data[part.write(data[: size - part.tell()]) :]
 
-    file.pour(add)
-    return part.getvalue()
+    try:
+        file.pour(add)
+        return sent + [under_way.take() for _ in range(len(under_way))], part.getvalue()
+    finally:
+        under_way.cancel()
 
 
 def at_best(tidy: Callable[[], object]) -> None:

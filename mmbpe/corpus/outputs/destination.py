@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 from mmbpe.corpus.outputs.bucket import PART_BYTES, Bucket, Writer, stream_to
 from mmbpe.corpus.outputs.upload import Upload
-from mmbpe.corpus.sources.remote.addresses import protocol_of, shown
+from mmbpe.corpus.sources.remote.addresses import protocol_of, shown, user_of
 from mmbpe.corpus.sources.remote.services import Service, Services
 from mmbpe.errors import UsageError
 from mmbpe.runtime import files
@@ -21,6 +21,7 @@ from mmbpe.runtime.sizes import MIB
 
 _BUCKETS = {"s3": "s3.S3Bucket", "gcs": "gcs.GcsBucket", "": "file_systems.FsspecBucket"}
 _READ_ONLY = ("http", "https", "hf")
+_WILDCARD = re.compile(r"\*|(?<!://)\[")  # the bracket of an IPv6 address is none
 _SENDING_MEMORY = 8 * MIB
 
 
@@ -61,7 +62,12 @@ class Destination:
             raise UsageError(f"{shown(given)}: an output's address needs a name, without ? or #.")
         address = f"{protocol}://{rest.rstrip('/') or '/'}"
         service = Services(storage_options).of(address)
-        is_bucket = bool(service.kind.extra) and "/" not in rest
+        if not service.kind.extra and _WILDCARD.search(shown(address)):
+            raise UsageError(
+                f"{shown(given)}: fsspec takes * and [ for wildcards, and would move or delete "
+                "other files. Choose an address without them."
+            )
+        is_bucket = bool(service.kind.extra or user_of(address)) and "/" not in rest
         return cls(None, rest.endswith("/") or is_bucket, overwrite, progress, address, service)
 
     def __str__(self) -> str:
@@ -69,7 +75,7 @@ class Destination:
 
     @property
     def name(self) -> str:
-        return self.local.name if self.local else self._address.rpartition("/")[2]
+        return self.local.name if self.local else shown(self._address).rpartition("/")[2]
 
     @property
     def memory(self) -> int:

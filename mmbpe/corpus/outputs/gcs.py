@@ -4,15 +4,10 @@ The requests go through gcsfs's session and credentials, but not through its ret
 address of an upload. That address is a credential, so it is not noted for a later run either.
 """
 
-import io
 import json
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, NamedTuple
 from urllib.parse import quote
-
-from fsspec.asyn import sync
 
 from mmbpe.corpus.outputs.bucket import (
     STAMP,
@@ -21,20 +16,11 @@ from mmbpe.corpus.outputs.bucket import (
     Digest,
     Transfer,
     at_best,
-    in_parts,
+    send_parts,
 )
-from mmbpe.corpus.sources.remote.client import Fault, retry_after_in
-from mmbpe.corpus.sources.remote.gcs import GcsClient
+from mmbpe.corpus.sources.remote.client import Fault
+from mmbpe.corpus.sources.remote.gcs import INCOMPLETE, GcsClient
 from mmbpe.runtime.sizes import GIB
-
-_INCOMPLETE = 308
-_SECONDS = 300  # for a request, so that a silent connection ends
-
-
-class _Answer(NamedTuple):
-    status: int
-    headers: Mapping[str, str]
-    body: bytes
 
 
 class GcsBucket(Bucket):
@@ -43,13 +29,14 @@ class GcsBucket(Bucket):
     needs_md5 = True
 
     def about(self, name: str, path: str) -> Digest | None:
-        if not (answer := self.ask(name, partial(self._call, "GET", self._url(path)), (404,))):
+        look = partial(self.client.call, "GET", self._url(path))
+        if not (answer := self.ask(name, look, (404,))):
             return None
         about = json.loads(answer.body)
         return Digest(int(about["size"]), about.get("metadata", {}).get(STAMP, ""))
 
     def delete(self, name: str, path: str) -> None:
-        self.ask(name, partial(self._call, "DELETE", self._url(path)), (404,))
+        self.ask(name, partial(self.client.call, "DELETE", self._url(path)), (404,))
 
     def clear(self, name: str, folder: str, paths: Iterable[str], noted: dict[str, str]) -> None:
         """The service drops an unfinished upload after a week, and never shows it."""
@@ -61,28 +48,20 @@ class GcsBucket(Bucket):
         content = file.content
         about = {"name": key, "md5Hash": content.md5, "metadata": {STAMP: content.checksum}}
         headers = {"Content-Type": "application/json", "X-Upload-Content-Length": str(content.size)}
-        begin = partial(self._call, "POST", url, headers, json.dumps(about).encode(), **query)
+        begin = partial(self.client.call, "POST", url, headers, json.dumps(about).encode(), **query)
         if (answer := self.ask(file.name, begin, (412,))) is None:
             raise Conflict
-        session, position = answer.headers["Location"], 0
-        under_way: list[Future[None]] = []
+        session, size = answer.headers["Location"], self.part_bytes(content.size)  # n * 256 KiB
 
-        def take(data: bytes) -> None:
-            nonlocal position
-            if under_way:
-                under_way.pop().result()
-            under_way.append(thread.submit(self._send_chunk, file, session, position, data))
-            position += len(data)
+        def send(number: int, data: bytes) -> None:
+            self._send_chunk(file, session, number * size, data)
 
         try:
-            with ThreadPoolExecutor(1) as thread:
-                last = in_parts(file, self.part_bytes(content.size), take)  # multiples of 256 KiB
-                for chunk in under_way:
-                    chunk.result()
+            sent, last = send_parts(file, size, send)
             file.before_commit()
-            self._send_chunk(file, session, position, last)
+            send(len(sent), last)
         except BaseException:
-            at_best(partial(self._call, "DELETE", session))
+            at_best(partial(self.client.call, "DELETE", session))
             raise
         return ""
 
@@ -94,8 +73,8 @@ class GcsBucket(Bucket):
         def put(first: int) -> int:
             span = f"{first}-{stop - 1}" if first < stop else "*"
             headers = {"Content-Range": f"bytes {span}/{size}"}
-            answer = self._call("PUT", session, headers, data[first - start :])
-            if answer.status != _INCOMPLETE:
+            answer = self.client.call("PUT", session, headers, data[first - start :])
+            if answer.status != INCOMPLETE:
                 return size
             return int(answer.headers.get("Range", "").rpartition("-")[2] or -1) + 1
 
@@ -120,31 +99,3 @@ class GcsBucket(Bucket):
     def _url(self, path: str) -> str:
         bucket, _, key = path.partition("/")
         return f"{self.client._files.base}b/{quote(bucket)}/o/{quote(key, safe='')}"
-
-    def _call(
-        self,
-        method: str,
-        url: str,
-        headers: dict[str, str] | None = None,
-        data: bytes = b"",
-        **query: str,
-    ) -> _Answer:
-        files: Any = self.client._files
-
-        async def request() -> _Answer:
-            await files._set_session()
-            async with files.session.request(
-                method,
-                url,
-                params=files._get_params(query),
-                headers=files._get_headers(headers),
-                data=io.BytesIO(data) if data else None,
-                allow_redirects=False,
-                timeout=files.requests_timeout or _SECONDS,
-            ) as answer:
-                return _Answer(answer.status, answer.headers, await answer.read())
-
-        answer: _Answer = sync(files.loop, request)
-        if answer.status >= 300 and answer.status != _INCOMPLETE:
-            raise Fault(answer.status, "", retry_after_in(answer.headers))
-        return answer

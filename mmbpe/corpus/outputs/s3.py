@@ -3,9 +3,7 @@
 import base64
 import hashlib
 import io
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -17,7 +15,7 @@ from mmbpe.corpus.outputs.bucket import (
     Digest,
     Transfer,
     at_best,
-    in_parts,
+    send_parts,
 )
 from mmbpe.corpus.sources.remote.client import Fault
 from mmbpe.corpus.sources.remote.s3 import S3Client
@@ -55,7 +53,7 @@ class S3Bucket(Bucket):
     def send(self, file: Transfer) -> str:
         size, stamp = self.part_bytes(file.content.size), {STAMP: file.content.checksum}
         if file.content.size <= size:
-            data = in_parts(file, size, lambda _: None)
+            _, data = send_parts(file, size, lambda *_: None)
             self._commit(file, (412,), "put_object", data=data, Metadata=stamp)
             return ""
         upload, there = file.resumed, self._parts_of(file) if file.resumed else None
@@ -86,11 +84,8 @@ class S3Bucket(Bucket):
             self.ask(name, abort, (404,))
 
     def _send_parts(self, file: Transfer, upload: str, there: dict[int, str]) -> list[Json]:
-        sent: list[Json] = []
-        under_way: deque[Future[Json]] = deque()
-
-        def send(number: int, data: bytes) -> Json:
-            md5 = hashlib.md5(data, usedforsecurity=False)
+        def send(before: int, data: bytes) -> Json:
+            number, md5 = before + 1, hashlib.md5(data, usedforsecurity=False)
             if (tag := there.get(number, "")).strip('"') != md5.hexdigest():
                 about: Json = {"UploadId": upload, "PartNumber": number, "md5": md5.digest()}
                 request = partial(self._call, "upload_part", file.path, data=data, **about)
@@ -99,14 +94,8 @@ class S3Bucket(Bucket):
                 tag = answer["ETag"]
             return {"PartNumber": number, "ETag": tag}
 
-        def take(data: bytes) -> None:
-            if len(under_way) == file.lanes:
-                sent.append(under_way.popleft().result())
-            under_way.append(threads.submit(send, len(sent) + len(under_way) + 1, data))
-
-        with ThreadPoolExecutor(file.lanes) as threads:
-            take(in_parts(file, self.part_bytes(file.content.size), take))
-            return sent + [part.result() for part in under_way]
+        sent, last = send_parts(file, self.part_bytes(file.content.size), send)
+        return [*sent, send(len(sent), last)]
 
     def _parts_of(self, file: Transfer) -> dict[int, str] | None:
         """The ETag of each that a killed run has sent. None if that upload is of no use."""

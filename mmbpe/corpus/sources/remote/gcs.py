@@ -4,11 +4,12 @@ Its own would inflate each range of an object that is stored with `Content-Encod
 listing whole, begin a broken answer again, and retry inside each of our attempts.
 """
 
+import io
 import json
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import aiohttp
@@ -26,9 +27,17 @@ from mmbpe.corpus.sources.remote.client import (
 )
 from mmbpe.corpus.sources.remote.file_systems import FsspecClient, stat_of
 
+INCOMPLETE = 308  # of an upload
 _SILENCE = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
+_SENDING = aiohttp.ClientTimeout(300)  # silence counts only once all is sent
 _ZONAL = "RAPID"
 _FIELDS = "name,size,crc32c,md5Hash,etag,generation,storageClass"
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
 
 
 class GcsClient(FsspecClient):
@@ -74,7 +83,7 @@ class GcsClient(FsspecClient):
             return
         # Unless gzip is accepted, an object stored with it comes inflated, and whole.
         wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"}
-        with self._get(self._files.url(path), wanted, {}) as answer:
+        with self._request("GET", self._files.url(path), wanted, {}) as answer:
             if stat.tag == ANY_VERSION:
                 is_doubtful = not answer.headers.get("Content-Range", "").endswith(f"/{stat.size}")
             else:  # another generation may be the same bytes, uploaded again
@@ -98,6 +107,19 @@ class GcsClient(FsspecClient):
         is_broken = isinstance(error, aiohttp.ClientError) or kind == "TransportError"
         return Fault(None, kind) if is_broken else super().fault_of(error)
 
+    def call(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        data: bytes = b"",
+        **query: object,
+    ) -> Answer:
+        """One attempt at a request whose answer is small."""
+        headers = {"Accept-Encoding": "identity", **(headers or {})}
+        with self._request(method, url, headers, query, data) as answer:
+            return Answer(answer.status, answer.headers, sync(self._files.loop, answer.read))
+
     def _pages(
         self, path: str, through: Callable[[Callable[[], Any]], Any], **settings: object
     ) -> Iterator[Any]:
@@ -112,26 +134,28 @@ class GcsClient(FsspecClient):
             settings["pageToken"] = following
 
     def _json(self, route: str, **query: object) -> Any:
-        with self._get(self._files.base + route, {"Accept-Encoding": "identity"}, query) as answer:
-            return json.loads(sync(self._files.loop, answer.read))
+        return json.loads(self.call("GET", self._files.base + route, None, b"", **query).body)
 
     @contextmanager
-    def _get(
-        self, url: str, headers: dict[str, str], query: dict[str, object]
+    def _request(
+        self, method: str, url: str, headers: dict[str, str], query: object, data: bytes = b""
     ) -> Iterator[aiohttp.ClientResponse]:
         files = self._files
         settings = {
             "headers": files._get_headers(headers),  # which renews a token that is about to lapse
             "params": files._get_params(query),
-            "timeout": files.requests_timeout or _SILENCE,
+            "timeout": files.requests_timeout or (_SENDING if data else _SILENCE),
+            "data": io.BytesIO(data) if data else None,
+            "allow_redirects": method == "GET",
+            "auto_decompress": False,
         }
 
-        async def get() -> Any:
-            return await (await files._set_session()).get(url, auto_decompress=False, **settings)
+        async def request() -> Any:
+            return await (await files._set_session()).request(method, url, **settings)
 
-        answer = sync(files.loop, get)
+        answer = sync(files.loop, request)
         try:
-            if answer.status not in (200, 206):
+            if answer.status >= 300 and (answer.status, method) != (INCOMPLETE, "PUT"):
                 message = ""
                 with suppress(ValueError, LookupError, TypeError):
                     message = json.loads(sync(files.loop, answer.read))["error"]["message"]

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -305,6 +306,34 @@ def test_an_upload_that_gives_up_leaves_no_parts_and_tells_no_secret(bucket):
     assert bucket.contents() == {"a": b"other"}
 
 
+def test_ctrl_c_waits_for_no_part(bucket):
+    has_part, has_ended, was_in_time = threading.Event(), threading.Event(), []
+    passes = itertools.count()
+
+    def silent(request, answer):
+        if len(request.body) < MIB:
+            return answer(request)
+        has_part.set()
+        was_in_time.append(has_ended.wait(10))
+        return Answer(503)
+
+    def parts():
+        yield LARGE[: 9 * MIB]
+        if next(passes) and has_part.wait(10):
+            raise KeyboardInterrupt
+
+    bucket.before(silent)
+    with pytest.raises(KeyboardInterrupt):
+        Destination.of(f"{bucket.address}/a", bucket.options).write_file(writer_of(parts))
+    has_ended.set()
+    assert all(was_in_time) and not bucket.unfinished()
+
+
+def test_a_login_is_no_part_of_a_name():
+    place = Destination.of("ftp://me:pw@127.0.0.1:9")
+    assert place.is_folder and "pw" not in f"{place.name} {place!r} {place / 'a'}"
+
+
 def test_a_killed_upload_goes_on_from_its_parts(on_s3, made, tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK", 1 << 18)
     ids = np.random.default_rng(0).integers(0, 256, 17 * MIB // 2).astype("<u2")
@@ -464,6 +493,7 @@ def test_training_looks_at_the_bucket_first_and_keeps_what_it_cannot_send(on_s3,
         "hf://a/b",
         "simplecache::memory://a",
         "memory://a?pw=pw",
+        "memory://run[1]/a",
     ],
 )
 def test_an_address_that_cannot_be_written_is_refused(address, made, tmp_path, monkeypatch):
