@@ -156,7 +156,7 @@ def kept_value(value: Any, path: str, context: ReadContext) -> tuple[object, int
     if value is ABSENT:
         return LACKING, 0
     if type(value) is np.float32:
-        return {FLOAT32: float(value)}, 0
+        return {FLOAT32: widened(value)}, 0
     try:
         if type(value) is not str:
             text = _dumps_kept(value)
@@ -173,6 +173,11 @@ def kept_value(value: Any, path: str, context: ReadContext) -> tuple[object, int
     except (TypeError, ValueError, RecursionError) as error:
         fault = f"is not plain data ({error})"
     raise Error(f"In {context.name}, the column {quoted([path])} {fault}. Leave it out of --keep.")
+
+
+def widened(float32: Any) -> float:
+    """With no more digits than it has. By its bits, 0.7 would fail `>= 0.7`."""
+    return float(str(np.float32(float32)))
 
 
 def _plain_to_keep(value: Any) -> object:

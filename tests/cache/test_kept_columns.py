@@ -384,3 +384,18 @@ def test_long_values_that_lie_together_or_repeat_are_read_a_few_at_a_time(encode
         export_cache(view, "parquet", tmp_path / "a.parquet")
         assert pq.read_table(tmp_path / "a.parquet")["note"].to_pylist() == expected
         assert len(mmbpe.select(view, where="'x' in note and tokens > 0")) == 12
+
+
+def test_a_float32_compares_alike_where_it_is_widened(encode, tmp_path):
+    score = pa.array([0.7, 0.1, None], pa.float32())
+    meta = pa.StructArray.from_arrays([score], ["score"])
+    table = pa.table({"text": [*"abc"], "more": [*"def"], "score": score, "meta": meta})
+    pq.write_table(table, file := tmp_path / "a.parquet")
+    (other := tmp_path / "b.jsonl").write_text('{"text": "g", "score": 0.7}')
+    mixed = encode([file, other], column="text", keep="score")
+    apart = [encode(each, column="text", keep="score") for each in (file, other)]
+    for cache in (mixed, mmbpe.select(apart, documents=range(4))):
+        assert cache.column("score").to_pylist() == [0.7, 0.1, None, 0.7]
+    for name in ("score", "meta.score"):
+        joined = encode(file, column=["text", "more"], where=f"{name} >= 0.7", keep=name)
+        assert joined.column(name).to_pylist() == [0.7]

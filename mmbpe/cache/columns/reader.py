@@ -10,6 +10,7 @@ from mmbpe.cache.columns.stored import columns_in
 from mmbpe.cache.columns.values import array_of, arrow_type, taken, type_name
 from mmbpe.cache.read.token_cache import TokenCache, manifest_of
 from mmbpe.corpus.columns import plain_name, quoted
+from mmbpe.corpus.records import widened
 from mmbpe.errors import Error
 from mmbpe.runtime.arrays import Int64s
 
@@ -47,6 +48,10 @@ class ColumnReader:
             own = numbers[slice(*which.searchsorted([base, base + 1]))]
             array = self.stored[base].values(self._bases[base], own, most_bytes)
             most_bytes -= array.nbytes
-            is_alike = self.stored[base].type == self.type
-            found.append(array if is_alike else array_of(array.to_pylist(), self.type))
+            if (own_type := self.stored[base].type) != self.type:
+                values = array.to_pylist()
+                if own_type == "float32":
+                    values = [value and widened(value) for value in values]
+                array = array_of(values, self.type)
+            found.append(array)
         return pa.concat_arrays(found)

@@ -15,6 +15,7 @@ from mmbpe.cache.columns.values import array_of
 from mmbpe.cache.export.chunks import document_bounds
 from mmbpe.cache.read.token_cache import TokenCache, runs_of
 from mmbpe.corpus.formats.arrow_values import bits_of
+from mmbpe.corpus.records import widened
 from mmbpe.runtime.arrays import Int64s
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.sizes import MIB
@@ -110,8 +111,7 @@ def _heavier_half(counts: _Counts) -> _Counts:
 
 
 def _shown(value: Any, kind: str) -> Any:
-    """A float32 with no more digits than it has."""
-    return float(str(np.float32(value))) if kind == "float32" else value
+    return widened(value) if kind == "float32" else value
 
 
 def _by_number(chunks: _Chunks, kind: str, total: int) -> list[Json]:

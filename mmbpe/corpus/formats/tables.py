@@ -14,7 +14,7 @@ from mmbpe.corpus.context import ReadContext
 from mmbpe.corpus.formats import arrow_values as arrow
 from mmbpe.corpus.formats.arrow_values import pa
 from mmbpe.corpus.memory import LONG_RECORD, refuse_if_too_long
-from mmbpe.corpus.records import Records, items_of, kept_value, plain_value, record_batches
+from mmbpe.corpus.records import Records, items_of, kept_value, plain_value, record_batches, widened
 from mmbpe.corpus.sources.decoding import damaged
 from mmbpe.corpus.text_column import ColumnSurvey
 from mmbpe.errors import Error
@@ -207,5 +207,19 @@ def _records(context: ReadContext, batches: Iterable[Any], number: int = 1) -> R
             reason = f"for a row of {context.name}, of {format_size(size)}"
             context.claims.claim("row", _COPIES_AS_OBJECTS * size, reason)
         plain = arrow.plain_rows(part, is_sparse=context.parsing.whole_records)
+        if context.parsing.values or context.kept:
+            _widen(plain, part.schema)
         yield from items_of(enumerate(plain, number), context.parsing.records)
         number += len(part)
+
+
+def _widen(rows: list[Any], fields: Iterable[Any]) -> None:
+    """So that each float32 compares as it does in an array."""
+    for field in fields:
+        is_struct, name = pa.types.is_struct(field.type), field.name
+        if is_struct or field.type == pa.float32():
+            holders = [row for row in rows if row.get(name) is not None]
+            if is_struct:
+                _widen([row[name] for row in holders], field.type)
+            for row in () if is_struct else holders:
+                row[name] = widened(row[name])
