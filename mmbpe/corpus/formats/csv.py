@@ -238,7 +238,7 @@ def _refuse_grouped_numbers(context: ReadContext, header: _Header, head: str) ->
             raise Error(
                 f"{context.name}, line {line}: {cell} under {quoted([header.names[at]])} may be a "
                 f"fraction or {cell.replace('.', '')}. Save the file with no separator of "
-                "thousands, or with commas between its cells."
+                "thousands or, if it is a fraction, with commas between its cells."
             )
 
 
