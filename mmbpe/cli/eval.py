@@ -65,7 +65,7 @@ def command(
         require_writable_file(user_path(html))
         require_replaceable(user_path(html), "--html", PAGE_BEGINNING)
     names = [*sources] if baseline is None or baseline in sources else [baseline, *sources]
-    candidates = candidates_of(names, pattern, run)
+    candidates = candidates_of(names, pattern, run, storage_options)
     each = (Corpus(name, None, read_options, storage_options=storage_options) for name in inputs)
     corpora = [(corpus.inputs[0], corpus) for corpus in each]
     evaluation = evaluate(corpora, candidates, run, names.index(baseline or names[0]))

@@ -4,6 +4,7 @@ import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from mmbpe.corpus.cutting import AnyCharacter, safely_cut
 from mmbpe.corpus.memory import MemoryClaims
 from mmbpe.corpus.piece import Piece, PieceReader
 from mmbpe.corpus.plan import group_pieces
+from mmbpe.corpus.sources.remote.addresses import shown
 from mmbpe.errors import Error, warn
 from mmbpe.evaluation.reach import unreachable_ids
 from mmbpe.evaluation.scores import ALL_INPUTS, Candidate, Evaluation, Score, TextSize, TokenUse
@@ -180,16 +182,19 @@ class _TokenMeter:
         ]
 
 
-def candidates_of(names: Sequence[str], pattern: str | None, run: RunOptions) -> list[Candidate]:
+def candidates_of(
+    names: Sequence[str], pattern: str | None, run: RunOptions, storage_options: Json
+) -> list[Candidate]:
     """`pattern` is for those whose files hold none. It is refused if it applies to none."""
     candidates, refusals = [], []
+    load = partial(as_tokenizer, for_ids=False, storage_options=storage_options)
     for name in names:
         try:
-            tokenizer = as_tokenizer(name, pattern, LoadingBudget(run), for_ids=False)
+            tokenizer = load(name, pattern, LoadingBudget(run))
         except UnusedPattern as refusal:
             refusals.append(refusal)
-            tokenizer = as_tokenizer(name, None, LoadingBudget(run), for_ids=False)
-        candidates.append(Candidate(name, tokenizer))
+            tokenizer = load(name, None, LoadingBudget(run))
+        candidates.append(Candidate(shown(name), tokenizer))
     if len(refusals) == len(names):
         raise refusals[0]
     return candidates

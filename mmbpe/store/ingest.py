@@ -89,7 +89,9 @@ def ingest(
     run = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
     options = ReadOptions(**reading, group_by=group_by)
     stored = None if overwrite else stored_settings(folder / GROUPS if group_by else folder)
-    rules, settings = rules_and_settings(pattern, template, special, added_token, stored, run)
+    rules, settings = rules_and_settings(
+        pattern, template, special, added_token, stored, run, storage_options
+    )
     splitter = Splitter(rules)
     corpus = Corpus(
         inputs,

@@ -1,6 +1,6 @@
 """The settings that a store is made with, and has to keep."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,7 @@ def rules_and_settings(
     added: str | Sequence[str],
     stored: Json | None,
     run: RunOptions,
+    storage_options: Mapping[str, Any] | None,
 ) -> tuple[SplitRules, Json]:
     """How the store splits, and its settings but for reading. `stored` are those it has so far.
 
@@ -50,10 +51,11 @@ def rules_and_settings(
     elif pattern is not None and not isinstance(pattern, str):
         raise UsageError("With --template, one --pattern may name the rules of a file without any.")
     else:
-        from mmbpe.store.template import from_template
+        from mmbpe.store.template import from_template, template_model
 
         new_special = None if special is None else strings(special)
-        rules, settings = from_template(template, pattern, new_special, strings(added), stored, run)
+        model = template_model(template, pattern, run, storage_options)
+        rules, settings = from_template(model, new_special, strings(added), stored)
     if stored is None:
         _refuse_names_of_bytes(rules, settings["defaults"].get("unit", "byte"))
     return rules, {"rules": rules.to_json(), **settings}

@@ -1,7 +1,8 @@
 """What a store takes from the tokenizer of `--template`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from mmbpe.errors import warn
 from mmbpe.pretokenize.rules import AddedToken, SplitRules
@@ -15,16 +16,20 @@ from mmbpe.tokenizer.token_bounds import rules_for_training
 from mmbpe.tokenizer.tokenizer import TokenizerSource, as_tokenizer, model_of
 
 
-def from_template(
+def template_model(
     template: TokenizerSource,
     pattern: str | None,
-    special: Sequence[str] | None,
-    added: Sequence[str],
-    stored: Json | None,
     run: RunOptions,
+    storage_options: Mapping[str, Any] | None,
+) -> Model:
+    budget, storage = LoadingBudget(run), storage_options or {}
+    return model_of(as_tokenizer(template, pattern, budget, for_ids=False, storage_options=storage))
+
+
+def from_template(
+    model: Model, special: Sequence[str] | None, added: Sequence[str], stored: Json | None
 ) -> tuple[SplitRules, Json]:
     """The rules, with the `defaults` and `conventions`. `special` replace the template's own."""
-    model = model_of(as_tokenizer(template, pattern, LoadingBudget(run), for_ids=False))
     tokens = [token for token in model.rules.added_tokens if special is None or not token.special]
     tokens += [AddedToken(content, special=True) for content in special or ()]
     tokens += [AddedToken(content, special=False) for content in added]

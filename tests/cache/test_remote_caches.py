@@ -171,6 +171,17 @@ def test_no_secret_is_shown_or_stored(web, encode, tokenizer, tmp_path):
     loader = mmbpe.Loader(remote, batch_size=1, block_size=8)
     encoded = encode(texts=["a"], tokenizer=link.format("tok"))
     said = [remote, remote.path, loader.state_dict(), loader.explain(0)]
+    (tmp_path / "a.txt").write_text("some words")
+    run("export", encoded.path, "--format", "megatron", "-o", tmp_path / "ids")
+    for command in (
+        ("eval", tmp_path / "a.txt", "--json", "-t"),
+        ("ingest", tmp_path / "a.txt", "-o", tmp_path / "store", "--template"),
+        ("import", tmp_path / "ids.idx", "-t"),
+    ):
+        result = run(*command, link.format("tok"))
+        assert result.exit_code == 0
+        said.append(result.output)
+    said += [run("info", tmp_path / "store", "--json").output, run("cache", "list").output]
     said.append((encoded.path / "manifest.json").read_text())
     for _ in range(2):  # and then refused
         for name in ("cache", "tok", "none"):

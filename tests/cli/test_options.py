@@ -47,7 +47,8 @@ NO_PATHS |= {"--column", "--records", "FILE...", "INPUT", "text"}
 TAKE_ADDRESSES = {"info path", "verify path", "export source", "encode tokenizer"}
 TAKE_ADDRESSES |= {"show source", "show cache", "peek source"}
 TAKE_ADDRESSES |= {"export output", "train output", "prune output"}
-TAKE_ADDRESSES |= {"train extend", "prune tokenizer"}
+TAKE_ADDRESSES |= {"train extend", "prune tokenizer", "ingest template", "import tokenizer"}
+TAKE_ADDRESSES |= {"eval sources", "eval baseline"}
 ADDRESSES = ["s3://bucket/a", "gs:/bucket/a", "HF://datasets/a/b", "zip::https://127.0.0.1:9/a"]
 
 

@@ -86,7 +86,8 @@ def import_tokens(
     if mask_column and drop_mask:
         raise UsageError("--drop-mask goes without a mask, and --mask-column names one. Keep one.")
     running = RunOptions(memory=memory, workers=workers, ray=ray, progress=progress)
-    loaded = as_tokenizer(tokenizer, pattern, LoadingBudget(running), for_ids=False)
+    budget, storage = LoadingBudget(running), storage_options or {}
+    loaded = as_tokenizer(tokenizer, pattern, budget, for_ids=False, storage_options=storage)
     encoding = Encoding.of(
         loaded,
         add_eos=False,
