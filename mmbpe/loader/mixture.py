@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from mmbpe.cache.read.token_cache import TokenCache, as_cache, manifest_of
 from mmbpe.corpus.shards import Shard, refuse_missing_shards, refuse_repeated_shards
-from mmbpe.corpus.sources.remote.addresses import is_address
+from mmbpe.corpus.sources.remote.addresses import is_address, without_secrets
 from mmbpe.errors import Error, UsageError
 from mmbpe.loader.schedule import integer_weights
 from mmbpe.runtime.files import StrPath
@@ -128,6 +128,11 @@ def naming_stage(tokens: int) -> Iterator[None]:
         raise
 
 
+def _quoted(value: object) -> str:
+    """It may be a cache's link, in the wrong place."""
+    return without_secrets(repr(value), {})
+
+
 def _checked_tokens(key: Any) -> int:
     is_count = isinstance(key, Real) and not isinstance(key, bool)
     if is_count and key == 0:
@@ -139,7 +144,7 @@ def _checked_tokens(key: Any) -> int:
     if not is_count or not 1 <= key < LAST_POSITION or abs(key - round(key)) > 1e-3:
         raise UsageError(
             "A key of the schedule is a whole count of the tokens of all ranks, from 1 to "
-            f"{LAST_POSITION:.1e}, such as 9e9 or round(0.9 * total), not {key!r}."
+            f"{LAST_POSITION:.1e}, such as 9e9 or round(0.9 * total), not {_quoted(key)}."
         )
     tokens: int = round(key)
     return tokens
@@ -214,7 +219,7 @@ def _checked_weights(weights: Sequence[float], sources: int) -> list[int]:
     if len(weights) != sources:
         raise UsageError(f"Give one weight for each of the {sources} caches, not {len(weights)}.")
     if not all(isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in weights):
-        raise UsageError(f"weights must be finite numbers, none negative, not {weights}.")
+        raise UsageError(f"weights must be finite numbers, none negative, not {_quoted(weights)}.")
     if not any(weights):
         raise UsageError("At least one of the weights must be above 0.")
     return integer_weights(weights)
