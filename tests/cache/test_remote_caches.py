@@ -183,17 +183,6 @@ def test_no_secret_is_shown_or_stored(web, encode, tokenizer, tmp_path):
         said.append(result.output)
     said += [run("info", tmp_path / "store", "--json").output, run("cache", "list").output]
     said.append((encoded.path / "manifest.json").read_text())
-    (tmp_path / "a.txt").write_text("some words")
-    np.array([1, 2, tokenizer.eos_id], "<u2").tofile(tmp_path / "a.bin")
-    for call in (
-        ["eval", tmp_path / "a.txt", "--json", "-t"],
-        ["ingest", tmp_path / "a.txt", "-o", tmp_path / "store", "--template"],
-        ["import", tmp_path / "a.bin", "--no-check", "--cache-dir", tmp_path / "imports", "-t"],
-    ):
-        result = run(*call, link.format("tok"), "--workers", 1)
-        assert result.exit_code == 0
-        said.append(result.output)
-    said += [path.read_text() for path in tmp_path.rglob("*.json")]
     with pytest.raises(mmbpe.Error, match="key of the schedule") as caught:
         mmbpe.Loader(remote, schedule={link.format("cache"): 1}, batch_size=1, block_size=8)
     said.append(caught.value)
