@@ -39,6 +39,8 @@ class PackedNames(PickledWithoutCaches, Sequence[str | None]):
 
     @classmethod
     def of(cls, names: Sequence[str | None]) -> "PackedNames":
+        if isinstance(names, PackedNames):
+            return names
         data = bytearray()
         for name in names:
             data += b"\xfe" if name is None else name.encode()

@@ -22,8 +22,6 @@ from corpus_support import (
 )
 
 import mmbpe
-from mmbpe.cache.document_sources import stretch_of
-from mmbpe.cache.layout import SOURCES
 from mmbpe.corpus.sources import decoding
 from mmbpe.corpus.sources import tar as tar_members
 from mmbpe.errors import DataWarning, Error
@@ -177,6 +175,5 @@ def test_jobs_resume_and_know_where_a_document_is_from(tmp_path, small_tasks, na
     tokenizer = mmbpe.train(store, vocab_size=270)
     cache = mmbpe.encode(moved, tokenizer, add_eos=False)
     assert [tokenizer.decode(ids) for ids in cache] == DOCUMENTS
-    stretch = stretch_of(cache.path / SOURCES, 17)
     where = (f"{moved / name}/17.txt", 0) if name == "a.zip" else (str(moved / name), 17)
-    assert (stretch.name, stretch.records_before + 17 - stretch.first_document) == where
+    assert cache.source(17) == where

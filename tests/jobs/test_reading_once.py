@@ -82,7 +82,7 @@ def test_a_segment_keeps_a_loss_mask(tmp_path, reader):
         segment = writer.finish()
     (tmp_path / "draft").rename(segment.path_in(tmp_path))
     opened = reader(segment, tmp_path, 2)
-    assert opened.ids(0, 1000) == ids.tobytes()
+    assert opened.id_bytes(0, 2000) == ids.tobytes()
     assert (opened.ends(0, 4).tolist(), opened.gaps(3, 4)[0]) == ([3, 70, 71, 1000], 2)
     for start, count in [(0, 1000), (5, 1), (63, 130), (999, 1)]:
         assert opened.mask(start, count).tolist() == mask[start : start + count].tolist()

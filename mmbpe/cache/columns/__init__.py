@@ -6,7 +6,13 @@ from typing import Any
 
 from mmbpe.cache.columns.reader import ColumnReader
 from mmbpe.cache.columns.stored import TooManyBytes, types_of_columns
-from mmbpe.cache.read.token_cache import TokenCache, bases_of, manifest_of, origins
+from mmbpe.cache.read.token_cache import (
+    TokenCache,
+    bases_of,
+    identified_bases,
+    manifest_of,
+    origins,
+)
 from mmbpe.runtime.integrity import json_checksum
 from mmbpe.runtime.sizes import MIB
 
@@ -20,7 +26,7 @@ def column_names(cache: TokenCache) -> list[str]:
 
 
 def reader_of(cache: TokenCache, name: str) -> ColumnReader:
-    return ColumnReader(bases_of(cache), name)
+    return ColumnReader(identified_bases(cache), name)
 
 
 def read_column(cache: TokenCache, name: str, start: int, stop: int) -> Any:

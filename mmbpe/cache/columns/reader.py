@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmbpe.cache.columns.stored import columns_in
 from mmbpe.cache.columns.values import array_of, arrow_type, taken, type_name
-from mmbpe.cache.read.token_cache import TokenCache, manifest_of
 from mmbpe.corpus.columns import plain_name, quoted
 from mmbpe.corpus.records import widened
 from mmbpe.errors import Error
@@ -16,10 +16,11 @@ from mmbpe.runtime.arrays import Int64s
 
 
 class ColumnReader:
-    def __init__(self, bases: Sequence[TokenCache], name: str) -> None:
-        self._bases, self.stored = [cache.path for cache in bases], []
-        for cache in bases:
-            columns = columns_in(base := cache.path, manifest_of(cache).identity)
+    def __init__(self, bases: Sequence[tuple[Path, str]], name: str) -> None:
+        """Each base is its path and its identity."""
+        self._bases, self.stored = [base for base, _ in bases], []
+        for base, identity in bases:
+            columns = columns_in(base, identity)
             # As in the reader, a name that is not there may be so in another letter case.
             alike = (each for each in columns if plain_name(each) == plain_name(str(name)))
             if (found := name if name in columns else next(alike, None)) is None:

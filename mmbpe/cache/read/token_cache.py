@@ -136,7 +136,7 @@ class TokenCache:
         """
         from mmbpe.cache.columns.reader import ColumnReader
 
-        return ColumnReader(bases_of(self), name).at(*origins(self, 0, len(self))[1:])
+        return ColumnReader(identified_bases(self), name).at(*origins(self, 0, len(self))[1:])
 
     def loss_mask(self, index: SupportsIndex) -> NDArray[np.bool_]:
         """For each token of `cache[index]`, whether it is learned. With no mask, all are.
@@ -290,6 +290,10 @@ def numbered_stretch(cache: TokenCache, document: int) -> tuple[Stretch, int]:
 def bases_of(cache: TokenCache) -> list[TokenCache]:
     """The caches that hold its ids. One that is no view is its own base."""
     return cache._bases or [cache]
+
+
+def identified_bases(cache: TokenCache) -> list[tuple[Path, str]]:
+    return [(base.path, base._manifest.identity) for base in bases_of(cache)]
 
 
 def origins(cache: TokenCache, start: int, stop: int) -> tuple[list[TokenCache], Int64s, Int64s]:
