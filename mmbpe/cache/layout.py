@@ -80,6 +80,11 @@ class KeyFolder:
     root: Path
     name: str
 
+    @classmethod
+    def of(cls, cache: Path) -> "KeyFolder":
+        """The inverse of `cache_path`."""
+        return cls(cache.parent, cache.name.rpartition("-")[0])
+
     @property
     def folder(self) -> Path:
         return self.root / SHARED / self.name

@@ -77,7 +77,7 @@ def holding(caches: Sequence[TokenCache], path: Path, identity: str) -> Iterator
     """Wait until nobody else builds this view, and give an empty scratch folder."""
     files.require_writable_folder(path.parent)
     used = [each for cache in caches for each in (cache, *bases_of(cache)) if _is_prunable(each)]
-    own = path.parent, path.name.rpartition("-")[0]
+    own = path.parent, layout.KeyFolder.of(path).name
     others = {(cache.path.parent, manifest_of(cache).encoding_key) for cache in used} - {own}
     with ExitStack() as stack:
         scratch = {
@@ -108,7 +108,7 @@ def write_view(
     manifest = replace(
         manifest_of(bases[0]),
         identity=identity,
-        encoding_key=path.name.rpartition("-")[0],
+        encoding_key=layout.KeyFolder.of(path).name,
         special_tokens={},
         inputs=[*inputs][:_INPUTS_RECORDED] + ["and more"] * (len(inputs) > _INPUTS_RECORDED),
         reading={},

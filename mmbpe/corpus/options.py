@@ -25,11 +25,10 @@ def _option(explanation: str, metavar: str | None = None, default: Any = None, *
     return field(default=default, metadata={"help": explanation, "metavar": metavar, **more})
 
 
-class ReadKeywords(TypedDict, total=False):
-    """The options as keywords, for type checkers."""
+class FormatKeywords(TypedDict, total=False):
+    """Those of `ReadKeywords` that say how a file becomes records."""
 
     format: str | None
-    split: str | Sequence[str] | None
     column: str | int | Sequence[str | int] | None
     records: str | None
     delimiter: str | None
@@ -39,6 +38,12 @@ class ReadKeywords(TypedDict, total=False):
     lines: bool
     encoding: str | None
     on_error: str | None
+
+
+class ReadKeywords(FormatKeywords, total=False):
+    """The options as keywords, for type checkers."""
+
+    split: str | Sequence[str] | None
     where: str | None
     sample: float | None
     seed: int

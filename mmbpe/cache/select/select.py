@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from mmbpe.cache import layout
 from mmbpe.cache.info import is_cache
@@ -20,6 +20,7 @@ from mmbpe.cache.select.split import HashSplit
 from mmbpe.cache.select.step import SelectionStep
 from mmbpe.cache.select.summary import summary_lines
 from mmbpe.cache.view import holding, refuse_unlike, view_path, write_view
+from mmbpe.corpus.options import FormatKeywords
 from mmbpe.corpus.sources.remote.addresses import is_address, shown
 from mmbpe.errors import Error, UsageError, warn
 from mmbpe.keywords import keywords_checked
@@ -45,20 +46,10 @@ _SECONDS_WORTH_A_WORKER = 0.25
 log = logging.getLogger(__name__)
 
 
-class BenchmarkKeywords(TypedDict, total=False):
+class BenchmarkKeywords(FormatKeywords, total=False):
     """The options of reading that `select` takes. None of them leaves records out."""
 
     overlap_split: str | Sequence[str] | None
-    format: str | None
-    column: str | int | Sequence[str | int] | None
-    records: str | None
-    delimiter: str | None
-    no_header: bool
-    quoting: str | None
-    separator: str
-    lines: bool
-    encoding: str | None
-    on_error: str | None
 
 
 @keywords_checked
@@ -208,8 +199,7 @@ class Selection:
     def _clear_up(self) -> None:
         """After a run that was killed when its view was whole."""
         shutil.rmtree(self._folder, ignore_errors=True)
-        key = self._path.name.rpartition("-")[0]
-        clear_up_after(layout.KeyFolder(self._path.parent, key), self._identity)
+        clear_up_after(layout.KeyFolder.of(self._path), self._identity)
 
     def _built(self, scratch: Path) -> TokenCache:
         caches, left = self.caches, _everything(self.caches)
