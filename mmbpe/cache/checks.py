@@ -5,6 +5,7 @@ call checks any number of blocks. Each entry is XORed with the last CRC, which t
 So another file fails too, however sound it is in itself.
 """
 
+import struct
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,8 +30,8 @@ class Checks(NamedTuple):
 class CheckedOutput:
     """Writes a file and its table, which waits in `scratch`."""
 
-    def __init__(self, file: OutputFile, scratch: Path) -> None:
-        self._file, self._crc, self._open_bytes = file, 0, 0
+    def __init__(self, file: OutputFile, scratch: Path, *, has_table: bool = True) -> None:
+        self._file, self._crc, self._open_bytes, self._has_table = file, 0, 0, has_table
         self._table = tempfile.SpooledTemporaryFile(MIB // 2, dir=str(scratch))  # noqa: SIM115
         self._table.write(bytes(_CRC.itemsize))
 
@@ -59,11 +60,13 @@ class CheckedOutput:
         self._table.close()
 
     def _add(self, data: bytes | memoryview) -> None:
+        if not self._has_table:
+            return
         view, crc, start, crcs = memoryview(data).cast("B"), self._crc, 0, []
         for end in range(CHECKED_BYTES - self._open_bytes, len(view) + 1, CHECKED_BYTES):
             crcs.append(crc := crc32(view[start:end], crc))
             start = end
-        self._table.write(np.array(crcs, _CRC).data)
+        self._table.write(struct.pack(f"<{len(crcs)}I", *crcs))
         self._crc = crc32(view[start:], crc)
         self._open_bytes = (self._open_bytes + len(view)) % CHECKED_BYTES
 

@@ -92,14 +92,25 @@ class Run(NamedTuple):
 
 
 class SegmentWriter:
-    """Streams a segment into `file`. Its tables wait in `scratch`."""
+    """Streams a segment into `file`. Its tables wait in `scratch`.
+
+    One that `is_part` will soon be appended to another. It is not compressed, has no checks, and
+    need never reach the disk.
+    """
 
     def __init__(
-        self, file: OutputFile, scratch: Path, dtype: np.dtype[Any], compress: bool
+        self,
+        file: OutputFile,
+        scratch: Path,
+        dtype: np.dtype[Any],
+        compress: bool,
+        *,
+        is_part: bool = False,
     ) -> None:
         self.tokens = self.documents = 0
-        self._file, self._dtype, self._out = file, dtype, CheckedOutput(file, scratch)
-        self._released = 0
+        self._file, self._dtype = file, dtype
+        self._out = CheckedOutput(file, scratch, has_table=not is_part)
+        self._is_part, self._released = is_part, 0
         self._tables = [
             tempfile.SpooledTemporaryFile(MIB // 2, dir=str(scratch))  # noqa: SIM115
             for _ in range(4)
@@ -109,7 +120,7 @@ class SegmentWriter:
         self._open_bits = np.zeros(0, bool)
         self._open_block = b""
         self._compressor = None
-        if compress:
+        if compress and not is_part:
             import zstandard
 
             self._compressor = zstandard.ZstdCompressor(_ZSTD_LEVEL, write_checksum=True)
@@ -143,7 +154,7 @@ class SegmentWriter:
             self._open_block = bytes(pending[whole:])
 
     def append_segment(self, file: BinaryIO, segment: Segment, gap: int) -> None:
-        """All of one that is not compressed, with `gap` added to its gaps."""
+        """All of one that `is_part`, with `gap` added to its gaps."""
 
         def blocks(at: int, count: int, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
             for first in range(0, count, _ITEMS_AT_ONCE):
@@ -189,7 +200,7 @@ class SegmentWriter:
 
     def _write(self, data: bytes | memoryview) -> None:
         self._out.write(data)
-        if self._file.size >= self._released + _BYTES_BETWEEN_RELEASES:
+        if not self._is_part and self._file.size >= self._released + _BYTES_BETWEEN_RELEASES:
             self._released = self._file.size
             _release_pages(self._file.file)
 

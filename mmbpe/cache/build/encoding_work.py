@@ -67,6 +67,7 @@ class EncodeDocuments(Work[PieceTotals]):
     """The encoder and its cache of words serve the next task too."""
 
     encoding: Encoding
+    is_for_parts: bool = field(default=False, kw_only=True)
     part_bytes: ClassVar[int] = 4 * MIB
     memory_beside: ClassVar[int] = 0  # of the memory for tables, what the encoder does not get
     _encoder: BatchEncoder | None = field(default=None, init=False)
@@ -85,7 +86,7 @@ class EncodeDocuments(Work[PieceTotals]):
         return encoded
 
     def for_parts(self) -> "EncodeDocuments":
-        return replace(self, encoding=replace(self.encoding, compress=False))
+        return replace(self, is_for_parts=True)
 
     def join(
         self, parts: Iterable[tuple[BinaryIO, PieceTotals]], piece: Piece, out: OutputFile
@@ -114,8 +115,8 @@ class EncodeDocuments(Work[PieceTotals]):
         return result.segment._asdict(), list(results)
 
     def _writer(self, out: OutputFile) -> closing[SegmentWriter]:
-        dtype = id_dtype(self.encoding.model.vocab_size)
-        return closing(SegmentWriter(out, self.scratch, dtype, self.encoding.compress))
+        dtype, compress = id_dtype(self.encoding.model.vocab_size), self.encoding.compress
+        return closing(SegmentWriter(out, self.scratch, dtype, compress, is_part=self.is_for_parts))
 
     def _stop_early(self, encoded: PieceTotals, owner: int, piece: Piece) -> None:
         if not self.encoding.is_settled and encoded.tokens[owner] >= EARLY_PIECE_TOKENS:
