@@ -12,7 +12,8 @@ from mmbpe.runtime.sizes import format_size
 BYTES = "B"
 _SECONDS_BEFORE_BAR = 0.5
 _SECONDS_BETWEEN_LINES = 15.0
-_SECONDS_BETWEEN_SUMS = 0.5  # each wakes the driver, which may have a hundred workers
+_SECONDS_BETWEEN_SUMS = 0.5
+_MOST_SUMS_A_SECOND = 24  # of all workers together, since each sum wakes the driver
 
 _listener: ContextVar[Callable[[int], object] | None] = ContextVar("listener", default=None)
 
@@ -39,8 +40,9 @@ def listening(listener: Callable[[int], object] | None) -> Iterator[None]:
 
 
 @contextmanager
-def gathering(listener: Callable[[int], object]) -> Iterator[None]:
-    """As `listening`, in sums of half a second, for a listener in another process."""
+def gathering(listener: Callable[[int], object], workers: int) -> Iterator[None]:
+    """As `listening`, in sums, for a listener in another process that hears from so many."""
+    seconds = max(_SECONDS_BETWEEN_SUMS, workers / _MOST_SUMS_A_SECOND)
     unsent, due = 0, 0.0
 
     def gather(amount: int) -> None:
@@ -48,7 +50,7 @@ def gathering(listener: Callable[[int], object]) -> Iterator[None]:
         unsent += amount
         if (now := time.monotonic()) >= due:
             listener(unsent)
-            unsent, due = 0, now + _SECONDS_BETWEEN_SUMS
+            unsent, due = 0, now + seconds
 
     with listening(gather):
         yield

@@ -92,9 +92,10 @@ class _Worker:
         self,
         dispatcher: Dispatcher["_Worker", _Request],
         inbox: "queue.SimpleQueue[_Reply]",
+        workers: int,
         needs: Needs,
     ) -> None:
-        self.process = new_worker(needs.inherited)
+        self.process = new_worker(workers, needs.inherited)
         assert self.process.stdin and self.process.stdout
         self._requests, self._replies = self.process.stdin, self.process.stdout
         self._dispatcher, self._inbox = dispatcher, inbox
@@ -171,7 +172,7 @@ class ProcessPool(Pool):
             for module in needs.imports:
                 import_module(module)
         while shares.workers > 1 and len(self._started) < shares.workers:
-            self._started.append(_Worker(self._dispatcher, self._inbox, needs))
+            self._started.append(_Worker(self._dispatcher, self._inbox, shares.workers, needs))
         for worker in self._started:  # only now, since a process with threads is not forked
             worker.listen()
         return shares

@@ -43,11 +43,12 @@ def python_command(code: str) -> list[str]:
     ]
 
 
-def new_worker(inherited: Sequence[object]) -> "Fork | subprocess.Popen[bytes]":
+def new_worker(workers: int, inherited: Sequence[object]) -> "Fork | subprocess.Popen[bytes]":
+    """One of so many `workers`."""
     if can_fork():
-        return Fork(partial(serve, inherited))
+        return Fork(partial(serve, workers, inherited))
     return subprocess.Popen(
-        python_command("from mmbpe.runtime.pool.worker import serve; serve()"),
+        python_command(f"from mmbpe.runtime.pool.worker import serve; serve({workers})"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | _ENVIRONMENT,
@@ -85,7 +86,7 @@ def _unpickled_job(body: bytes, inherited: Sequence[object]) -> Any:
     return Unpickler(io.BytesIO(body)).load()
 
 
-def serve(inherited: Sequence[object] = ()) -> None:
+def serve(workers: int, inherited: Sequence[object] = ()) -> None:
     """Run tasks from standard input until the driver is gone."""
     interpreter.take_over()
     interpreter.keep_freed_buffers()
@@ -106,7 +107,7 @@ def serve(inherited: Sequence[object] = ()) -> None:
                 job = None  # the old one goes before the new one comes
                 job = _unpickled_job(body, inherited)
             else:
-                with progress.gathering(partial(send, replies, Message.PROGRESS)):
+                with progress.gathering(partial(send, replies, Message.PROGRESS), workers):
                     outcome = job(pickle.loads(body))
                 send(replies, Message.OUTCOME, outcome)
                 del outcome  # it must not be held during the next task
