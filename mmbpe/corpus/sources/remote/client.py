@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
-from email.utils import parsedate_to_datetime
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
@@ -261,6 +260,8 @@ def require_known_encoding(content_encoding: str) -> None:
 
 def retry_after_in(headers: Mapping[str, str]) -> str:
     """In seconds, however the server has put it."""
+    from email.utils import parsedate_to_datetime  # which every command would wait for
+
     given = {name.lower(): value for name, value in headers.items()}
     if spent := _SPENT_QUOTA.search(given.get("ratelimit", "")):
         return str(int(spent[1]) + 1)  # since it is rounded
