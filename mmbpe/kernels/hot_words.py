@@ -60,7 +60,8 @@ class HotWords:
         cells, values, missed, rows = self.cells, self.values, self.missed, self.rows
         assert len(cells) == _CELLS
         assert len(values) == 2 * BLOCK
-        assert len(missed) == len(rows) == BLOCK
+        assert len(missed) == BLOCK
+        assert len(rows) == BLOCK
         assert count <= BLOCK
         fetched: u64 = 0
         for index in range(count):  # so short a loop has many cache misses under way at once

@@ -10,7 +10,7 @@ from mmbpe.kernels.lanes import ONES, TOPS, first_lane
 
 _INVALID: Final[u64] = 1
 _LONG_DOCUMENT: Final = 1024
-_NEAR: Final = 512
+_NEAR: Final = 128
 
 
 def is_utf8(data: bytes) -> bool:
