@@ -105,14 +105,14 @@ def divided(batch: Batch, most: int) -> Iterable[Batch]:
     is_whole = not batch.continued and not batch.unfinished
     if is_whole and len(batch.data) <= 1.5 * most and batch.size <= BATCH_DOCUMENTS:
         return (batch,) if batch.size else ()
-    return _divided(batch)
+    return _divided(batch, most)
 
 
-def _divided(batch: Batch) -> Iterator[Batch]:
+def _divided(batch: Batch, most: int) -> Iterator[Batch]:
     first, count = 0, batch.size
     while first < count:
         start, end = batch.offsets[first : first + 2].tolist()
-        stop = int(np.searchsorted(batch.offsets, np.int32(start + BATCH_BYTES), "right")) - 1
+        stop = int(np.searchsorted(batch.offsets, np.int32(start + most), "right")) - 1
         stop = min(stop, first + BATCH_DOCUMENTS, count - batch.unfinished)
         continued = batch.continued and first == 0
         if COUNT in batch.columns:  # a word is never cut

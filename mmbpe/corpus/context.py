@@ -71,7 +71,7 @@ class ReadContext:
     records_before: int = 0  # in the earlier parts of a stream
     hasher: RangeHasher | None = None
     first_blocks: list[bytes] = field(default_factory=list)
-    is_roomy: bool = False  # if so, there is memory to spare, and blocks and batches are larger
+    scale: int = 1  # of blocks and batches, which is more where there is memory to spare
     kept: tuple[str, ...] = ()  # columns for batches to carry. They change no document and no name
     is_for_kept: bool = False  # if so, batches may end anywhere, and the text may be left unread
     is_preview: bool = False  # if so, measure what the text column leaves out even if it is certain
@@ -107,11 +107,12 @@ class ReadContext:
 
     @property
     def batch_bytes(self) -> int:
-        return batching.BATCH_BYTES * (3 if self.is_roomy else 1)
+        return batching.BATCH_BYTES * self.scale
 
     @property
     def _block_bytes(self) -> int:
-        return decoding.BLOCK_BYTES * (2 if self.is_roomy else 1)
+        size = decoding.BLOCK_BYTES * self.scale
+        return size if self.scale == 1 else size + size // 16  # so a piece leaves no small rest
 
     def raw_blocks(self) -> Iterator[bytes]:
         kept, position = list(self.first_blocks), self.start

@@ -5,17 +5,28 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from mmbpe.errors import Error
-from mmbpe.runtime import budget
+from mmbpe.runtime import budget, interpreter
 from mmbpe.runtime.sizes import GIB, MIB, format_size
 
 ORDINARY_BYTES = 16 * MIB  # blocks and batches on their way, with an ordinary compression window
-SPARE_BYTES = 128 * MIB  # for larger batches, their words, and the freed buffers that are kept
+SPARE_BYTES = 256 * MIB  # for larger batches, their words, and the freed buffers that are kept
+_MOST_SCALE = 8  # of batches, with all of that
 ARROW_BYTES = 48 * MIB  # importing pyarrow, of which processes share all but the next
 ARROW_PRIVATE_BYTES = 20 * MIB
 LONG_RECORD = MIB  # from here on, a record is claimed from the budget
 LONGEST_RECORD = GIB  # also of a stretch of text that cannot be cut; offsets have 32 bits
 BYTES_PER_UNCUT_BYTE = 22  # two copies here, and 20 for the arrays of whoever splits the text
 BYTES_PER_WHOLE_RECORD_BYTE = 120  # as objects, as text in two processes, and as ids with places
+
+
+def use_spare_memory() -> int:
+    """For a task with much text. Returns how many times their ordinary size its batches may have.
+
+    Each batch takes some hundred calls of Python on cold caches, so large ones are quicker.
+    """
+    if (spare := budget.spare_memory()) and interpreter.is_own():
+        interpreter.keep_freed_buffers(spare // 8, on_huge_pages=True)
+    return max(_MOST_SCALE * spare // SPARE_BYTES, 1)
 
 
 @dataclass

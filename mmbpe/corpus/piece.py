@@ -11,12 +11,12 @@ from mmbpe.corpus.context import RangeHasher, ReadContext
 from mmbpe.corpus.cutting import CutFinder, safely_cut
 from mmbpe.corpus.formats.format import format_named
 from mmbpe.corpus.formats.text import gathered, is_one_document, is_small_text
-from mmbpe.corpus.memory import SPARE_BYTES
+from mmbpe.corpus.memory import use_spare_memory
 from mmbpe.corpus.recipe import Recipe, digest_of
 from mmbpe.corpus.sources.source import Source, in_turn
 from mmbpe.corpus.text_column import note_columns
 from mmbpe.errors import Error
-from mmbpe.runtime import budget, interpreter, progress
+from mmbpe.runtime import progress
 from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import Json, checksum
 
@@ -108,11 +108,7 @@ class PieceReader:
         context.advance, context.first_blocks = advance, [content] if content else []
         if self.takes_digests and not piece.known_digest:
             context.hasher = RangeHasher(source, piece.start, piece.end)
-        # Each batch takes some hundred calls on cold caches, so large ones are quicker.
-        if piece.size > 2 * BATCH_BYTES and budget.has_spare():
-            context.is_roomy = True
-            if interpreter.is_own():
-                interpreter.keep_freed_buffers(SPARE_BYTES // 4)
+        context.scale = use_spare_memory() if piece.size > 2 * BATCH_BYTES else 1
         context.claims.claim("client", source.memory, f"for fetching {source.name}")
         try:
             with explained_os_errors(source.name):

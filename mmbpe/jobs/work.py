@@ -21,6 +21,7 @@ from mmbpe.corpus.batch import Batch
 from mmbpe.corpus.formats import format as contract
 from mmbpe.corpus.formats.registry import FORMATS
 from mmbpe.corpus.formats.spool import SpoolWriter, spooled_batches
+from mmbpe.corpus.memory import use_spare_memory
 from mmbpe.corpus.piece import Piece, PieceReader
 from mmbpe.errors import Error
 from mmbpe.jobs.database import Change
@@ -129,6 +130,7 @@ def relayed(work: Work[Any], piece: Piece, pool: Pool) -> Done | None:
 
 def _run_part(work: Work[Any], piece: Piece, part: tuple[int, Path]) -> tuple[Path, Any]:
     """An error is a result too, and waits its turn: the file's first fault is the one named."""
+    use_spare_memory()
     try:
         with work.new_output() as (path, out), part[1].open("rb") as file:
             return path, work.run(spooled_batches(file), [piece], out)

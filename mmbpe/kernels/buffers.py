@@ -36,10 +36,14 @@ def address_of(items: Array) -> i64:
 
 def prefer_huge_pages(items: Array, capacity_bytes: int) -> None:
     """For a table that is yet to be filled. It then takes fewer page faults and address misses."""
-    if sys.platform == "linux" and capacity_bytes >= 2 * _HUGE_PAGE:
-        address = int(address_of(items))
+    if capacity_bytes >= 2 * _HUGE_PAGE:
+        advise_huge_pages(int(address_of(items)), capacity_bytes)
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    if sys.platform == "linux":
         skipped = -address % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(address + skipped), capacity_bytes - skipped
+        start, size = ctypes.c_void_p(address + skipped), size - skipped
         size -= size % mmap.PAGESIZE
         ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 

@@ -18,7 +18,7 @@ from mmbpe.runtime.sizes import MIB, counted, format_size, parse_size, size_opti
 PROCESS_BYTES = 40 * MIB
 SO_FAR = "That is for the input so far: a longer record or word further on would need more."
 _SHARE_OF_AVAILABLE = 0.75
-_AMPLE = 4  # times the spare memory must be left over, or none is granted
+_AMPLE = 4  # times the spare memory that is granted must be left over
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -45,7 +45,7 @@ class Needs:
     driver: int
     tables: int  # in each worker, for what is faster when larger
     reserve: int = 0  # in each worker, for what the input dictates: see `claim`
-    spare: int = 0  # in each worker, for speed, and only if the budget is ample
+    spare: int = 0  # in each worker, for speed. It gets that, a half, a quarter or none.
     copied: int = 0  # the part of `driver` that `tables` counts again, and a lone worker shares
     shared: int = 0  # the part of a worker process that is the driver's own pages
     imports: tuple[str, ...] = ()  # what the driver loads before it forks, so that no worker has to
@@ -111,10 +111,10 @@ def claimable() -> int:
     return sys.maxsize if shares is None else shares.reserve
 
 
-def has_spare() -> bool:
-    """Whether the running task was granted `Needs.spare`."""
+def spare_memory() -> int:
+    """How much of `Needs.spare` the running task was granted."""
     shares = _shares.get()
-    return shares is not None and shares.spare > 0
+    return 0 if shares is None else shares.spare
 
 
 def table_memory() -> int:
@@ -153,7 +153,8 @@ def share_machine(options: RunOptions, needs: Needs) -> Shares:
         driver = needs.driver - needs.copied * (workers == 1)
         least = driver + workers * (needs.tables + needs.reserve)
         if least <= room:
-            spare = needs.spare * (_AMPLE * workers * needs.spare <= room - least)
+            offers = (needs.spare, needs.spare // 2, needs.spare // 4, 0)
+            spare = next(each for each in offers if _AMPLE * workers * each <= room - least)
             room -= workers * spare
             parts = (driver, needs.tables, needs.reserve)
             driver, tables, reserve = (part * room // least for part in parts)

@@ -3,8 +3,9 @@
 import gc
 import sys
 from contextlib import suppress
+from functools import lru_cache
 
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000  # more than a command's imports make
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's `mallopt`
 
 _is_own = False
@@ -27,14 +28,27 @@ def is_own() -> bool:
     return _is_own
 
 
-def keep_freed_buffers(largest: int = 4 << 20) -> None:
-    """Let glibc reuse a batch's buffers for the next, where it would fault their pages in anew."""
+@lru_cache(maxsize=1)
+def keep_freed_buffers(largest: int = 4 << 20, *, on_huge_pages: bool = False) -> None:
+    """Let glibc reuse a batch's buffers for the next, where it would fault their pages in anew.
+
+    With `on_huge_pages`, they and the smaller tables push few addresses out of the processor's TLB.
+    """
     if sys.platform == "linux":
         import ctypes
 
+        from mmbpe.kernels.buffers import advise_huge_pages
+
         with suppress(AttributeError, OSError):  # another C library
-            for option in ((_TRIM_THRESHOLD, 2 * largest), (_MMAP_THRESHOLD, largest)):
-                ctypes.CDLL(None).mallopt(*option)
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_TRIM_THRESHOLD, 2 * largest)
+            libc.mallopt(_MMAP_THRESHOLD, largest)
+            if on_huge_pages:
+                # These are never touched. Once freed, they are where the heap grows next.
+                libc.malloc.restype, size = ctypes.c_void_p, largest - largest // 16
+                for address in [libc.malloc(size), libc.malloc(size)]:
+                    advise_huge_pages(address or 0, size)
+                    libc.free(ctypes.c_void_p(address))
 
 
 def release_freed_memory() -> bool:

@@ -172,7 +172,8 @@ class CountGroups(CountWords):
                 waiting += _share_out(batch, groups)
                 refuse_too_many_groups(len(groups), name)
                 # A word that may be past the limit is counted while its file is known.
-                while waiting > (0 if len(batch.data) > 4 * BATCH_BYTES else room):
+                is_long = np.diff(batch.offsets).max() > 4 * BATCH_BYTES
+                while waiting > (0 if is_long else room):
                     fullest = max(groups.values(), key=lambda group: group.waiting_bytes)
                     waiting -= fullest.waiting_bytes
                     self._count_waiting(fullest, table, runs, name)

@@ -69,7 +69,7 @@ def test_spare_memory_is_never_taken_from_what_a_job_needs():
         for size in range(650, 2000, 50)
     ]
     assert all(each.reserve >= needs.reserve for each in shares)
-    assert {each.spare for each in shares} == {0, memory.SPARE_BYTES}
+    assert {each.spare // MIB for each in shares} == {0, 64, 128, 256}
 
 
 def test_a_million_tiny_documents(tmp_path):

@@ -10,6 +10,7 @@ import zstandard
 from support import MMBPE, peak_memory, run_cli
 
 import mmbpe
+from mmbpe.corpus.memory import SPARE_BYTES
 from mmbpe.runtime.sizes import MIB
 
 
@@ -101,3 +102,20 @@ def test_a_large_tokenizer_is_refused_before_it_is_loaded(tmp_path):
     assert peak_memory(*job, tmp_path / "a", "--memory", "64M", status=1) < 64 * MIB
     for size in (192, int(named_by(*job, tmp_path / "a", "--memory", "64M"))):
         assert peak_memory(*job, tmp_path / str(size), "--memory", f"{size}M") < size * MIB
+
+
+@pytest.mark.parametrize("command", ["ingest", "encode"])
+def test_large_batches_fit_in_the_spare_memory(tmp_path, command):
+    """Each byte is a word and an id, and the words are too few to fill a table."""
+    path = tmp_path / "a.txt"
+    path.write_text(("a1" * 500 + "\n") * 24_000)
+    patterns = [r"\d", r"\w+|\s"]  # with two stages, all of a batch's words are listed
+    mmbpe.Trainer(pattern=patterns).tokenizer().save(tmp_path / "tok")
+    options = ["-t", tmp_path / "tok", "--cache-dir"]
+    if command == "ingest":
+        options = ["--template", tmp_path / "tok", "-o"]
+    tight, ample = (
+        peak_memory(command, path, *options, tmp_path / size, "--workers", 1, "--memory", size)
+        for size in ("200M", "2G")
+    )
+    assert tight < ample < tight + SPARE_BYTES

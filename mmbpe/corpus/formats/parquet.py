@@ -148,12 +148,10 @@ def _footer_size(file: IO[bytes]) -> int:
     return int.from_bytes(tail[:4], "little")
 
 
-def _reader_of(file: Any, metadata: Any = None, *, keeps_memory: bool = False) -> Any:
-    """The allocator that `keeps_memory` resizes a buffer in place, where the system's copies it."""
+def _reader_of(file: Any, metadata: Any = None) -> Any:
     import pyarrow.parquet as pq  # only now that the allocator is chosen
 
-    is_keeping = keeps_memory and "mimalloc" in pa.supported_memory_backends()
-    reader = pq.ParquetReader(memory_pool=pa.mimalloc_memory_pool() if is_keeping else None)
+    reader = pq.ParquetReader()
     reader.open(
         file,
         metadata=metadata,
@@ -174,7 +172,7 @@ class _Table:
         on_read = context.hasher.note if context.hasher and not is_a_copy else None
         self._view = ChunksFile(file.seek(0, io.SEEK_END), on_read)
         self._metadata = _reader_of(file).metadata
-        self._reader = _reader_of(self._view, self._metadata, keeps_memory=context.is_roomy)
+        self._reader = _reader_of(self._view, self._metadata)
         self._checker = _reader_of(ChunksFile(self._view.seek(0, io.SEEK_END)), self._metadata)
         self._checked: tuple[int, list[int]] | None = None
         self._paths: list[list[str]] = self._reader.column_paths

@@ -35,7 +35,7 @@ def explained_arrow_errors(context: ReadContext) -> Iterator[None]:
             raise
         raise damaged(context.name, str(error) or "it ends too early") from None
     finally:
-        if not budget.has_spare():
+        if not budget.spare_memory():
             pa.default_memory_pool().release_unused()
 
 

@@ -55,7 +55,7 @@ class Text(Format):
                     continued = False
             else:
                 rest += block
-            if len(rest) > BATCH_BYTES // 2 + len(separator) + 4:
+            if len(rest) > context.batch_bytes // 2 + len(separator) + 4:
                 # What stays behind may be the start of a separator, or of a character.
                 cut = character_start(rest, len(rest) - len(separator) - 1)
                 yield batch_of([rest[:cut]], continued, unfinished=True)
