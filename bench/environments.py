@@ -47,7 +47,7 @@ PEERS = {
 }
 # Its other dependencies are listed above: torchvision would bring gigabytes, for images alone.
 _WITHOUT_DEPENDENCIES = {"litdata"}
-PACKAGE_SOURCES = ["mmbpe", "pyproject.toml", "setup.py"]
+PACKAGE_SOURCES = ["mmbpe", "pyproject.toml", "setup.py", "MANIFEST.in"]
 
 
 def peer_version(peer: str) -> str:
@@ -69,16 +69,14 @@ def install_peer(data: Path, peer: str) -> Path:
 
 def install_checkout(data: Path) -> Path:
     """The Python of an environment that holds the checkout as it is now, built as for a user."""
-    listed = git(
-        "ls-files", "-z", "-co", "--exclude-standard", *PACKAGE_SOURCES, "README.md", "LICENSE"
-    )
+    listed = git("ls-files", "-z", "-co", "--exclude-standard")
     digest = hashlib.sha256()
-    # A build leaves files beside the source, so it gets a copy.
+    # A build leaves files beside the source, so it gets a copy: of everything, as a user has it.
     with tempfile.TemporaryDirectory() as copy, _no_run_in_progress(data):
         for name in sorted(name for name in listed.split("\0") if (ROOT / name).is_file()):
             (Path(copy) / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, Path(copy) / name)
-            if name != "README.md":  # which every run rewrites
+            if Path(name).parts[0] in PACKAGE_SOURCES:
                 digest.update(name.encode() + (ROOT / name).read_bytes())
         return _install(data, OURS, [f"{copy}[s3]", "matplotlib>=3.9"], digest.hexdigest())
 
