@@ -34,20 +34,27 @@ class HotCounts:
         for length in range(i64(_TOO_LONG)):
             self.fillings[length] = ~low_bytes(length)
         self.window = vec[i32]([0] * WINDOW)
-        self.keys = vec[u64]([0] * BLOCK)
+        self.evicted = vec[u64]([0] * BLOCK)
         self.missed = vec[i32]([0] * BLOCK)
 
     def count(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> i64:
         """Count word `first + k` in its value's low half, or list k in `missed`. Counts those."""
-        self._make_keys(data, bounds, first, count)
-        cells, keys, missed = self.cells, self.keys, self.missed
+        bounds, first = windowed(bounds, first, count, self.window)
+        cells, fillings, missed = self.cells, self.fillings, self.missed
         assert len(cells) == _CELLS
-        assert len(keys) == len(missed) == BLOCK
+        assert len(fillings) == _TOO_LONG + 1
+        assert len(missed) == BLOCK
+        assert len(bounds) >= WINDOW
         assert count <= BLOCK
+        first &= IN_HALF_WINDOW
+        start = i64(u32(bounds[first]))  # unsigned, which spares the check for a negative index
         misses: i64 = 0
         for index in range(count):
-            place = _place(keys[index])
-            is_hit = i64(cells[place] == keys[index])
+            end = i64(u32(bounds[first + index + 1]))
+            filling = fillings[i64(min(u64(end - start), u64(_TOO_LONG)))]
+            key, start = read_u64_le(data, start) | filling, end
+            place = _place(key)
+            is_hit = i64(cells[place] == key)
             cells[place + 1] += u64(is_hit)
             missed[misses & IN_BLOCK] = i32(index)
             misses += 1 - is_hit
@@ -58,22 +65,26 @@ class HotCounts:
 
         A value's high half is the word's slot, which gets the count when the word loses its place.
         """
-        cells, fillings = self.cells, self.fillings
+        cells, fillings, evicted = self.cells, self.fillings, self.evicted
         keys, found, slots = table.keys, table.found, table.slots
         assert len(cells) == _CELLS
         assert len(fillings) == _TOO_LONG + 1
         assert len(keys) == 2 * BLOCK
         assert len(found) == BLOCK
+        assert len(evicted) == BLOCK
         assert misses <= BLOCK
         for miss in range(misses):
-            slot = i64(found[miss])
-            slots[slot + VALUE] += 1
+            slots[i64(found[miss]) + VALUE] += 1
+        count: i64 = 0
+        for miss in range(misses):
             key = _kept_key(keys[2 * miss] | fillings[_length(keys[2 * miss + 1])])
             place = _place(key)
-            hits = cells[place + 1] & MOST_HITS
-            # With none, as is usual, the word's slot is spared a visit.
-            slots[i64(cells[place + 1] >> 32) * i64(hits != 0) + VALUE] += hits
-            cells[place], cells[place + 1] = key, u64(slot) << 32
+            evicted[count & IN_BLOCK] = value = cells[place + 1]
+            count += i64(value & MOST_HITS != 0)  # most have no hits, and need no visit
+            cells[place], cells[place + 1] = key, u64(i64(found[miss])) << 32
+        assert count <= BLOCK
+        for index in range(count):
+            slots[i64(evicted[index] >> 32) + VALUE] += evicted[index] & MOST_HITS
 
     def hand_over(self, table: WordSlots) -> None:
         """Move every count to `table`."""
@@ -82,22 +93,6 @@ class HotCounts:
             if (hits := cells[place + 1] & MOST_HITS) != 0:
                 slots[i64(cells[place + 1] >> 32) + VALUE] += hits
                 cells[place + 1] -= hits
-
-    def _make_keys(self, data: bytes, bounds: vec[i32], first: i64, count: i64) -> None:
-        """With a loop of their own, more of the lookups are under way at once."""
-        bounds, first = windowed(bounds, first, count, self.window)
-        keys, fillings = self.keys, self.fillings
-        assert len(keys) == BLOCK
-        assert len(fillings) == _TOO_LONG + 1
-        assert len(bounds) >= WINDOW
-        assert count <= BLOCK
-        first &= IN_HALF_WINDOW
-        start = i64(u32(bounds[first]))  # unsigned, which spares the check for a negative index
-        for index in range(count):
-            end = i64(u32(bounds[first + index + 1]))
-            filling = fillings[i64(min(u64(end - start), u64(_TOO_LONG)))]
-            keys[index] = read_u64_le(data, start) | filling
-            start = end
 
 
 def _length(high_key: u64) -> i64:
