@@ -119,7 +119,10 @@ class StoreWriter:
         (read := self.unsealed_account()).add(self._sealed["read"])
         self._sealed = {"generation": self.generation + 1, "read": read.to_json(), **sealed}
         self.journal.write_note(layout.SEALED, self._sealed)
+        spent = [layout.spill_path(self.folder.absolute(), each) for each in self.spills.values()]
         self.spills = {}
+        # Freeing a file takes time in proportion to its size, so the workers share that too.
+        list(pool.map(files.delete, spent))
 
     def unsealed_account(self) -> Account:
         read = Account()
