@@ -94,9 +94,9 @@ class MemoryGauge:
         for process in self._processes:
             with suppress(psutil.Error):
                 memory = process.memory_full_info() if wants_pss else process.memory_info()
-                readings.append(
-                    ProcessMemory(process.pid, memory.rss, getattr(memory, "pss", memory.rss))
-                )
+                # The PSS is read first, and the process may shrink or end before its RSS is.
+                pss = min(getattr(memory, "pss", memory.rss), memory.rss)
+                readings.append(ProcessMemory(process.pid, memory.rss, pss))
         self._peak_rss = max(self._peak_rss, sum(reading.rss for reading in readings))
         if self._on_sample:
             self._on_sample(readings)
