@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 from xxhash import xxh3_64_intdigest
 
 from mmbpe.runtime.arrays import bounds_of
-from mmbpe.runtime.files import atomic_write, explained_os_errors
+from mmbpe.runtime.files import explained_os_errors
 from mmbpe.runtime.integrity import file_checksum
 from mmbpe.store.layout import STORE
 from mmbpe.store.words import NO_WORDS, HashRange, WordList
@@ -90,10 +90,10 @@ def write_chunk(
     sorted_words: Iterable[WordList],
     on_page: Callable[[WordList, Frame], None] | None = None,
 ) -> Chunk:
-    """The same words give the same file, however they are handed over."""
+    """Into a scratch file. The same words give the same bytes, however they are handed over."""
     pages = distinct_words = distinct_bytes = longest_word = words = word_bytes = 0
     compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
-    with atomic_write(path, alone=True) as file:
+    with explained_os_errors(path), path.open("wb") as file:
         for page in _pages(sorted_words):
             data = compress(_pack(page))
             if on_page:

@@ -9,7 +9,7 @@ from pathlib import Path
 from mmbpe.kernels.word_counts import WordCounts
 from mmbpe.runtime import progress
 from mmbpe.runtime.budget import table_memory
-from mmbpe.runtime.files import attempt_path, explained_os_errors, move, sync_folder
+from mmbpe.runtime.files import attempt_path, explained_os_errors, move, sync_file, sync_folder
 from mmbpe.runtime.integrity import Json
 from mmbpe.runtime.pool.pool import Pool
 from mmbpe.runtime.sizes import MIB
@@ -64,7 +64,7 @@ def seal(
     with progress.show_progress("Sealing", len(ranges), "chunks", enabled=show_progress):
         spills = _without_small_spills(sizes, max(1 << summing_bits, len(ranges)), pool, scratch)
         job = _SealChunk(folder, scratch, spills, older, summing_bits, offered)
-        results = dict(pool.map(job, ranges))
+        results = dict(pool.map(job, ranges, ahead=True))
 
     drafts = {f"{generation}-{each.prefix:03}.npy.zst": results[each] for each in ranges}
     if (found := sum(draft.word_bytes for draft, _ in drafts.values())) != word_bytes:
@@ -116,6 +116,8 @@ class _SealChunk:
         parts = hash_range.parts(self.summing_bits)
         lists = (words for part in parts for words in summed(self._words_in, part, table))
         chunk = write_chunk(path, hash_range, lists, on_page=index.add)
+        with explained_os_errors(path):
+            sync_file(path)
         progress.advance(1)
         return chunk, index
 

@@ -6,8 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from heapq import merge
-from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -80,15 +79,14 @@ def merged_rankings(
 
     It ends where a partial ranking does, since the word that this left out might come next.
     """
-    marked = (
-        [
-            (count, word, not is_whole and place == len(best))
-            for place, (count, word) in enumerate(best, 1)
-        ]
+    marked = [
+        (count, word, not is_whole and place == len(best))
         for best, is_whole in rankings
-    )
+        for place, (count, word) in enumerate(best, 1)
+    ]
+    marked.sort(key=itemgetter(0), reverse=True)  # of equal counts, the first stays first
     ranking = []
-    for count, word, is_last in islice(merge(*marked, key=lambda entry: -entry[0]), wanted):
+    for count, word, is_last in marked[:wanted]:
         ranking.append((count, word))
         if is_last:
             break
