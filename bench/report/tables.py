@@ -47,23 +47,28 @@ def full_report(outcomes: dict[str, Outcome]) -> str:
     main = headline_cases(outcomes)
     lines = [[*_comparison(outcome), _verdict(outcome.targets[0])] for outcome in main]
     parts = [_table(["Job", OURS, "Fastest peer", "Time ÷ peer's", "Target"], lines)]
-    others = [
-        [
-            outcome.title * (not place),
-            "; ".join(f"{row.name}: {_costs(row)}" for row in outcome.rows) * (not place),
-            *target_cells(target)[:2],
-            _verdict(target),
-        ]
-        for outcome in outcomes.values()
-        if outcome not in main
+    others = [outcome for outcome in outcomes.values() if outcome not in main]
+    targets = [
+        [outcome.title * (not place), *target_cells(target)[:2], _verdict(target)]
+        for outcome in others
         for place, target in enumerate(outcome.targets)
     ]
     for outcome in outcomes.values():
         failed = [OURS] if outcome.error else [row.name for row in outcome.rows if row.error]
-        others += [[outcome.title, f"**{name} failed**", "", "", ""] for name in failed]
-    if others:
-        headings = ["Job", "Time and memory", "Measure", "Ratio", "Target"]
-        parts += ["### Other jobs", _table(headings, others)]
+        targets += [[outcome.title, f"**{name} failed**", "", ""] for name in failed]
+    runs = [
+        [outcome.title * (not place), row.name, _costs(row)]
+        for outcome in others
+        for place, row in enumerate(outcome.rows)
+    ]
+    if targets:
+        parts += [
+            "### Other jobs",
+            _table(["Job", "Measure", "Ratio", "Target"], targets),
+            "<details><summary>The time and memory behind these ratios</summary>",
+            _table(["Job", "Run", "Time and memory"], runs),
+            "</details>",
+        ]
     return "\n\n".join(parts)
 
 
