@@ -16,7 +16,7 @@ from mmbpe.corpus.formats import format as contract
 from mmbpe.corpus.formats.registry import FORMATS, kind_of
 from mmbpe.corpus.layout import HELD_OUT
 from mmbpe.corpus.listing import Listing, is_stream
-from mmbpe.corpus.memory import ARROW_PRIVATE_BYTES, ORDINARY_BYTES, SPARE_BYTES
+from mmbpe.corpus.memory import ARROW_PRIVATE_BYTES, ORDINARY_BYTES
 from mmbpe.corpus.options import ReadOptions
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.plan import Allowance, pieces_of
@@ -159,7 +159,6 @@ class Corpus:
             driver=own_needs.driver + planning + ARROW_PRIVATE_BYTES * plans_with_library + clients,
             copied=own_needs.copied + clients,
             reserve=ORDINARY_BYTES + library + clients,
-            spare=SPARE_BYTES,
             imports=_ARROW_MODULES * plans_with_library,
             reason="for reading Parquet or Arrow" if library else "",
         )

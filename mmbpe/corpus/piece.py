@@ -14,6 +14,7 @@ from mmbpe.corpus.formats.text import gathered, is_one_document, is_small_text
 from mmbpe.corpus.memory import use_spare_memory
 from mmbpe.corpus.recipe import Recipe, digest_of
 from mmbpe.corpus.sources.source import Source, in_turn
+from mmbpe.corpus.steps import Limit
 from mmbpe.corpus.text_column import note_columns
 from mmbpe.errors import Error
 from mmbpe.runtime import progress
@@ -108,7 +109,9 @@ class PieceReader:
         context.advance, context.first_blocks = advance, [content] if content else []
         if self.takes_digests and not piece.known_digest:
             context.hasher = RangeHasher(source, piece.start, piece.end)
-        context.scale = use_spare_memory() if piece.size > 2 * BATCH_BYTES else 1
+        # What is read past a limit shows in the account, which must not depend on the budget.
+        is_limited = any(isinstance(step, Limit) for step in context.steps)
+        context.scale = use_spare_memory() if piece.size > 2 * BATCH_BYTES and not is_limited else 1
         context.claims.claim("client", source.memory, f"for fetching {source.name}")
         try:
             with explained_os_errors(source.name):

@@ -11,7 +11,7 @@ MOST_GROWTH = 32
 LONGEST_SOUGHT_TOKEN = 4096  # each place in a text may be compared with so many bytes
 
 # Every job has room for a text whose spaces became `▁`, and for a batch of four times its size.
-_ORDINARY_GROWTH, _ORDINARY_SIZE = 3, 2 * MIB
+ORDINARY_GROWTH, _ORDINARY_SIZE = 3, 2 * MIB
 _COPIES_TO_SPLIT, _COPIES_TO_REWRITE = 22, 3
 _GROWTH_OF_NFKC = 11  # for which the copies to split leave room
 _READER_BYTES = 64 * MIB  # a claim is for the whole task, whose reader may have loaded pyarrow
@@ -30,7 +30,7 @@ def admit_growth(before: int, now: int, further: int = 1) -> None:
             f"The tokenizer's rules make a text over {MOST_GROWTH} times as long, which is the "
             "limit. Check its normalizer and pre_tokenizer."
         )
-    need = _COPIES_TO_SPLIT * (now - max(_ORDINARY_GROWTH * before, _ORDINARY_SIZE))
+    need = _COPIES_TO_SPLIT * (now - max(ORDINARY_GROWTH * before, _ORDINARY_SIZE))
     if further > _GROWTH_OF_NFKC:
         need = max(need, _COPIES_TO_REWRITE * further * now - _COPIES_TO_SPLIT * _ORDINARY_SIZE)
     if need > 0:

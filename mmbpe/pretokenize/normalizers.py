@@ -3,6 +3,7 @@
 The stretches are `data[bounds[i]:bounds[i + 1]]`. What needs no change is returned as it is.
 """
 
+import math
 import re
 import unicodedata
 from base64 import b64decode
@@ -17,7 +18,13 @@ from numpy.typing import NDArray
 from mmbpe.kernels import character_map as kernel
 from mmbpe.kernels.normal_forms import DoubtFinder
 from mmbpe.kernels.whitespace import mark_spaces
-from mmbpe.pretokenize.limits import MOST_REGEXES, MOST_STAGES, admit_growth, require_within
+from mmbpe.pretokenize.limits import (
+    MOST_REGEXES,
+    MOST_STAGES,
+    ORDINARY_GROWTH,
+    admit_growth,
+    require_within,
+)
 from mmbpe.pretokenize.regex.pattern import compiled
 from mmbpe.pretokenize.rules import (
     COLLAPSE_SPACES,
@@ -90,6 +97,13 @@ def growth_of(normalizer: Normalizer) -> int:
         case CharacterMap():
             return _map_growth(normalizer)
     return 1
+
+
+def suits_large_batches(rules: SplitRules) -> bool:
+    """Not if they can make a text much longer: what is claimed for that grows with the batch."""
+    parts = [part for part in rules.normalizers if not isinstance(part, Prepend)]
+    is_unfolding = Transform("NFKC") in parts or Transform("NFKD") in parts
+    return not is_unfolding and math.prod(map(growth_of, parts)) <= ORDINARY_GROWTH
 
 
 def normalize_texts(normalizers: Iterable[Normalizer], texts: Iterable[str]) -> list[bytes]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack, overload
 from mmbpe.corpus.account import Account
 from mmbpe.corpus.audit import Audit, refuse_if_amiss
 from mmbpe.corpus.corpus import Corpus, refuse_idle_options
+from mmbpe.corpus.memory import SPARE_BYTES
 from mmbpe.corpus.options import ReadKeywords, ReadOptions
 from mmbpe.corpus.piece import Piece
 from mmbpe.corpus.sources.source import Source
@@ -17,6 +18,7 @@ from mmbpe.jobs.journal import Entry, recipe_checksum
 from mmbpe.jobs.run import Job, Policy, start_job
 from mmbpe.jobs.work import Done
 from mmbpe.keywords import keywords_checked
+from mmbpe.pretokenize.normalizers import suits_large_batches
 from mmbpe.pretokenize.splitter import Splitter, rules_memory
 from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.files import StrPath, user_path
@@ -101,8 +103,9 @@ def ingest(
         storage_options=storage_options,
     )
     refuse_idle_options([corpus])
-    held = rules_memory(rules)
-    survey = corpus.survey(run, Needs(driver=16 * MIB + held, tables=24 * MIB + held, copied=held))
+    held, spare = rules_memory(rules), SPARE_BYTES * suits_large_batches(rules)
+    needs = Needs(driver=16 * MIB + held, tables=24 * MIB + held, copied=held, spare=spare)
+    survey = corpus.survey(run, needs)
     settings["reading"] = options.to_json()
     kind, counting = (GroupWriter, CountGroups) if group_by else (StoreWriter, CountWords)
     replacing_for = corpus.stamps.of_versions if overwrite else None

@@ -7,6 +7,7 @@ import pytest
 import zstandard
 from corpus_support import as_arrow, as_parquet, as_zip, batches, saved, write_form
 
+import mmbpe
 from mmbpe.corpus import memory
 from mmbpe.corpus.batch import BATCH_BYTES, BATCH_DOCUMENTS
 from mmbpe.corpus.formats import tables
@@ -60,6 +61,13 @@ def test_spare_memory_makes_larger_batches_of_the_same_documents(tmp_path, name)
     tight, roomy = read(0), read(memory.SPARE_BYTES)
     assert roomy[:2] == tight[:2]
     assert roomy[2] < tight[2]
+
+
+def test_spare_memory_reads_no_further_past_a_limit(tmp_path):
+    path = tmp_path / "late.txt"
+    path.write_bytes((b"hello world " * 80 + b"\n") * 2000 + (b"caf\xe9 " * 200 + b"\n") * 4000)
+    store = mmbpe.ingest(path, tmp_path / "store", lines=True, max_docs=100, workers=1, memory="3G")
+    assert store.documents == 100
 
 
 def test_spare_memory_is_never_taken_from_what_a_job_needs():

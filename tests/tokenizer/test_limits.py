@@ -128,6 +128,15 @@ def test_growth_that_loading_does_not_see_is_stopped_at_the_text(train_hf, write
         tokenizer.encode("ω")
 
 
+def test_a_text_that_grows_fits_a_large_budget_as_it_does_a_small(train_hf, write_json, tmp_path):
+    path = write_json(train_hf() | normalizing(replacing("\t", " " * 20)))
+    (corpus := tmp_path / "tabs.txt").write_text(("\t" * 30 + "x\n") * 130_000)
+    options = {"lines": True, "workers": 1, "memory": "800M"}
+    assert mmbpe.ingest(corpus, tmp_path / "store", template=path, **options).documents == 130_000
+    cache = mmbpe.encode(corpus, path, add_eos=False, cache_dir=tmp_path / "caches", **options)
+    assert len(cache) == 130_000
+
+
 def test_what_is_within_the_limits_must_fit_the_budget(train_hf, write_json, tmp_path):
     def refused(path, text, message):
         options = {"texts": [text], "memory": "256M", "workers": 1}

@@ -24,11 +24,13 @@ from mmbpe.chat.reading import note_chats
 from mmbpe.corpus.account import Account
 from mmbpe.corpus.audit import refuse_if_amiss
 from mmbpe.corpus.corpus import Corpus, Survey
+from mmbpe.corpus.memory import SPARE_BYTES
 from mmbpe.corpus.plan import BYTES_TO_OPEN, fewest_tasks
 from mmbpe.errors import warn
 from mmbpe.jobs.journal import Journal
 from mmbpe.jobs.run import Job, in_chunks, start_job
 from mmbpe.pretokenize.cuts import Cutter
+from mmbpe.pretokenize.normalizers import suits_large_batches
 from mmbpe.runtime import budget
 from mmbpe.runtime.budget import Needs, RunOptions
 from mmbpe.runtime.integrity import Damaged, Json, json_checksum
@@ -225,6 +227,7 @@ class CacheFinder:
         needs = Needs(
             driver=_DRIVER_MEMORY + copied,
             tables=tables,
+            spare=SPARE_BYTES * suits_large_batches(model.rules),
             copied=copied,
             shared=_LIBRARY_BYTES,
             inherited=(with_shared_tables(model),),
