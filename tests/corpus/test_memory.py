@@ -47,7 +47,7 @@ def test_one_giant_document_comes_in_small_batches(tmp_path, name):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 def test_spare_memory_makes_larger_batches_of_the_same_documents(tmp_path, name):
     texts = [f"text {n} " * (n % 400 + 1) for n in range(4000)]
-    path = write_form(tmp_path, name, texts := [*texts, "long " * MIB, "end"])
+    path = write_form(tmp_path, name, texts := [*texts, "long " * 2 * MIB, "end"])
     if name == "a.parquet":  # in one row group
         records = [{"text": text} for text in texts]
         path.write_bytes(as_parquet(records, use_dictionary=False, compression="none"))
